@@ -13,7 +13,8 @@ setup(
             sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
             depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
             # Contraction would let the compiler round differently in each tile shape.
-            extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-pthread"],
+            # Python's own flags make integers wrap, which keeps index arithmetic in the inner loops.
+            extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-pthread"],
             extra_link_args=["-pthread"],
             libraries=["m"],
             py_limited_api=True,

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from agentspec.policies.prefetch.prefetcher import Prefetcher
 
 _CODECS = {"openai": chat.CODEC, "responses": responses.CODEC, "anthropic": messages.CODEC}
-_LOCAL_LACKS = frozenset({"image", "document", "document_url", "json_object", "json_schema"})
+_LOCAL_NEEDS = ("torch", "transformers", "psutil", "llguidance", "xxhash")
+_LOCAL_LACKS = frozenset({"image", "document", "document_url"})
 
 
 def open_store(config: Config) -> Store:
@@ -46,7 +47,7 @@ def build_catalog(config: Config, store: Store) -> Catalog:
 
         check_policies(config)
     if local := {name: entry for name, entry in entries if isinstance(entry, LocalModel)}:
-        backends |= _local(local, store)
+        backends |= _local(local, config, store)
     if has_policies:
         backends = with_policies(config, backends, store)
     return Catalog(backends, config.default, config.models)
@@ -80,14 +81,18 @@ def _remote(name: str, entry: RemoteModel, store: Store) -> Backend:
     return Fitted(RemoteBackend(name, codec, entry, key), destination, store)
 
 
-def _local(entries: dict[str, LocalModel], store: Store) -> dict[str, Backend]:
-    if missing := [package for package in ("torch", "transformers", "psutil") if find_spec(package) is None]:
+def check_local_extra() -> None:
+    if missing := [package for package in _LOCAL_NEEDS if find_spec(package) is None]:
         raise SetupError(
             f'Local models need {missing[0]}. Install agentspec-proxy with its "local" extra: pip install ".[local]"'
         )
+
+
+def _local(entries: dict[str, LocalModel], config: Config, store: Store) -> dict[str, Backend]:
+    check_local_extra()
     from agentspec.adapters.backends.local.loading import LocalLoader
 
-    loader, backends = LocalLoader(), dict[str, Backend]()
+    loader, backends = LocalLoader(config, store), dict[str, Backend]()
     for name, entry in entries.items():
         destination = Destination(name, "local", _LOCAL_LACKS, model=entry.model, drop=frozenset(entry.drop))
         backends[name] = Fitted(loader.load(entry), destination, store)

@@ -15,14 +15,14 @@ from agentspec.adapters.wire import chat
 from agentspec.engine.hub import fetch_weights, find_checkpoint
 from agentspec.engine.machine import usable_cores
 from agentspec.engine.runners.base import Span
-from agentspec.engine.runners.tuned import TunedRunner
+from tests.support.models import tuned_runner
 
 EPISODES, TOKENS, CHUNK = 3, 2048, 256
 
 
 def perplexities(checkpoint, texts):
     """Of lists of tokens, in float32 and then in int8."""
-    runners = (TunedRunner(checkpoint, TOKENS, int8=int8, threads=usable_cores()) for int8 in (False, True))
+    runners = (tuned_runner(checkpoint, TOKENS, int8=int8, threads=usable_cores()) for int8 in (False, True))
     return [float(np.exp(np.mean([loss for text in texts for loss in losses(one, text)]))) for one in runners]
 
 

@@ -18,11 +18,20 @@ _START_SECONDS = 120
 class Server:
     name: str
     port: int
-    pid: int
+    process: subprocess.Popen[bytes]
     ready_seconds: float
 
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}/v1"
+
+    def stop(self) -> None:
+        """Lets it finish its work."""
+        self.process.terminate()
+        self.process.wait(_START_SECONDS)
+
     def resident_bytes(self) -> int:
-        listing = subprocess.run(["ps", "-o", "rss=", "-p", str(self.pid)], capture_output=True, check=True)
+        listing = subprocess.run(["ps", "-o", "rss=", "-p", str(self.process.pid)], capture_output=True, check=True)
         return int(listing.stdout) * 1024
 
 
@@ -44,7 +53,7 @@ def started(name: str, command: list[str], folder: Path, env: Mapping[str, str] 
             if process.poll() is not None or time.perf_counter() - began > _START_SECONDS:
                 raise SetupError(f"{name} did not start:\n{log.read_text(errors='replace')[-1000:]}")
             time.sleep(0.01)
-        yield Server(name, port, process.pid, time.perf_counter() - began)
+        yield Server(name, port, process, time.perf_counter() - began)
     finally:
         process.kill()
         process.wait()

@@ -1,13 +1,36 @@
 """The commands under `agentspec bench`."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
 from agentspec.cli.arguments import add_command, count, share
+from agentspec.core.errors import SetupError
+
+_ENGINE_MEASURES = ["episodes", "late-turn", "follow", "prose", "hostile", "agents", "restart", "step", "memory"]
 
 
 def add_benchmarks(benchmarks: Any) -> None:
+    engine = add_command(benchmarks, "engine", _bench_engine, "the local engine's speed, beside other servers")
+    engine.add_argument("files", type=Path, nargs="+", metavar="EPISODES", help="JSON lines of messages and tools")
+    engine.add_argument("--model", required=True, help="a Hugging Face id or a folder")
+    engine.add_argument("--draft-model", metavar="MODEL", help="a smaller one, for the measures prose and hostile")
+    engine.add_argument(
+        "--peer", type=_peer, action="append", default=[], metavar="NAME=URL", help="a fresh server of the same model"
+    )
+    engine.add_argument(
+        "--only",
+        nargs="+",
+        choices=_ENGINE_MEASURES,
+        default=_ENGINE_MEASURES,
+        metavar="MEASURE",
+        help="of %(choices)s",
+    )
+    engine.add_argument("--episodes", type=count, help="from each file (default: 2)")
+    engine.add_argument("--turns", type=count, help="of each episode (default: all that fit the context window)")
+    engine.add_argument("--quick", action="store_true", help="1 episode, 3 turns, and a quarter of the tokens")
+
     overhead = add_command(
         benchmarks, "overhead", _bench_overhead, "the latency, start-up time and memory that the proxy adds"
     )
@@ -50,6 +73,24 @@ def add_benchmarks(benchmarks: Any) -> None:
     fork.add_argument("--count", type=count, default=20, help="cases, evenly spaced (default: %(default)s)")
     fork.add_argument("--tool-ms", type=count, default=3000, help="how long a tool takes (default: %(default)s)")
     fork.add_argument("--no-reasoning", action="store_true", help="do not prompt the model to reason first")
+
+
+def _peer(text: str) -> tuple[str, str]:
+    if not (found := re.fullmatch(r"(?:([^=/]+)=)?(https?://([^/\s]+)\S*)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like llama.cpp=http://127.0.0.1:8080/v1")
+    return found[1] or found[3], found[2]
+
+
+def _bench_engine(arguments: argparse.Namespace) -> None:
+    from agentspec.assembly import check_local_extra
+
+    check_local_extra()
+    from agentspec.bench.engine.run import Options, measure_engine
+
+    if len(peers := dict(arguments.peer)) < len(arguments.peer):
+        raise SetupError("Two peers have the same name.")
+    sizes = arguments.episodes, arguments.turns, arguments.quick
+    measure_engine(arguments.files, Options(arguments.model, arguments.draft_model, peers, arguments.only, *sizes))
 
 
 def _bench_overhead(arguments: argparse.Namespace) -> None:

@@ -51,6 +51,7 @@ class LocalModel(Model):
     kind: Literal["local"] = "local"
     model: str = Field(min_length=1)
     speculate: bool = True
+    draft_model: str | None = Field(default=None, min_length=1)
     prefix_cache: bool = True
     precision: Literal["auto", "int8", "float32", "bfloat16", "float16"] = "auto"
     device: Annotated[str, AfterValidator(_device_name)] = "auto"

@@ -42,6 +42,8 @@ class Config(Settings):
     state_dir: str = "~/.cache/agentspec"
     state_days: float = Field(default=30, gt=0, le=36_500)
     state_size: ByteSize = Field(default=ByteSize(10**9), gt=0)
+    kv_disk_size: ByteSize = Field(default=ByteSize(10**10), ge=0)
+    kv_redis_size: ByteSize = Field(default=ByteSize(10**9), ge=0)
     models: dict[str, ModelSettings] = Field(default_factory=dict)
     prefetch: PrefetchSettings = Field(default_factory=PrefetchSettings)
     mcp: dict[str, McpServer] = Field(default_factory=dict)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
+from xxhash import xxh3_128
 
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json, object_or_none
@@ -44,6 +45,11 @@ class Checkpoint:
         return cls(name, folder, config)
 
     @property
+    def digest(self) -> str:
+        """Of config.json."""
+        return xxh3_128((self.folder / "config.json").read_bytes()).hexdigest()
+
+    @property
     def layers(self) -> int:
         return int(self.config.num_hidden_layers)
 
@@ -58,6 +64,14 @@ class Checkpoint:
     @property
     def context_window(self) -> int:
         return int(self.config.max_position_embeddings)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self.config.vocab_size)
+
+    @property
+    def generation(self) -> Json:
+        return read_json(self.folder / "generation_config.json") or {}
 
     @property
     def embedding_size(self) -> int:

@@ -1,21 +1,26 @@
 """The step loop: schedule, draft, run one ragged pass, verify."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from agentspec.engine.arrays import Floats
-from agentspec.engine.drafting import Drafter, worthwhile
+from agentspec.engine.costs import CostCurve, Shape, timed_forward
+from agentspec.engine.drafting.base import Drafter
 from agentspec.engine.memory import KvMemory
 from agentspec.engine.runners.base import Runner, Span
 from agentspec.engine.sampler import Pick
 from agentspec.engine.scheduler import Scheduler, Turn
 from agentspec.engine.sequence import Ending, Sequence
+from agentspec.engine.spill.blocks import Shelf
+from agentspec.engine.spill.restorer import Restorer
+from agentspec.engine.spill.writer import Writer
 
 log = logging.getLogger(__name__)
 
-_MAX_DRAFT = 15
+_MAX_DRAFT = 31
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,16 +44,40 @@ class Failure:
 class Engine:
     """Synchronous, and for one thread at a time."""
 
-    def __init__(self, runner: Runner, drafter: Drafter | None = None, *, prefix_cache: bool = True) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        drafter: Drafter | None = None,
+        *,
+        prefix_cache: bool = True,
+        curve: CostCurve | None = None,
+        shelves: Collection[Shelf] = (),
+    ) -> None:
+        """Each pass is recorded in `curve`."""
         self._runner = runner
         self._drafter = drafter
         self._prefix_cache = prefix_cache
+        self._curve = curve or CostCurve()
+        spills = prefix_cache and shelves
+        self._writer = Writer(runner, list(shelves)) if spills else None
+        self._restorer = Restorer(runner, self._curve, list(shelves)) if spills else None
         self.reset()
 
     def reset(self) -> None:
-        """Forget every sequence and all cached KV."""
-        self.memory = KvMemory(self._runner.capacity, prefix_cache=self._prefix_cache)
-        self.scheduler = Scheduler(self.memory, self._runner.prefill_chunk)
+        """Forget every sequence, and all KV in memory."""
+        if self._writer and self._restorer:
+            self._writer.flush(0)
+            self._restorer.end_all()
+        self.memory = KvMemory(self._runner.capacity, prefix_cache=self._prefix_cache, writer=self._writer)
+        self.scheduler = Scheduler(self.memory, self._runner.prefill_chunk, self._restorer)
+
+    def close(self) -> None:
+        """Saves the KV that has not reached the shelves yet."""
+        if self._writer and self._restorer:
+            for sequence in list(self.scheduler.running):
+                self.scheduler.remove(sequence)
+            self._writer.close()
+            self._restorer.close()
 
     @property
     def idle(self) -> bool:
@@ -56,26 +85,33 @@ class Engine:
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
+        self._tell_writer()
 
     def cancel(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
+        self._tell_writer()
 
     def step(self) -> list[Progress | Failure]:
-        turns = self.scheduler.schedule()
-        if not turns:
-            return []
+        if self._restorer:
+            self._restorer.advance()
+        if turns := self.scheduler.schedule():
+            results = self._run(turns)
+            self._tell_writer()
+            return results
+        if self._restorer:
+            self._restorer.await_any()
+        return []
+
+    def _run(self, turns: list[Turn]) -> list[Progress | Failure]:
+        drafts = self._drafts(turns)
         try:
-            # With more streams in a pass, a row is better spent on a token that is sure to be kept.
-            # A fork does not count, or it would slow its parent by more than its own rows.
-            streams = sum(turn.samples and turn.sequence.parent is None for turn in turns)
-            floor = min(0.9, self._runner.row_cost * max(1, streams))
-            drafts = [self._draft(turn, floor) for turn in turns]
-            logits = self._runner.forward([_span(turn, draft) for turn, draft in zip(turns, drafts, strict=True)])
+            spans = [_span(turn, drafts.get(turn.sequence, [])) for turn in turns]
+            logits = timed_forward(self._runner, self._curve, spans)
         except Exception as error:
             return [self._fail(turn.sequence, error) for turn in turns]
 
         results: list[Progress | Failure] = []
-        for turn, draft, rows in zip(turns, drafts, logits, strict=True):
+        for turn, rows in zip(turns, logits, strict=True):
             sequence = turn.sequence
             sequence.computed += turn.count
             scored = min(sequence.unscored, len(rows))
@@ -86,26 +122,36 @@ class Engine:
             if turn.count > 1 or sequence.length == sequence.prompt_length:
                 self.memory.publish(sequence)
             try:
-                results.append(self._verify(sequence, draft, rows[scored:]))
+                results.append(progress := self._verify(sequence, drafts.get(sequence, []), rows[scored:]))
+                if self._drafter and sequence in drafts:
+                    self._drafter.learn(sequence, [pick.token for pick in progress.picks])
             except Exception as error:
                 results.append(self._fail(sequence, error))
         return results
 
-    def _draft(self, turn: Turn, floor: float) -> list[int]:
-        sequence = turn.sequence
-        if self._drafter is None or not turn.samples:
-            return []
-        limit = min(_MAX_DRAFT, sequence.max_length - sequence.length - 1)
-        draft = worthwhile(self._drafter.guesses(sequence), floor, limit)
-        self.memory.grow(sequence, sequence.length + len(draft))
-        return draft[: len(sequence.slots) - sequence.length]
+    def _drafts(self, turns: list[Turn]) -> dict[Sequence, list[int]]:
+        sampling = [turn.sequence for turn in turns if turn.samples]
+        if self._drafter is None or not sampling:
+            return {}
+        limits = {sequence: min(_MAX_DRAFT, sequence.max_length - sequence.length - 1) for sequence in sampling}
+        shapes = {turn.sequence: Shape(turn.count, turn.sequence.computed, turn.samples) for turn in turns}
+        try:
+            drafts = self._drafter.drafts(limits, shapes)
+        except Exception:
+            log.exception("Drafting failed, so this step has no drafts")
+            return {}
+        for sequence, draft in drafts.items():
+            self.memory.grow(sequence, sequence.length + len(draft))
+            del draft[len(sequence.slots) - sequence.length :]
+        return drafts
 
     def _verify(self, sequence: Sequence, draft: list[int], rows: Floats) -> Progress:
         """Pick from each row in turn, for as long as the next row was computed on the token just picked."""
         picks: list[Pick] = []
         accepted, ending = 0, None
         for logits, guess in zip(rows, [*draft, None], strict=True):
-            picks.append(sequence.sampler.pick(logits, sequence.length, sequence.tokens[sequence.prompt_length :]))
+            written = sequence.tokens[sequence.prompt_length :]
+            picks.append(sequence.sampler.pick(logits, sequence.length, written, sequence.grammar))
             ending = sequence.append(picks[-1].token)
             if picks[-1].token != guess:
                 break
@@ -121,6 +167,10 @@ class Engine:
         log.error("A step of the local engine failed", exc_info=error)
         self.scheduler.remove(sequence)
         return Failure(sequence, error)
+
+    def _tell_writer(self) -> None:
+        if self._writer:
+            self._writer.engine_is(busy=not self.idle)
 
 
 def _span(turn: Turn, draft: list[int]) -> Span:

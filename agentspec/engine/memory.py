@@ -8,17 +8,20 @@ from agentspec.engine.arrays import Ints, no_ints
 from agentspec.engine.radix import Prefix, RadixCache
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.slots import FreeSlots
+from agentspec.engine.spill.blocks import BLOCK
+from agentspec.engine.spill.writer import Writer
 
 # Sequences grow by this many slots at a time, so that those decoding together do not interleave.
 GROWTH = 32
 
 
 class KvMemory:
-    def __init__(self, capacity: int, *, prefix_cache: bool = True) -> None:
+    def __init__(self, capacity: int, *, prefix_cache: bool = True, writer: Writer | None = None) -> None:
         self.capacity = capacity
         self.prefix_cache = prefix_cache
         self._free = FreeSlots(capacity)
         self._cache = RadixCache()
+        self._writer = writer
 
     @property
     def available(self) -> int:
@@ -38,7 +41,10 @@ class KvMemory:
         if missing > 0:
             count = min(missing + GROWTH - 1, self.available, sequence.max_length - len(sequence.slots))
             if count > self._free.count:
-                self._free.give_back(self._cache.evict(count - self._free.count))
+                evicted = self._cache.evict(count - self._free.count)
+                if self._writer:
+                    self._writer.before_reuse(evicted)
+                self._free.give_back(evicted)
             sequence.slots = np.concatenate([sequence.slots, self._free.take(count)])
         return True
 
@@ -51,6 +57,9 @@ class KvMemory:
         self._free.give_back(own[:computed][own[:computed] != prefix.slots])
         self._share(sequence, prefix)
         sequence.slots = np.concatenate([prefix.slots, own[computed:]])
+        if self._writer and sequence.parent is None and (whole := computed // BLOCK * BLOCK) > sequence.offered:
+            self._writer.offer(sequence.scope, sequence.tokens[:whole], prefix.slots[:whole])
+            sequence.offered = whole
 
     def release(self, sequence: Sequence) -> None:
         self.publish(sequence)

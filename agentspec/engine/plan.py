@@ -1,8 +1,8 @@
 """Decides where and how a model runs and how much KV it gets, before any weight is fetched."""
 
 import logging
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -12,7 +12,8 @@ from agentspec.engine import machine
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.kernels import kernels_built
 from agentspec.engine.runners.base import Runner
-from agentspec.engine.runners.general import GeneralRunner
+from agentspec.engine.runners.weight_cache import PackedWeights, WeightCache
+from agentspec.engine.runners.weights import Track, packed_arrays
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +34,38 @@ class Plan:
     capacity: int
 
     @property
-    def kv_bytes(self) -> int:
-        return self.capacity * _slot_bytes(self.checkpoint, self.precision)
+    def window(self) -> int:
+        return min(self.checkpoint.context_window, self.capacity)
 
-    def load(self, threads: int | None = None, track: Callable[[range], Iterable[int]] = iter) -> Runner:
-        self.checkpoint.check_weights()
+    @property
+    def kv_bytes(self) -> int:
+        return self.capacity * slot_bytes(self.checkpoint, self.precision)
+
+    @property
+    def weight_bytes(self) -> int:
+        return _weight_bytes(self.checkpoint, self.precision)
+
+    @property
+    def step_bytes(self) -> int:
+        """The weights that every pass reads: all but the table of embeddings."""
+        return self.weight_bytes - self.checkpoint.embedding_size * _number_bytes(self.precision)
+
+    def load(self, threads: int | None = None, track: Track = iter, cache: WeightCache | None = None) -> Runner:
+        checkpoint = self.checkpoint
         if not self.tuned:
-            return GeneralRunner(self.checkpoint, self.capacity, self.device, getattr(torch, self.precision))
+            from agentspec.engine.runners.general import GeneralRunner  # slow to import
+
+            checkpoint.check_weights()
+            return GeneralRunner(checkpoint, self.capacity, self.device, getattr(torch, self.precision))
         from agentspec.engine.runners.tuned import TunedRunner  # needs the compiled kernels
 
-        threads = threads or machine.usable_cores()
-        return TunedRunner(self.checkpoint, self.capacity, int8=self.precision == "int8", threads=threads, track=track)
+        pack = partial(packed_arrays, checkpoint, self.precision == "int8", track)
+        weights = (
+            cache.load(checkpoint, self.precision, self.weight_bytes, pack)
+            if cache
+            else PackedWeights.in_memory(pack())
+        )
+        return TunedRunner(checkpoint, weights, self.capacity, threads=threads or machine.usable_cores())
 
 
 def make_plan(
@@ -53,7 +75,7 @@ def make_plan(
     kv_bytes: int | None = None,
     promised_bytes: int = 0,
 ) -> Plan:
-    """`promised_bytes` is main memory that other models' caches will grow into."""
+    """`promised_bytes` is main memory that other models' weights and caches will take."""
     chosen = _device(device)
     tuned = chosen.type == "cpu" and precision in ("auto", "int8", "float32")
     if tuned and not kernels_built():
@@ -72,7 +94,7 @@ def make_plan(
 
 
 def _capacity(checkpoint: Checkpoint, precision: Precision, kv_bytes: int | None, free: int, device: object) -> int:
-    slot = _slot_bytes(checkpoint, precision)
+    slot = slot_bytes(checkpoint, precision)
     needed = _weight_bytes(checkpoint, precision) + _WORKING_BYTES
     spare = free - needed
     if spare < _SMALLEST_CACHE * slot:
@@ -105,7 +127,7 @@ def _weight_bytes(checkpoint: Checkpoint, precision: Precision) -> int:
     return (matrices + checkpoint.embedding_size) * _number_bytes(precision)
 
 
-def _slot_bytes(checkpoint: Checkpoint, precision: Precision) -> int:
+def slot_bytes(checkpoint: Checkpoint, precision: Precision) -> int:
     return 2 * checkpoint.layers * checkpoint.kv_heads * checkpoint.head_dim * _number_bytes(precision)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentspec.engine.arrays import Floats, Ints
+from agentspec.engine.grammar import Grammar
 
 _COLDEST = 1e-5
 
@@ -34,17 +35,15 @@ class Sampler:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     banned_first: tuple[int, ...] = ()
     """Tokens that the reply may not begin with."""
-    openings: tuple[tuple[int, ...], ...] = ()
-    """If given, the reply begins with one of these."""
     logprobs: int | None = None
 
-    def pick(self, logits: Floats, position: int, written: Ints) -> Pick:
+    def pick(self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None) -> Pick:
         """`written` is the reply so far, for the penalties."""
         scores = self._adjusted(logits, written)
-        best = int(scores.argmax())
-        if not np.isfinite(scores[best]):
-            raise FloatingPointError("the model produced logits that are not finite")
-        token = best if self.temperature < _COLDEST else self._draw(scores - scores[best], position)
+        token = self._choose(scores, position, attempt=0)
+        # Checking one token is far cheaper than listing all that fit, and leaves a valid reply as it was.
+        if grammar and not grammar.allows([token]):
+            token = self._choose(np.where(grammar.next_tokens(), scores, -np.inf), position, attempt=1)
         if self.logprobs is None:
             return Pick(token)
         logprobs = logits - logits.max()
@@ -53,10 +52,8 @@ class Sampler:
         return Pick(token, float(logprobs[token]), alternatives)
 
     def _adjusted(self, logits: Floats, written: Ints) -> Floats:
-        at = len(written)
-        banned = () if at else self.banned_first
-        allowed = [one[at] for one in self.openings if len(one) > at and one[:at] == tuple(written)]
-        if not (banned or allowed or self.logit_bias or self.presence_penalty or self.frequency_penalty):
+        banned = () if len(written) else self.banned_first
+        if not (banned or self.logit_bias or self.presence_penalty or self.frequency_penalty):
             return logits
         scores = logits.copy()
         scores[list(banned)] = -np.inf
@@ -64,17 +61,22 @@ class Sampler:
             scores[token] += bias
         tokens, counts = np.unique(written, return_counts=True)
         scores[tokens] -= self.presence_penalty + self.frequency_penalty * counts
-        if allowed:
-            kept = scores[allowed]
-            scores.fill(-np.inf)
-            scores[allowed] = kept
         return scores
 
-    def _draw(self, scores: Floats, position: int) -> int:
+    def _choose(self, scores: Floats, position: int, attempt: int) -> int:
+        best = int(scores.argmax())
+        if not np.isfinite(scores[best]):
+            raise FloatingPointError("the model produced logits that are not finite")
+        if self.temperature < _COLDEST:
+            return best
+        return self._draw(
+            scores - scores[best], np.random.default_rng([self.seed % 2**64, position]).random(2)[attempt]
+        )
+
+    def _draw(self, scores: Floats, uniform: float) -> int:
         weights = np.exp(scores / np.float32(self.temperature))
         candidates = self._candidates(weights)
         cumulative = np.cumsum(weights if candidates is None else weights[candidates], dtype=np.float64)
-        uniform = np.random.default_rng([self.seed % 2**64, position]).random()
         index = int(cumulative.searchsorted(uniform * cumulative[-1], side="right"))
         return index if candidates is None else int(candidates[index])
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from agentspec.engine.arrays import common_length
 from agentspec.engine.memory import GROWTH, KvMemory
 from agentspec.engine.sequence import Sequence
+from agentspec.engine.spill.restorer import Restorer
 
 _MAX_RUNNING = 32
 
@@ -23,11 +24,12 @@ class Turn:
 
 
 class Scheduler:
-    def __init__(self, memory: KvMemory, prefill_chunk: int) -> None:
+    def __init__(self, memory: KvMemory, prefill_chunk: int, restorer: Restorer | None = None) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self._memory = memory
         self._prefill_chunk = prefill_chunk
+        self._restorer = restorer
 
     def add(self, sequence: Sequence) -> None:
         if sequence.max_length > self._memory.capacity:
@@ -45,6 +47,8 @@ class Scheduler:
         if sequence in self.running:
             self.running.remove(sequence)
             self._memory.release(sequence)
+            if self._restorer:
+                self._restorer.end(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -55,10 +59,11 @@ class Scheduler:
         if self.waiting and (fork := next((one for one in self.running if one.parent), None)):
             self.remove(fork)
             return self.schedule()
-        turns = [Turn(sequence, 1) for sequence in self.running if sequence.pending == 1]
+        ready = [sequence for sequence in self.running if not (self._restorer and sequence in self._restorer)]
+        turns = [Turn(sequence, 1) for sequence in ready if sequence.pending == 1]
         # Streams wait for the whole pass, so prompts take less of it while any are open.
         budget = max(1, self._prefill_chunk // 4) if turns else self._prefill_chunk
-        prefilling = [sequence for sequence in self.running if sequence.pending > 1]
+        prefilling = [sequence for sequence in ready if sequence.pending > 1]
         # The oldest prompt is sure of half. The rest goes to the shortest, so a cached turn is not stuck behind it.
         shares = {sequence: min(sequence.pending, (budget + 1) // 2) for sequence in prefilling[:1]}
         for sequence in sorted(prefilling, key=lambda one: one.pending):
@@ -84,6 +89,8 @@ class Scheduler:
             self._memory.release(sequence)
             return None
         self._memory.grow(sequence, sequence.length)
+        if self._restorer and sequence.parent is None:
+            self._restorer.begin(sequence, first_run=sequence.reused is None)
         if sequence.reused is None:
             sequence.reused = sequence.computed
         self.running.append(self.waiting.popleft())

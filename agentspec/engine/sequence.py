@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from agentspec.engine.arrays import Floats, Ints, no_ints
+from agentspec.engine.grammar import Grammar
 from agentspec.engine.radix import Prefix
 from agentspec.engine.sampler import Sampler
 
@@ -42,10 +43,16 @@ class Sequence:
         self.shared: Prefix | None = None
         self.reused: int | None = None
         """How many prompt tokens were cached when it first ran."""
+        self.offered = 0
+        """The KV of this many tokens has been offered to the shelves."""
         self.parent: Sequence | None = None
         """The running sequence of which this is a fork. A fork runs only in spare room, and may never finish."""
         self.hint: list[int] = []
         """Tokens that may come somewhere ahead, for the drafter. Another thread may replace the list."""
+        self.earlier_replies = no_ints()
+        self.fixed_text = no_ints()
+        """What its schemas spell out. This and the earlier replies are for the drafter too."""
+        self.grammar: Grammar | None = None
         self.unscored = scored
         self.odds: list[float] = []
         """A scored token's probability, over that of the likeliest in its place."""
@@ -72,4 +79,6 @@ class Sequence:
         self.length += 1
         if token in self._end_tokens:
             return "end_token"
+        if self.grammar:
+            self.grammar.advance(token)
         return "length" if self.length == self.max_length else None

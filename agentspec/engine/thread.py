@@ -30,9 +30,10 @@ class EngineThread:
         self._commands.put(lambda: self._cancel(sequence))
 
     def stop(self) -> None:
-        """Waits for the step in progress."""
+        """Waits for the step in progress, and closes the engine."""
         self._commands.put(None)
         self._thread.join()
+        self.engine.close()
 
     def _run(self) -> None:
         while True:

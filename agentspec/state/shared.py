@@ -23,9 +23,9 @@ Edit = Callable[[Json], object]
 class SharedRecord:
     """An edit shows here at once, and is then replayed on the stored entry, so that it joins those of others."""
 
-    def __init__(self, store: Store, kind: str, key: str) -> None:
+    def __init__(self, store: Store, kind: str, key: str, caller: str = EVERYONE) -> None:
         self.value: Json = {}
-        self._store, self._kind, self._key = store, kind, key
+        self._store, self._kind, self._key, self._caller = store, kind, key, caller
         self._unsaved: list[Edit] = []
         self._synced_at: float | None = None
         self._syncing = asyncio.Lock()
@@ -81,5 +81,7 @@ class SharedRecord:
 
     async def _saved(self, edits: list[Edit]) -> Json:
         if not edits:
-            return (await self._store.get(EVERYONE, self._kind, [self._key]))[0] or {}
-        return await self._store.update(EVERYONE, self._kind, self._key, lambda value: [edit(value) for edit in edits])
+            return (await self._store.get(self._caller, self._kind, [self._key]))[0] or {}
+        return await self._store.update(
+            self._caller, self._kind, self._key, lambda value: [edit(value) for edit in edits]
+        )

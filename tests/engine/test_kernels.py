@@ -1,6 +1,5 @@
 import sys
 import threading
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +9,8 @@ from hypothesis import strategies as st
 
 from agentspec.engine.kernels import _native
 from agentspec.engine.kernels.cpu import AttentionLayer, CpuKernels
-from agentspec.engine.kernels.packing import empty_cache, pack, pack_gated
+from agentspec.engine.kernels.kv import KvPool
+from agentspec.engine.kernels.packing import pack, pack_gated
 
 EPSILON = 1e-5
 seeds = st.integers(0, 2**32)
@@ -34,15 +34,15 @@ def error(got, wanted):
 
 
 @pytest.mark.parametrize(("int8", "tolerance"), [(False, 1e-5), (True, 0.03)])
-@given(seed=seeds, rows=st.integers(1, 11), inputs=st.integers(1, 200), outputs=st.integers(1, 70))
+@given(seed=seeds, rows=st.integers(1, 27), inputs=st.integers(1, 200), outputs=st.integers(1, 70))
 def test_projections_match_numpy(kernels, int8, tolerance, seed, rows, inputs, outputs):
     x, norm, residual = normal(seed, rows, inputs), normal(seed + 1, inputs), normal(seed + 2, rows, outputs)
     gate, up = torch.from_numpy(normal(seed, 2, outputs, inputs)) / inputs**0.5
     gate_bias, up_bias = torch.from_numpy(normal(seed + 3, 2, outputs))
     gates, ups = (rms(x, norm) @ w.numpy().T + b.numpy() for w, b in [(gate, gate_bias), (up, up_bias)])
 
-    assert error(kernels.project(x, pack(gate, gate_bias, int8=int8), norm), gates) < tolerance
-    gated = kernels.project(x, pack_gated(gate, up, gate_bias, up_bias, int8=int8), norm)
+    assert error(kernels.project(x, pack(gate, gate_bias, int8=int8)._replace(norm=norm)), gates) < tolerance
+    gated = kernels.project(x, pack_gated(gate, up, gate_bias, up_bias, int8=int8)._replace(norm=norm))
     assert error(gated, gates / (1 + np.exp(-gates)) * ups) < 2 * tolerance
     wanted = residual + x @ up.numpy().T
     kernels.project_onto(residual, x, pack(up, None, int8=int8))
@@ -61,20 +61,21 @@ def test_a_projected_row_does_not_depend_on_its_neighbours_or_the_threads(kernel
     matrix = pack_gated(*torch.from_numpy(normal(1, 2, 50, 4100)), None, None, int8=int8)
     one_thread = CpuKernels(1, EPSILON, kernels.instruction_set)
     alone = np.concatenate([one_thread.project(row[None], matrix) for row in x])
-    for rows in (2, 3, 4, 5, 75):
+    for rows in (*range(2, 15), 75):
         assert np.array_equal(kernels.project(x[:rows], matrix), alone[:rows])
 
 
 def attention_layer(kv_heads, dim, length, half, window=None):
     angles = np.arange(length)[:, None] * np.logspace(0, -3, dim // 2)
     rotation = np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
-    return AttentionLayer(empty_cache(kv_heads, dim, 2 * length, half=half), rotation, window=window)
+    pool = KvPool(1, kv_heads, dim, 2 * length, half=half)
+    return AttentionLayer(pool.keys[0], pool.values[0], rotation, window=window or 0)
 
 
 def attend_in_pieces(kernels, qkv, layer, slots, ends):
     pieces = zip([0, *ends], ends, strict=False)
     return np.concatenate(
-        [kernels.attend(qkv[a:b].copy(), layer, np.array([[b - a, b]], np.int32), slots[:b]) for a, b in pieces]
+        [kernels.attend(qkv[a:b].copy(), layer, np.array([[b - a, b, 0]], np.int32), slots[:b]) for a, b in pieces]
     )
 
 
@@ -94,7 +95,7 @@ def reference_attention(qkv, layer, kv_heads, dim):
 @settings(max_examples=25)
 @given(
     seed=seeds,
-    kv_heads=st.integers(1, 2),
+    kv_heads=st.sampled_from([1, 2, 5]),
     group=st.sampled_from([1, 2, 3, 7]),
     dim=st.sampled_from([6, 32, 80]),
     length=st.sampled_from([1, 33, 513, 1100]),
@@ -124,11 +125,12 @@ def test_values_round_to_float16_as_numpy_does_and_saturate(kernels):
 @pytest.mark.parametrize(
     ("spans", "slots", "named"),
     [
-        ([[1, 1]], [10_000], "slots"),
-        ([[1, 1]], [-1], "slots"),
-        ([[2, 2]], [0, 1], "spans"),
-        ([[1, 3]], [0, 1], "spans"),
-        ([[1, 5]], [0, 1, 2, 3, 4], "spans"),
+        ([[1, 1, 1]], [10_000], "slots"),
+        ([[1, 1, 1]], [-1], "slots"),
+        ([[2, 2, 1]], [0, 1], "spans"),
+        ([[1, 3, 1]], [0, 1], "spans"),
+        ([[1, 5, 1]], [0, 1, 2, 3, 4], "spans"),
+        ([[1, 1, 2]], [0], "spans"),
     ],
 )
 def test_attention_refuses_to_leave_its_buffers(kernels, spans, slots, named):
@@ -141,8 +143,8 @@ def test_a_projection_refuses_arrays_that_do_not_fit(kernels):
     for x, by, named in [
         (normal(0, 1, 65), matrix, "x"),
         (np.ones((1, 64)), matrix, "x"),
-        (normal(0, 1, 64), replace(matrix, outputs=17), "out"),
-        (normal(0, 1, 64), replace(matrix, scales=None), "weights"),
+        (normal(0, 1, 64), matrix._replace(outputs=33), "outputs"),
+        (normal(0, 1, 64), matrix._replace(scales=None), "weights"),
     ]:
         with pytest.raises(ValueError, match=f"^{named} has"):
             kernels.project(x, by)

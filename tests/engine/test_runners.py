@@ -4,15 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from agentspec.engine.drafting import Guess
 from agentspec.engine.engine import Engine
 from agentspec.engine.kernels import _native
 from agentspec.engine.runners.base import Span
 from agentspec.engine.runners.general import GeneralRunner
-from agentspec.engine.runners.tuned import TunedRunner
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
-from tests.support.models import ARCHITECTURES, finish, save_tiny_model, written
+from tests.support.models import ARCHITECTURES, Scripted, finish, save_tiny_model, tuned_runner, written
 
 CAPACITY = 1400
 ACCELERATORS = [name for name in ("cuda", "mps") if getattr(torch, name).is_available()]
@@ -51,8 +49,16 @@ def test_the_general_runner_matches_transformers(tiny, device):
 @pytest.mark.parametrize(("int8", "tolerance"), [(False, 1e-4), (True, 0.06)])
 def test_the_tuned_runner_matches_transformers(tiny, int8, tolerance, instruction_set):
     model, checkpoint = tiny
-    runner = TunedRunner(checkpoint, CAPACITY, int8=int8, threads=2, instruction_set=instruction_set)
+    runner = tuned_runner(checkpoint, CAPACITY, int8=int8, threads=2, instruction_set=instruction_set)
     assert worst_error(runner, model) < tolerance
+
+
+@pytest.mark.skipif("avx512" not in _native.instruction_sets(), reason="needs AVX-512")
+@pytest.mark.parametrize("int8", [False, True])
+def test_wider_vectors_change_no_bit(tiny, int8):
+    span = Span(prompt(0, 600), np.arange(600, dtype=np.int32), 30)
+    wide, narrow = (tuned_runner(tiny[1], 600, int8, instruction_set=one).forward([span]) for one in ("avx512", "avx2"))
+    assert np.array_equal(wide, narrow)
 
 
 def test_the_engine_on_the_general_runner_writes_what_generate_does(tiny):
@@ -62,15 +68,6 @@ def test_the_engine_on_the_general_runner_writes_what_generate_does(tiny):
     finish(Engine(GeneralRunner(checkpoint, CAPACITY, torch.device("cpu"), torch.float32)), sequence)
     wanted = model.generate(torch.from_numpy(tokens)[None].long(), max_new_tokens=20, eos_token_id=None)
     assert written(sequence) == wanted[0, 300:].tolist()
-
-
-class MostlyRight:
-    def __init__(self, known):
-        self.known = known
-
-    def guesses(self, sequence):
-        tokens = self.known[sequence.sampler.seed]
-        return (Guess(int(tokens[at]) if at % 7 else 0, 1) for at in range(sequence.length, len(tokens)))
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -84,10 +81,14 @@ def test_drafting_caching_batching_and_preemption_change_no_bit(tiny, int8, temp
         return [pick for step in progress if step.sequence is sequence for pick in step.picks]
 
     plain, fast = sequences(), sequences()
-    alone = Engine(TunedRunner(tiny[1], CAPACITY, int8=int8, threads=1), prefix_cache=False)
+    alone = Engine(tuned_runner(tiny[1], CAPACITY, int8=int8, threads=1), prefix_cache=False)
     wanted = [picks(finish(alone, sequence), sequence) for sequence in plain]
-    drafter = MostlyRight([sequence.tokens for sequence in plain])
-    progress = finish(Engine(TunedRunner(tiny[1], 750, int8=int8, threads=2), drafter), *fast)
+    drafter = Scripted(
+        lambda one: [token if at % 7 else 0 for at, token in enumerate(written(plain[one.sampler.seed]))][
+            len(written(one)) :
+        ]
+    )
+    progress = finish(Engine(tuned_runner(tiny[1], 750, int8=int8, threads=2), drafter), *fast)
 
     assert [picks(progress, sequence) for sequence in fast] == wanted
     assert 0 < sum(step.accepted for step in progress) < sum(step.drafted for step in progress)

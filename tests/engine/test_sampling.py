@@ -1,15 +1,14 @@
 from collections import Counter
-from itertools import islice, product
+from itertools import product
 
 import numpy as np
 import pytest
 
 from agentspec.engine.arrays import no_ints
-from agentspec.engine.drafting import Guess, PromptLookup, worthwhile
 from agentspec.engine.engine import Engine
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
-from tests.support.models import finish, written
+from tests.support.models import controller, finish, written
 
 CHANCES = np.array([0.1, 0.5, 0.15, 0.25])
 LOGITS = np.log(CHANCES).astype(np.float32) + 7
@@ -55,7 +54,7 @@ def test_logits_that_are_not_numbers_are_an_error():
 
 
 class MarkovRunner:
-    capacity, prefill_chunk, row_cost = 4000, 1000, 0.001
+    capacity, prefill_chunk = 4000, 1000
     transitions = np.array([[0.3, 0.7], [0.6, 0.4]])
 
     def forward(self, spans):
@@ -64,38 +63,9 @@ class MarkovRunner:
 
 def test_drafting_keeps_the_distribution_of_whole_replies():
     sequences = [Sequence([0, 1] * 4, Sampler(1, seed=seed), 3) for seed in range(3000)]
-    progress = finish(Engine(MarkovRunner(), PromptLookup()), *sequences)
+    progress = finish(Engine(MarkovRunner(), controller(row=0.001)), *sequences)
     assert sum(step.accepted for step in progress) > 2000
     counts = Counter(tuple(written(sequence)) for sequence in sequences)
     for reply in product([0, 1], repeat=3):
         chance = MarkovRunner.transitions[[1, *reply[:2]], reply].prod()
         assert counts[reply] / 3000 == pytest.approx(chance, abs=0.025)
-
-
-def guesses(text, count=4):
-    return list(islice(PromptLookup().guesses(Sequence(text.encode(), Sampler(), 1)), count))
-
-
-@pytest.mark.parametrize(
-    ("text", "wanted"),
-    [
-        ("the cat sat; a hat fell; the cat", " sat"),
-        ("x1 x2 x2 x3,x", "2 x3"),
-        ("x1,x2;x", "2;x"),
-        ("nothing repeats!", ""),
-        ("a", ""),
-    ],
-)
-def test_lookup_follows_the_longest_match_then_the_majority_then_the_latest(text, wanted):
-    assert bytes(guess.token for guess in guesses(text)).decode() == wanted
-
-
-def test_lookup_trusts_long_and_unanimous_matches_more():
-    chances = [guesses(text)[0].probability for text in ("a1,a2;a", "a1;a", "abcda1;abcda")]
-    assert chances == sorted(set(chances))
-
-
-def test_a_draft_ends_where_its_chance_falls_under_the_floor():
-    offered = [Guess(token, 0.6) for token in range(9)]
-    assert worthwhile(iter(offered), floor=0.3, limit=9) == [0, 1]
-    assert worthwhile(iter(offered), floor=0.0, limit=3) == [0, 1, 2]

@@ -7,12 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentspec.engine.drafting import Guess, Hinted, PromptLookup
 from agentspec.engine.engine import Engine, Failure
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.thread import EngineThread
-from tests.support.models import HashRunner, finish, written
+from tests.support.models import HashRunner, Scripted, controller, finish, written
 
 
 def sequence_of(prompt, max_tokens=1, **options):
@@ -46,7 +45,7 @@ operations = st.one_of(additions, st.tuples(st.sampled_from(["step", "step", "ca
 
 @given(st.lists(operations, min_size=5, max_size=30), st.integers(120, 260), st.booleans(), st.booleans())
 def test_any_operations_keep_every_slot_accounted_for_and_every_text_the_same(operations, capacity, cache, draft):
-    engine = Engine(HashRunner(capacity), PromptLookup() if draft else None, prefix_cache=cache)
+    engine = Engine(HashRunner(capacity), controller() if draft else None, prefix_cache=cache)
     sequences, cancelled = [], set()
     for operation, number, *details in operations:
         if operation == "add":
@@ -156,19 +155,11 @@ def test_sequences_that_outgrow_memory_together_take_turns():
     assert runner.rows_computed > 3 * 110
 
 
-class Oracle:
-    def __init__(self, reply):
-        self.reply = reply
-
-    def guesses(self, sequence):
-        return (Guess(token, 1) for token in self.reply[len(written(sequence)) :])
-
-
 @pytest.mark.parametrize(("max_tokens", "end_at", "ending"), [(12, 4, "end_token"), (5, None, "length")])
 def test_an_ending_inside_an_accepted_block_cuts_there(max_tokens, end_at, ending):
     reply = plainly([1], 12, vocabulary=5000)
     sequence = sequence_of([1], max_tokens, end_tokens=[reply[end_at]] if end_at else [])
-    (step,) = finish(Engine(HashRunner(100, vocabulary=5000), Oracle(reply)), sequence)
+    (step,) = finish(Engine(HashRunner(100, vocabulary=5000), Scripted(lambda _: reply)), sequence)
     assert (written(sequence), step.ending) == (reply[:5], ending)
 
 
@@ -188,7 +179,7 @@ def test_a_failed_pass_fails_its_sequences_and_nothing_else(monkeypatch):
 
 @given(st.lists(st.integers(0, 3), min_size=2, max_size=60), st.integers(1, 59), st.booleans())
 def test_scores_are_those_of_one_token_at_a_time(tokens, scored, cached):
-    scored, engine = min(scored, len(tokens) - 1), Engine(HashRunner(200), PromptLookup())
+    scored, engine = min(scored, len(tokens) - 1), Engine(HashRunner(200), controller())
     if cached:
         reused(engine, tokens)
     finish(engine, sequence := sequence_of(tokens, scored=scored))
@@ -237,5 +228,5 @@ def test_a_fork_never_takes_the_place_of_a_real_sequence(before, between, capaci
 def test_a_hint_is_drafted_once_it_has_begun_and_changes_nothing(right):
     text, sequence = plainly([1], 20, 50), sequence_of([1], 20)
     sequence.hint = text[5:15] if right else [text[5], *((token + 1) % 50 for token in text[6:15])]
-    accepted = sum(one.accepted for one in finish(Engine(HashRunner(99, 16, 50), Hinted(PromptLookup())), sequence))
+    accepted = sum(one.accepted for one in finish(Engine(HashRunner(99, 16, 50), controller()), sequence))
     assert (written(sequence), accepted >= 9) == (text, right)

@@ -18,10 +18,14 @@ from tests.support.proxy import eventually, serving_here
 
 
 @pytest.fixture(scope="module")
-def backend():
-    loaded = LocalLoader().load(LocalModel(model=SMALL_MODEL, device="cpu"))
+def backend(tmp_path_factory):
+    config = Config(state_dir=str(tmp_path_factory.mktemp("state")))
+    loaded = LocalLoader(config, store := open_store(config)).load(
+        LocalModel(model=SMALL_MODEL, device="cpu", speculate=False)
+    )
     yield loaded
     asyncio.run(loaded.aclose())
+    asyncio.run(store.aclose())
 
 
 @pytest.mark.parametrize("stream", [False, True])

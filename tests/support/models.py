@@ -6,8 +6,13 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from agentspec.engine.costs import CostCurve
+from agentspec.engine.drafting.controller import Controller, lookups
 from agentspec.engine.engine import Failure
 from agentspec.engine.hub import find_checkpoint
+from agentspec.engine.runners.tuned import TunedRunner
+from agentspec.engine.runners.weight_cache import PackedWeights
+from agentspec.engine.runners.weights import packed_arrays
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -53,11 +58,16 @@ def save_tiny_model(folder, architecture="llama", **saving):
     return model, find_checkpoint(str(folder))
 
 
+def tuned_runner(checkpoint, capacity, int8=True, threads=2, **options):
+    weights = PackedWeights.in_memory(packed_arrays(checkpoint, int8, iter))
+    return TunedRunner(checkpoint, weights, capacity, threads=threads, **options)
+
+
 class HashRunner:
     """Its logits hash what the slots hold, so a slot that is lost, shared or stale changes the text."""
 
-    description = "hashes"
-    row_cost = 0.1
+    description = identity = "hashes"
+    slot_bytes = 8
 
     def __init__(self, capacity, prefill_chunk=16, vocabulary=4):
         self.capacity, self.prefill_chunk, self.vocabulary = capacity, prefill_chunk, vocabulary
@@ -76,11 +86,47 @@ class HashRunner:
                 self.held[span.slots[position]] = zlib.crc32(f"{before} {token}".encode())
         return [self._outputs(span) for span in spans]
 
+    def read_kv(self, slots):
+        return self.held[slots].view(np.uint8)
+
+    def write_kv(self, slots, data, first):
+        self.held[slots] = data.view(np.int64)[first : first + len(slots)]
+
     def _outputs(self, span):
         ends = range(len(span.slots) - span.outputs + 1, len(span.slots) + 1)
         seeds = [zlib.crc32(self.held[span.slots[:end]].tobytes()) for end in ends]
         rows = [np.random.default_rng(seed).normal(size=self.vocabulary) for seed in seeds]
         return np.array(rows, np.float32).reshape(-1, self.vocabulary)
+
+
+class Scripted:
+    """Drafts whatever it is told to, at any cost."""
+
+    def __init__(self, rest_of):
+        self.rest_of = rest_of
+
+    def drafts(self, limits, shapes):
+        return {sequence: self.rest_of(sequence)[: min(limit, 15)] for sequence, limit in limits.items()}
+
+    def learn(self, sequence, picked):
+        pass
+
+
+class SetCurve(CostCurve):
+    """Costs that do not depend on the test machine."""
+
+    def __init__(self, base=1.0, row=0.1):
+        self.base, self.row = base, row
+
+    def seconds(self, shapes):
+        return self.base + self.row * sum(shape.rows for shape in shapes)
+
+    def record(self, shapes, seconds):
+        pass
+
+
+def controller(*sources, row=0.1):
+    return Controller(SetCurve(row=row), list(sources) or lookups())
 
 
 def finish(engine, *sequences):

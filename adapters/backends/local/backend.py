@@ -8,6 +8,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import TypeVar
 
+from agentspec.adapters.backends.local.constraints import Constraints
+from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
 from agentspec.adapters.backends.local.prompt import Prompt, Prompter
 from agentspec.adapters.backends.local.transcriber import Transcriber
 from agentspec.core.backend import Score
@@ -15,7 +17,7 @@ from agentspec.core.errors import ApiError, ContextOverflowError, InvalidRequest
 from agentspec.core.events import Attempt, Event, Finish, Usage
 from agentspec.core.messages import Message
 from agentspec.core.request import Probe, Request
-from agentspec.engine.checkpoint import Checkpoint, read_json
+from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.engine import Engine, Failure, Progress
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
@@ -25,17 +27,16 @@ T = TypeVar("T")
 
 
 class LocalBackend:
-    def __init__(self, checkpoint: Checkpoint, prompter: Prompter, engine: Engine) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, prompter: Prompter, engine: Engine, history: ReplyHistory | None
+    ) -> None:
         self.engine = engine
         self.window = min(checkpoint.context_window, engine.memory.capacity)
         self._checkpoint = checkpoint
         self._prompter = prompter
-        generation = read_json(checkpoint.folder / "generation_config.json") or {}
-        self._defaults = generation if generation.get("do_sample") else {}
-        stated = (generation.get("eos_token_id"), checkpoint.config.eos_token_id, prompter.end_token)
-        self._end_tokens = {
-            token for one in stated for token in (one if isinstance(one, list) else [one]) if token is not None
-        }
+        self._history = history
+        self._defaults = checkpoint.generation if checkpoint.generation.get("do_sample") else {}
+        self._constraints = Constraints(prompter, checkpoint.vocabulary_size)
         self._thread = EngineThread(engine)
         self._trunks: dict[str | None, tuple[Sequence, Transcriber]] = {}
 
@@ -44,8 +45,9 @@ class LocalBackend:
 
     async def _reply(self, request: Request) -> AsyncGenerator[Event]:
         started = time.perf_counter()
-        prompt = await asyncio.to_thread(self._prompter.prompt, request)
-        sequence = self._sequence(request, prompt)
+        prompt, sequence = await asyncio.to_thread(self._prepared, request)
+        if self._history:
+            sequence.earlier_replies = await self._history.of(request.caller)
         transcriber = Transcriber(request, prompt, self._prompter)
         if request.trunk:
             self._trunks[request.trunk] = (sequence, transcriber)
@@ -57,6 +59,8 @@ class LocalBackend:
         finally:
             self._trunks.pop(request.trunk, None)
 
+        if self._history:
+            self._history.add(sequence, transcriber.usage.output_tokens)
         if request.tool_choice.mode == "required" and transcriber.reason == "stop":
             problem = "did not write the tool call that tool_choice requires. A larger model is more likely to"
             raise ApiError(f"{self._checkpoint.name} {problem}.", 500)
@@ -70,7 +74,8 @@ class LocalBackend:
             so_far = parent.tokens[: parent.prompt_length + reply.usage.output_tokens].tolist()
             prompt = self._prompter.forked(request, probe, so_far)
             if len(prompt.tokens) < self.window:
-                fork, transcriber = self._sequence(request, prompt), Transcriber(request, prompt, self._prompter)
+                fork = await asyncio.to_thread(self._sequence, request, prompt)
+                fork.earlier_replies, transcriber = parent.earlier_replies, Transcriber(request, prompt, self._prompter)
                 fork.parent, hint = parent, self._prompter.vocabulary.encode(prompt.begun)
                 async with aclosing(self._run(fork)) as steps:
                     while transcriber.reason is None:
@@ -84,7 +89,7 @@ class LocalBackend:
         return len((await asyncio.to_thread(self._prompter.prompt, request)).tokens)
 
     async def score(self, request: Request, reply: Message) -> Score | None:
-        prompt, written = await asyncio.to_thread(self._prompter.with_reply, request, reply, self._end_tokens)
+        prompt, written = await asyncio.to_thread(self._prompter.with_reply, request, reply)
         if not (prompt and written) or len(prompt) + len(written) >= self.window:
             return None
         sequence = Sequence(prompt + written, Sampler(), 1, scope=request.caller, scored=len(written))
@@ -94,6 +99,8 @@ class LocalBackend:
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self._thread.stop)
+        if self._history:
+            await self._history.aclose()
 
     async def _run(self, sequence: Sequence) -> AsyncGenerator[Progress]:
         loop = asyncio.get_running_loop()
@@ -106,6 +113,10 @@ class LocalBackend:
         finally:
             self._thread.cancel(sequence)
 
+    def _prepared(self, request: Request) -> tuple[Prompt, Sequence]:
+        prompt = self._prompter.prompt(request)
+        return prompt, self._sequence(request, prompt)
+
     def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
         room = self.window - len(prompt.tokens)
         if room < 1:
@@ -116,10 +127,15 @@ class LocalBackend:
                 + (", or raise kv_memory, which sets this limit." if limited else ".")
             )
         max_tokens = min(request.max_tokens or room, room)
-        return Sequence(prompt.tokens, self._sampler(request, prompt), max_tokens, self._end_tokens, request.caller)
+        sequence = Sequence(
+            prompt.tokens, self._sampler(request), max_tokens, self._prompter.end_tokens, request.caller
+        )
+        if constraint := self._constraints.of(request, prompt):
+            sequence.grammar, sequence.fixed_text = constraint
+        return sequence
 
-    def _sampler(self, request: Request, prompt: Prompt) -> Sampler:
-        asked, size = request.sampling, self._checkpoint.config.vocab_size
+    def _sampler(self, request: Request) -> Sampler:
+        asked, size = request.sampling, self._checkpoint.vocabulary_size
         if strays := [token for token in asked.logit_bias if not 0 <= token < size]:
             raise InvalidRequestError(f"logit_bias names token {strays[0]}, and this model has {size}.", "logit_bias")
         banned_first, banned = self._prompter.banned(request)
@@ -132,7 +148,6 @@ class LocalBackend:
             frequency_penalty=asked.frequency_penalty or 0,
             logit_bias=asked.logit_bias | dict.fromkeys(banned, -math.inf),
             banned_first=tuple(banned_first),
-            openings=prompt.openings,
             logprobs=request.logprobs,
         )
 

@@ -2,17 +2,30 @@
 
 import logging
 from collections.abc import Iterable
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import track
 
 from agentspec.adapters.backends.local.backend import LocalBackend
-from agentspec.adapters.backends.local.prompt import Prompter
-from agentspec.config import LocalModel
-from agentspec.engine.drafting import Hinted, PromptLookup
+from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
+from agentspec.adapters.backends.local.prompt import Prompter, read_tokenizer
+from agentspec.adapters.backends.local.vocabulary import Vocabulary
+from agentspec.config import Config, LocalModel
+from agentspec.core.errors import SetupError
+from agentspec.engine.checkpoint import Checkpoint
+from agentspec.engine.costs import measured_curve
+from agentspec.engine.drafting.base import Source
+from agentspec.engine.drafting.controller import Controller, lookups
+from agentspec.engine.drafting.small_model import LANE_SLOTS, LANES, SmallModel
 from agentspec.engine.engine import Engine
 from agentspec.engine.hub import fetch_weights, find_checkpoint
-from agentspec.engine.plan import make_plan
+from agentspec.engine.plan import Plan, make_plan, slot_bytes
+from agentspec.engine.runners.base import Runner
+from agentspec.engine.runners.weight_cache import WeightCache
+from agentspec.engine.spill.blocks import Shelf
+from agentspec.state.shelves import DiskShelf, RedisShelf
+from agentspec.state.store import Retention, Store
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +33,15 @@ log = logging.getLogger(__name__)
 class LocalLoader:
     """Loads models one after another, so that each is sized to the memory that the others leave."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: Config, store: Store) -> None:
+        folder, lifetime = Path(config.state_dir).expanduser(), config.state_days * 86_400
+        self._store = store
+        self._weights = WeightCache(folder / "weights", lifetime)
+        self._shelves: list[Shelf] = []
+        if config.kv_disk_size:
+            self._shelves.append(DiskShelf(folder / "kv", Retention(lifetime, config.kv_disk_size)))
+        if config.redis_url and config.kv_redis_size:
+            self._shelves.append(RedisShelf(config.redis_url, Retention(lifetime, config.kv_redis_size)))
         self._promised_bytes = 0
 
     def load(self, settings: LocalModel) -> LocalBackend:
@@ -28,21 +49,46 @@ class LocalLoader:
         checkpoint = find_checkpoint(settings.model)
         prompter = Prompter(checkpoint, settings.tool_format)
         plan = make_plan(checkpoint, settings.device, settings.precision, settings.kv_memory, self._promised_bytes)
-        fetch_weights(checkpoint)
+        sources = lookups()
+        if settings.speculate and settings.draft_model:
+            sources.append(self.small_model(settings.draft_model, plan, prompter.vocabulary, settings.threads))
 
-        def with_progress(layers: range) -> Iterable[int]:
-            return track(layers, "Loading weights", console=Console(stderr=True), transient=True)
-
-        log.info("Loading %s", checkpoint.name)
-        runner = plan.load(settings.threads, with_progress)
-        if plan.device.type != "cuda":
-            self._promised_bytes += plan.kv_bytes
-        engine = Engine(
-            runner, Hinted(PromptLookup()) if settings.speculate else None, prefix_cache=settings.prefix_cache
-        )
-        backend = LocalBackend(checkpoint, prompter, engine)
+        runner = self.runner(plan, settings.threads)
+        curve = measured_curve(runner, plan.window)
+        drafter = Controller(curve, sources) if settings.speculate else None
+        engine = Engine(runner, drafter, prefix_cache=settings.prefix_cache, curve=curve, shelves=self._shelves)
+        history = ReplyHistory(self._store, prompter.vocabulary.digest, checkpoint.vocabulary_size)
         log.info(
             "Loaded: %s; context of %d tokens, KV for %d (%.1f GB); %s tool calls",
-            *(runner.description, backend.window, plan.capacity, plan.kv_bytes / 1e9, prompter.form.name),
+            *(runner.description, plan.window, plan.capacity, plan.kv_bytes / 1e9, prompter.form.name),
         )
-        return backend
+        return LocalBackend(checkpoint, prompter, engine, history if drafter else None)
+
+    def runner(self, plan: Plan, threads: int | None = None) -> Runner:
+        def with_progress(layers: range) -> Iterable[int]:
+            return track(layers, "Packing weights", console=Console(stderr=True), transient=True)
+
+        fetch_weights(plan.checkpoint)
+        log.info("Loading %s", plan.checkpoint.name)
+        runner = plan.load(threads, with_progress, self._weights)
+        if plan.device.type != "cuda":
+            # Mapped weights are page cache, which the system counts as free.
+            self._promised_bytes += plan.kv_bytes + plan.tuned * plan.weight_bytes
+        return runner
+
+    def small_model(self, name: str, target: Plan, vocabulary: Vocabulary, threads: int | None = None) -> Source:
+        small = find_checkpoint(name)
+        _check_vocabulary(small, target.checkpoint, vocabulary)
+        kv_bytes = LANES * min(LANE_SLOTS, small.context_window) * slot_bytes(small, target.precision)
+        promised = self._promised_bytes + (target.kv_bytes + target.weight_bytes) * (target.device.type != "cuda")
+        plan = make_plan(small, str(target.device), target.precision, kv_bytes, promised)
+        runner = self.runner(plan, threads)
+        curve = measured_curve(runner, plan.capacity // LANES)
+        return SmallModel(runner, curve, target.checkpoint.vocabulary_size, small.vocabulary_size)
+
+
+def _check_vocabulary(small: Checkpoint, target: Checkpoint, vocabulary: Vocabulary) -> None:
+    if not vocabulary.agrees_with(Vocabulary(small.name, read_tokenizer(small).backend_tokenizer)):
+        raise SetupError(
+            f"draft_model {small.name} has another vocabulary than {target.name}. Choose a model of the same family."
+        )

@@ -22,16 +22,23 @@ _TEXT, _REASONING = Text(""), Reasoning("")
 
 class ReplyParser:
     def __init__(
-        self, form: ToolFormat, tools: Collection[str], *, thinking: bool = False, single_call: bool = False
+        self,
+        form: ToolFormat,
+        tools: Collection[str],
+        *,
+        thinking: bool = False,
+        single_call: bool = False,
+        json_answer: bool = False,
     ) -> None:
-        """`thinking`: the prompt has opened the reasoning already. With no `tools`, calls stay text."""
+        """`thinking`: the prompt has opened the reasoning already. With no `tools`, calls stay text, as
+        they do inside a `json_answer`."""
         self.calls = 0
         self.done = False
         """Nothing more will be read."""
         self.calling = False
         """The text so far stops inside the markup of calls."""
         self._abandoned = False
-        self._form, self._tools, self._single_call = form, tools, single_call
+        self._form, self._tools, self._single_call, self._json_answer = form, tools, single_call, json_answer
         self._text, self._at, self._ended = "", 0, False
         self._out = PartWriter()
         self._steps = self._reply(thinking)
@@ -68,6 +75,7 @@ class ReplyParser:
                 self.calling = False
             else:
                 yield from self._copy_as(_TEXT)
+                self._tools = () if self._json_answer else self._tools
         self.done = True
 
     def _reasoning(self) -> Paused[None]:
@@ -106,6 +114,9 @@ class ReplyParser:
         arguments = "{}" if announced else None
         opened = yield from self._take("{")
         while opened and (key := (yield from self._key())) is not None:
+            # Unannounced, only an object that begins with a tool's name is a call. The grammar counts on that.
+            if not (announced or name or key in ("type", "name")):
+                break
             holds_arguments = key in ("arguments", "parameters", "args", "input")
             if holds_arguments and name and not written and (yield from self._peek()) == "{":
                 self._start_call(name)

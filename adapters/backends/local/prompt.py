@@ -1,7 +1,6 @@
 """A request as the tokens that a model continues."""
 
 import json
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,41 +21,53 @@ class Prompt:
     tokens: list[int]
     begun: str
     """The start of the reply, written for the model to force a tool call."""
-    openings: tuple[tuple[int, ...], ...]
-    """The tokens that may follow `begun`: one run for each tool."""
     thinking: bool
     """The template has opened the reasoning."""
 
 
+def read_tokenizer(checkpoint: Checkpoint) -> Any:
+    if not (checkpoint.folder / "tokenizer.json").is_file():
+        raise SetupError(f"{checkpoint.name} has no tokenizer.json. Save its tokenizer with transformers.")
+    try:
+        return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise SetupError(f"{checkpoint.name} has a tokenizer that cannot be read: {error}") from error
+
+
 class Prompter:
     def __init__(self, checkpoint: Checkpoint, tool_format: str | None = None) -> None:
-        if not (checkpoint.folder / "tokenizer.json").is_file():
-            raise SetupError(f"{checkpoint.name} has no tokenizer.json. Save its tokenizer with transformers.")
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        except Exception as error:  # tokenizers raises a bare Exception
-            raise SetupError(f"{checkpoint.name} has a tokenizer that cannot be read: {error}") from error
+        self._tokenizer = read_tokenizer(checkpoint)
         if not self._tokenizer.chat_template:
             raise SetupError(f"{checkpoint.name} has no chat template. Use the model's Instruct or Chat version.")
-        self.end_token: int | None = self._tokenizer.eos_token_id
+        stated = (
+            checkpoint.generation.get("eos_token_id"),
+            checkpoint.config.eos_token_id,
+            self._tokenizer.eos_token_id,
+        )
+        self.end_tokens: set[int] = {
+            token for one in stated for token in (one if isinstance(one, list) else [one]) if token is not None
+        }
+        if not self.end_tokens:
+            raise SetupError(f"{checkpoint.name} has no token that ends a reply. Set eos_token_id in its config.json.")
         self.form = find_format(str(self._tokenizer.chat_template), tool_format)
+        self.can_think = THINK in str(self._tokenizer.chat_template)
         markers = (self.form.opening, self.form.closing, THINK, END_THINK)
         self.vocabulary = Vocabulary(checkpoint.name, self._tokenizer.backend_tokenizer, shown=markers)
 
     def prompt(self, request: Request) -> Prompt:
-        text, (begun, rests) = self.render(request), self._forced_call(request)
+        text, begun = self.render(request), self._forced_call(request)
         thinking = text.rstrip().endswith(THINK)
         if begun and thinking:
             text, thinking = f"{text}\n{END_THINK}\n\n", False
-        return Prompt(self.vocabulary.encode(text + begun), begun, self._openings(begun, rests), thinking)
+        return Prompt(self.vocabulary.encode(text + begun), begun, thinking)
 
     def forked(self, request: Request, probe: Probe, so_far: list[int]) -> Prompt:
         """`so_far`: the tokens of a prompt and of its reply in progress."""
         begun = self.form.call_start
         tokens = so_far + self.vocabulary.encode(before_a_call(probe)) + self.vocabulary.encode(begun)
-        return Prompt(tokens, begun, self._openings(begun, self._ways_to_go_on(request)), thinking=False)
+        return Prompt(tokens, begun, thinking=False)
 
-    def with_reply(self, request: Request, reply: Message, end_tokens: Collection[int]) -> tuple[list[int], list[int]]:
+    def with_reply(self, request: Request, reply: Message) -> tuple[list[int], list[int]]:
         """The tokens of a prompt, and those by which the model would give this reply at once and stop."""
         request = replace(request, reasoning_effort="none")
         prompt, whole = self.render(request), self.render(request, reply)
@@ -64,7 +75,7 @@ class Prompter:
             (at for at, pair in enumerate(zip(prompt, whole, strict=False)) if pair[0] != pair[1]), len(prompt)
         )
         written = self.vocabulary.encode(whole[shared:])
-        end = next((at for at, token in enumerate(written, 1) if token in end_tokens), len(written))
+        end = next((at for at, token in enumerate(written, 1) if token in self.end_tokens), len(written))
         return self.vocabulary.encode(whole[:shared]), written[:end]
 
     def render(self, request: Request, reply: Message | None = None) -> str:
@@ -72,8 +83,9 @@ class Prompter:
         tools = template_tools(request.tools)
         if tools and "[ARGS]" in str(self._tokenizer.chat_template):
             raise InvalidRequestError("This model writes tool calls with [ARGS], which is not supported.", "tools")
-        postscript = Message("user", (Text(request.postscript),)) if request.postscript else None
-        turns = template_turns([*request.messages, *filter(None, (postscript, reply))], tools, self.form)
+        # Last, so that a change of format leaves the conversation cached.
+        notes = [Message("user", (Text(note),)) for note in (request.postscript, _format_note(request)) if note]
+        turns = template_turns([*request.messages, *notes, *filter(None, [reply])], tools, self.form)
         options = dict(self.form.template_options)
         if request.tool_choice.mode == "required" or request.reasoning_effort in ("none", "minimal"):
             options["enable_thinking"] = False
@@ -93,23 +105,26 @@ class Prompter:
 
     def banned(self, request: Request) -> tuple[list[int], list[int]]:
         """The tokens that would begin a forbidden call: as a reply's first, and anywhere."""
-        if request.tool_choice.mode != "none" or not request.tools:
+        if request.tool_choice.mode != "none" or not request.tools or request.output:
             return [], []
         opening = self.vocabulary.encode(self.form.opening)
         return self.vocabulary.encode(self.form.call_start)[:1], opening if len(opening) == 1 else []
 
-    def _forced_call(self, request: Request) -> tuple[str, list[str]]:
-        """The start of a required call, and the ways in which it may go on."""
+    def _forced_call(self, request: Request) -> str:
+        """The start of a required call, as far as it is fixed."""
         if request.tool_choice.mode != "required":
-            return "", []
-        begun, rests = self.form.call_start, self._ways_to_go_on(request)
-        return (begun + rests[0], []) if len(rests) == 1 else (begun, rests)
-
-    def _ways_to_go_on(self, request: Request) -> list[str]:
+            return ""
         tools = [tool.name for tool in request.tools if isinstance(tool, Tool)]
-        names = [request.tool_choice.name] if request.tool_choice.name else tools
-        return [f' {json.dumps(name, ensure_ascii=False)}, "{self.form.arguments_key}":' for name in names]
+        name, *others = [request.tool_choice.name] if request.tool_choice.name else tools or [""]
+        named = f' {json.dumps(name, ensure_ascii=False)}, "{self.form.arguments_key}":'
+        return self.form.call_start + ("" if others or not name else named)
 
-    def _openings(self, begun: str, rests: list[str]) -> tuple[tuple[int, ...], ...]:
-        shared = len(self.vocabulary.encode(begun))
-        return tuple(tuple(self.vocabulary.encode(begun + rest)[shared:]) for rest in rests)
+
+def _format_note(request: Request) -> str | None:
+    """A model that is held to a schema without seeing it has to guess what the keys are for."""
+    if request.output is None or request.tool_choice.mode == "required":
+        return None
+    lead = "When you give your answer, write it" if request.tools else "Write your answer"
+    if request.output.schema is None:
+        return f"{lead} as a JSON object."
+    return f"{lead} as JSON that fits this schema:\n{json.dumps(request.output.schema, ensure_ascii=False)}"

@@ -21,8 +21,16 @@ class Transcriber:
         """Set once the reply is over."""
         self.usage = Usage(input_tokens=len(prompt.tokens))
         self._vocabulary = prompter.vocabulary
-        self._parser = ReplyParser(prompter.form, tools, thinking=prompt.thinking, single_call=single_call)
-        self._stops = StopScanner([*request.stop, prompter.form.opening if request.tools and not tools else ""])
+        self._parser = ReplyParser(
+            prompter.form,
+            tools,
+            thinking=prompt.thinking,
+            single_call=single_call,
+            json_answer=request.output is not None,
+        )
+        self._stops = StopScanner(
+            [*request.stop, prompter.form.opening if request.tools and not (tools or request.output) else ""]
+        )
         self._asked_stops = request.stop
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._begun = prompt.begun

@@ -1,7 +1,9 @@
 """Between text and a model's tokens."""
 
+import hashlib
 import re
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer, pre_tokenizers
@@ -28,6 +30,7 @@ class Vocabulary:
         controls = {number: token.content for number, token in added.items() if token.special}
         self._controls = re.compile("|".join(map(re.escape, controls.values())) or "(?!)")
         self._hidden = {number for number, text in controls.items() if text not in shown}
+        self._hidden_controls = re.compile("|".join(re.escape(controls[number]) for number in self._hidden) or "(?!)")
 
         decoder = repr(tokenizer.decoder)
         self.spaced_start = "ByteLevel" not in decoder
@@ -42,10 +45,19 @@ class Vocabulary:
         }
         self._bytes |= {number: token.content.encode() for number, token in added.items()}
 
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(sorted(self._bytes.items())).encode()).hexdigest()
+
+    def agrees_with(self, other: "Vocabulary") -> bool:
+        """Whether the tokens that both have are spelled alike, control tokens apart."""
+        shared = (self._bytes.keys() & other._bytes.keys()) - self._hidden - other._hidden
+        return all(self._bytes[token] == other._bytes[token] for token in shared)
+
     def as_plain_text(self, value: Any) -> Any:
         """A copy of a JSON value in which no string can spell a control token, and so forge a turn."""
         if isinstance(value, str):
-            return self._controls.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
+            return self._controls.sub(_broken, value)
         if isinstance(value, dict):
             return {self.as_plain_text(key): self.as_plain_text(item) for key, item in value.items()}
         return [self.as_plain_text(item) for item in value] if isinstance(value, list) else value
@@ -55,12 +67,35 @@ class Vocabulary:
         (encoding,) = self._tokenizer.encode_batch_fast([_SURROGATES.sub("\ufffd", text)], add_special_tokens=False)
         return list(encoding.ids)
 
+    def encode_within(self, text: str) -> list[int]:
+        """As plain text in the middle of a reply, where SentencePiece adds no space."""
+        tokens = self.encode(self._hidden_controls.sub(_broken, text))
+        if b"".join(map(self.spelling, tokens)) == (raw := _SURROGATES.sub("\ufffd", text).encode()):
+            return tokens
+        return self._longest_first(raw)
+
+    def _longest_first(self, raw: bytes) -> list[int]:
+        tokens = []
+        while raw:
+            piece = next((raw[:size] for size in range(32, 0, -1) if raw[:size] in self._by_spelling), raw[:1])
+            tokens += [self._by_spelling[piece]] if piece in self._by_spelling else []
+            raw = raw[len(piece) :]
+        return tokens
+
+    @cached_property
+    def _by_spelling(self) -> dict[bytes, int]:
+        return {spelling: token for token, spelling in sorted(self._bytes.items()) if token not in self._hidden}
+
     def spelling(self, token: int) -> bytes:
         """May be part of a character. Rows that only pad the embedding have none."""
         return self._bytes.get(token, b"")
 
     def visible_spelling(self, token: int) -> bytes:
         return b"" if token in self._hidden else self.spelling(token)
+
+
+def _broken(control: re.Match[str]) -> str:
+    return control[0][0] + _BREAK + control[0][1:]
 
 
 def _sentencepiece_bytes(piece: str) -> bytes:

@@ -3,33 +3,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 _Array = NDArray[Any]
+_Fields = tuple[Any, ...]
 
 def instruction_sets() -> list[str]: ...
-def open_context(instruction_set: str, threads: int, /) -> object: ...
-def linear(
-    context: object,
-    x: _Array,
-    norm: _Array | None,
-    epsilon: float,
-    weights: _Array,
-    scales: _Array | None,
-    bias: _Array | None,
-    epilogue: int,
-    out: _Array,
-    /,
-) -> None: ...
-def attention(
-    context: object,
-    qkv: _Array,
-    query_norm: _Array | None,
-    key_norm: _Array | None,
-    epsilon: float,
-    rotation: _Array,
-    keys: _Array,
-    values: _Array,
-    spans: _Array,
-    slots: _Array,
-    window: int,
-    out: _Array,
-    /,
-) -> None: ...
+def open_context(instruction_set: str, threads: int, epsilon: float, /) -> object: ...
+def linear(context: object, projection: _Fields, x: _Array, out: _Array, adds: bool, /) -> None: ...
+def attention(context: object, layer: _Fields, qkv: _Array, spans: _Array, slots: _Array, out: _Array, /) -> None: ...
+def open_stack(context: object, layers: tuple[_Fields, ...], width: int, /) -> object: ...
+def run_stack(context: object, stack: object, hidden: _Array, spans: _Array, slots: _Array, /) -> None: ...

@@ -1,60 +1,57 @@
-"""The two fused operations of the tuned forward pass."""
+"""The C kernels, from Python. The extension reads these tuples by position."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.kernels import _native
-from agentspec.engine.kernels.packing import LayerCache, Projection
-
-_STORE, _ADD, _SWIGLU = range(3)
+from agentspec.engine.kernels.packing import Projection
 
 
-@dataclass(frozen=True, slots=True)
-class AttentionLayer:
-    cache: LayerCache
+class AttentionLayer(NamedTuple):
+    keys: NDArray[Any]
+    values: NDArray[Any]
     rotation: Floats
     """[position, head_dim]: cosines, then sines."""
     query_norm: Floats | None = None
     key_norm: Floats | None = None
-    window: int | None = None
+    window: int = 0
+
+
+class Layer(NamedTuple):
+    qkv: Projection
+    attention: AttentionLayer
+    attention_out: Projection
+    gated: Projection
+    mlp_out: Projection
 
 
 class CpuKernels:
-    """Owns a pool of threads, which end when it is dropped."""
+    """Owns a pool of threads, which end when it is dropped. `spans` holds (rows, length, outputs) for each sequence."""
 
     def __init__(self, threads: int, epsilon: float, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or _native.instruction_sets()[0]
-        self._context = _native.open_context(self.instruction_set, threads)
-        self._epsilon = epsilon
+        self._context = _native.open_context(self.instruction_set, threads, epsilon)
 
-    def project(self, x: Floats, by: Projection, norm: Floats | None = None) -> Floats:
-        """Multiply, after an RMS norm if its weights are given."""
+    def stack(self, layers: Iterable[Layer], width: int) -> Callable[[Floats, Ints, Ints], None]:
+        """All layers as one call on (hidden, spans, slots). It leaves the outputs' states in hidden's first rows."""
+        return partial(_native.run_stack, self._context, _native.open_stack(self._context, tuple(layers), width))
+
+    def project(self, x: Floats, by: Projection) -> Floats:
         out = np.empty((len(x), by.outputs), np.float32)
-        epilogue = _SWIGLU if by.gated else _STORE
-        _native.linear(self._context, x, norm, self._epsilon, by.weights, by.scales, by.bias, epilogue, out)
+        _native.linear(self._context, by, x, out, False)
         return out
 
     def project_onto(self, residual: Floats, x: Floats, by: Projection) -> None:
-        _native.linear(self._context, x, None, self._epsilon, by.weights, by.scales, by.bias, _ADD, residual)
+        _native.linear(self._context, by, x, residual, True)
 
     def attend(self, qkv: Floats, layer: AttentionLayer, spans: Ints, slots: Ints) -> Floats:
-        """Cache these rows' keys and values, and attend. `spans` holds (new rows, length) for each sequence."""
-        kv_heads, _, head_dim, _ = layer.cache.keys.shape
+        """Cache these rows' keys and values, and attend."""
+        kv_heads, _, head_dim, _ = layer.keys.shape
         out = np.empty((len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim), np.float32)
-        _native.attention(
-            self._context,
-            qkv,
-            layer.query_norm,
-            layer.key_norm,
-            self._epsilon,
-            layer.rotation,
-            layer.cache.keys,
-            layer.cache.values,
-            spans,
-            slots,
-            layer.window or 0,
-            out,
-        )
+        _native.attention(self._context, layer, qkv, spans, slots, out)
         return out

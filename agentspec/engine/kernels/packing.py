@@ -1,9 +1,6 @@
-"""Weights and KV memory in the layouts that the C kernels read."""
+"""Weights in the layout that the C kernels read."""
 
-import math
-import mmap
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,25 +10,21 @@ from torch.nn.functional import pad
 from agentspec.engine.arrays import Floats
 
 # As in csrc/kernels.h; the extension refuses arrays of any other shape.
-TILE, GROUP, PAGE = 16, 64, 32
+TILE, GROUP, PAGE = 32, 64, 32
 
 # Packing works on this many tiles at a time, so that its temporaries stay in cache.
-_TILES_AT_ONCE = 16
+_TILES_AT_ONCE = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Projection:
+class Projection(NamedTuple):
     weights: NDArray[Any]
     scales: Floats | None
     bias: Floats | None
+    norm: Floats | None
+    """The weights of an RMS norm that comes first."""
+    inputs: int
     outputs: int
     gated: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class LayerCache:
-    keys: NDArray[Any]
-    values: NDArray[Any]
 
 
 def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, int8: bool) -> Projection:
@@ -53,7 +46,7 @@ def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, int8: bool) -> Proj
             laid_out = block.div_(steps).round_().to(torch.int8).view(torch.int16).permute(0, 2, 3, 1)
         torch.from_numpy(packed[chosen]).view(laid_out.dtype).view(laid_out.shape).copy_(laid_out)
     padded_bias = None if bias is None else pad(bias.float(), (0, -outputs % TILE)).numpy()
-    return Projection(packed, scales, padded_bias, outputs)
+    return Projection(packed, scales, padded_bias, None, inputs, outputs)
 
 
 def pack_gated(
@@ -61,8 +54,7 @@ def pack_gated(
 ) -> Projection:
     """Pack silu(gate(x)) * up(x) as one matrix."""
     bias = None if gate_bias is None or up_bias is None else _interleave(gate_bias[:, None], up_bias[:, None])[:, 0]
-    both = pack(_interleave(gate, up), bias, int8=int8)
-    return Projection(both.weights, both.scales, both.bias, len(gate), gated=True)
+    return pack(_interleave(gate, up), bias, int8=int8)._replace(outputs=len(gate), gated=True)
 
 
 def _interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
@@ -74,18 +66,3 @@ def _interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 def _padded(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
     rows, columns = -len(matrix) % row_multiple, -matrix.shape[1] % column_multiple
     return pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
-
-
-def empty_cache(kv_heads: int, head_dim: int, slots: int, *, half: bool) -> LayerCache:
-    # An odd count of pages keeps the heads from sharing cache sets.
-    pages, dtype = -(-slots // PAGE) | 1, np.float16 if half else np.float32
-    return LayerCache(
-        _lazy_zeros((kv_heads, pages, head_dim, PAGE), dtype),
-        _lazy_zeros((kv_heads, -(-head_dim // PAGE), pages * PAGE, PAGE), dtype),
-    )
-
-
-def _lazy_zeros(shape: tuple[int, ...], dtype: type[np.floating[Any]]) -> NDArray[Any]:
-    """numpy would ask for huge pages, and the first token would then take memory for the whole cache."""
-    memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
-    return np.frombuffer(memory, dtype).reshape(shape)

@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from agentspec.engine.arrays import Floats, Ints
 
@@ -25,17 +26,24 @@ class Runner(Protocol):
     capacity: int
     """The number of KV slots."""
     prefill_chunk: int
-    row_cost: float
-    """Roughly, the time that one more row adds, as a share of a pass of one row."""
+    slot_bytes: int
+
+    @property
+    def identity(self) -> str:
+        """Runners of one identity compute the same KV, and store it in the same form."""
+        ...
 
     def forward(self, spans: list[Span]) -> list[Floats]:
         """Logits of [outputs, vocabulary] for each span."""
         ...
 
+    def read_kv(self, slots: Ints) -> NDArray[np.uint8]:
+        """A copy of these slots. Another thread may ask for it during a pass that does not write them."""
+        ...
 
-def output_rows(spans: list[Span]) -> list[int]:
-    ends = accumulate(len(span.tokens) for span in spans)
-    return [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.outputs, end)]
+    def write_kv(self, slots: Ints, data: NDArray[np.uint8], first: int) -> None:
+        """Fills these slots with the tokens of such a copy, from its `first` on."""
+        ...
 
 
 def by_span(logits: Floats, spans: list[Span]) -> list[Floats]:

@@ -1,16 +1,20 @@
 """transformers' own model classes over our slot pool: the path for any device, and the reference."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AutoModelForCausalLM
+from xxhash import xxh3_128
 
-from agentspec.engine.arrays import Floats
+from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.runners.base import Span, by_span, output_rows
+from agentspec.engine.runners.base import Span, by_span
 
 _ATTENTION = "agentspec_slots"
 
@@ -28,8 +32,8 @@ class GeneralRunner:
     def __init__(self, checkpoint: Checkpoint, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
         self.capacity = capacity
         self.description = f"{str(dtype).removeprefix('torch.')} weights, torch on {device}"
-        self.prefill_chunk, self.row_cost = (256, 0.8) if device.type == "cpu" else (2048, 0.1)
-        self._device = device
+        self.prefill_chunk = 256 if device.type == "cpu" else 2048
+        self._checkpoint, self._device = checkpoint, device
         AttentionInterface.register(_ATTENTION, _attend)
         model: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder, dtype=dtype, attn_implementation=_ATTENTION, use_safetensors=True
@@ -37,6 +41,16 @@ class GeneralRunner:
         self._model = model.to(device).eval()
         shape = (checkpoint.layers, 2, checkpoint.kv_heads, capacity, checkpoint.head_dim)
         self._cache = torch.empty(shape, dtype=dtype, device=device)
+        self.slot_bytes = self._cache[:, :, :, 0].nbytes
+
+    @cached_property
+    def identity(self) -> str:
+        digest = xxh3_128()
+        for name in self._checkpoint.weight_files():
+            with (self._checkpoint.folder / name).open("rb") as file:
+                while piece := file.read(1 << 22):
+                    digest.update(piece)
+        return f"general {self._cache.dtype} {self._device.type} {digest.hexdigest()} {self._checkpoint.digest}"
 
     @torch.inference_mode()
     def forward(self, spans: list[Span]) -> list[Floats]:
@@ -46,14 +60,26 @@ class GeneralRunner:
         logits = self._model(
             input_ids=self._indexes(np.concatenate([span.tokens for span in spans]))[None],
             position_ids=self._indexes(np.concatenate(positions))[None],
-            logits_to_keep=self._indexes(output_rows(spans)),
+            logits_to_keep=self._indexes(_output_rows(spans)),
             use_cache=False,
             slot_pass=_Pass(self._cache, new_slots, sequences),
         ).logits
         return by_span(logits[0].float().cpu().numpy(), spans)
 
+    def read_kv(self, slots: Ints) -> NDArray[np.uint8]:
+        return self._cache[:, :, :, self._indexes(slots)].flatten().view(torch.uint8).cpu().numpy()
+
+    def write_kv(self, slots: Ints, data: NDArray[np.uint8], first: int) -> None:
+        tokens = torch.tensor(data).view(self._cache.dtype).view(*self._cache.shape[:3], -1, self._cache.shape[4])
+        self._cache[:, :, :, self._indexes(slots)] = tokens[:, :, :, first : first + len(slots)].to(self._device)
+
     def _indexes(self, numbers: Any) -> torch.Tensor:
         return torch.as_tensor(numbers, dtype=torch.long, device=self._device)
+
+
+def _output_rows(spans: list[Span]) -> list[int]:
+    ends = accumulate(len(span.tokens) for span in spans)
+    return [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.outputs, end)]
 
 
 def _attend(

@@ -2,7 +2,8 @@
  *
  * The rule of every kernel: the operations that produce a row's result, and their order, depend only on
  * that row. Tiles and threads decide what is computed side by side, never how. That is why drafting,
- * caching and batching cannot change a bit of the output. */
+ * caching and batching cannot change a bit of the output. Nor does the width of a vector matter: every build
+ * that fuses its multiply-adds gives the same bits. */
 #ifndef AGENTSPEC_KERNELS_H
 #define AGENTSPEC_KERNELS_H
 
@@ -13,7 +14,7 @@
 #include "pool.h"
 
 enum {
-    TILE = 16,  /* outputs packed side by side */
+    TILE = 32,  /* outputs packed side by side */
     GROUP = 64, /* inputs that share a weight scale */
     PAGE = 32,  /* slots side by side in a page of keys; dimensions in a strip of values */
     MAX_HEAD_DIM = 512,
@@ -35,14 +36,15 @@ typedef struct {
     float *out; /* [rows][outputs] */
 } Linear;
 
-/* One sequence's share of a pass: its last `rows` tokens out of `length`. */
+/* One sequence's share of a pass: its last `rows` tokens out of `length`. The last `outputs` of those need logits. */
 typedef struct {
-    int32_t rows, length;
+    int32_t rows, length, outputs;
 } Span;
 
 typedef struct {
     int rows, heads, kv_heads, head_dim, capacity, window, span_count;
     bool half;                          /* the cache holds float16, not float32 */
+    bool outputs_only;                  /* every row is cached, but only the spans' outputs attend */
     float *qkv;                         /* [rows][heads + 2 * kv_heads][head_dim]; rotated in place */
     const float *query_norm, *key_norm; /* [head_dim], or NULL */
     float epsilon;
@@ -51,8 +53,22 @@ typedef struct {
     void *values;          /* [kv_heads][ceil(head_dim / PAGE)][capacity][PAGE] */
     const Span *spans;
     const int32_t *slots; /* each span's `length` slots, one span after another */
-    float *out;           /* [rows][heads][head_dim] */
+    float *out;           /* [rows that attend][heads][head_dim] */
 } Attention;
+
+/* Its parts lack what changes from pass to pass: the rows, and their inputs and outputs. */
+typedef struct {
+    Linear qkv;
+    Attention attention;
+    Linear attention_out, gated, mlp_out;
+} Layer;
+
+typedef struct {
+    int rows, span_count;
+    const Span *spans;
+    const int32_t *slots;
+    float *hidden; /* [rows][width]: embeddings. Afterwards its first rows hold the outputs' final states. */
+} Pass;
 
 /* One build of the kernels. Each returns false when out of memory. */
 typedef struct {
@@ -63,7 +79,9 @@ typedef struct {
 
 extern const KernelSet portable_kernels;
 #if defined(__x86_64__)
-extern const KernelSet avx2_kernels;
+extern const KernelSet avx2_kernels, avx512_kernels;
 #endif
+
+bool run_layers(const KernelSet *kernels, Pool *pool, const Layer *layers, int count, const Pass *pass);
 
 #endif

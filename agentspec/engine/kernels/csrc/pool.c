@@ -4,7 +4,6 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 
 /* Waking a thread takes longer than a small kernel, so workers spin across the gaps in a pass. */
@@ -103,9 +102,16 @@ void pool_destroy(Pool *pool) {
 
 int pool_size(const Pool *pool) { return pool->size; }
 
+void pool_wait_for(const atomic_int *counter, int value) {
+    for (long spin = 0; atomic_load(counter) != value; spin++) {
+        if (spin < SPINS_BEFORE_YIELD) relax();
+        else sched_yield();
+    }
+}
+
 void pool_run(Pool *pool, Task task, const void *job, int count) {
-    if (count == 1) {
-        task(job, 0, 0);
+    if (count <= 1) {
+        if (count) task(job, 0, 0);
         return;
     }
     pthread_mutex_lock(&pool->running);
@@ -116,9 +122,6 @@ void pool_run(Pool *pool, Task task, const void *job, int count) {
     atomic_store(&pool->unclaimed, count);
     if (atomic_load(&pool->sleepers) > 0) wake_all(pool);
     drain(pool, 0);
-    for (long spin = 0; atomic_load(&pool->unfinished) > 0; spin++) {
-        if (spin < SPINS_BEFORE_YIELD) relax();
-        else sched_yield();
-    }
+    pool_wait_for(&pool->unfinished, 0);
     pthread_mutex_unlock(&pool->running);
 }

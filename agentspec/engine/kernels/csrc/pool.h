@@ -2,6 +2,8 @@
 #ifndef AGENTSPEC_POOL_H
 #define AGENTSPEC_POOL_H
 
+#include <stdatomic.h>
+
 typedef struct Pool Pool;
 
 /* `worker` is below the pool's size, and is not shared by two tasks running at once. */
@@ -14,5 +16,8 @@ int pool_size(const Pool *pool);
 
 /* Runs task(job, 0) ... task(job, count - 1) and returns when all have ended. */
 void pool_run(Pool *pool, Task task, const void *job, int count);
+
+/* For a task that waits on one of a lower index, which is always running or done. */
+void pool_wait_for(const atomic_int *counter, int value);
 
 #endif

@@ -1,12 +1,24 @@
-/* Vectors of LANES numbers. An instruction set's file defines LANES, includes this, defines the
- * primitives declared here and its `pairs` operations, and then includes the kernels. */
+/* Vectors of LANES numbers. An instruction set's file defines LANES and its tiles' sizes, includes this,
+ * defines the primitives declared here and its `pairs` operations, and then includes the kernels. */
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+/* Into L2: it keeps more reads in flight than L1. */
+#define READ_SOON(address) __builtin_prefetch(address, 0, 2)
 #define UNROLLED _Pragma("GCC unroll 16")
+
+/* Runs `call(n)` with n as a constant, which lets a tile's sums live in registers. */
+#define SIZE_CASE(n, largest, call) case n: if (n <= (largest)) call((n <= (largest) ? n : 1)); break;
+#define WITH_CONSTANT(size, largest, call)                                                                           \
+    switch (size) {                                                                                                  \
+        SIZE_CASE(1, largest, call) SIZE_CASE(2, largest, call) SIZE_CASE(3, largest, call)                          \
+        SIZE_CASE(4, largest, call) SIZE_CASE(5, largest, call) SIZE_CASE(6, largest, call)                          \
+        SIZE_CASE(7, largest, call) SIZE_CASE(8, largest, call) SIZE_CASE(9, largest, call)                          \
+        SIZE_CASE(10, largest, call) SIZE_CASE(11, largest, call) SIZE_CASE(12, largest, call)                       \
+    }
 
 typedef float floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t ints __attribute__((vector_size(LANES * 4)));
@@ -19,6 +31,9 @@ INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int most(int a, int b) { return a > b ? a : b; }
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+/* The size of the fewest parts of at most `limit` that cover `count`, made as even as they can be. */
+INLINE int even_part(int count, int limit) { return ceil_div(count, ceil_div(count, limit)); }
+
 INLINE floats repeat(float value) { return value - (floats){0}; }
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 INLINE void store(float *to, floats value) { memcpy(to, &value, sizeof value); }
@@ -29,16 +44,23 @@ INLINE floats load(const float *from) {
     return value;
 }
 
-INLINE float sum_of(floats value) {
-    float sum = value[0];
-    UNROLLED for (int lane = 1; lane < LANES; lane++) sum += value[lane];
+/* A long sum runs in this many strands whatever LANES is, so that every build adds in one order. */
+enum { STRANDS = 8 };
+typedef float strands __attribute__((vector_size(STRANDS * 4)));
+
+INLINE float sum_of_strands(const strands *partial) {
+    float sum = (*partial)[0];
+    UNROLLED for (int strand = 1; strand < STRANDS; strand++) sum += (*partial)[strand];
     return sum;
 }
 
 INLINE float largest_of(floats value) {
-    float top = value[0];
-    UNROLLED for (int lane = 1; lane < LANES; lane++) top = value[lane] > top ? value[lane] : top;
-    return top;
+    UNROLLED for (int half = LANES / 2; half; half /= 2) {
+        floats others;
+        UNROLLED for (int lane = 0; lane < LANES; lane++) others[lane] = value[lane ^ half];
+        value = larger(value, others);
+    }
+    return value[0];
 }
 
 /* Adding this rounds a float below 2^22 to an integer, which then sits in the low bits. */
@@ -61,12 +83,14 @@ INLINE floats decay(floats x) {
     return choose(x < -60, repeat(0), series * power);
 }
 
+INLINE void add_squares(const float *x, strands *sums);
+
 /* `out` may be `x`. */
 static void rms_normalise(const float *x, const float *weight, float epsilon, int width, float *out) {
-    floats squares = {0};
+    strands squares = {0};
     int i = 0;
-    for (; i + LANES <= width; i += LANES) squares = multiply_add(load(x + i), load(x + i), squares);
-    float sum = sum_of(squares);
+    for (; i + STRANDS <= width; i += STRANDS) add_squares(x + i, &squares);
+    float sum = sum_of_strands(&squares);
     for (; i < width; i++) sum += x[i] * x[i];
     float scale = 1 / sqrtf(sum / width + epsilon);
     for (i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];

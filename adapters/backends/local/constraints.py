@@ -1,0 +1,108 @@
+"""What a request's tools and `response_format` allow a model to write, and the text that they fix."""
+
+import json
+import logging
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from agentspec.adapters.backends.local.formats import ToolFormat
+from agentspec.adapters.backends.local.prompt import Prompt, Prompter
+from agentspec.adapters.backends.local.reply_grammar import ReplyShape, reply_grammar
+from agentspec.adapters.backends.local.schemas import Rules, problem_in
+from agentspec.adapters.backends.local.vocabulary import Vocabulary
+from agentspec.core.errors import InvalidRequestError
+from agentspec.core.request import Request, Tool
+from agentspec.engine.arrays import Ints
+from agentspec.engine.drafting.lookup import GAP
+from agentspec.engine.grammar import Grammar
+
+log = logging.getLogger(__name__)
+
+_GRAMMARS_KEPT = 32
+_VALUE = "\0"
+"""Stands for what the model chooses. JSON text holds no such character."""
+
+
+class Constraints:
+    def __init__(self, prompter: Prompter, vocabulary_size: int) -> None:
+        self._prompter, end_tokens = prompter, prompter.end_tokens
+        spellings = _Spellings(prompter.vocabulary, vocabulary_size, end_tokens)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(spellings), eos_token=sorted(end_tokens))
+        self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
+
+    def of(self, request: Request, prompt: Prompt) -> tuple[Grammar, Ints] | None:
+        """The grammar, and the fixed text. None if the reply is free."""
+        choice, output = request.tool_choice, request.output
+        tools = {
+            tool.name: tool.parameters
+            for tool in request.tools
+            if isinstance(tool, Tool) and choice.mode != "none" and choice.name in (None, tool.name)
+        }
+        if not tools and output is None:
+            return None
+        answer = None if output is None else {"type": "object"} if output.schema is None else output.schema
+        shape = [tools, answer, bool(prompt.begun), self._prompter.can_think, prompt.thinking]
+        compiled, fixed_text = self._compiled(request.caller, json.dumps(shape), bool(output and output.strict))
+        matcher = compiled.deep_copy()
+        matcher.consume_tokens(self._tokenizer.greedy_tokenize(prompt.begun))
+        return Grammar(matcher), fixed_text
+
+    def _compile(self, caller: str, described: str, strict: bool) -> tuple[LLMatcher, Ints]:
+        """`caller` only keeps callers apart in the cache."""
+        shape, rules = ReplyShape(*json.loads(described)), Rules()
+        if shape.answer is not None and (problem := problem_in(shape.answer, lenient=not strict)):
+            raise InvalidRequestError(f"A local model cannot be held to this schema: {problem}", "response_format")
+        matcher = LLMatcher(self._tokenizer, reply_grammar(shape, self._prompter.form, rules), log_level=0)
+        if matcher.is_error():
+            problem = matcher.get_error().splitlines()[0]
+            raise InvalidRequestError(f"A local model cannot be held to these schemas: {problem}", "tools")
+        if rules.unenforced:
+            log.warning("Part of a schema is not enforced: %s", "; ".join(dict.fromkeys(rules.unenforced)))
+        pieces = _VALUE.join(_fixed_text(shape, self._prompter.form)).split(_VALUE)
+        encode = self._prompter.vocabulary.encode_within
+        return matcher, np.array([token for piece in pieces for token in (*encode(piece), GAP)], np.int32)
+
+
+class _Spellings:
+    """A vocabulary as llguidance takes it. Markers such as <tool_call> are plain bytes, as they are to the parser."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Collection[int]) -> None:
+        self._vocabulary = vocabulary
+        shown = [b"" if token in end_tokens else vocabulary.visible_spelling(token) for token in range(size)]
+        self.tokens = [spelling or b"<|%d|>" % token for token, spelling in enumerate(shown)]
+        self.special_token_ids = [token for token, spelling in enumerate(shown) if not spelling]
+        self.eos_token_id = min(end_tokens)
+
+    def __call__(self, text: str) -> list[int]:
+        return self._vocabulary.encode_within(text)
+
+
+def _fixed_text(shape: ReplyShape, form: ToolFormat) -> Iterator[str]:
+    ending = "]" * form.lead_in.endswith("[") + "\n" * form.lead_in.endswith("\n") + form.closing
+    for name, parameters in shape.tools.items():
+        yield f'{form.call_start} {_json(name)}, "{form.arguments_key}": {_outline(parameters, 4)}}}{ending}'
+    if shape.answer is not None:
+        yield _outline(shape.answer, 4)
+
+
+def _outline(schema: Any, depth: int) -> str:
+    """The text of a value, with its keys in the schema's order and a gap for each choice."""
+    if not (depth and isinstance(schema, dict)):
+        return _VALUE
+    if isinstance(properties := schema.get("properties"), dict):
+        return f"{{{', '.join(f'{_json(key)}: {_outline(one, depth - 1)}' for key, one in properties.items())}}}"
+    if isinstance(choices := schema.get("enum"), list):
+        return f"{_VALUE} ".join(map(_json, choices[:20]))
+    if schema.get("type") == "array":
+        return f"[{_outline(schema.get('items'), depth - 1)}]"
+    return f'"{_VALUE}"' if schema.get("type") == "string" else _VALUE
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,72 @@
+"""Recorded episodes as turns for a local model."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from agentspec.adapters.backends.local.prompt import Prompter
+from agentspec.adapters.wire import chat
+from agentspec.adapters.wire.fields import Fields
+from agentspec.bench.episodes import read_episode
+from agentspec.bench.lines import read_lines
+from agentspec.core.jsontext import Json, object_or_none
+from agentspec.core.messages import Message, joined_text
+from agentspec.core.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    task: str | None
+    request: Request
+    """With every message of the episode."""
+    flat: list[Json]
+    """The same with tools and calls written into the text, so that every server reads the same tokens."""
+
+    def turns(self) -> Iterator[tuple[Request, Message]]:
+        messages = self.request.messages
+        for at, reply in enumerate(messages):
+            if reply.role == "assistant" and at:
+                yield replace(self.request, messages=messages[:at]), reply
+
+    def flat_turns(self, prompter: Prompter, window: int) -> Iterator[Json]:
+        """Requests, while they fit. Each allows a token for every three characters of its recorded reply."""
+        for at, reply in enumerate(self.flat):
+            if reply["role"] == "assistant" and at:
+                limit = len(reply["content"]) // 3 + 1
+                body = {"messages": self.flat[:at], "temperature": 0, "max_tokens": limit}
+                if len(tokens_of(body, prompter)) + limit > window:
+                    return
+                yield body
+
+
+def tokens_of(body: Json, prompter: Prompter) -> list[int]:
+    return prompter.prompt(chat.CODEC.read_request(body | {"model": "any"})).tokens
+
+
+def read_recordings(path: Path) -> list[Recording]:
+    """Of episodes whose ids are NAME-TASK-TRIAL, only the first trial is kept: the drafter learns text."""
+    firsts: dict[object, Recording] = {}
+    for number, recording in enumerate(read_lines(path, _read_recording)):
+        firsts.setdefault(recording.task or number, recording)
+    return list(firsts.values())
+
+
+def _read_recording(line: Fields) -> Recording:
+    episode = read_episode(line)
+    body = {"model": "any", "messages": line.raw["messages"]} | ({"tools": episode.tools} if episode.tools else {})
+    flat = list(map(_flat, line.raw["messages"]))
+    if episode.tools:
+        flat[0]["content"] += f"\n<tools>{json.dumps(episode.tools)}</tools>"
+    trial = re.fullmatch(r"(.+-\d+)-\d+", str(line.raw.get("id")))
+    return Recording(trial[1] if trial else None, chat.CODEC.read_request(body), flat)
+
+
+def _flat(message: Json) -> Json:
+    as_user = {"model": "any", "messages": [{"role": "user", "content": message.get("content") or ""}]}
+    text = joined_text(part for one in chat.CODEC.read_request(as_user).messages for part in one.parts)
+    if calls := [call["function"] for call in message.get("tool_calls") or ()]:
+        written = [{"name": call["name"], "arguments": object_or_none(call["arguments"]) or {}} for call in calls]
+        text += f"<tool_call>{json.dumps(written)}</tool_call>"
+    return {"role": "user" if message["role"] == "tool" else message["role"], "content": text}

@@ -1,0 +1,86 @@
+"""An engine in this process, for what cannot be timed over HTTP."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from agentspec.engine.costs import measured_curve
+from agentspec.engine.drafting.base import Drafter
+from agentspec.engine.engine import Engine, Failure, Progress
+from agentspec.engine.runners.base import Runner, Span
+from agentspec.engine.sampler import Sampler
+from agentspec.engine.sequence import Sequence
+from agentspec.engine.spill.blocks import BLOCK
+
+
+@dataclass(slots=True)
+class Decoding:
+    seconds: float = 0
+    steps: int = 0
+    tokens: int = 0
+
+
+class Rig:
+    def __init__(self, runner: Runner, window: int) -> None:
+        self.runner, self.curve = runner, measured_curve(runner, window)
+        self.restart(None)
+
+    def restart(self, drafter: Drafter | None) -> None:
+        self.engine, self.decoding = Engine(self.runner, drafter, curve=self.curve), Decoding()
+
+    def step(self) -> list[Progress]:
+        began = time.perf_counter()
+        results = self.engine.step()
+        self.decoding.seconds += time.perf_counter() - began
+        self.decoding.steps += 1
+        progress = []
+        for result in results:
+            if isinstance(result, Failure):
+                raise result.error
+            self.decoding.tokens += len(result.picks)
+            progress.append(result)
+        return progress
+
+    def read(self, tokens: list[int], twin: "Rig") -> None:
+        """Caches these tokens, untimed, here and in the twin."""
+        reader = Engine(self.runner, curve=self.curve)
+        reader.memory = self.engine.memory
+        reader.scheduler = self.engine.scheduler
+        reader.add(Sequence(tokens, Sampler(), 1))
+        while not reader.idle:
+            reader.step()
+        source, copy = self._placed(tokens), twin._placed(tokens)
+        for start in range(copy.computed, len(tokens), BLOCK):
+            run = slice(start, min(start + BLOCK, len(tokens)))
+            twin.runner.write_kv(copy.slots[run], self.runner.read_kv(source.slots[run]), 0)
+        self._cache(source)
+        twin._cache(copy)
+
+    def pretend_to_read(self, tokens: list[int]) -> None:
+        """Caches these tokens with KV that is only fit for timing: one block's, repeated."""
+        sequence = self._placed(tokens)
+        self.runner.forward([Span(sequence.tokens[:BLOCK], sequence.slots[: min(BLOCK, len(tokens))], 0)])
+        block = self.runner.read_kv(sequence.slots[:BLOCK])
+        for start in range(BLOCK, len(tokens), BLOCK):
+            self.runner.write_kv(sequence.slots[start : min(start + BLOCK, len(tokens))], block, 0)
+        self._cache(sequence)
+
+    def computing_seconds(self, context: int, rows: int) -> float:
+        """The bare passes for these rows, after a context whose slots have been filled."""
+        slots, tokens = np.arange(context + rows, dtype=np.int32), np.zeros(rows, np.int32)
+        began = time.perf_counter()
+        for start in range(0, rows, self.runner.prefill_chunk):
+            end = min(rows, start + self.runner.prefill_chunk)
+            self.runner.forward([Span(tokens[start:end], slots[: context + end], int(end == rows))])
+        return time.perf_counter() - began
+
+    def _placed(self, tokens: list[int]) -> Sequence:
+        sequence = Sequence([*tokens, 0], Sampler(), 1)
+        self.engine.memory.attach(sequence)
+        self.engine.memory.grow(sequence, len(tokens))
+        return sequence
+
+    def _cache(self, sequence: Sequence) -> None:
+        sequence.computed = sequence.length - 1
+        self.engine.memory.release(sequence)

@@ -1,0 +1,103 @@
+"""What a pass costs on this machine, fitted to the passes that it has run."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from operator import mul
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agentspec.engine.arrays import Floats
+from agentspec.engine.runners.base import Runner, Span
+
+_SAMPLES_A_KIND = 5
+_KINDS_KEPT = 48
+_PASSES_BETWEEN_FITS = 64
+_PROBE_CONTEXT = 1024
+
+
+class Shape(NamedTuple):
+    """One sequence's share of a pass."""
+
+    rows: float
+    context: int
+    outputs: float
+
+
+class CostCurve:
+    """A sum of terms, none negative. So a further row never costs less than the one before it."""
+
+    def __init__(self) -> None:
+        self._weights = [1.0]
+        self._samples: dict[tuple[int, ...], deque[tuple[float, list[float]]]] = {}
+        self._unfitted = 0
+
+    def seconds(self, shapes: Iterable[Shape]) -> float:
+        return float(sum(map(mul, self._weights, _terms(shapes))))
+
+    def record(self, shapes: list[Shape], seconds: float) -> None:
+        rows, context = int(sum(shape.rows for shape in shapes)), sum(shape.context for shape in shapes)
+        kind = (rows if rows < 8 else 4 + rows.bit_length(), len(shapes).bit_length(), (context >> 9).bit_length())
+        samples = self._samples.pop(kind, deque(maxlen=_SAMPLES_A_KIND))
+        samples.append((seconds, _terms(shapes)))
+        self._samples[kind] = samples
+        if len(self._samples) > _KINDS_KEPT:
+            del self._samples[next(iter(self._samples))]
+        self._unfitted += 1
+        if len(samples) == 1 or self._unfitted >= _PASSES_BETWEEN_FITS:
+            self._fit()
+
+    def _fit(self) -> None:
+        """To the median of each kind of pass, by relative error, so that no stall or prompt outweighs the rest."""
+        self._unfitted, relative, trust = 0, [], []
+        for samples in self._samples.values():
+            seconds, terms = sorted(samples)[(len(samples) - 1) // 2]
+            relative.append(np.array(terms) / seconds)
+            trust.append(len(samples) ** 0.5)
+        self._weights = _nonnegative_fit(np.array(relative) * np.array(trust)[:, None], np.array(trust)).tolist()
+
+
+def timed_forward(runner: Runner, curve: CostCurve, spans: list[Span]) -> list[Floats]:
+    started = time.perf_counter()
+    logits = runner.forward(spans)
+    shapes = [Shape(len(span.tokens), len(span.slots) - len(span.tokens), span.outputs) for span in spans]
+    curve.record(shapes, time.perf_counter() - started)
+    return logits
+
+
+def measured_curve(runner: Runner, window: int) -> CostCurve:
+    """A first curve, from a few passes. They write to the runner's slots, which must be unused."""
+    curve, far = CostCurve(), min(_PROBE_CONTEXT, window - 8)
+
+    def span(rows: int, context: int) -> list[Span]:
+        # A few slots stand in for a long context, so that the probe takes no memory.
+        return [Span(np.zeros(rows, np.int32), np.arange(context + rows, dtype=np.int32) % 64, rows)]
+
+    runner.forward(span(16, 0))
+    for rows, context in [(1, 0), (4, 0), (16, 0), (2, 0), (8, 0), (1, far), (8, far), (1, 0), (4, 0)]:
+        timed_forward(runner, curve, span(rows, context))
+    return curve
+
+
+def _terms(shapes: Iterable[Shape]) -> list[float]:
+    """The first rows of a pass hide behind the time to read the weights, and those of a sequence behind its KV."""
+    rows = outputs = read = attended = attended_later = 0.0
+    for shape in shapes:
+        rows += shape.rows
+        outputs += shape.outputs
+        read += shape.context
+        attended += shape.context * shape.rows
+        attended_later += shape.context * max(0, shape.rows - 4)
+    later = [max(0, rows - first) for first in (2, 4, 8)]
+    return [1, rows, *later, outputs, read / 1000, attended / 1000, attended_later / 1000]
+
+
+def _nonnegative_fit(terms: NDArray[np.float64], wanted: NDArray[np.float64]) -> NDArray[np.float64]:
+    used = list(range(terms.shape[1]))
+    while (fitted := np.linalg.lstsq(terms[:, used], wanted)[0]).min() < 0:
+        del used[int(fitted.argmin())]
+    weights = np.zeros(terms.shape[1])
+    weights[used] = fitted
+    return weights

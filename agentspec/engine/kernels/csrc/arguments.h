@@ -1,0 +1,153 @@
+/* Reads the kernels' arguments from Python objects, and checks that no kernel can leave its buffers. */
+
+/* After the first failure, further requests do nothing. */
+typedef struct {
+    Py_buffer views[32];
+    int count;
+    bool failed;
+} Borrowed;
+
+typedef struct {
+    void *data;
+    const Py_ssize_t *shape;
+    char format;
+} Array;
+
+enum { READ = 0, WRITE = 1, OPTIONAL = 2 };
+
+static void require(Borrowed *call, bool holds, const char *name) {
+    if (holds || call->failed) return;
+    PyErr_Format(PyExc_ValueError, "%s has the wrong type, shape or contents", name);
+    call->failed = true;
+}
+
+static Array borrow(Borrowed *call, PyObject *object, const char *name, const char *formats, int rank, int use) {
+    static const Py_ssize_t nothing[4];
+    const Array absent = {NULL, nothing, 0};
+    if (call->failed || (object == Py_None && use & OPTIONAL)) return absent;
+    Py_buffer *view = &call->views[call->count];
+    if (PyObject_GetBuffer(object, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (use & WRITE ? PyBUF_WRITABLE : 0)) < 0) {
+        call->failed = true;
+        return absent;
+    }
+    call->count++;
+    bool fits = view->ndim == rank && view->len > 0 && strlen(view->format) == 1 && strchr(formats, view->format[0]);
+    for (int axis = 0; fits && axis < rank; axis++) fits = view->shape[axis] < 1 << 28;
+    require(call, fits, name);
+    return fits ? (Array){view->buf, view->shape, view->format[0]} : absent;
+}
+
+static void release(Borrowed *call) {
+    while (call->count) PyBuffer_Release(&call->views[--call->count]);
+}
+
+static bool is_tuple(Borrowed *call, PyObject *object, const char *name) {
+    require(call, PyTuple_Check(object), name);
+    return !call->failed;
+}
+
+/* From packing.Projection. */
+static Linear read_projection(Borrowed *call, PyObject *projection, float epsilon, bool adds) {
+    PyObject *given[4];
+    int gated;
+    Linear spec = {.epsilon = epsilon};
+    if (!is_tuple(call, projection, "projection") ||
+        !PyArg_ParseTuple(projection, "OOOOiip", &given[0], &given[1], &given[2], &given[3], &spec.inputs, &spec.outputs, &gated)) {
+        call->failed = true;
+        return spec;
+    }
+    Array weights = borrow(call, given[0], "weights", given[1] == Py_None ? "f" : "b", 3, READ);
+    Array scales = borrow(call, given[1], "scales", "f", 3, OPTIONAL);
+    Array bias = borrow(call, given[2], "bias", "f", 1, OPTIONAL);
+    Array norm = borrow(call, given[3], "norm", "f", 1, OPTIONAL);
+    Py_ssize_t tiles = weights.shape[0], groups = weights.shape[1], produced = gated ? TILE / 2 : TILE;
+    require(call, weights.shape[2] == GROUP * TILE && !(gated && adds), "weights");
+    require(call, ((Py_ssize_t)spec.inputs + GROUP - 1) / GROUP == groups, "inputs");
+    require(call, (spec.outputs + produced - 1) / produced == tiles, "outputs");
+    require(call, !norm.data || norm.shape[0] == spec.inputs, "norm");
+    require(call, !scales.data || (scales.shape[0] == tiles && scales.shape[1] == groups && scales.shape[2] == TILE), "scales");
+    require(call, !bias.data || bias.shape[0] == tiles * TILE, "bias");
+    spec.groups = groups, spec.tiles = tiles, spec.epilogue = gated ? SWIGLU : adds ? ADD : STORE;
+    spec.weights = weights.data, spec.scales = scales.data, spec.bias = bias.data, spec.norm = norm.data;
+    return spec;
+}
+
+/* What a pass must stay within. */
+typedef struct {
+    Py_ssize_t slots, positions;
+} Limits;
+
+/* From cpu.AttentionLayer. Narrows `limits` to this layer's. */
+static Attention read_attention(Borrowed *call, PyObject *layer, float epsilon, Py_ssize_t qkv_width, Limits *limits) {
+    PyObject *given[5];
+    Attention spec = {.epsilon = epsilon};
+    if (!is_tuple(call, layer, "attention") ||
+        !PyArg_ParseTuple(layer, "OOOOOi", &given[0], &given[1], &given[2], &given[3], &given[4], &spec.window)) {
+        call->failed = true;
+        return spec;
+    }
+    Array keys = borrow(call, given[0], "keys", "ef", 4, WRITE);
+    Array values = borrow(call, given[1], "values", "ef", 4, WRITE);
+    Array rotation = borrow(call, given[2], "rotation", "f", 2, READ);
+    Array query_norm = borrow(call, given[3], "query_norm", "f", 1, OPTIONAL);
+    Array key_norm = borrow(call, given[4], "key_norm", "f", 1, OPTIONAL);
+    if (call->failed) return spec;
+
+    Py_ssize_t kv_heads = keys.shape[0], dim = keys.shape[2], capacity = keys.shape[1] * PAGE;
+    require(call, keys.shape[3] == PAGE && dim % 2 == 0 && dim <= MAX_HEAD_DIM, "keys");
+    require(call, values.format == keys.format && values.shape[0] == kv_heads &&
+                  values.shape[1] == (dim + PAGE - 1) / PAGE && values.shape[2] == capacity && values.shape[3] == PAGE, "values");
+    require(call, qkv_width > 2 * kv_heads * dim && qkv_width % (kv_heads * dim) == 0, "qkv");
+    require(call, !query_norm.data || query_norm.shape[0] == dim, "query_norm");
+    require(call, !key_norm.data || key_norm.shape[0] == dim, "key_norm");
+    require(call, rotation.shape[1] == dim, "rotation");
+    require(call, spec.window >= 0, "window");
+    if (capacity < limits->slots) limits->slots = capacity;
+    if (rotation.shape[0] < limits->positions) limits->positions = rotation.shape[0];
+    spec.heads = qkv_width / dim - 2 * kv_heads, spec.kv_heads = kv_heads, spec.head_dim = dim;
+    spec.capacity = capacity, spec.half = keys.format == 'e', spec.keys = keys.data, spec.values = values.data;
+    spec.rotation = rotation.data, spec.query_norm = query_norm.data, spec.key_norm = key_norm.data;
+    return spec;
+}
+
+/* From cpu.Layer. */
+static Layer read_layer(Borrowed *call, PyObject *given, float epsilon, int width, Limits *limits) {
+    Layer layer = {0};
+    require(call, PyTuple_Check(given) && PyTuple_Size(given) == 5, "layer");
+    if (call->failed) return layer;
+    layer.qkv = read_projection(call, PyTuple_GetItem(given, 0), epsilon, false);
+    layer.attention = read_attention(call, PyTuple_GetItem(given, 1), epsilon, layer.qkv.outputs, limits);
+    layer.attention_out = read_projection(call, PyTuple_GetItem(given, 2), epsilon, true);
+    layer.gated = read_projection(call, PyTuple_GetItem(given, 3), epsilon, false);
+    layer.mlp_out = read_projection(call, PyTuple_GetItem(given, 4), epsilon, true);
+    require(call, layer.qkv.inputs == width && layer.attention_out.outputs == width && layer.gated.inputs == width &&
+                  layer.mlp_out.outputs == width && layer.mlp_out.inputs == layer.gated.outputs &&
+                  layer.attention_out.inputs == layer.attention.heads * layer.attention.head_dim, "layer");
+    return layer;
+}
+
+static bool spans_fit(Array spans, Py_ssize_t rows, Py_ssize_t slots, Py_ssize_t positions) {
+    if (spans.shape[1] != 3) return false;
+    for (const Span *span = spans.data, *end = span + spans.shape[0]; span < end; span++) {
+        if (span->rows < 1 || span->length < span->rows || span->length > positions) return false;
+        if (span->outputs < 0 || span->outputs > span->rows) return false;
+        rows -= span->rows;
+        slots -= span->length;
+    }
+    return rows == 0 && slots == 0;
+}
+
+static bool slots_fit(Array slots, uint32_t capacity) {
+    const uint32_t *numbers = slots.data;
+    uint32_t outside = 0;
+    for (Py_ssize_t i = 0; i < slots.shape[0]; i++) outside |= numbers[i] >= capacity;
+    return !outside;
+}
+
+static Pass read_pass(Borrowed *call, Array rows, PyObject *given_spans, PyObject *given_slots, Limits limits) {
+    Array spans = borrow(call, given_spans, "spans", "i", 2, READ);
+    Array slots = borrow(call, given_slots, "slots", "i", 1, READ);
+    require(call, spans_fit(spans, rows.shape[0], slots.shape[0], limits.positions), "spans");
+    require(call, slots_fit(slots, limits.slots), "slots");
+    return (Pass){rows.shape[0], spans.shape[0], spans.data, slots.data, rows.data};
+}

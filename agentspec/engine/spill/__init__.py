@@ -1,0 +1,1 @@
+"""KV that outlives eviction and the process, as blocks on shelves."""

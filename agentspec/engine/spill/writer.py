@@ -1,0 +1,123 @@
+"""Copies cached KV to the shelves, on a thread of its own, and by choice while the engine is idle."""
+
+import logging
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from agentspec.engine.arrays import Ints
+from agentspec.engine.runners.base import Runner
+from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, Shelf, block_keys, sealed
+
+log = logging.getLogger(__name__)
+
+_WAIT_FOR_IDLE, _WAIT_TO_EVICT, _WAIT_TO_CLOSE = 10, 1, 20
+_MOST_WAITING = 256
+
+
+@dataclass(eq=False, slots=True)
+class _Prefix:
+    scope: str
+    tokens: Ints
+    slots: Ints
+    due: float = field(default_factory=lambda: time.monotonic() + _WAIT_FOR_IDLE)
+    lost: bool = False
+    """Some of its slots have gone to another sequence."""
+
+
+class Writer:
+    """It reads the slots in place, so it must hear of each eviction."""
+
+    def __init__(self, runner: Runner, shelves: list[Shelf]) -> None:
+        self._runner, self._identity, self._shelves = runner, runner.identity, shelves
+        self._waiting: deque[_Prefix] = deque()
+        self._changed = threading.Condition()
+        self._engine_busy = self._hurried = self._closed = False
+        self._failing: set[str] = set()
+        threading.Thread(target=self._run, name="agentspec-spill", daemon=True).start()
+
+    def offer(self, scope: str, tokens: Ints, slots: Ints) -> None:
+        """The slots must be the prefix cache's."""
+        with self._changed:
+            if len(self._waiting) < _MOST_WAITING:
+                self._waiting.append(_Prefix(scope, tokens.copy(), slots.copy()))
+                self._changed.notify_all()
+
+    def engine_is(self, *, busy: bool) -> None:
+        if busy != self._engine_busy:
+            with self._changed:
+                self._engine_busy = busy
+                self._changed.notify_all()
+
+    def before_reuse(self, slots: Ints) -> None:
+        """Gives what is unsaved in these slots a moment to be saved."""
+        with self._changed:
+            if touched := [prefix for prefix in self._waiting if np.isin(prefix.slots, slots).any()]:
+                self._finish(touched, _WAIT_TO_EVICT)
+
+    def flush(self, seconds: float = _WAIT_TO_CLOSE) -> None:
+        """What is not saved in that time is given up."""
+        with self._changed:
+            self._finish(list(self._waiting), seconds)
+
+    def close(self) -> None:
+        with self._changed:
+            self.flush()
+            self._closed = True
+            self._changed.notify_all()
+
+    def _finish(self, prefixes: list[_Prefix], seconds: float) -> None:
+        self._hurried = True
+        self._changed.notify_all()
+        self._changed.wait_for(lambda: not any(prefix in self._waiting for prefix in prefixes), seconds)
+        self._hurried = False
+        for prefix in prefixes:
+            prefix.lost = True
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._closed)
+                if self._closed:
+                    return
+                prefix = self._waiting[0]
+            try:
+                self._save(prefix)
+            except Exception:
+                log.exception("KV could not be saved")
+            with self._changed:
+                self._waiting.popleft()
+                self._changed.notify_all()
+
+    def _save(self, prefix: _Prefix) -> None:
+        keys = block_keys(self._identity, prefix.scope, prefix.tokens)
+        for shelf in self._shelves:
+            try:
+                # A block is of use only after all those before it, so a shelf takes the first that fit.
+                self._save_to(
+                    shelf, prefix, keys[: shelf.sure_bytes // (BLOCK * self._runner.slot_bytes + CHECKSUM_BYTES)]
+                )
+                self._failing.discard(shelf.name)
+            except OSError as error:
+                if shelf.name not in self._failing:
+                    log.warning("KV is not being saved to %s: %s", shelf.name, error)
+                self._failing.add(shelf.name)
+
+    def _save_to(self, shelf: Shelf, prefix: _Prefix, keys: list[str]) -> None:
+        self._await_turn(prefix)
+        for index, present in enumerate(shelf.renew(keys)):
+            if not present:
+                self._await_turn(prefix)
+                data = self._runner.read_kv(prefix.slots[index * BLOCK : (index + 1) * BLOCK])
+                # Checked after the copy: the engine marks a prefix before it writes to any of its slots.
+                if prefix.lost:
+                    break
+                shelf.put(keys[index], sealed(keys[index], data))
+        shelf.renew(keys)
+
+    def _await_turn(self, prefix: _Prefix) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._hurried or not self._engine_busy, prefix.due - time.monotonic())

@@ -1,0 +1,185 @@
+"""Large values by key, on disk or in Redis, each within a budget. These block, and raise OSError."""
+
+import os
+import shutil
+import tempfile
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from redis import Redis
+from redis.exceptions import RedisError
+from redis.exceptions import TimeoutError as RedisTimeoutError
+
+from agentspec.state.store import Retention
+
+_COUNT_SECONDS = 5
+_TRIMMED_TO = 0.9
+_DISK_LEFT_FREE = 10**9
+_REDIS_TIMEOUT, _REDIS_REST = 2, 10
+_PREFIX = "agentspec:{kv1}:"
+_USES = _PREFIX + "used"
+
+
+class _Entry(NamedTuple):
+    used: float
+    key: str
+    size: int
+
+
+class Budgeted(ABC):
+    """Processes that share a shelf count it afresh every few seconds, so together they can overrun it for that long."""
+
+    name: str
+
+    def __init__(self, retention: Retention) -> None:
+        self._max_bytes, self._lifetime = retention.max_bytes, retention.seconds
+        self.sure_bytes = int(retention.max_bytes * _TRIMMED_TO)
+        self._held, self._counted_at = 0, float("-inf")
+        self._putting = threading.Lock()
+
+    def put(self, key: str, value: bytes) -> None:
+        with self._putting:
+            if self._held + len(value) > self._max_bytes or time.monotonic() - self._counted_at > _COUNT_SECONDS:
+                self._make_room(len(value))
+            self._write(key, value)
+            self._held += len(value)
+
+    def _make_room(self, size: int) -> None:
+        entries, dropped = sorted(self._entries()), []
+        held = sum(entry.size for entry in entries)
+        limit = self.sure_bytes if held + size > self._max_bytes else self._max_bytes
+        for entry in entries:
+            if held + size > limit or entry.used < time.time() - self._lifetime:
+                dropped.append(entry.key)
+                held -= entry.size
+        self.remove(dropped)
+        self._held, self._counted_at = held, time.monotonic()
+
+    @abstractmethod
+    def remove(self, keys: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def _write(self, key: str, value: bytes) -> None: ...
+
+    @abstractmethod
+    def _entries(self) -> Iterator[_Entry]: ...
+
+
+def _stamps(keys: Sequence[str]) -> Iterator[tuple[str, float]]:
+    now = time.time()
+    return ((key, now - index * 1e-5) for index, key in enumerate(keys))
+
+
+class DiskShelf(Budgeted):
+    """A file for each value, whose time of modification is that of its last use."""
+
+    def __init__(self, folder: Path, retention: Retention) -> None:
+        super().__init__(retention)
+        self.name, self._folder = str(folder), folder
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            with (self._folder / key).open("rb", buffering=0) as file:
+                return file.readall() if os.fstat(file.fileno()).st_mtime > time.time() - self._lifetime else None
+        except FileNotFoundError:
+            return None
+
+    def renew(self, keys: Sequence[str]) -> list[bool]:
+        present = []
+        for key, stamp in _stamps(keys):
+            try:
+                os.utime(self._folder / key, (stamp, stamp))
+                present.append(True)
+            except FileNotFoundError:
+                present.append(False)
+        return present
+
+    def remove(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            (self._folder / key).unlink(missing_ok=True)
+
+    def _write(self, key: str, value: bytes) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if shutil.disk_usage(self._folder).free < len(value) + _DISK_LEFT_FREE:
+            raise OSError("the disk has under 1 GB free")
+        with tempfile.NamedTemporaryFile(dir=self._folder, buffering=0, delete=False) as part:
+            try:
+                part.write(value)
+                Path(part.name).replace(self._folder / key)
+            finally:
+                Path(part.name).unlink(missing_ok=True)
+
+    def _entries(self) -> Iterator[_Entry]:
+        with suppress(FileNotFoundError), os.scandir(self._folder) as files:
+            for file in files:
+                with suppress(FileNotFoundError):
+                    if file.is_file():
+                        yield _Entry(file.stat().st_mtime, file.name, file.stat().st_size)
+
+
+class RedisShelf(Budgeted):
+    """A string for each value, and a sorted set of their last uses."""
+
+    name = "Redis"
+
+    def __init__(self, url: str, retention: Retention) -> None:
+        super().__init__(retention)
+        self._redis = Redis.from_url(
+            url, socket_timeout=_REDIS_TIMEOUT, socket_connect_timeout=_REDIS_TIMEOUT, retry=None
+        )
+        self._milliseconds = max(1, int(retention.seconds * 1000))
+        self._resting_until, self._failure = 0.0, ""
+
+    def get(self, key: str) -> bytes | None:
+        with self._reported():
+            value: Any = self._redis.get(_PREFIX + key)
+        return value if isinstance(value, bytes) else None
+
+    def renew(self, keys: Sequence[str]) -> list[bool]:
+        if not keys:
+            return []
+        with self._reported(), self._redis.pipeline(transaction=False) as commands:
+            for key in keys:
+                commands.pexpire(_PREFIX + key, self._milliseconds)
+            commands.zadd(_USES, dict(_stamps(keys)), xx=True)
+            commands.pexpire(_USES, self._milliseconds)
+            return list(map(bool, commands.execute()[: len(keys)]))
+
+    def remove(self, keys: Sequence[str]) -> None:
+        if keys:
+            with self._reported(), self._redis.pipeline() as commands:
+                commands.unlink(*(_PREFIX + key for key in keys))
+                commands.zrem(_USES, *keys)
+                commands.execute()
+
+    def _write(self, key: str, value: bytes) -> None:
+        with self._reported(), self._redis.pipeline() as commands:
+            commands.set(_PREFIX + key, value, px=self._milliseconds)
+            commands.zadd(_USES, {key: time.time()})
+            commands.pexpire(_USES, self._milliseconds)
+            commands.execute()
+
+    def _entries(self) -> Iterator[_Entry]:
+        with self._reported(), self._redis.pipeline(transaction=False) as commands:
+            uses: Any = self._redis.zrange(_USES, 0, -1, withscores=True)
+            for key, _ in uses:
+                commands.strlen(_PREFIX + key.decode())
+            sizes = commands.execute()
+        return (_Entry(used, key.decode(), size) for (key, used), size in zip(uses, sizes, strict=True))
+
+    @contextmanager
+    def _reported(self) -> Iterator[None]:
+        # After a timeout, prompts do not each wait for another.
+        if time.monotonic() < self._resting_until:
+            raise OSError(self._failure)
+        try:
+            yield
+        except RedisError as error:
+            if isinstance(error, RedisTimeoutError):
+                self._resting_until, self._failure = time.monotonic() + _REDIS_REST, str(error)
+            raise OSError(str(error)) from error

@@ -1,0 +1,209 @@
+"""Whatever a model writes under the grammar, the reply that the client gets fits the request's schemas."""
+
+import json
+from dataclasses import replace
+
+import jsonschema_rs
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agentspec.adapters.backends.local.constraints import Constraints
+from agentspec.core.errors import InvalidRequestError
+from agentspec.core.messages import Reasoning, Text, ToolCall
+from agentspec.core.request import OutputFormat, Request, Tool, ToolChoice
+from agentspec.engine.arrays import no_ints
+from agentspec.engine.drafting.lookup import Schemas
+from agentspec.engine.sampler import Sampler
+from agentspec.engine.sequence import Sequence
+from tests.support.templates import ASK, TEMPLATES, WRITTEN, prompter_with, transcribed
+
+SIZE = 49_152
+BOOKING = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 12},
+        "nights": {"type": "integer", "minimum": 1, "maximum": 30},
+        "room": {"enum": ["single", "double"]},
+        "guests": {"type": "array", "items": {"$ref": "#/$defs/guest"}},
+        "note": {"type": ["string", "null"], "maxLength": 5},
+    },
+    "required": ["city", "nights"],
+    "$defs": {"guest": {"type": "object", "properties": {"adult": {"type": "boolean"}}, "required": ["adult"]}},
+}
+TOOLS = (Tool("book", None, BOOKING), Tool("book_now", None, None))
+ANSWER = {"type": "object", "properties": {"ok": {"type": "boolean"}, "name": {"type": "null"}}, "required": ["ok"]}
+GOOD = '{"nights": 2, "guests": [{"adult": true}], "city": "Köln \\"\\u00e9"}'
+REQUESTS = {
+    "auto": Request("m", ASK, tools=TOOLS),
+    "required": Request("m", ASK, tools=TOOLS, tool_choice=ToolChoice("required")),
+    "named": Request("m", ASK, tools=TOOLS, tool_choice=ToolChoice("required", "book")),
+    "answer": Request("m", ASK, output=OutputFormat(ANSWER)),
+    "either": Request("m", ASK, tools=TOOLS, output=OutputFormat(ANSWER)),
+    "object": Request("m", ASK, tools=TOOLS, tool_choice=ToolChoice("none"), output=OutputFormat(None)),
+}
+
+
+class Family:
+    def __init__(self, name, template, folder):
+        self.name, self.prompter = name, prompter_with(template, folder)
+        self.constraints = Constraints(self.prompter, SIZE)
+        self.encode, self.end = self.prompter.vocabulary.encode_within, min(self.prompter.end_tokens)
+
+    def grammar(self, request):
+        return self.constraints.of(request, self.prompter.prompt(request))[0]
+
+    def allows(self, request, text):
+        grammar = self.grammar(request)
+        for token in self.encode(text):
+            if not grammar.allows([token]):
+                return False
+            grammar.advance(token)
+        return grammar.allows([self.end])
+
+    def call(self, arguments=GOOD, name="book"):
+        return WRITTEN[self.name].replace('"cat"', json.dumps(name)).replace('{"p": "café"}', arguments)
+
+
+@pytest.fixture(scope="module")
+def families(tmp_path_factory):
+    return {name: Family(name, TEMPLATES.get(name), tmp_path_factory.mktemp(name)) for name in WRITTEN}
+
+
+@pytest.fixture(params=WRITTEN)
+def family(request, families):
+    return families[request.param]
+
+
+@pytest.mark.parametrize("kind", ["auto", "either"])
+def test_a_valid_call_is_allowed_with_its_keys_in_any_order(family, kind):
+    for name, arguments in [("book", GOOD), ("book", '{\n  "city":"",\n  "nights":30\n}'), ("book_now", "{}")]:
+        text = family.call(arguments, name)
+        assert family.allows(REQUESTS[kind], text)
+        call = transcribed(family.prompter, REQUESTS[kind], text).parts[-1]
+        assert (call.name, call.arguments) == (name, arguments)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"city": "Oslo"}',
+        '{"city": "Oslo", "nights": "2"}',
+        '{"city": "Oslo", "nights": 31}',
+        '{"city": "Oslo", "nights": 2, "nights": 2}',
+        '{"city": "Oslo", "nights": 2, "invented": 1}',
+        '{"city": "Oslo", "nights": 2, "guests": [{}]}',
+        '{"city": "Oslo", "nights": 2,}',
+    ],
+)
+def test_an_invalid_call_is_not(family, arguments):
+    assert not family.allows(REQUESTS["auto"], family.call(arguments))
+
+
+def test_no_tool_can_be_made_up(family):
+    text, request = family.call("{}", "cancel"), REQUESTS["auto"]
+    if family.prompter.form.unannounced:
+        assert transcribed(family.prompter, request, text).parts == (Text(text),)
+        text = family.prompter.form.opening + text
+    assert not family.allows(request, text)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "Hello.", '{"city": 1} < b', "Write <tool_call> or [TOOL_CALLS] to call.", "é😀\n"]
+)
+def test_prose_is_free_beside_tools(family, text):
+    assert family.allows(REQUESTS["auto"], text)
+
+
+def test_reasoning_may_spell_anything_and_comes_before_the_answer(families, tmp_path):
+    thought = 'Say <tool_call>{"name": 1}?</think>\n\n'
+    assert families["hermes"].allows(REQUESTS["auto"], f"<think>{thought}No.")
+    assert families["hermes"].allows(REQUESTS["answer"], f'<think>{thought}{{"ok": true}}')
+    assert not families["hermes"].allows(REQUESTS["answer"], f"<think>{thought}No.")
+    assert not families["smollm2"].allows(REQUESTS["answer"], f'<think>{thought}{{"ok": true}}')
+    opened = Family("hermes", "<tool_call>{{ messages[-1].content }}<think>", tmp_path)
+    assert opened.allows(REQUESTS["answer"], f'{thought}{{"ok": true}}')
+    assert not opened.allows(REQUESTS["answer"], '{"ok": true}')
+
+
+@pytest.mark.parametrize("kind", ["answer", "either"])
+def test_an_answer_keeps_the_schemas_order(family, kind):
+    assert family.allows(REQUESTS[kind], '{"ok": true, "name": null}')
+    assert family.allows(REQUESTS[kind], '\n{\n  "ok": true\n}')
+    assert not any(family.allows(REQUESTS[kind], text) for text in ('{"name": null, "ok": true}', "Yes.", ""))
+
+
+def mistyped(family, request, text, seed):
+    """What a model writes that means this text, but slips now and then, and likes to finish."""
+    chance, grammar, written = np.random.default_rng(seed), family.grammar(request), []
+    wanted, closers = family.encode(text), [family.end, *(family.encode(one)[0] for one in '"}]>')]
+    while len(written) < 400:
+        logits = chance.random(SIZE, np.float32)
+        logits[closers] += chance.uniform(-0.5, 3, len(closers))
+        if wanted and (token := wanted.pop(0)) and chance.random() > 0.05:
+            logits[token] = 9
+        if (token := Sampler().pick(logits, 0, no_ints(), grammar).token) == family.end:
+            return written
+        grammar.advance(token)
+        written.append(token)
+    return None
+
+
+@settings(max_examples=25)
+@pytest.mark.parametrize("kind", REQUESTS)
+@given(seed=st.integers(0, 2**32), meant=st.integers(0, 4))
+def test_every_finished_reply_fits(family, kind, seed, meant):
+    request, call = REQUESTS[kind], family.call()
+    text = [call, call + call, f"Well. {call}", family.call("{}", "book_now"), '{"ok": false, "name": null}'][meant]
+    if begun := family.prompter.prompt(request).begun:
+        text = call[call.index(begun) + len(begun) :]
+    if (written := mistyped(family, request, text, seed)) is None:
+        return
+    reply = transcribed(family.prompter, request, written)
+    calls = [part for part in reply.parts if isinstance(part, ToolCall)]
+    for call in calls:
+        schema = {"book": BOOKING, "book_now": {"const": {}}}[call.name]
+        jsonschema_rs.validate(schema, json.loads(call.arguments))
+    assert reply.finish.reason == ("tool_calls" if calls else "stop")
+    assert calls or not begun
+    assert not calls or request.tool_choice.mode != "none"
+    assert kind != "named" or [call.name for call in calls] == ["book"]
+    if request.output and not calls:
+        (answer,) = (part for part in reply.parts if not isinstance(part, Reasoning))
+        jsonschema_rs.validate(request.output.schema or {"type": "object"}, json.loads(answer.text))
+
+
+def test_a_tool_whose_schema_cannot_be_compiled_can_still_be_called(families, caplog):
+    odd = {"properties": {"a": {"type": "array", "uniqueItems": True}, "b": {"type": "string", "pattern": "(?=x)"}}}
+    family, request = families["smollm2"], Request("m", ASK, tools=(Tool("book", None, odd),))
+    assert family.allows(request, family.call('{"a": [1], "b": "x"}'))
+    assert not family.allows(request, family.call('{"a": 1}'))
+    assert "not enforced" in caplog.text and "uniqueItems" in caplog.text
+
+
+def test_a_strict_answer_is_refused_unless_all_of_it_can_be_enforced(families):
+    family, output = families["smollm2"], OutputFormat({"type": "array", "uniqueItems": True}, strict=False)
+    assert family.allows(Request("m", ASK, output=output), "[1]")
+    with pytest.raises(InvalidRequestError, match="uniqueItems"):
+        family.grammar(Request("m", ASK, output=replace(output, strict=True)))
+
+
+@given(st.text(min_size=1, max_size=8).filter(str.isprintable))
+@settings(max_examples=20)
+def test_names_and_keys_stay_text_in_the_grammar(families, word):
+    word = f'{word}"/\\ | TEXT'
+    family, schema = families["smollm2"], {"properties": {word: {"const": word}}, "required": [word]}
+    request = Request("m", ASK, tools=(Tool(word, None, schema),))
+    spelled = json.dumps(word, ensure_ascii=False)
+    text = f'<tool_call>[{{"name": {spelled}, "arguments": {{{spelled}: {spelled}}}}}]</tool_call>'
+    assert (family.allows(request, text), family.allows(request, text.replace("TEXT", "TEST"))) == (True, False)
+
+
+def test_the_schemas_draft_the_fixed_text_of_the_tool_that_is_being_called(families):
+    family, request = families["smollm2"], REQUESTS["auto"]
+    sequence = Sequence([1], Sampler(), 99)
+    sequence.grammar, sequence.fixed_text = family.constraints.of(request, family.prompter.prompt(request))
+    for token in family.encode('<tool_call>[{"name": "book", "arguments": {"city": "Oslo", "n'):
+        sequence.append(token)
+    assert Schemas().guess(sequence, sequence.tokens).token == family.encode("ights")[0]
