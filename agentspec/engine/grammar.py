@@ -12,6 +12,8 @@ class Grammar:
         self._matcher = matcher
 
     def allows(self, tokens: list[int]) -> bool:
+        if self._matcher.is_stopped():  # llguidance then validates nothing, not even an end token
+            return len(tokens) == 1 and bool(self.next_tokens()[tokens[0]])
         allowed = self._matcher.validate_tokens(tokens) == len(tokens)
         self._check()
         return allowed

@@ -12,6 +12,7 @@ from agentspec.engine.drafting.calibration import Calibration, evidence
 from agentspec.engine.drafting.lookup import GAP, Conversation, EarlierReplies
 from agentspec.engine.drafting.small_model import SmallModel
 from agentspec.engine.engine import Engine
+from agentspec.engine.runners.base import Span
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
 from tests.support.models import HashRunner, SetCurve, controller, finish, save_tiny_model, tuned_runner, written
@@ -29,6 +30,11 @@ def test_a_lookup_prefers_the_longer_match_and_then_the_later():
     assert guess(Conversation(), [1, 2, 3, 7, 0, 3, 8, 0, 3, 8, 1, 2, 3]).token == 7
     assert guess(Conversation(), [9, 3, 7, 0, 3, 8, 1, 3]).token == 8
     assert guess(Conversation(), [1, 2, 3]) is None
+    assert guess(Conversation(), [1]) is None
+
+
+def test_among_matches_of_one_length_the_majority_wins():
+    assert guess(Conversation(), [10, 1, 7, 11, 1, 7, 12, 1, 8, 13, 1]).token == 7
 
 
 def test_a_lookup_is_surer_of_a_longer_match():
@@ -147,11 +153,11 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, streams):
     assert sum(step.accepted for step in progress) == sum(step.drafted for step in progress) > 40 * streams
 
 
-def test_a_small_model_follows_a_text_longer_than_its_lanes(tmp_path):
+def test_a_small_model_starts_again_from_the_last_tokens_when_its_lane_is_full(tmp_path):
     _, checkpoint = save_tiny_model(tmp_path)
-    small = SmallModel(tuned_runner(checkpoint, 256), SetCurve(0.01, 0), 203, 203)
-    plain, drafted = (Sequence([token % 203 for token in TEXT[:300]], Sampler(), 200) for _ in range(2))
-    finish(Engine(tuned_runner(checkpoint, 600)), plain)
-    progress = finish(Engine(tuned_runner(checkpoint, 600), controller(small, row=0.01)), drafted)
-    assert written(drafted) == written(plain)
-    assert sum(step.accepted for step in progress) > 0
+    small, alone = SmallModel(tuned_runner(checkpoint, 256), SetCurve(), 203, 203), tuned_runner(checkpoint, 64)
+    text = np.array(TEXT, np.int32) % 203
+    for end in range(300, 400):
+        seen = text[end - 32 - (end - 300) % 33 : end]
+        (logits,) = alone.forward([Span(seen, np.arange(len(seen), dtype=np.int32), 1)])
+        assert guess(small, text[:end]).token == logits.argmax()
