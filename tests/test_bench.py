@@ -1,6 +1,8 @@
 import json
 import os
 import re
+import shutil
+import socket
 import subprocess
 
 import pytest
@@ -9,8 +11,9 @@ from agentspec.bench.calls import Case
 from agentspec.core.events import Finish, Usage
 from agentspec.core.messages import ToolCall
 from agentspec.core.reply import fold, whole_part
-from tests.support.models import SMALL_MODEL
-from tests.support.proxy import COMMAND
+from agentspec.engine.hub import find_checkpoint
+from tests.support.models import SHAPE, SMALL_MODEL, save_tiny_model
+from tests.support.proxy import COMMAND, serving
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("look", "book")]
 
@@ -73,6 +76,38 @@ def test_the_fork_benchmark_runs_both_sides(tmp_path):
     cases = saved(tmp_path, {"tools": TOOLS, "messages": [{"role": "user", "content": "Say hello."}]})
     result = bench("fork", cases, "--model", SMALL_MODEL, "--tool-ms", "1", "--no-reasoning")
     assert (rows(result)[-1][0], "Its replies differed in 0." in result.stdout) == ("all", True)
+
+
+def test_the_engine_benchmark_takes_every_measure_beside_a_peer(tmp_path):
+    """On a tiny model with a real tokenizer. No time is asserted."""
+    model = tmp_path / "model"
+    save_tiny_model(model, shape=SHAPE | {"vocab_size": 49_152, "max_position_embeddings": 2048})
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(find_checkpoint(SMALL_MODEL).folder / name, model)
+    call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    said = {"role": "assistant", "content": "The room by the garden is free from Monday to Friday."}
+    messages = [{"role": "user", "content": "Look."}, {"role": "assistant", "tool_calls": [call]}]
+    messages += [{"role": "tool", "tool_call_id": "1", "content": said["content"]}, said]
+    episodes = saved(tmp_path, {"tools": TOOLS, "messages": messages})
+
+    with serving(tmp_path, "", str(model)) as peer:
+        options = ["--model", model, "--draft-model", model, "--peer", f"twin={peer.url}/v1", "--quick"]
+        table = {row[0].split(",")[0]: row[1:] for row in rows(bench("engine", episodes, *options))}
+    assert len(table) == 12
+    ours, name, theirs, _ = table["Episodes"]
+    assert (name, ours.split(", ")[1]) == ("twin", theirs.split(", ")[1])
+    assert float(table["Tokens a step"][0]) > 1
+    assert "the same text" in table["8 agents at once"][2]
+
+
+def test_an_engine_peer_that_does_not_answer_is_named(tmp_path):
+    episodes = saved(
+        tmp_path, {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}]}
+    )
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unused.getsockname()[1]}/v1"
+        assert f"Cannot reach {url}" in bench("engine", episodes, "--model", SMALL_MODEL, "--peer", url).stderr
 
 
 PAIRS = [

@@ -1,6 +1,7 @@
 """Whatever a model writes under the grammar, the reply that the client gets fits the request's schemas."""
 
 import json
+from copy import copy
 from dataclasses import replace
 
 import jsonschema_rs
@@ -8,8 +9,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from agentspec.adapters.backends.local.constraints import Constraints
+from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.messages import Reasoning, Text, ToolCall
 from agentspec.core.request import OutputFormat, Request, Tool, ToolChoice
@@ -198,6 +201,23 @@ def test_names_and_keys_stay_text_in_the_grammar(families, word):
     spelled = json.dumps(word, ensure_ascii=False)
     text = f'<tool_call>[{{"name": {spelled}, "arguments": {{{spelled}: {spelled}}}}}]</tool_call>'
     assert (family.allows(request, text), family.allows(request, text.replace("TEXT", "TEST"))) == (True, False)
+
+
+def test_a_sentencepiece_model_is_held_to_a_schema_too(families):
+    pieces = ["▁", "o", "k", "▁o", "ok", *(f"<0x{byte:02X}>" for byte in range(256))]
+    numbered = {piece: number for number, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(numbered, [("▁", "o"), ("o", "k")], byte_fallback=True))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.add_special_tokens(["</s>"])
+    family = copy(families["mistral"])
+    family.prompter, family.end = copy(family.prompter), len(pieces)
+    family.prompter.vocabulary, family.prompter.end_tokens = Vocabulary("m", tokenizer), {family.end}
+    family.constraints, family.encode = Constraints(family.prompter, 270), family.prompter.vocabulary.encode_within
+
+    assert family.allows(REQUESTS["answer"], ' {"ok": true}')
+    assert not family.allows(REQUESTS["answer"], '{" ok": true}')
+    assert family.allows(REQUESTS["auto"], family.call())
+    assert family.allows(REQUESTS["named"], f" {GOOD}}}]")
 
 
 def test_the_schemas_draft_the_fixed_text_of_the_tool_that_is_being_called(families):

@@ -3,9 +3,11 @@
 import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import httpx
 import openai
+import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -164,6 +166,44 @@ def test_a_required_call_names_one_of_the_tools(client):
     for question in ("What is 2+2?", "Is it raining in Paris?"):
         reply = ask(client, [{"role": "user", "content": question}], tools=[*TOOLS, clock], tool_choice="required")
         assert reply.choices[0].message.tool_calls[0].function.name in ("get_weather", "get_time")
+
+
+class Trip(pydantic.BaseModel):
+    city: Literal["Oslo", "Paris"]
+    nights: int = pydantic.Field(ge=1, le=9)
+    flying: bool
+
+
+TRIP = [{"role": "user", "content": "Plan three nights in Paris, by train."}]
+
+
+def test_each_sdk_parses_the_answer_that_it_asked_for(proxy, client):
+    options = {"model": "fast", "extra_body": {"temperature": 0}}
+    trips = [
+        client.chat.completions.parse(messages=TRIP, response_format=Trip, **options).choices[0].message.parsed,
+        client.responses.parse(input=TRIP, text_format=Trip, **options).output_parsed,
+    ]
+    schema = Trip.model_json_schema() | {"additionalProperties": False}
+    output = {"format": {"type": "json_schema", "schema": schema}}
+    message = proxy.anthropic().messages.create(messages=TRIP, output_config=output, max_tokens=99, **options)
+    assert [type(trip) for trip in [*trips, Trip.model_validate_json(message.content[0].text)]] == [Trip] * 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_call_fits_its_schema_however_hot_and_is_the_same_without_drafts(client, seed):
+    tools = [{"type": "function", "function": {"name": "book", "parameters": Trip.model_json_schema()}}]
+    options = {"tools": tools, "tool_choice": "required", "temperature": 1.5, "seed": seed, "max_tokens": 70}
+    fast, plain = (ask(client, TRIP, model, **options) for model in ("fast", "plain"))
+    first, second = (reply.choices[0].message.tool_calls[0].function for reply in (fast, plain))
+    assert Trip.model_validate_json(first.arguments, strict=True)
+    assert first == second
+    assert fast.usage.completion_tokens_details.accepted_prediction_tokens
+
+
+def test_a_schema_that_cannot_be_followed_is_refused_by_name(client):
+    schema = {"name": "set", "strict": True, "schema": {"type": "array", "uniqueItems": True}}
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        ask(client, response_format={"type": "json_schema", "json_schema": schema})
 
 
 def test_callers_do_not_share_a_cache(proxy, client):

@@ -46,10 +46,10 @@ ARCHITECTURES = {
 }
 
 
-def save_tiny_model(folder, architecture="llama", **saving):
+def save_tiny_model(folder, architecture="llama", shape=SHAPE, **saving):
     model_type, options = ARCHITECTURES[architecture]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | options)).eval()
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | options)).eval()
     with torch.no_grad():
         # Fresh norms are all 1 and biases all 0, which would hide a runner that ignores them.
         for name, parameter in model.named_parameters():
