@@ -15,7 +15,7 @@ def add_benchmarks(benchmarks: Any) -> None:
     engine = add_command(benchmarks, "engine", _bench_engine, "the local engine's speed, beside other servers")
     engine.add_argument("files", type=Path, nargs="+", metavar="EPISODES", help="JSON lines of messages and tools")
     engine.add_argument("--model", required=True, help="a Hugging Face id or a folder")
-    engine.add_argument("--draft-model", metavar="MODEL", help="a smaller one, for the measures prose and hostile")
+    engine.add_argument("--draft-model", metavar="MODEL", help="a smaller one, as the setting draft_model")
     engine.add_argument(
         "--peer", type=_peer, action="append", default=[], metavar="NAME=URL", help="a fresh server of the same model"
     )

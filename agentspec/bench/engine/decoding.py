@@ -67,14 +67,15 @@ class Decoder:
         self._on, self._off = (Rig(loader.runner(setting.plan), setting.plan.window) for _ in range(2))
 
     def following(self) -> Iterator[Row]:
-        for name, recordings in self._setting.files.items():
-            self._restart()
+        small = self._small_model()
+        for file, recordings in self._setting.files.items():
+            self._restart(*small)
             asyncio.run(self._follow(recordings[: self._setting.episodes]))
             on = self._on.decoding
             if on.steps:
                 share = f"{on.tokens / on.steps:.2f}"
-                yield Row(f"Tokens a step, following {name}", share, "no drafts", "1.00", share)
-                yield self._row(f"Decoding, following {name}")
+                yield Row(f"Tokens a step, following {file}", share, "no drafts", "1.00", share)
+                yield self._row(f"Decoding, following {file}")
 
     def prose(self) -> Iterator[Row]:
         setting = self._setting
@@ -85,7 +86,7 @@ class Decoder:
             self._decode(on, off)
             if not np.array_equal(on.tokens, off.tokens) and setting.plan.tuned:
                 raise SetupError("Drafting changed the text. Please report this as a bug.")
-        yield self._row("Fresh prose" + ", with the draft model" * bool(setting.draft_model))
+        yield self._row("Fresh prose")
 
     def hostile(self) -> Iterator[Row]:
         count, chance = self._setting.sized(800), random.Random(0)
@@ -146,10 +147,8 @@ class Decoder:
                     )
                     on.earlier_replies = await history.of("")
                     for sequence in (on, off):
-                        # A recorded call need not fit its schema.
-                        if (constraint := constraints.of(request, prompter.prompt(request))) and constraint[0].allows(
-                            wanted
-                        ):
+                        constraint = constraints.of(request, prompter.prompt(request))
+                        if constraint and constraint[0].allows(wanted):  # a recorded call need not fit its schema
                             sequence.grammar, sequence.fixed_text = constraint
                     self._decode(on, off)
                     history.add(on, len(wanted))

@@ -66,7 +66,8 @@ def measure_engine(paths: list[Path], options: Options) -> None:
                 rows.append(row)
         finally:
             if rows:
-                _print(f"{checkpoint.name}, {plan.precision} on {plan.device}", rows)
+                drafts = f", with {options.draft_model} drafting" if options.draft_model else ""
+                _print(f"{checkpoint.name}, {plan.precision} on {plan.device}{drafts}", rows)
 
 
 def _measured(setting: Setting, names: list[str]) -> Iterator[Row]:

@@ -46,8 +46,7 @@ class Setting:
 
     @property
     def model(self) -> str:
-        name = self.plan.checkpoint.name
-        return str(Path(name).expanduser().resolve()) if Path(name).expanduser().is_dir() else name
+        return _from_anywhere(self.plan.checkpoint.name)
 
     def sized(self, full: int) -> int:
         return full // 4 if self.quick else full
@@ -70,8 +69,19 @@ class Setting:
     @contextmanager
     def server(self, folder: Path | None = None, top: str = "", entry: str = "") -> Iterator[Server]:
         """`agentspec serve`, with empty state unless the folder has some. `top` and `entry` are lines of its config."""
-        folder, model = folder or self.new_folder(), json.dumps(self.model, ensure_ascii=False)
+        folder, model = folder or self.new_folder(), _quoted(self.model)
         config = f'state_dir = "state"\ndefault = "m"\n{top}\n[models.m]\nkind = "local"\nmodel = {model}\n{entry}\n'
+        if self.draft_model:
+            config += f"draft_model = {_quoted(self.draft_model)}\n"
         (folder / "agentspec.toml").write_text(config, encoding="utf-8")
         with started("agentspec", [sys.executable, "-m", "agentspec", "serve", "--port"], folder) as server:
             yield server
+
+
+def _from_anywhere(model: str) -> str:
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else model
+
+
+def _quoted(model: str) -> str:
+    return json.dumps(_from_anywhere(model), ensure_ascii=False)
