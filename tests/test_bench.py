@@ -88,7 +88,7 @@ def test_the_engine_benchmark_takes_every_measure_beside_a_peer(tmp_path):
     said = {"role": "assistant", "content": "The room by the garden is free from Monday to Friday."}
     messages = [{"role": "user", "content": "Look."}, {"role": "assistant", "tool_calls": [call]}]
     messages += [{"role": "tool", "tool_call_id": "1", "content": said["content"]}, said]
-    episodes = saved(tmp_path, {"tools": TOOLS, "messages": messages})
+    episodes = saved(tmp_path, {"tools": TOOLS, "messages": messages}, {"messages": [messages[0], said]})
 
     with serving(tmp_path, "", str(model)) as peer:
         options = ["--model", model, "--draft-model", model, "--peer", f"twin={peer.url}/v1", "--quick"]
@@ -97,7 +97,7 @@ def test_the_engine_benchmark_takes_every_measure_beside_a_peer(tmp_path):
     ours, name, theirs, _ = table["Episodes"]
     assert (name, ours.split(", ")[1]) == ("twin", theirs.split(", ")[1])
     assert float(table["Tokens a step"][0]) > 1
-    assert "the same text" in table["8 agents at once"][2]
+    assert "the same text" in table["2 agents at once"][2]
 
 
 def test_an_engine_peer_that_does_not_answer_is_named(tmp_path):

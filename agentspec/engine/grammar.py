@@ -8,25 +8,40 @@ from numpy.typing import NDArray
 class Grammar:
     """Stands at the end of the tokens picked so far."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, *ways: list[LLMatcher]) -> None:
+        """A text fits if it fits every matcher of some way."""
+        self._ways = list(ways)
 
     def allows(self, tokens: list[int]) -> bool:
-        if self._matcher.is_stopped():  # llguidance then validates nothing, not even an end token
-            return len(tokens) == 1 and bool(self.next_tokens()[tokens[0]])
-        allowed = self._matcher.validate_tokens(tokens) == len(tokens)
-        self._check()
-        return allowed
+        return any(all(_allows(matcher, tokens) for matcher in way) for way in self._ways)
 
     def next_tokens(self) -> NDArray[np.bool_]:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
-        self._check()
-        return allowed
+        by_way = [np.all([_next_tokens(matcher) for matcher in way], axis=0) for way in self._ways]
+        return np.asarray(np.any(by_way, axis=0))
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        if len(self._ways) > 1:
+            self._ways = [way for way in self._ways if all(_allows(matcher, [token]) for matcher in way)]
+        for way in self._ways:
+            for matcher in way:
+                matcher.consume_token(token)
+                _check(matcher)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise ValueError(f"the schema cannot be followed: {self._matcher.get_error().splitlines()[0]}")
+
+def _allows(matcher: LLMatcher, tokens: list[int]) -> bool:
+    if matcher.is_stopped():  # llguidance then validates nothing, not even an end token
+        return len(tokens) == 1 and bool(_next_tokens(matcher)[tokens[0]])
+    allowed = matcher.validate_tokens(tokens) == len(tokens)
+    _check(matcher)
+    return allowed
+
+
+def _next_tokens(matcher: LLMatcher) -> NDArray[np.bool_]:
+    allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+    _check(matcher)
+    return allowed
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise ValueError(f"the schema cannot be followed: {matcher.get_error().splitlines()[0]}")

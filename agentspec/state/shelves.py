@@ -49,6 +49,9 @@ class Budgeted(ABC):
             self._write(key, value)
             self._held += len(value)
 
+    def remove_expired(self) -> None:
+        self.remove([entry.key for entry in self._entries() if entry.used < time.time() - self._lifetime])
+
     def _make_room(self, size: int) -> None:
         entries, dropped = sorted(self._entries()), []
         held = sum(entry.size for entry in entries)

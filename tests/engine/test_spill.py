@@ -15,6 +15,7 @@ from agentspec.engine.runners.general import GeneralRunner
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, block_keys
+from agentspec.engine.spill.writer import Writer
 from agentspec.state.shelves import DiskShelf, RedisShelf
 from agentspec.state.store import Retention
 from tests.support.models import ARCHITECTURES, HashRunner, SetCurve, finish, save_tiny_model, tuned_runner, written
@@ -130,6 +131,13 @@ def test_a_bad_block_is_a_miss_and_is_replaced(open_shelf, damage, caplog):
     assert shelf.get(key) == good
 
 
+def test_many_bad_blocks_are_replaced_at_once(open_shelf):
+    one_life(shelf := open_shelf())
+    for key in keys_of():
+        shelf.put(key, b"")
+    assert [one_life(open_shelf())[0] for _ in range(2)] == [0, 4 * BLOCK]
+
+
 def test_the_budget_holds_and_the_least_recently_used_go_first(open_shelf):
     tight, prompts = Retention(3600, 10 * STORED_BYTES), [[number, *PROMPT] for number in range(3)]
     for prompt in (prompts[0], prompts[1], prompts[0], prompts[2]):
@@ -148,6 +156,8 @@ def test_blocks_expire(open_shelf):
     shelf = open_shelf(Retention(0.05, 10**9))
     shelf.put("key", b"value")
     eventually(lambda: shelf.get("key") is None)
+    shelf.remove_expired()
+    assert shelf.renew(["key"]) == [False]
 
 
 def test_a_block_that_the_disk_lacks_comes_from_redis(tmp_path, redis_server):
@@ -209,11 +219,15 @@ def test_other_streams_go_on_while_a_prompt_waits_for_its_blocks(tmp_path):
     engine.close()
 
 
-def test_a_stalled_write_holds_up_no_reply_and_saves_no_overwritten_slot(tmp_path):
+def test_a_stalled_write_is_waited_for_once_and_saves_no_overwritten_slot(tmp_path, monkeypatch):
+    waits, finish_writes = [], Writer._finish
+    monkeypatch.setattr(Writer, "_finish", lambda *given: waits.append(given[-1]) or finish_writes(*given))
     engine = engine_on(shelf := Stalled(tmp_path, "put"), runner=HashRunner(300, 64, 50))
     _, text = run(engine)
     eventually(lambda: shelf.calls)
-    run(engine, prompt=[1] * 290)
+    for token in range(3):
+        run(engine, prompt=[token] * 290)
+    assert (sum(map(bool, waits)), waits[-1]) == (1, 0)
     shelf.let_go.set()
     engine.close()
     assert one_life(DiskShelf(tmp_path, ROOMY)) == (BLOCK, text)

@@ -185,10 +185,60 @@ def test_a_tool_whose_schema_cannot_be_compiled_can_still_be_called(families, ca
     assert "not enforced" in caplog.text and "uniqueItems" in caplog.text
 
 
-def test_a_strict_answer_is_refused_unless_all_of_it_can_be_enforced(families):
-    family, output = families["smollm2"], OutputFormat({"type": "array", "uniqueItems": True}, strict=False)
-    assert family.allows(Request("m", ASK, output=output), "[1]")
-    with pytest.raises(InvalidRequestError, match="uniqueItems"):
+def record(required=True, **properties):
+    return {"type": "object", "properties": properties, "required": list(properties) * required}
+
+
+TEXT, ODD = {"type": "string"}, {"type": "string", "pattern": "^(?=.*a)"}
+PAIR = record(False, a=TEXT, b=TEXT)
+NODE = {"$ref": "#/$defs/node"}
+TREE = {"$defs": {"node": record(a=ODD, next={"anyOf": [NODE, {"type": "null"}], "default": None})}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (record(p={"anyOf": [ODD, {"type": "null"}]}), {"p": "a"}, {"p": [1]}),
+        (record(u=NODE) | TREE, {"u": {"next": {"a": "a", "next": None}, "a": "a"}}, {"u": {"a": "a", "next": {}}}),
+        (record(u=NODE) | TREE, {"u": {"a": "a", "next": None}}, {"u": {"a": "a", "next": None, "more": 1}}),
+        (PAIR | {"additionalProperties": True}, {"ab": [1], "b": "1", "c": 1, "a": "2"}, {"c": 1, "a": 2}),
+        (PAIR | {"additionalProperties": {"type": "integer"}}, {"b": "1", "c": 1}, {"c": "1"}),
+        (PAIR | {"$id": "x", "strict": True}, {"b": "1", "a": "2"}, {"c": 1}),
+        (record(p={"type": "array", "items": PAIR, "maxItems": 2}), {"p": [{"a": "1"}]}, {"p": [{"c": 1}]}),
+        (record(p={"$ref": "#/parts/text"}) | {"parts": {"text": TEXT}}, {"p": "a"}, {"p": 1}),
+        (record(pattern=TEXT, title={"const": {"title": 1}}), {"title": {"title": 1}, "pattern": "("}, {"pattern": ""}),
+    ],
+)
+def test_schemas_as_frameworks_write_them(families, schema, good, bad):
+    family, request = families["hermes"], Request("m", ASK, tools=(Tool("book", None, schema),))
+    assert [family.allows(request, family.call(json.dumps(one))) for one in (good, bad)] == [True, False]
+
+
+@pytest.mark.parametrize("separators", [(", ", ": "), (",", ":")])
+def test_an_answer_may_begin_like_a_call(family, separators):
+    for value in ({"name": "Ada"}, {"type": "cat"}, {"name": "book", "parameters": {"bad": 1}}):
+        request, text = replace(REQUESTS["auto"], output=OutputFormat(None)), json.dumps(value, separators=separators)
+        is_text = transcribed(family.prompter, request, text).parts == (Text(text),)
+        assert family.allows(request, text) == is_text
+        assert is_text or (family.name, value["name"]) == ("llama3", "book")
+
+
+@pytest.mark.parametrize(
+    "start", ['"type": null, "name": "book"', '"name": "x", "name": "book"', r'"name": "b\u006fok"']
+)
+def test_what_the_grammar_leaves_free_is_not_read_as_a_call(families, start):
+    family, text = families["llama3"], f'{{{start}, "parameters": {{"bad": 1}}}}'
+    assert family.allows(REQUESTS["auto"], text)
+    assert transcribed(family.prompter, REQUESTS["auto"], text).parts == (Text(text),)
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"), [({"type": "array", "uniqueItems": True}, "uniqueItems"), ({"items": ODD}, "look-ahead")]
+)
+def test_a_strict_answer_is_refused_unless_all_of_it_can_be_enforced(families, schema, named):
+    family, output = families["smollm2"], OutputFormat(schema, strict=False)
+    assert family.allows(Request("m", ASK, output=output), '["a"]')
+    with pytest.raises(InvalidRequestError, match=named):
         family.grammar(Request("m", ASK, output=replace(output, strict=True)))
 
 

@@ -11,8 +11,8 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from agentspec.adapters.backends.local.formats import ToolFormat
 from agentspec.adapters.backends.local.prompt import Prompt, Prompter
-from agentspec.adapters.backends.local.reply_grammar import ReplyShape, reply_grammar
-from agentspec.adapters.backends.local.schemas import Rules, problem_in
+from agentspec.adapters.backends.local.reply_grammar import ReplyShape, reply_grammar, reply_ways
+from agentspec.adapters.backends.local.schemas import Rules
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.request import Request, Tool
@@ -46,25 +46,33 @@ class Constraints:
             return None
         answer = None if output is None else {"type": "object"} if output.schema is None else output.schema
         shape = [tools, answer, bool(prompt.begun), self._prompter.can_think, prompt.thinking]
-        compiled, fixed_text = self._compiled(request.caller, json.dumps(shape), bool(output and output.strict))
-        matcher = compiled.deep_copy()
-        matcher.consume_tokens(self._tokenizer.greedy_tokenize(prompt.begun))
-        return Grammar(matcher), fixed_text
+        ways, fixed_text = self._compiled(request.caller, json.dumps(shape), bool(output and output.strict))
+        grammar = Grammar(*([matcher.deep_copy() for matcher in way] for way in ways))
+        for token in self._tokenizer.greedy_tokenize(prompt.begun):
+            grammar.advance(token)
+        return grammar, fixed_text
 
-    def _compile(self, caller: str, described: str, strict: bool) -> tuple[LLMatcher, Ints]:
+    def _compile(self, caller: str, described: str, strict: bool) -> tuple[list[list[LLMatcher]], Ints]:
         """`caller` only keeps callers apart in the cache."""
-        shape, rules = ReplyShape(*json.loads(described)), Rules()
-        if shape.answer is not None and (problem := problem_in(shape.answer, lenient=not strict)):
-            raise InvalidRequestError(f"A local model cannot be held to this schema: {problem}", "response_format")
+        shape = ReplyShape(*json.loads(described))
+        if strict and shape.answer is not None:
+            (rules := Rules()).in_order(shape.answer)
+            if problem := "; ".join(rules.unenforced):
+                raise InvalidRequestError(f"A local model cannot be held to this schema: {problem}", "response_format")
+        ways = [list(map(self._matcher, way)) for way in reply_ways(shape, self._prompter.form)]
+        pieces = _VALUE.join(_fixed_text(shape, self._prompter.form)).split(_VALUE)
+        encode = self._prompter.vocabulary.encode_within
+        return ways, np.array([token for piece in pieces for token in (*encode(piece), GAP)], np.int32)
+
+    def _matcher(self, shape: ReplyShape) -> LLMatcher:
+        rules = Rules()
         matcher = LLMatcher(self._tokenizer, reply_grammar(shape, self._prompter.form, rules), log_level=0)
         if matcher.is_error():
             problem = matcher.get_error().splitlines()[0]
             raise InvalidRequestError(f"A local model cannot be held to these schemas: {problem}", "tools")
         if rules.unenforced:
             log.warning("Part of a schema is not enforced: %s", "; ".join(dict.fromkeys(rules.unenforced)))
-        pieces = _VALUE.join(_fixed_text(shape, self._prompter.form)).split(_VALUE)
-        encode = self._prompter.vocabulary.encode_within
-        return matcher, np.array([token for piece in pieces for token in (*encode(piece), GAP)], np.int32)
+        return matcher
 
 
 class _Spellings:

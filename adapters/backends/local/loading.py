@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -37,9 +38,10 @@ class LocalLoader:
         folder, lifetime = Path(config.state_dir).expanduser(), config.state_days * 86_400
         self._store = store
         self._weights = WeightCache(folder / "weights", lifetime)
-        self._shelves: list[Shelf] = []
-        if config.kv_disk_size:
-            self._shelves.append(DiskShelf(folder / "kv", Retention(lifetime, config.kv_disk_size)))
+        disk = DiskShelf(folder / "kv", Retention(lifetime, config.kv_disk_size))
+        with suppress(OSError):
+            disk.remove_expired()
+        self._shelves: list[Shelf] = [disk] if config.kv_disk_size else []
         if config.redis_url and config.kv_redis_size:
             self._shelves.append(RedisShelf(config.redis_url, Retention(lifetime, config.kv_redis_size)))
         self._promised_bytes = 0

@@ -4,6 +4,7 @@ This is an ordinary recursive-descent parser whose methods pause, as generators,
 of the text so far. No decision is made on partial input, so it cannot matter where the text was split.
 """
 
+import json
 from collections.abc import Collection, Generator
 from contextlib import suppress
 from typing import TypeVar
@@ -63,7 +64,7 @@ class ReplyParser:
     def _reply(self, thinking: bool) -> Paused[None]:
         if thinking or (yield from self._take(THINK)):
             yield from self._reasoning()
-        if self._tools and self._form.unannounced:
+        if self._tools and self._form.unannounced and (yield from self._at_known_call()):
             yield from self._calls(announced=False)
             self.calling = False
         while not self.done and (yield from self._peek()):
@@ -84,6 +85,17 @@ class ReplyParser:
             yield from self._copy_as(_REASONING)
         self._out.end()
         yield from self._skip_space()
+
+    def _at_known_call(self) -> Paused[bool]:
+        """Whether an object begins here with a tool's name. The grammar takes hold on the same words."""
+        start, found = self._at, False
+        yield from self._take("[")
+        typed = ["{", '"type"', ":", '"function"', ","]
+        if (yield from self._take_all(*typed)) or (yield from self._take("{")):
+            for name in self._tools:
+                found = found or (yield from self._take_all('"name"', ":", json.dumps(name, ensure_ascii=False)))
+        self._at = start
+        return found
 
     def _calls(self, announced: bool) -> Paused[bool]:
         """Read one call or a list of them. If there is none, nothing is consumed."""
@@ -114,9 +126,6 @@ class ReplyParser:
         arguments = "{}" if announced else None
         opened = yield from self._take("{")
         while opened and (key := (yield from self._key())) is not None:
-            # Unannounced, only an object that begins with a tool's name is a call. The grammar counts on that.
-            if not (announced or name or key in ("type", "name")):
-                break
             holds_arguments = key in ("arguments", "parameters", "args", "input")
             if holds_arguments and name and not written and (yield from self._peek()) == "{":
                 self._start_call(name)
@@ -193,6 +202,14 @@ class ReplyParser:
         found = yield from self._looking_at(word)
         self._at = self._at + len(word) if found else start
         return found
+
+    def _take_all(self, *words: str) -> Paused[bool]:
+        start = self._at
+        for word in words:
+            if not (yield from self._take(word)):
+                self._at = start
+                return False
+        return True
 
     def _looking_at(self, word: str) -> Paused[bool]:
         while (ahead := self._text[self._at : self._at + len(word)]) != word:

@@ -1,9 +1,10 @@
 """The grammar of a whole reply. Whatever `parser.py` would read as a call, it holds to a tool's schema."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from agentspec.adapters.backends.local.enforceable import SPACE
 from agentspec.adapters.backends.local.formats import END_THINK, THINK, ToolFormat
-from agentspec.adapters.backends.local.schemas import PUNCTUATION, SPACE, Rules, literal, quoted
+from agentspec.adapters.backends.local.schemas import PUNCTUATION, Rules, literal, quoted
 from agentspec.core.jsontext import Json
 
 _ANY_SPACE = r"/[\s\x1c-\x1f]*/"
@@ -20,6 +21,14 @@ class ReplyShape:
     may_think: bool = False
     thinking: bool = False
     """The prompt has opened the reasoning."""
+
+
+def reply_ways(shape: ReplyShape, form: ToolFormat) -> list[list[ReplyShape]]:
+    """The ways of a `Grammar`. One grammar cannot choose between an answer and a call that both begin with a brace."""
+    if not (form.unannounced and shape.tools) or shape.answer is None or shape.must_call:
+        return [[shape]]
+    # The free grammar takes anything that does not read as a faulty call.
+    return [[replace(shape, must_call=True)], [replace(shape, tools={}), replace(shape, answer=None)]]
 
 
 def reply_grammar(shape: ReplyShape, form: ToolFormat, rules: Rules) -> str:
@@ -61,11 +70,11 @@ def _calls(shape: ReplyShape, form: ToolFormat, rules: Rules, lines: list[str]) 
     ]
     if not form.unannounced:
         return ["calls"]
-    if shape.must_call or not free:
+    if shape.must_call:
         return ["calls", '"{" call more_calls SPACE']
-    ways = ["calls"]
+    ways, typed = ["calls"], f" {_ANY_SPACE} ".join([quoted("type"), '":"', quoted("function"), '","'])
     for index, (name, tail) in enumerate(tails.items()):
-        pieces = [r"/\[?/", '"{"', r'/("type"\s*:\s*"[^"]*"\s*,)?/', quoted("name"), '":"', quoted(name)]
+        pieces = [r"/\[?/", '"{"', f"({typed})?", quoted("name"), '":"', quoted(name)]
         lines.append(f"unannounced_{index}[lazy]: {_ANY_SPACE} {f' {_ANY_SPACE} '.join(pieces)}")
         ways.append(f"unannounced_{index} {tail} more_calls (CLOSE_ARRAY | SPACE)")
     return ways

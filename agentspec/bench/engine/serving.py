@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, cycle, islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from statistics import median
 
@@ -16,7 +16,8 @@ from agentspec.bench.engine.rig import Rig
 from agentspec.bench.engine.setting import Row, Setting, duration, faster
 from agentspec.bench.processes import Server, started
 from agentspec.core.jsontext import Json
-from agentspec.engine.plan import slot_bytes
+from agentspec.engine.hub import find_checkpoint
+from agentspec.engine.plan import make_plan, slot_bytes
 
 _AGENTS, _AGENT_TURNS = 8, 3
 _LATE_TURN, _LATE_TRIES = 35, 9
@@ -77,7 +78,7 @@ def late_turn(setting: Setting, loader: LocalLoader) -> Iterator[Row]:
 def agents(setting: Setting) -> Iterator[Row]:
     """Each way has a fresh server."""
     mixed = [one for one in chain(*zip_longest(*setting.files.values())) if one]
-    scripts = [_turns(setting, one, 1 if setting.quick else _AGENT_TURNS) for one in islice(cycle(mixed), _AGENTS)]
+    scripts = [_turns(setting, one, 1 if setting.quick else _AGENT_TURNS) for one in mixed[:_AGENTS]]
     results = []
     for at_once in (_AGENTS, 1):
         with setting.server() as server, ThreadPoolExecutor(at_once) as pool:
@@ -87,7 +88,7 @@ def agents(setting: Setting) -> Iterator[Row]:
     (together, ours), (in_turn, peer) = results
     same = "the same text" if ours.texts == peer.texts else "another text"
     notes = f", {ours.written:,} tokens, {ours.cached:,} reused", f", {same}, {peer.cached:,} reused"
-    yield faster(f"{_AGENTS} agents at once", together, "one after another", in_turn, notes)
+    yield faster(f"{len(scripts)} agents at once", together, "one after another", in_turn, notes)
 
 
 def restart(setting: Setting) -> Iterator[Row]:
@@ -124,6 +125,8 @@ def memory(setting: Setting) -> Iterator[Row]:
         list(pool.map(lambda body: ask(server.url, setting.model, body), bodies))
         peak = _peak_bytes(server)
     limit = plan.weight_bytes + budget + _ALLOWANCE
+    if setting.draft_model:
+        limit += make_plan(find_checkpoint(setting.draft_model)).weight_bytes
     if peak:
         yield Row(
             "Peak memory",

@@ -28,13 +28,14 @@ _Read = tuple[NDArray[np.uint8] | None, float]
 
 @dataclass(slots=True)
 class _Restore:
-    keys: deque[str]
+    keys: list[str]
     shelves: list[Shelf]
     credit: float
     """The seconds by which loading is ahead of computing."""
     first_run: bool
     reads: deque[Future[_Read]] = field(default_factory=deque)
     since: float = field(default_factory=time.monotonic)
+    requested: int = 0
     asking: Shelf | None = None
 
 
@@ -55,7 +56,7 @@ class Restorer:
         blocks = min(sequence.length // BLOCK, -(-sequence.first_output // BLOCK))
         if shelves and (wanted := min(blocks * BLOCK, sequence.first_output) - sequence.computed) > 0:
             keys = block_keys(self._identity, sequence.scope, sequence.tokens)[sequence.computed // BLOCK : blocks]
-            restore = _Restore(deque(keys), shelves, _HEAD_START * self._computing(sequence, wanted), first_run)
+            restore = _Restore(keys, shelves, _HEAD_START * self._computing(sequence, wanted), first_run)
             self._restores[sequence] = restore
             self._read_ahead(restore, 1)
 
@@ -109,11 +110,12 @@ class Restorer:
         return self._curve.seconds([Shape(rows, sequence.computed, 0)])
 
     def _read_ahead(self, restore: _Restore, count: int) -> None:
-        while restore.keys and len(restore.reads) < count:
-            restore.reads.append(self._readers.submit(self._read, restore, restore.keys.popleft()))
+        while restore.requested < len(restore.keys) and len(restore.reads) < count:
+            restore.reads.append(self._readers.submit(self._read, restore, restore.requested))
+            restore.requested += 1
 
-    def _read(self, restore: _Restore, key: str) -> _Read:
-        started, data = time.monotonic(), None
+    def _read(self, restore: _Restore, index: int) -> _Read:
+        started, key, data = time.monotonic(), restore.keys[index], None
         for shelf in restore.shelves:
             restore.asking = shelf
             try:
@@ -122,7 +124,8 @@ class Restorer:
                 if (data := unsealed(key, stored, BLOCK * self._runner.slot_bytes)) is not None:
                     break
                 log.warning("A block of KV in %s is damaged, and is computed again.", shelf.name)
-                shelf.remove([key])
+                # Those after it were written with it, and are about to be computed too.
+                shelf.remove(restore.keys[index:])
             except OSError as error:
                 log.debug("KV cannot be read from %s: %s", shelf.name, error)
         return data, time.monotonic() - started

@@ -15,6 +15,7 @@ from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, Shelf, block_ke
 log = logging.getLogger(__name__)
 
 _WAIT_FOR_IDLE, _WAIT_TO_EVICT, _WAIT_TO_CLOSE = 10, 1, 20
+_PAUSE_AFTER_STALL = 60
 _MOST_WAITING = 256
 
 
@@ -36,6 +37,7 @@ class Writer:
         self._waiting: deque[_Prefix] = deque()
         self._changed = threading.Condition()
         self._engine_busy = self._hurried = self._closed = False
+        self._stalled_until = 0.0
         self._failing: set[str] = set()
         threading.Thread(target=self._run, name="agentspec-spill", daemon=True).start()
 
@@ -53,10 +55,12 @@ class Writer:
                 self._changed.notify_all()
 
     def before_reuse(self, slots: Ints) -> None:
-        """Gives what is unsaved in these slots a moment to be saved."""
+        """Gives what is unsaved in these slots a moment to be saved, unless that has lately been in vain."""
         with self._changed:
-            if touched := [prefix for prefix in self._waiting if np.isin(prefix.slots, slots).any()]:
-                self._finish(touched, _WAIT_TO_EVICT)
+            touched = [prefix for prefix in self._waiting if not prefix.lost and np.isin(prefix.slots, slots).any()]
+            patient = time.monotonic() > self._stalled_until
+            if touched and not self._finish(touched, _WAIT_TO_EVICT * patient) and patient:
+                self._stalled_until = time.monotonic() + _PAUSE_AFTER_STALL
 
     def flush(self, seconds: float = _WAIT_TO_CLOSE) -> None:
         """What is not saved in that time is given up."""
@@ -69,13 +73,14 @@ class Writer:
             self._closed = True
             self._changed.notify_all()
 
-    def _finish(self, prefixes: list[_Prefix], seconds: float) -> None:
+    def _finish(self, prefixes: list[_Prefix], seconds: float) -> bool:
         self._hurried = True
         self._changed.notify_all()
-        self._changed.wait_for(lambda: not any(prefix in self._waiting for prefix in prefixes), seconds)
+        saved = self._changed.wait_for(lambda: not any(prefix in self._waiting for prefix in prefixes), seconds)
         self._hurried = False
         for prefix in prefixes:
             prefix.lost = True
+        return saved
 
     def _run(self) -> None:
         while True:
@@ -85,7 +90,8 @@ class Writer:
                     return
                 prefix = self._waiting[0]
             try:
-                self._save(prefix)
+                if not prefix.lost:
+                    self._save(prefix)
             except Exception:
                 log.exception("KV could not be saved")
             with self._changed:
@@ -97,9 +103,8 @@ class Writer:
         for shelf in self._shelves:
             try:
                 # A block is of use only after all those before it, so a shelf takes the first that fit.
-                self._save_to(
-                    shelf, prefix, keys[: shelf.sure_bytes // (BLOCK * self._runner.slot_bytes + CHECKSUM_BYTES)]
-                )
+                fitting = shelf.sure_bytes // (BLOCK * self._runner.slot_bytes + CHECKSUM_BYTES)
+                self._save_to(shelf, prefix, keys[:fitting])
                 self._failing.discard(shelf.name)
             except OSError as error:
                 if shelf.name not in self._failing:
