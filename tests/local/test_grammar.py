@@ -104,6 +104,12 @@ def test_an_invalid_call_is_not(family, arguments):
     assert not family.allows(REQUESTS["auto"], family.call(arguments))
 
 
+def test_required_calls_come_without_prose(families):
+    family, request = families["smollm2"], REQUESTS["required"]
+    rest = family.call().removeprefix(family.prompter.prompt(request).begun)
+    assert (family.allows(request, rest + family.call()), family.allows(request, f"{rest} Done.")) == (True, False)
+
+
 def test_no_tool_can_be_made_up(family):
     text, request = family.call("{}", "cancel"), REQUESTS["auto"]
     if family.prompter.form.unannounced:
@@ -205,6 +211,10 @@ TREE = {"$defs": {"node": record(a=ODD, next={"anyOf": [NODE, {"type": "null"}],
         (PAIR | {"additionalProperties": {"type": "integer"}}, {"b": "1", "c": 1}, {"c": "1"}),
         (PAIR | {"$id": "x", "strict": True}, {"b": "1", "a": "2"}, {"c": 1}),
         (record(p={"type": "array", "items": PAIR, "maxItems": 2}), {"p": [{"a": "1"}]}, {"p": [{"c": 1}]}),
+        (record(), {}, {"a": 1}),
+        (PAIR | {"minProperties": 1}, {"a": "1"}, {"c": 1}),
+        (record(p={"type": "number", "minimum": 1, "maximum": 1e300}), {"p": 2}, {"p": 0}),
+        (record(a=TEXT, b={"$ref": "#/absent"}), {"a": "", "b": 1}, {"b": 1}),
         (record(p={"$ref": "#/parts/text"}) | {"parts": {"text": TEXT}}, {"p": "a"}, {"p": 1}),
         (record(pattern=TEXT, title={"const": {"title": 1}}), {"title": {"title": 1}, "pattern": "("}, {"pattern": ""}),
     ],

@@ -59,6 +59,7 @@ CASES = [
     ("smollm2", f'Hm <tool_call>[{LS_JSON}, {{"name": "cat", "argu', ["Hm", LS, "cut"]),
     ("smollm2", "Use <tool_call>[]</tool_call> ok", ["Use ok"]),
     ("mistral", f'[TOOL_CALLS] [{CAT_JSON[:-1]}, "id": "abcdefghi"}}, {LS_JSON}]', [CAT, LS]),
+    ("smollm2", f"<tool_call>[{LS_JSON}]</tool", [LS]),
     ("mistral", "[1, 2] [TOOL]", ["[1, 2] [TOOL]"]),
 ]
 

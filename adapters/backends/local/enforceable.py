@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
@@ -17,9 +18,10 @@ DEFINITIONS = ("$defs", "definitions")
 _OPTIONS = {"whitespace_pattern": SPACE.replace("{0,", "{1,"), "json_allow_general_unicode_escapes": True}
 _BY_NAME = {"properties", "patternProperties", *DEFINITIONS}
 _NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
-_LIMITS = {f"{end}{what}" for end in ("min", "max") for what in ("imum", "Length", "Items", "Properties")}
-_PLAIN = {"type", "enum", "const", "required", "$ref", "multipleOf", "exclusiveMinimum", "exclusiveMaximum", *_LIMITS}
+_PLAIN = {"type", "enum", "const", "required", "minLength", "maxLength", "minItems", "maxItems"}
+_COUNTS = ("minProperties", "maxProperties")
 _DOUBTFUL = {
+    *("$ref", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", *_COUNTS),
     *("pattern", "format", "uniqueItems", "contains", "not", "if", "propertyNames"),
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
 }
@@ -30,15 +32,16 @@ def enforceable(schema: Json, skipped: list[str]) -> Json:
     """Without notes, and without the keywords that cannot be compiled, which are described in `skipped`."""
     referred_to = {step for path in re.findall(r'"\$ref": "([^"]*)"', json.dumps(schema)) for step in path.split("/")}
 
-    def kept(key: str, value: Any) -> bool:
+    def kept(one: Json, key: str) -> bool:
         if key not in _DOUBTFUL:
             return key in _BY_NAME or key in _NESTED or key in _PLAIN or key in referred_to
-        if value is not False and (problem := problem_in({key: value})):
-            skipped.append(f"{key}: {problem}")
+        if one[key] is False:
             return False
-        return value is not False
+        if problem := _dangling(one[key], schema) if key == "$ref" else problem_in(_alone(one, key)):
+            skipped.append(f"{key}: {problem}")
+        return not problem
 
-    return dict(_rewritten(schema, lambda one: {key: value for key, value in one.items() if kept(key, value)}))
+    return dict(_rewritten(schema, lambda one: {key: value for key, value in one.items() if kept(one, key)}))
 
 
 def closed(schema: Json) -> Json:
@@ -58,7 +61,7 @@ def lists_keys(schema: Json) -> bool:
         and all(isinstance(one, dict) or one is True for one in properties.values())
         and isinstance(required, list)
         and all(isinstance(key, str) and key in properties for key in required)
-        and not schema.keys() & {"anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}
+        and not schema.keys() & {"anyOf", "oneOf", "$ref", "patternProperties"}
     )
 
 
@@ -68,6 +71,24 @@ def problem_in(schema: Json, *, lenient: bool = False) -> str | None:
 
 def inline(schema: Json, *, lenient: bool = False) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS | {'lenient': lenient}})}"
+
+
+def _alone(schema: Json, key: str) -> Json:
+    """A keyword with just what decides whether it compiles."""
+    if key in _COUNTS and lists_keys(schema):
+        keys = {"properties": dict.fromkeys(schema["properties"], True), "required": schema.get("required", [])}
+        return keys | {"additionalProperties": schema.get("additionalProperties", False) is not False, key: schema[key]}
+    return {key: schema[key]}
+
+
+def _dangling(path: object, root: Any) -> str | None:
+    start, *steps = unquote(str(path)).split("/")
+    try:
+        for step in steps:
+            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        start = ""
+    return None if start == "#" else f"{path} is not in the schema"
 
 
 @lru_cache(1024)

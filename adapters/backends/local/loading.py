@@ -61,7 +61,7 @@ class LocalLoader:
         engine = Engine(runner, drafter, prefix_cache=settings.prefix_cache, curve=curve, shelves=self._shelves)
         history = ReplyHistory(self._store, prompter.vocabulary.digest, checkpoint.vocabulary_size)
         log.info(
-            "Loaded: %s; context of %d tokens, KV for %d (%.1f GB); %s tool calls",
+            "Loaded: %s; context of %d tokens, KV for %d (%.2f GB); %s tool calls",
             *(runner.description, plan.window, plan.capacity, plan.kv_bytes / 1e9, prompter.form.name),
         )
         return LocalBackend(checkpoint, prompter, engine, history if drafter else None)
@@ -79,13 +79,19 @@ class LocalLoader:
         return runner
 
     def small_model(self, name: str, target: Plan, vocabulary: Vocabulary, threads: int | None = None) -> Source:
-        small = find_checkpoint(name)
+        try:
+            small = find_checkpoint(name)
+        except SetupError as error:
+            raise SetupError(f"draft_model: {error}") from None
+        if 2 * small.layer_parameters > target.checkpoint.layer_parameters:
+            log.warning("draft_model %s is over half the size of the model, so it will hardly be used.", name)
         _check_vocabulary(small, target.checkpoint, vocabulary)
         kv_bytes = LANES * min(LANE_SLOTS, small.context_window) * slot_bytes(small, target.precision)
         promised = self._promised_bytes + (target.kv_bytes + target.weight_bytes) * (target.device.type != "cuda")
         plan = make_plan(small, str(target.device), target.precision, kv_bytes, promised)
         runner = self.runner(plan, threads)
         curve = measured_curve(runner, plan.capacity // LANES)
+        log.info("Loaded, to draft for %s", target.checkpoint.name)
         return SmallModel(runner, curve, target.checkpoint.vocabulary_size, small.vocabulary_size)
 
 

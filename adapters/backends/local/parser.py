@@ -114,8 +114,9 @@ class ReplyParser:
             return False
         while (yield from self._take("}")) or (yield from self._take("]")):
             pass
-        if self._form.closing:
-            yield from self._take(self._form.closing)
+        if self._form.closing and not (yield from self._take(self._form.closing)):
+            cut_off = self._ended and self._form.closing.startswith(self._text[self._at :].lstrip())
+            self._at = len(self._text) if cut_off else self._at
         if self.calls > before:
             yield from self._skip_space()
         return True

@@ -48,14 +48,21 @@ def reply_grammar(shape: ReplyShape, form: ToolFormat, rules: Rules) -> str:
     return "\n".join([*lines, *rules.lines, ""])
 
 
+def _takes_nothing(schema: Json) -> bool:
+    return schema.get("properties") == {} and not any(map(schema.get, ("required", "anyOf", "oneOf", "allOf", "$ref")))
+
+
 def _calls(shape: ReplyShape, form: ToolFormat, rules: Rules, lines: list[str]) -> list[str]:
     """The ways in which a reply can be calls. Their rules are added to `lines`."""
     tails = {}
     for name, parameters in shape.tools.items():
-        arguments = rules.any_order({"type": "object"} | parameters) if parameters else "OPEN_OBJECT CLOSE_OBJECT"
+        schema: Json = {"type": "object"} | (parameters or {"properties": {}})
+        known = len(rules.unenforced)
+        arguments = rules.any_order(({"additionalProperties": False} if _takes_nothing(schema) else {}) | schema)
+        rules.unenforced[known:] = [f"in {name}, {problem}" for problem in rules.unenforced[known:]]
         tails[name] = rules.add(f"COMMA ARGUMENTS COLON {arguments} CLOSE_OBJECT")
     named = " | ".join(f"{quoted(name)} {tail}" for name, tail in tails.items())
-    free = shape.answer is None
+    free = shape.answer is None and not shape.must_call
     before = "TEXT " if free else ""
     after = f"SPACE {literal(form.closing)} after_calls" if form.closing else "SPACE"
     lines += [

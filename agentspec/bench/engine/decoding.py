@@ -126,7 +126,11 @@ class Decoder:
         step, read = median(steps), median(reads)
         peer = f"reading {sum(part.nbytes for part in parts) / 1e9:.2f} GB"
         yield Row(
-            f"One-token step after {context:,}", duration(step), peer, duration(read), f"{step / read:.2f} as long"
+            f"One-token step after {context:,} tokens",
+            duration(step),
+            peer,
+            duration(read),
+            f"{step / read:.2f} as long",
         )
 
     async def _follow(self, recordings: list[Recording]) -> None:

@@ -1,5 +1,6 @@
 """Runs the chosen measures and prints their table."""
 
+import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ def measure_engine(paths: list[Path], options: Options) -> None:
     if options.draft_model:
         find_checkpoint(options.draft_model)
     plan, rows = make_plan(checkpoint), list[Row]()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that gigabytes of scratch files are deleted
     with tempfile.TemporaryDirectory() as scratch:
         episodes = options.episodes or (1 if options.quick else 2)
         turns = options.turns or (_QUICK_TURNS if options.quick else None)

@@ -71,7 +71,7 @@ def late_turn(setting: Setting, loader: LocalLoader) -> Iterator[Row]:
             served.append(reply.seconds)
             bare.append(rig.computing_seconds(reply.cached, new))
     ratio = median(ours / peer for ours, peer in zip(served, bare, strict=True))
-    measure, peer = f"First token of turn {_LATE_TURN}, after {reply.cached:,}", f"its {new} new tokens alone"
+    measure, peer = f"First token of turn {_LATE_TURN}, after {reply.cached:,} tokens", f"its {new} new tokens alone"
     yield Row(measure, duration(median(served)), peer, duration(median(bare)), f"{ratio:.2f} as long")
 
 
@@ -79,6 +79,9 @@ def agents(setting: Setting) -> Iterator[Row]:
     """Each way has a fresh server."""
     mixed = [one for one in chain(*zip_longest(*setting.files.values())) if one]
     scripts = [_turns(setting, one, 1 if setting.quick else _AGENT_TURNS) for one in mixed[:_AGENTS]]
+    if len(scripts) < 2:
+        yield Row("Agents at once", "needs 2 episodes or more", "", "", "")
+        return
     results = []
     for at_once in (_AGENTS, 1):
         with setting.server() as server, ThreadPoolExecutor(at_once) as pool:
@@ -94,7 +97,7 @@ def agents(setting: Setting) -> Iterator[Row]:
 def restart(setting: Setting) -> Iterator[Row]:
     length = min(setting.sized(_RESTART_TOKENS), setting.plan.window // 2)
     body = _one_token([{"role": "user", "content": setting.spelled(setting.text(length))}])
-    measure = f"First token after {len(tokens_of(body, setting.prompter)):,}"
+    measure = f"First token after {len(tokens_of(body, setting.prompter)):,} tokens"
 
     def twice(folder: Path, source: str, top: str = "") -> Iterator[Row]:
         with setting.server(folder, top) as first:

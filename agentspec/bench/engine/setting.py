@@ -69,7 +69,11 @@ class Setting:
     @contextmanager
     def server(self, folder: Path | None = None, top: str = "", entry: str = "") -> Iterator[Server]:
         """`agentspec serve`, with empty state unless the folder has some. `top` and `entry` are lines of its config."""
-        folder, model = folder or self.new_folder(), _quoted(self.model)
+        if folder is None:
+            with tempfile.TemporaryDirectory(dir=self.scratch) as own, self.server(Path(own), top, entry) as server:
+                yield server
+            return
+        model = _quoted(self.model)
         config = f'state_dir = "state"\ndefault = "m"\n{top}\n[models.m]\nkind = "local"\nmodel = {model}\n{entry}\n'
         if self.draft_model:
             config += f"draft_model = {_quoted(self.draft_model)}\n"
