@@ -74,7 +74,7 @@ def measure_engine(paths: list[Path], options: Options) -> None:
 
 def _measured(setting: Setting, names: list[str]) -> Iterator[Row]:
     config = Config(state_dir=str(setting.new_folder()))
-    loader = LocalLoader(config, open_store(config))
+    store = open_store(config)
     measures: dict[str, Callable[[], Iterator[Row]]] = {
         "episodes": lambda: serving.race(setting),
         "late-turn": lambda: serving.late_turn(setting, loader),
@@ -87,6 +87,8 @@ def _measured(setting: Setting, names: list[str]) -> Iterator[Row]:
         "memory": lambda: serving.memory(setting),
     }
     for name in names:
+        # A loader counts the memory of all that it has loaded as taken.
+        loader = LocalLoader(config, store)
         yield from measures[name]()
 
 
