@@ -53,11 +53,11 @@ def test_the_tuned_runner_matches_transformers(tiny, int8, tolerance, instructio
     assert worst_error(runner, model) < tolerance
 
 
-@pytest.mark.skipif("avx512" not in _native.instruction_sets(), reason="needs AVX-512")
+@pytest.mark.parametrize("wider", [one for one in _native.instruction_sets() if one.startswith("avx512")])
 @pytest.mark.parametrize("int8", [False, True])
-def test_wider_vectors_change_no_bit(tiny, int8):
+def test_wider_vectors_change_no_bit(tiny, int8, wider):
     span = Span(prompt(0, 600), np.arange(600, dtype=np.int32), 30)
-    wide, narrow = (tuned_runner(tiny[1], 600, int8, instruction_set=one).forward([span]) for one in ("avx512", "avx2"))
+    wide, narrow = (tuned_runner(tiny[1], 600, int8, instruction_set=one).forward([span]) for one in (wider, "avx2"))
     assert np.array_equal(wide, narrow)
 
 

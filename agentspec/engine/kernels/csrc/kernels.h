@@ -79,7 +79,7 @@ typedef struct {
 
 extern const KernelSet portable_kernels;
 #if defined(__x86_64__)
-extern const KernelSet avx2_kernels, avx512_kernels;
+extern const KernelSet avx2_kernels, avx512_kernels, avx512_vnni_kernels;
 #endif
 
 bool run_layers(const KernelSet *kernels, Pool *pool, const Layer *layers, int count, const Pass *pass);

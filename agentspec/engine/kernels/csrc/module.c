@@ -31,13 +31,13 @@ static const Limits UNLIMITED = {INT32_MAX, INT32_MAX};
 /* The kernel sets that this CPU can run, best first, ending in NULL. */
 static const KernelSet *const *usable_sets(void) {
 #if defined(__x86_64__)
-    static const KernelSet *const sets[] = {&avx512_kernels, &avx2_kernels, &portable_kernels, NULL};
+    static const KernelSet *const sets[] = {&avx512_vnni_kernels, &avx512_kernels, &avx2_kernels, &portable_kernels, NULL};
     unsigned a, b, c = 0, d;
     __get_cpuid(1, &a, &b, &c, &d);
-    if (!(__builtin_cpu_supports("avx2") && (c & bit_FMA) && (c & bit_F16C))) return sets + 2;
+    if (!(__builtin_cpu_supports("avx2") && (c & bit_FMA) && (c & bit_F16C))) return sets + 3;
     bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-    return wide ? sets : sets + 1;
+                __builtin_cpu_supports("avx512vl");
+    return !wide ? sets + 2 : __builtin_cpu_supports("avx512vnni") ? sets : sets + 1;
 #else
     static const KernelSet *const sets[] = {&portable_kernels, NULL};
     return sets;
