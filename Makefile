@@ -2,23 +2,29 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 KERNELS := $(wildcard agentspec/engine/kernels/csrc/*)
+EVERYTHING := --constraint constraints.txt --editable '.[local,dev]'
 PACKAGE := build/lint/agentspec
 
-# Read from the environment by the recipe, so that they reach the demo as text.
-export FOLDER QUESTION
+# Read from the environment by the recipe, so that they reach it as text.
+export FOLDER QUESTION EPISODES
 
-.PHONY: demo test test-clients redis-server lint install clean
+.PHONY: demo test test-clients test-gpu redis-server lint install clean
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py $${FOLDER:+--folder "$$FOLDER"} $${QUESTION:+--question "$$QUESTION"}
 
+# Each worker loads models of its own, so more than two would need much memory.
 test: $(INSTALLED) redis-server
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 # Real agents against a scripted upstream. Needs npm.
 test-clients: $(INSTALLED)
 	npm install --prefix build/clients --no-save --no-fund --no-audit @anthropic-ai/claude-code @openai/codex
 	$(BIN)/pytest -q tests/clients
+
+# On an NVIDIA card, with no network: the GPU tests, and the benchmark on random weights.
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m tests.gpu $${EPISODES:+"$$EPISODES"}
 
 redis-server:
 	@command -v redis-server >/dev/null || { \
@@ -32,7 +38,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	rm -rf $(PACKAGE) && mkdir -p $(PACKAGE)
 	ln -s "$(CURDIR)"/agentspec/* "$(CURDIR)/adapters" "$(CURDIR)/policies" $(PACKAGE)/
-	cd build/lint && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml -p agentspec
+	cd build/lint && ../../$(BIN)/mypy --strict --num-workers 2 --config-file ../../pyproject.toml -p agentspec
 	cd build/lint && ../../$(BIN)/lint-imports --no-logo ../../pyproject.toml
 
 install: $(INSTALLED)
@@ -40,7 +46,9 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(KERNELS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON.")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[local,dev]'
+	@# uv is much quicker, but does not read pip's settings, which may name a mirror or a CPU build of torch.
+	$(BIN)/pip install --no-compile --no-deps --constraint constraints.txt torch uv
+	$(BIN)/uv pip install --python $(BIN)/python --system-certs $(EVERYTHING) || $(BIN)/pip install $(EVERYTHING)
 	touch $@
 
 clean:

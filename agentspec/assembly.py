@@ -70,15 +70,23 @@ def build_app(config: Config, store: Store, catalog: Catalog) -> ASGIApp:
     return create_app(catalog, store, tools=McpFront(config.mcp, partial(build_prefetcher, config, store, catalog)))
 
 
-def _remote(name: str, entry: RemoteModel, store: Store) -> Backend:
+def read_key(name: str, entry: RemoteModel) -> str | None:
     key = os.environ.get(entry.api_key_env, "").strip() if entry.api_key_env else None
     if key == "":
         raise SetupError(f"[models.{name}] takes its key from {entry.api_key_env}, which is not set. Export it first.")
     if key and not (key.isascii() and key.isprintable()):
         raise SetupError(f"{entry.api_key_env} holds a line break or another character that no key has. Set it again.")
+    return key
+
+
+def remote_backend(name: str, entry: RemoteModel) -> RemoteBackend:
+    return RemoteBackend(name, _CODECS[entry.kind], entry, read_key(name, entry))
+
+
+def _remote(name: str, entry: RemoteModel, store: Store) -> Backend:
     codec = _CODECS[entry.kind]
     destination = Destination(name, codec.name, codec.lacks, entry.url, entry.model, frozenset(entry.drop))
-    return Fitted(RemoteBackend(name, codec, entry, key), destination, store)
+    return Fitted(remote_backend(name, entry), destination, store)
 
 
 def check_local_extra() -> None:
@@ -91,9 +99,11 @@ def check_local_extra() -> None:
 def _local(entries: dict[str, LocalModel], config: Config, store: Store) -> dict[str, Backend]:
     check_local_extra()
     from agentspec.adapters.backends.local.loading import LocalLoader
+    from agentspec.adapters.backends.local.planning import plan_models
 
     loader, backends = LocalLoader(config, store), dict[str, Backend]()
-    for name, entry in entries.items():
+    for name, planned in plan_models(entries).items():
+        entry = planned.settings
         destination = Destination(name, "local", _LOCAL_LACKS, model=entry.model, drop=frozenset(entry.drop))
-        backends[name] = Fitted(loader.load(entry), destination, store)
+        backends[name] = Fitted(loader.load(planned), destination, store)
     return backends

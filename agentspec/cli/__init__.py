@@ -64,6 +64,10 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--days", type=count, default=30, help="how far back, counting today (default: %(default)s)")
     report.add_argument("--json", action="store_true", help="print JSON")
 
+    doctor = add_command(commands, "doctor", _doctor, "check the device, the store, the keys and the upstreams")
+    doctor.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face id or a folder, as for serve")
+    doctor.add_argument("--config", type=Path, help="the proxy's config (default: agentspec.toml, if there is one)")
+
     add_benchmarks(
         commands.add_parser("bench", help="measure the proxy").add_subparsers(required=True, metavar="BENCHMARK")
     )
@@ -109,6 +113,15 @@ def _init(arguments: argparse.Namespace) -> None:
     if (pair := _pair(arguments, PROVIDERS.get(arguments.provider, (None, None)))) is None:
         raise SetupError("Name a --provider, or two models with --weak and --strong.")
     write_starter(arguments.client, pair, arguments.output, replace=arguments.force)
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    from agentspec.config import Config
+    from agentspec.config.command_line import DEFAULT_FILE, config_for
+    from agentspec.doctor import examine
+
+    configured = arguments.model is not None or arguments.config or DEFAULT_FILE.exists()
+    examine(config_for(arguments.model, arguments.config, None) if configured else Config())
 
 
 def _report(arguments: argparse.Namespace) -> None:

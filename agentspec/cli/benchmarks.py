@@ -31,6 +31,12 @@ def add_benchmarks(benchmarks: Any) -> None:
     engine.add_argument("--turns", type=count, help="of each episode (default: all that fit the context window)")
     engine.add_argument("--quick", action="store_true", help="1 episode, 3 turns, and a quarter of the tokens")
 
+    gpu = add_command(benchmarks, "gpu", _bench_gpu, "the engine on an NVIDIA card, beside transformers' generate")
+    gpu.add_argument("files", type=Path, nargs="*", metavar="EPISODES", help="JSON lines of messages and tools")
+    gpu.add_argument("--model", help="a Hugging Face id or a folder (default: random weights of 8B shape)")
+    gpu.add_argument("--episodes", type=count, default=2, help="from each file (default: %(default)s)")
+    gpu.add_argument("--turns", type=count, default=10, help="of each episode (default: %(default)s)")
+
     overhead = add_command(
         benchmarks, "overhead", _bench_overhead, "the latency, start-up time and memory that the proxy adds"
     )
@@ -91,6 +97,17 @@ def _bench_engine(arguments: argparse.Namespace) -> None:
         raise SetupError("Two peers have the same name.")
     sizes = arguments.episodes, arguments.turns, arguments.quick
     measure_engine(arguments.files, Options(arguments.model, arguments.draft_model, peers, arguments.only, *sizes))
+
+
+def _bench_gpu(arguments: argparse.Namespace) -> None:
+    from agentspec.assembly import check_local_extra
+
+    check_local_extra()
+    from agentspec.bench.engine.gpu import measure_gpu
+    from agentspec.bench.engine.recordings import read_files
+
+    files = {name: [one.flat for one in own[: arguments.episodes]] for name, own in read_files(arguments.files).items()}
+    measure_gpu(files, arguments.model, arguments.turns)
 
 
 def _bench_overhead(arguments: argparse.Namespace) -> None:

@@ -1,7 +1,7 @@
 """The settings of a single model."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field
@@ -27,6 +27,7 @@ def _device_name(value: str) -> str:
 
 
 ToolFormatName = Literal["smollm2", "hermes", "llama3", "mistral"]
+FastPath = Literal["attention", "fused", "graphs", "sampling", "host_cache"]
 
 
 class Settings(BaseModel):
@@ -56,6 +57,8 @@ class LocalModel(Model):
     precision: Literal["auto", "int8", "float32", "bfloat16", "float16"] = "auto"
     device: Annotated[str, AfterValidator(_device_name)] = "auto"
     kv_memory: ByteSize | None = None
+    kv_host_memory: ByteSize | None = Field(default=None, ge=0)
+    fast_paths: list[FastPath] = Field(default_factory=lambda: list(get_args(FastPath)))
     threads: int | None = Field(default=None, ge=1, le=1024)
     tool_format: ToolFormatName | None = None
 

@@ -11,6 +11,7 @@ from xxhash import xxh3_128
 
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json, object_or_none
+from agentspec.engine.gpu.geometry import Geometry
 
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -48,6 +49,24 @@ class Checkpoint:
     def digest(self) -> str:
         """Of config.json."""
         return xxh3_128((self.folder / "config.json").read_bytes()).hexdigest()
+
+    def weights_digest(self) -> str:
+        """Reads every weight."""
+        digest = xxh3_128()
+        for name in self.weight_files():
+            with (self.folder / name).open("rb") as file:
+                while piece := file.read(1 << 22):
+                    digest.update(piece)
+        return f"{digest.hexdigest()} {self.digest}"
+
+    @property
+    def geometry(self) -> Geometry:
+        config, windows = self.config, tuple(map(self.sliding_window, range(self.layers)))
+        widths = config.hidden_size, config.intermediate_size
+        heads = config.num_attention_heads, self.kv_heads, self.head_dim
+        return Geometry(
+            *widths, *heads, self.vocabulary_size, config.rms_norm_eps, config.model_type == "qwen3", windows
+        )
 
     @property
     def layers(self) -> int:
@@ -89,6 +108,13 @@ class Checkpoint:
         slides = self.config.model_type == "mistral" or self.config.layer_types[layer] == "sliding_attention"
         window: int | None = self.config.sliding_window
         return window if slides else None
+
+    def rotation(self) -> torch.Tensor:
+        """[position, cosines and then sines]"""
+        from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding  # slow to import
+
+        cosines, sines = LlamaRotaryEmbedding(self.config)(torch.empty(0), torch.arange(self.context_window)[None])
+        return torch.cat([cosines[0, :, : self.head_dim // 2], sines[0, :, : self.head_dim // 2]], dim=1)
 
     def weight_files(self) -> list[str]:
         index = read_json(self.folder / "model.safetensors.index.json")

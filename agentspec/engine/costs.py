@@ -2,20 +2,24 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from operator import mul
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agentspec.engine.arrays import Floats
+from agentspec.engine.arrays import no_ints
+from agentspec.engine.picking import Ask, picker_of
 from agentspec.engine.runners.base import Runner, Span
 
 _SAMPLES_A_KIND = 5
 _KINDS_KEPT = 48
 _PASSES_BETWEEN_FITS = 64
-_PROBE_CONTEXT = 1024
+_PROBE_CONTEXT, _WIDE_PROBE_CONTEXT = 1024, 4096
+_WIDE_CHUNK = 1024
+"""A runner that takes prompts in chunks this large has arithmetic to spare, and will be given long drafts."""
 
 
 class Shape(NamedTuple):
@@ -36,6 +40,13 @@ class CostCurve:
 
     def seconds(self, shapes: Iterable[Shape]) -> float:
         return float(sum(map(mul, self._weights, _terms(shapes))))
+
+    @contextmanager
+    def timing(self, spans: list[Span]) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        shapes = [Shape(len(span.tokens), len(span.slots) - len(span.tokens), span.outputs) for span in spans]
+        self.record(shapes, time.perf_counter() - started)
 
     def record(self, shapes: list[Shape], seconds: float) -> None:
         rows, context = int(sum(shape.rows for shape in shapes)), sum(shape.context for shape in shapes)
@@ -59,26 +70,27 @@ class CostCurve:
         self._weights = _nonnegative_fit(np.array(relative) * np.array(trust)[:, None], np.array(trust)).tolist()
 
 
-def timed_forward(runner: Runner, curve: CostCurve, spans: list[Span]) -> list[Floats]:
-    started = time.perf_counter()
-    logits = runner.forward(spans)
-    shapes = [Shape(len(span.tokens), len(span.slots) - len(span.tokens), span.outputs) for span in spans]
-    curve.record(shapes, time.perf_counter() - started)
-    return logits
-
-
 def measured_curve(runner: Runner, window: int) -> CostCurve:
     """A first curve, from a few passes. They write to the runner's slots, which must be unused."""
-    curve, far = CostCurve(), min(_PROBE_CONTEXT, window - 8)
+    wide, picker = runner.prefill_chunk >= _WIDE_CHUNK, picker_of(runner)
+    far = min(_WIDE_PROBE_CONTEXT if wide else _PROBE_CONTEXT, window - 32)
+    probes = [(1, 0), (4, 0), (16, 0), (2, 0), (8, 0), (1, far), (8, far), (1, 0), (4, 0)]
+    if wide:
+        probes += [(32, 0), (32, far), (min(128, window), 0), (min(512, window), 0)]
 
-    def span(rows: int, context: int) -> list[Span]:
-        # A few slots stand in for a long context, so that the probe takes no memory.
-        return [Span(np.zeros(rows, np.int32), np.arange(context + rows, dtype=np.int32) % 64, rows)]
+    def measure(sizes: list[tuple[int, int]]) -> CostCurve:
+        curve = CostCurve()
+        for rows, context in sizes:
+            # A CPU's slots take memory once they are touched, so there a few stand in for a long context.
+            slots = np.arange(context + rows, dtype=np.int32) % (runner.capacity if wide else 64)
+            spans = [Span(np.zeros(rows, np.int32), slots, outputs := min(rows, 32))]
+            with curve.timing(spans):
+                picker(spans, [Ask(no_ints(), outputs)])
+        return curve
 
-    runner.forward(span(16, 0))
-    for rows, context in [(1, 0), (4, 0), (16, 0), (2, 0), (8, 0), (1, far), (8, far), (1, 0), (4, 0)]:
-        timed_forward(runner, curve, span(rows, context))
-    return curve
+    # A GPU loads a kernel on first use, and picks it by the shape.
+    measure(probes if wide else [(16, 0)])
+    return measure(probes)
 
 
 def _terms(shapes: Iterable[Shape]) -> list[float]:

@@ -1,20 +1,21 @@
 """The step loop: schedule, draft, run one ragged pass, verify."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from agentspec.engine.arrays import Floats
-from agentspec.engine.costs import CostCurve, Shape, timed_forward
+from agentspec.engine.costs import CostCurve, Shape
 from agentspec.engine.drafting.base import Drafter
 from agentspec.engine.memory import KvMemory
+from agentspec.engine.picking import Picker, picker_of
 from agentspec.engine.runners.base import Runner, Span
 from agentspec.engine.sampler import Pick
 from agentspec.engine.scheduler import Scheduler, Turn
 from agentspec.engine.sequence import Ending, Sequence
 from agentspec.engine.spill.blocks import Shelf
+from agentspec.engine.spill.host import HostBlocks, HostCache
 from agentspec.engine.spill.restorer import Restorer
 from agentspec.engine.spill.writer import Writer
 
@@ -52,10 +53,14 @@ class Engine:
         prefix_cache: bool = True,
         curve: CostCurve | None = None,
         shelves: Collection[Shelf] = (),
+        host_blocks: HostBlocks | None = None,
+        picker: Picker | None = None,
     ) -> None:
         """Each pass is recorded in `curve`."""
         self._runner = runner
+        self._picker = picker or picker_of(runner)
         self._drafter = drafter
+        self._host = HostCache(host_blocks) if host_blocks and prefix_cache else None
         self._prefix_cache = prefix_cache
         self._curve = curve or CostCurve()
         spills = prefix_cache and shelves
@@ -68,7 +73,9 @@ class Engine:
         if self._writer and self._restorer:
             self._writer.flush(0)
             self._restorer.end_all()
-        self.memory = KvMemory(self._runner.capacity, prefix_cache=self._prefix_cache, writer=self._writer)
+        self.memory = KvMemory(
+            self._runner.capacity, prefix_cache=self._prefix_cache, writer=self._writer, host=self._host
+        )
         self.scheduler = Scheduler(self.memory, self._runner.prefill_chunk, self._restorer)
 
     def close(self) -> None:
@@ -106,23 +113,26 @@ class Engine:
         drafts = self._drafts(turns)
         try:
             spans = [_span(turn, drafts.get(turn.sequence, [])) for turn in turns]
-            logits = timed_forward(self._runner, self._curve, spans)
+            asks = [
+                turn.sequence.ask(span.outputs, drafts.get(turn.sequence, []))
+                for turn, span in zip(turns, spans, strict=True)
+            ]
+            with self._curve.timing(spans):
+                answers = self._picker(spans, asks)
         except Exception as error:
             return [self._fail(turn.sequence, error) for turn in turns]
 
         results: list[Progress | Failure] = []
-        for turn, rows in zip(turns, logits, strict=True):
+        for turn, answer in zip(turns, answers, strict=True):
             sequence = turn.sequence
             sequence.computed += turn.count
-            scored = min(sequence.unscored, len(rows))
-            for row in rows[:scored]:
-                sequence.score(row)
+            sequence.note_odds(answer.odds)
             if sequence.pending:
                 continue
             if turn.count > 1 or sequence.length == sequence.prompt_length:
                 self.memory.publish(sequence)
             try:
-                results.append(progress := self._verify(sequence, drafts.get(sequence, []), rows[scored:]))
+                results.append(progress := self._verify(sequence, drafts.get(sequence, []), answer.picks))
                 if self._drafter and sequence in drafts:
                     self._drafter.learn(sequence, [pick.token for pick in progress.picks])
             except Exception as error:
@@ -145,15 +155,14 @@ class Engine:
             del draft[len(sequence.slots) - sequence.length :]
         return drafts
 
-    def _verify(self, sequence: Sequence, draft: list[int], rows: Floats) -> Progress:
-        """Pick from each row in turn, for as long as the next row was computed on the token just picked."""
+    def _verify(self, sequence: Sequence, draft: list[int], by_row: Iterator[Pick]) -> Progress:
+        """Take each row's pick in turn, for as long as the next row was computed on the token just picked."""
         picks: list[Pick] = []
         accepted, ending = 0, None
-        for logits, guess in zip(rows, [*draft, None], strict=True):
-            written = sequence.tokens[sequence.prompt_length :]
-            picks.append(sequence.sampler.pick(logits, sequence.length, written, sequence.grammar))
-            ending = sequence.append(picks[-1].token)
-            if picks[-1].token != guess:
+        for pick, guess in zip(by_row, [*draft, None], strict=True):
+            picks.append(pick)
+            ending = sequence.append(pick.token)
+            if pick.token != guess:
                 break
             accepted += 1
             sequence.computed += 1

@@ -19,6 +19,21 @@ class Grammar:
         by_way = [np.all([_next_tokens(matcher) for matcher in way], axis=0) for way in self._ways]
         return np.asarray(np.any(by_way, axis=0))
 
+    def along(self, draft: list[int]) -> list[NDArray[np.bool_]]:
+        """The next tokens here and after each drafted one, as far as the draft fits. It stays where it stands."""
+        masks, ways, advanced = [self.next_tokens()], self._ways, []
+        for token in draft:
+            if not masks[-1][token]:
+                break
+            self.advance(token)
+            advanced += [matcher for way in self._ways for matcher in way]
+            masks.append(self.next_tokens())
+        for matcher in advanced:
+            matcher.rollback(1)
+            _check(matcher)
+        self._ways = ways
+        return masks
+
     def advance(self, token: int) -> None:
         if len(self._ways) > 1:
             self._ways = [way for way in self._ways if all(_allows(matcher, [token]) for matcher in way)]

@@ -9,6 +9,7 @@ from agentspec.engine.radix import Prefix, RadixCache
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.slots import FreeSlots
 from agentspec.engine.spill.blocks import BLOCK
+from agentspec.engine.spill.host import HostCache
 from agentspec.engine.spill.writer import Writer
 
 # Sequences grow by this many slots at a time, so that those decoding together do not interleave.
@@ -16,12 +17,14 @@ GROWTH = 32
 
 
 class KvMemory:
-    def __init__(self, capacity: int, *, prefix_cache: bool = True, writer: Writer | None = None) -> None:
+    def __init__(
+        self, capacity: int, *, prefix_cache: bool = True, writer: Writer | None = None, host: HostCache | None = None
+    ) -> None:
         self.capacity = capacity
         self.prefix_cache = prefix_cache
         self._free = FreeSlots(capacity)
         self._cache = RadixCache()
-        self._writer = writer
+        self._writer, self._host = writer, host
 
     @property
     def available(self) -> int:
@@ -41,12 +44,17 @@ class KvMemory:
         if missing > 0:
             count = min(missing + GROWTH - 1, self.available, sequence.max_length - len(sequence.slots))
             if count > self._free.count:
-                evicted = self._cache.evict(count - self._free.count)
+                evicted = self._cache.evict(count - self._free.count, self._host.keep if self._host else None)
                 if self._writer:
-                    self._writer.before_reuse(evicted)
+                    self._writer.before_reuse(evicted, wait=self._host is None)
                 self._free.give_back(evicted)
             sequence.slots = np.concatenate([sequence.slots, self._free.take(count)])
         return True
+
+    def bring_back(self, sequence: Sequence) -> None:
+        """What host memory has of the tokens that it has just been given slots for."""
+        if self._host:
+            self._host.restore(sequence)
 
     def publish(self, sequence: Sequence) -> None:
         """Hand what the sequence has computed to the prefix cache, for others to share."""

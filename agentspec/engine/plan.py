@@ -1,58 +1,99 @@
-"""Decides where and how a model runs and how much KV it gets, before any weight is fetched."""
+"""Decides where and how models run and how much KV each gets, before any weight is fetched."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 import torch
 
 from agentspec.core.errors import SetupError
-from agentspec.engine import machine
+from agentspec.engine import devices, machine
 from agentspec.engine.checkpoint import Checkpoint
+from agentspec.engine.gpu.paths import PATHS, Verdict, check_paths
+from agentspec.engine.gpu.weights import load_weights
 from agentspec.engine.kernels import kernels_built
 from agentspec.engine.runners.base import Runner
+from agentspec.engine.runners.gpu import GpuRunner
 from agentspec.engine.runners.weight_cache import PackedWeights, WeightCache
 from agentspec.engine.runners.weights import Track, packed_arrays
 
 log = logging.getLogger(__name__)
 
 Precision = Literal["auto", "int8", "float32", "bfloat16", "float16"]
+RunnerKind = Literal["tuned", "gpu", "general"]
 
-_WORKING_BYTES = 500_000_000
+_WORKING_BYTES, _GPU_WORKING_BYTES = 500_000_000, 1_500_000_000
 _SMALLEST_CACHE = 256
-_WINDOWS_KEPT = 4
+_WINDOWS_KEPT, _GPU_WINDOWS_KEPT = 4, 32
 _DEFAULT_KV_BYTES = 4_000_000_000
+_GPU_SHARE = 0.85
+"""Of the memory left beside the weights. The rest is for fragmentation, and for other programs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wish:
+    checkpoint: Checkpoint
+    device: str = "auto"
+    precision: Precision = "auto"
+    kv_bytes: int | None = None
+    kv_tokens: int | None = None
+    fast_paths: Collection[str] = tuple(PATHS)
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     checkpoint: Checkpoint
     device: torch.device
+    why_there: str
     precision: Precision
-    tuned: bool
-    capacity: int
+    runner: RunnerKind
+    fast_paths: Collection[str]
+    capacity: int = 0
 
     @property
     def window(self) -> int:
         return min(self.checkpoint.context_window, self.capacity)
 
     @property
+    def slot_bytes(self) -> int:
+        return 2 * self.checkpoint.layers * self.checkpoint.kv_heads * self.checkpoint.head_dim * self._number_bytes
+
+    @property
     def kv_bytes(self) -> int:
-        return self.capacity * slot_bytes(self.checkpoint, self.precision)
+        return self.capacity * self.slot_bytes
 
     @property
     def weight_bytes(self) -> int:
-        return _weight_bytes(self.checkpoint, self.precision)
+        embedding = self.checkpoint.embedding_size
+        matrices = self.checkpoint.layer_parameters + embedding
+        if self.precision == "int8":
+            return matrices * 17 // 16 + 2 * embedding
+        return (matrices + embedding) * self._number_bytes
 
     @property
     def step_bytes(self) -> int:
         """The weights that every pass reads: all but the table of embeddings."""
-        return self.weight_bytes - self.checkpoint.embedding_size * _number_bytes(self.precision)
+        return self.weight_bytes - self.checkpoint.embedding_size * self._number_bytes
+
+    @property
+    def needed_bytes(self) -> int:
+        """Beside the KV."""
+        return self.weight_bytes + (_GPU_WORKING_BYTES if self.device.type == "cuda" else _WORKING_BYTES)
+
+    @property
+    def _number_bytes(self) -> int:
+        return 4 if self.precision == "float32" else 2
+
+    def check_paths(self) -> dict[str, Verdict]:
+        return check_paths(self.checkpoint.geometry, self.device, self.precision, self.fast_paths)
 
     def load(self, threads: int | None = None, track: Track = iter, cache: WeightCache | None = None) -> Runner:
         checkpoint = self.checkpoint
-        if not self.tuned:
+        if self.runner == "gpu":
+            return self._load_on_gpu(track)
+        if self.runner == "general":
             from agentspec.engine.runners.general import GeneralRunner  # slow to import
 
             checkpoint.check_weights()
@@ -67,87 +108,105 @@ class Plan:
         )
         return TunedRunner(checkpoint, weights, self.capacity, threads=threads or machine.usable_cores())
 
+    def _load_on_gpu(self, track: Track) -> Runner:
+        model, dtype = self.checkpoint, getattr(torch, self.precision)
+        model.check_weights()
+        try:
+            paths, tied = self.check_paths(), model.config.tie_word_embeddings
+            weights = load_weights(
+                model.geometry, model.weights, model.rotation(), self.device, dtype, tied=tied, track=track
+            )
+            return GpuRunner(weights, self.capacity, paths, model.weights_digest)
+        except torch.OutOfMemoryError:
+            raise SetupError(
+                f"{self.device} ran out of memory while loading {model.name}. "
+                "Stop what else is using it, or set a lower kv_memory."
+            ) from None
+
 
 def make_plan(
-    checkpoint: Checkpoint,
-    device: str = "auto",
-    precision: Precision = "auto",
-    kv_bytes: int | None = None,
-    promised_bytes: int = 0,
+    checkpoint: Checkpoint, device: str = "auto", precision: Precision = "auto", kv_bytes: int | None = None
 ) -> Plan:
-    """`promised_bytes` is main memory that other models' weights and caches will take."""
-    chosen = _device(device)
-    tuned = chosen.type == "cpu" and precision in ("auto", "int8", "float32")
-    if tuned and not kernels_built():
-        log.warning(
-            "The C kernels were not built, so %s runs on torch in float32, several times slower. "
-            "Install a C compiler and Python's headers, then reinstall agentspec-proxy.",
-            checkpoint.name,
-        )
-        tuned, precision = False, "float32"
+    return make_plans([Wish(checkpoint, device, precision, kv_bytes)])[0]
+
+
+def make_plans(wishes: Sequence[Wish]) -> list[Plan]:
+    """Models in one memory are sized together. Those with a budget of their own come first, and the rest share."""
+    choices = {name: devices.choose_device(name) for name in {wish.device for wish in wishes}}
+    plans = [_placed(wish, choices[wish.device]) for wish in wishes]
+    asked = [
+        wish.kv_tokens * plan.slot_bytes if wish.kv_tokens else wish.kv_bytes
+        for wish, plan in zip(wishes, plans, strict=True)
+    ]
+    free = {memory: devices.free_memory(memory) for memory in set(map(_memory_of, plans))}
+    # By window, so that what a short one cannot use goes to the longer.
+    for at in sorted(range(len(plans)), key=lambda at: (asked[at] is None, plans[at].checkpoint.context_window)):
+        memory = _memory_of(plans[at])
+        others = [plan for index, plan in enumerate(plans) if index != at and _memory_of(plan) == memory]
+        shared = sum(plan.kv_bytes for plan, own in zip(plans, asked, strict=True) if own is None and plan in others)
+        plans[at] = replace(plans[at], capacity=_capacity(plans[at], asked[at], free[memory], others, shared))
+    return plans
+
+
+def _placed(wish: Wish, choice: devices.Choice) -> Plan:
+    device, precision = choice.device, wish.precision
+    runner: RunnerKind = "gpu" if device.type == "cuda" else "general"
+    if device.type == "cpu" and precision in ("auto", "int8", "float32"):
+        if kernels_built():
+            runner = "tuned"
+        else:
+            log.warning(
+                "The C kernels were not built, so %s runs on torch in float32, several times slower. "
+                "Install a C compiler and Python's headers, then reinstall agentspec-proxy.",
+                wish.checkpoint.name,
+            )
+            precision = "float32"
     if precision == "auto":
-        precision = "int8" if tuned else _half_precision(chosen)
-    if precision == "int8" and not tuned:
-        raise SetupError(f'precision = "int8" runs only on the CPU. Leave it out for {chosen}, or set device = "cpu".')
-    free = torch.cuda.mem_get_info(chosen)[0] if chosen.type == "cuda" else machine.available_memory() - promised_bytes
-    return Plan(checkpoint, chosen, precision, tuned, _capacity(checkpoint, precision, kv_bytes, free, chosen))
+        precision = "int8" if runner == "tuned" else "bfloat16" if devices.has_bfloat16(device) else "float16"
+    if precision == "int8" and runner != "tuned":
+        raise SetupError(f'precision = "int8" runs only on the CPU. Leave it out for {device}, or set device = "cpu".')
+    return Plan(wish.checkpoint, device, choice.why, precision, runner, wish.fast_paths)
 
 
-def _capacity(checkpoint: Checkpoint, precision: Precision, kv_bytes: int | None, free: int, device: object) -> int:
-    slot = slot_bytes(checkpoint, precision)
-    needed = _weight_bytes(checkpoint, precision) + _WORKING_BYTES
-    spare = free - needed
+def _memory_of(plan: Plan) -> torch.device:
+    return plan.device if plan.device.type == "cuda" else torch.device("cpu")
+
+
+def _capacity(plan: Plan, kv_bytes: int | None, free: int, others: list[Plan], shared: int) -> int:
+    """`shared`: what has gone to those of the others that have no budget of their own."""
+    name, slot, on_card = plan.checkpoint.name, plan.slot_bytes, plan.device.type == "cuda"
+    taken = sum(other.needed_bytes + (other.kv_bytes or _SMALLEST_CACHE * other.slot_bytes) for other in others)
+    spare = free - taken - plan.needed_bytes
     if spare < _SMALLEST_CACHE * slot:
-        remedy = "Choose a smaller model" + (', or remove precision = "float32"' if precision == "float32" else "")
+        beside = f", of which other models need {_gigabytes(taken)}" * bool(others)
+        remedy = ', or remove precision = "float32"' * (plan.precision == "float32")
+        remedy += ', or set device = "cpu", or run it on vLLM or SGLang as an upstream of kind "openai"' * on_card
         raise SetupError(
-            f"{checkpoint.name} needs {_gigabytes(needed + _SMALLEST_CACHE * slot)} in {precision}, "
-            f"and {device} has {_gigabytes(max(free, 0))} free. {remedy}."
+            f"{name} needs {_gigabytes(plan.needed_bytes + _SMALLEST_CACHE * slot)} in {plan.precision}, "
+            f"and {plan.device} has {_gigabytes(max(free, 0))} free{beside}. Choose a smaller model{remedy}."
         )
     if kv_bytes is None:
-        window = checkpoint.context_window * slot
-        wanted = min(_WINDOWS_KEPT * window, max(window, _DEFAULT_KV_BYTES))
-        return max(_SMALLEST_CACHE, min(wanted, spare // 2) // slot)
+        window = plan.checkpoint.context_window
+        # The models that are still without a budget get room for as many tokens each.
+        token_bytes = slot + sum(other.slot_bytes for other in others if not other.capacity)
+        if on_card:
+            wanted, share = _GPU_WINDOWS_KEPT * window, _GPU_SHARE
+        else:
+            wanted, share = min(_WINDOWS_KEPT * window, max(window, _DEFAULT_KV_BYTES // slot)), 0.5
+        affordable = int(share * (spare + shared) - shared) // token_bytes
+        return max(_SMALLEST_CACHE, min(wanted, affordable))
     if kv_bytes > spare:
         raise SetupError(
-            f"kv_memory is {_gigabytes(kv_bytes)}, and {device} has {_gigabytes(spare)} free "
-            f"beside the weights of {checkpoint.name}. Lower kv_memory."
+            f"kv_memory is {_gigabytes(kv_bytes)}, and {plan.device} has {_gigabytes(spare)} free "
+            f"beside the weights of {name}{' and the other models' * bool(others)}. Lower kv_memory."
         )
     if kv_bytes < _SMALLEST_CACHE * slot:
         raise SetupError(
-            f"kv_memory holds only {kv_bytes // slot} tokens of {checkpoint.name}. "
+            f"kv_memory holds only {kv_bytes // slot} tokens of {name}. "
             f'Raise it to "{-(-_SMALLEST_CACHE * slot // 10**6)}MB" or more.'
         )
     return kv_bytes // slot
 
 
-def _weight_bytes(checkpoint: Checkpoint, precision: Precision) -> int:
-    matrices = checkpoint.layer_parameters + checkpoint.embedding_size
-    if precision == "int8":
-        return matrices * 17 // 16 + 2 * checkpoint.embedding_size
-    return (matrices + checkpoint.embedding_size) * _number_bytes(precision)
-
-
-def slot_bytes(checkpoint: Checkpoint, precision: Precision) -> int:
-    return 2 * checkpoint.layers * checkpoint.kv_heads * checkpoint.head_dim * _number_bytes(precision)
-
-
-def _number_bytes(precision: Precision) -> int:
-    return 4 if precision == "float32" else 2
-
-
 def _gigabytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB"
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
-    device = torch.device(name)
-    if device.type != "cpu" and (device.index or 0) >= getattr(torch, device.type).device_count():
-        raise SetupError(f'torch {torch.__version__} finds no {name} device. Set device = "auto" or "cpu".')
-    return device
-
-
-def _half_precision(device: torch.device) -> Precision:
-    too_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-    return "float16" if too_old else "bfloat16"

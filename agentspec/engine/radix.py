@@ -1,7 +1,7 @@
 """The prefix cache: a radix tree from token prefixes to the slots that hold their KV."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -11,6 +11,8 @@ from agentspec.engine.arrays import Ints, common_length, no_ints
 
 # The first token of an edge. Below the root it comes with a scope, which keeps callers apart.
 Key = int | tuple[str, int]
+Losing = Callable[[str, Ints, Ints, int], object]
+"""Hears a prefix's scope, tokens and slots, and the position from which it is about to be cut."""
 
 
 @dataclass(eq=False, slots=True)
@@ -76,7 +78,7 @@ class RadixCache:
             if node.pins == 0:
                 self.evictable += len(node.slots)
 
-    def evict(self, wanted: int) -> Ints:
+    def evict(self, wanted: int, losing: Losing | None = None) -> Ints:
         """Give up `wanted` slots, from the tails of the least recently used prefixes."""
         leaves = [node for node in self.nodes() if not node.children and not node.pins]
         heapq.heapify(leaves)
@@ -84,6 +86,8 @@ class RadixCache:
         while wanted > 0 and leaves:
             leaf = heapq.heappop(leaves)
             kept = max(0, len(leaf.slots) - wanted)
+            if losing:
+                _announce(leaf, kept, losing)
             freed.append(leaf.slots[kept:])
             wanted -= len(freed[-1])
             self.evictable -= len(freed[-1])
@@ -104,6 +108,13 @@ class RadixCache:
 
 def _key(scope: str, tokens: Ints, at: int) -> Key:
     return int(tokens[at]) if at else (scope, int(tokens[0]))
+
+
+def _announce(leaf: Node, kept: int, losing: Losing) -> None:
+    path = list(_path(leaf))[::-1]
+    tokens, slots = np.concatenate([node.tokens for node in path]), np.concatenate([node.slots for node in path])
+    if isinstance(top := path[0].key, tuple):
+        losing(top[0], tokens, slots, len(slots) - len(leaf.slots) + kept)
 
 
 def _split(parent: Node, node: Node, at: int) -> Node:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.grammar import Grammar
 
+NOT_FINITE = "the model produced logits that are not finite"
 _COLDEST = 1e-5
 
 
@@ -51,27 +52,40 @@ class Sampler:
         alternatives = tuple((int(other), float(logprobs[other])) for other in _largest(logprobs, self.logprobs))
         return Pick(token, float(logprobs[token]), alternatives)
 
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _COLDEST
+
+    @property
+    def truncates(self) -> bool:
+        return bool(self.top_k) or self.top_p < 1
+
+    def uniforms(self, position: int) -> tuple[float, float]:
+        """For the first draw, and for a second if the grammar refuses that."""
+        first, second = np.random.default_rng([self.seed % 2**64, position]).random(2)
+        return first, second
+
+    def adjustments(self, written: Ints) -> tuple[Ints, Floats] | None:
+        """Tokens, and what is added to the logit of each. A token may come twice."""
+        changes = dict(self.logit_bias) | dict.fromkeys(() if len(written) else self.banned_first, -np.inf)
+        penalises = self.presence_penalty or self.frequency_penalty
+        if not (changes or penalises):
+            return None
+        repeated, counts = np.unique(written if penalises else written[:0], return_counts=True)
+        penalties = self.presence_penalty + self.frequency_penalty * counts
+        tokens = np.concatenate([np.fromiter(changes, np.int32), repeated])
+        return tokens, np.concatenate([list(changes.values()), -penalties], dtype=np.float32)
+
     def _adjusted(self, logits: Floats, written: Ints) -> Floats:
-        banned = () if len(written) else self.banned_first
-        if not (banned or self.logit_bias or self.presence_penalty or self.frequency_penalty):
-            return logits
-        scores = logits.copy()
-        scores[list(banned)] = -np.inf
-        for token, bias in self.logit_bias.items():
-            scores[token] += bias
-        tokens, counts = np.unique(written, return_counts=True)
-        scores[tokens] -= self.presence_penalty + self.frequency_penalty * counts
-        return scores
+        if adjustments := self.adjustments(written):
+            np.add.at(logits := logits.copy(), *adjustments)
+        return logits
 
     def _choose(self, scores: Floats, position: int, attempt: int) -> int:
         best = int(scores.argmax())
         if not np.isfinite(scores[best]):
-            raise FloatingPointError("the model produced logits that are not finite")
-        if self.temperature < _COLDEST:
-            return best
-        return self._draw(
-            scores - scores[best], np.random.default_rng([self.seed % 2**64, position]).random(2)[attempt]
-        )
+            raise FloatingPointError(NOT_FINITE)
+        return best if self.greedy else self._draw(scores - scores[best], self.uniforms(position)[attempt])
 
     def _draw(self, scores: Floats, uniform: float) -> int:
         weights = np.exp(scores / np.float32(self.temperature))
@@ -82,7 +96,7 @@ class Sampler:
 
     def _candidates(self, weights: Floats) -> NDArray[np.intp] | None:
         """The tokens that top_k and then top_p leave, or None for all."""
-        if not self.top_k and self.top_p >= 1:
+        if not self.truncates:
             return None
         # Sorting a whole vocabulary is slow, and the nucleus is usually small.
         ranked = _largest(weights, self.top_k or 256)

@@ -89,6 +89,7 @@ class Scheduler:
             self._memory.release(sequence)
             return None
         self._memory.grow(sequence, sequence.length)
+        self._memory.bring_back(sequence)
         if self._restorer and sequence.parent is None:
             self._restorer.begin(sequence, first_run=sequence.reused is None)
         if sequence.reused is None:

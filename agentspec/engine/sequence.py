@@ -1,12 +1,14 @@
 """One generation, from its prompt to its last token."""
 
 from collections.abc import Collection, Iterable
+from itertools import takewhile
 from typing import Literal
 
 import numpy as np
 
-from agentspec.engine.arrays import Floats, Ints, no_ints
+from agentspec.engine.arrays import Ints, no_ints
 from agentspec.engine.grammar import Grammar
+from agentspec.engine.picking import Ask
 from agentspec.engine.radix import Prefix
 from agentspec.engine.sampler import Sampler
 
@@ -55,7 +57,6 @@ class Sequence:
         self.grammar: Grammar | None = None
         self.unscored = scored
         self.odds: list[float] = []
-        """A scored token's probability, over that of the likeliest in its place."""
 
     @property
     def tokens(self) -> Ints:
@@ -70,9 +71,16 @@ class Sequence:
         """The first position whose logits are still wanted. It has to run, even if its KV is cached."""
         return self.length - 1 - self.unscored
 
-    def score(self, logits: Floats) -> None:
-        self.odds.append(float(np.exp(logits[self._tokens[self.first_output + 1]] - logits.max())))
-        self.unscored -= 1
+    def ask(self, outputs: int, draft: list[int]) -> Ask:
+        """For a pass that gives this many rows of logits, the draft's included."""
+        scored = self._tokens[self.first_output + 1 :][: min(self.unscored, outputs)]
+        reachable = list(takewhile(lambda token: token not in self._end_tokens, draft))
+        written = self.tokens[self.prompt_length :]
+        return Ask(scored, outputs - len(scored), self.sampler, self.length, written, reachable, self.grammar)
+
+    def note_odds(self, odds: list[float]) -> None:
+        self.odds += odds
+        self.unscored -= len(odds)
 
     def append(self, token: int) -> Ending | None:
         self._tokens[self.length] = token

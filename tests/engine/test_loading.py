@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from agentspec.core.errors import SetupError
 from agentspec.engine import machine, plan
 from agentspec.engine.hub import find_checkpoint
-from agentspec.engine.plan import make_plan
+from agentspec.engine.plan import Wish, make_plan, make_plans
 from agentspec.engine.runners.general import GeneralRunner
 from tests.support.models import save_tiny_model
 
@@ -85,7 +85,7 @@ def test_the_kv_budget_sets_the_capacity(checkpoint, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 3 * 10**9)
     make_plan(checkpoint, "cpu", kv_bytes=2 * 10**9)
     with pytest.raises(SetupError, match="Lower kv_memory"):
-        make_plan(checkpoint, "cpu", kv_bytes=2 * 10**9, promised_bytes=10**9)
+        make_plans([Wish(checkpoint, "cpu", kv_bytes=2 * 10**9), Wish(checkpoint, "cpu", kv_bytes=10**9)])
 
 
 def test_a_device_that_is_not_there_is_named(checkpoint):

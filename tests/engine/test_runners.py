@@ -10,7 +10,16 @@ from agentspec.engine.runners.base import Span
 from agentspec.engine.runners.general import GeneralRunner
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
-from tests.support.models import ARCHITECTURES, Scripted, finish, save_tiny_model, tuned_runner, written
+from tests.support.models import (
+    ARCHITECTURES,
+    Scripted,
+    finish,
+    prompt,
+    save_tiny_model,
+    tuned_runner,
+    worst_error,
+    written,
+)
 
 CAPACITY = 1400
 ACCELERATORS = [name for name in ("cuda", "mps") if getattr(torch, name).is_available()]
@@ -19,24 +28,6 @@ ACCELERATORS = [name for name in ("cuda", "mps") if getattr(torch, name).is_avai
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def tiny(request, tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp(request.param), request.param, max_shard_size="100KB")
-
-
-def prompt(seed, length):
-    return np.random.default_rng(seed).integers(3, 203, length).astype(np.int32)
-
-
-def worst_error(runner, model):
-    """Two sequences on shuffled slots, in ragged passes of a prefill, a draft's worth, and one token."""
-    tokens = [prompt(0, 600), prompt(1, 90)]
-    slots = np.split(np.random.default_rng(0).permutation(CAPACITY).astype(np.int32), [600])
-    got = [[], []]
-    for bounds in [[(0, 594), (0, 1)], [(594, 599), (1, 89)], [(599, 600), (89, 90)]]:
-        spans = [Span(tokens[i][a:b], slots[i][:b], b - a) for i, (a, b) in enumerate(bounds)]
-        for pieces, logits in zip(got, runner.forward(spans), strict=True):
-            pieces.append(logits)
-    with torch.no_grad():
-        wanted = np.concatenate([model(torch.from_numpy(one)[None].long()).logits[0] for one in tokens])
-    return np.abs(np.concatenate(got[0] + got[1]) - wanted).max() / np.abs(wanted).max()
 
 
 @pytest.mark.parametrize("device", ["cpu", *ACCELERATORS])

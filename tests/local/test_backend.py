@@ -5,6 +5,7 @@ import socket
 import pytest
 
 from agentspec.adapters.backends.local.loading import LocalLoader
+from agentspec.adapters.backends.local.planning import plan_models
 from agentspec.assembly import open_store
 from agentspec.config import Config, LocalModel
 from agentspec.core.catalog import Catalog
@@ -21,7 +22,7 @@ from tests.support.proxy import eventually, serving_here
 def backend(tmp_path_factory):
     config = Config(state_dir=str(tmp_path_factory.mktemp("state")))
     loaded = LocalLoader(config, store := open_store(config)).load(
-        LocalModel(model=SMALL_MODEL, device="cpu", speculate=False)
+        plan_models({"m": LocalModel(model=SMALL_MODEL, device="cpu", speculate=False)})["m"]
     )
     yield loaded
     asyncio.run(loaded.aclose())

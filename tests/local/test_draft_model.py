@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from agentspec.adapters.backends.local.loading import LocalLoader
+from agentspec.adapters.backends.local.planning import plan_models
 from agentspec.assembly import open_store
 from agentspec.config import Config, LocalModel
 from agentspec.core.errors import SetupError
@@ -26,7 +27,7 @@ async def test_a_draft_model_drafts_fresh_text_and_changes_none_of_it(loader, mo
     monkeypatch.setattr(SmallModel, "seconds", lambda *_: 0)  # a model as large as its target would never pay
     replies = []
     for options in ({"speculate": False}, {"draft_model": SMALL_MODEL}):
-        backend = loader.load(LocalModel(model=SMALL_MODEL, device="cpu", **options))
+        backend = loader.load(plan_models({"m": LocalModel(model=SMALL_MODEL, device="cpu", **options)})["m"])
         request = Request("m", ASK, max_tokens=30, sampling=Sampling(temperature=0, logit_bias={2: -100}))
         replies.append(fold([event async for event in backend.stream(request)]))
         await backend.aclose()
@@ -34,11 +35,11 @@ async def test_a_draft_model_drafts_fresh_text_and_changes_none_of_it(loader, mo
     assert replies[1].finish.usage.accepted_tokens > 8
 
 
-async def test_a_draft_model_of_another_vocabulary_is_refused(loader, tmp_path):
+def test_a_draft_model_of_another_vocabulary_is_refused(tmp_path):
     other = shutil.copytree(find_checkpoint(SMALL_MODEL).folder, tmp_path / "other", symlinks=False)
     tokenizer = json.loads((other / "tokenizer.json").read_text())
     words = tokenizer["model"]["vocab"]
     words["cat"], words["dog"] = words["dog"], words["cat"]
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(SetupError, match="has another vocabulary"):
-        loader.load(LocalModel(model=SMALL_MODEL, draft_model=str(other)))
+        plan_models({"m": LocalModel(model=SMALL_MODEL, draft_model=str(other))})

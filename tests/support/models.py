@@ -10,7 +10,7 @@ from agentspec.engine.costs import CostCurve
 from agentspec.engine.drafting.controller import Controller, lookups
 from agentspec.engine.engine import Failure
 from agentspec.engine.hub import find_checkpoint
-from agentspec.engine.runners.tuned import TunedRunner
+from agentspec.engine.runners.base import Span
 from agentspec.engine.runners.weight_cache import PackedWeights
 from agentspec.engine.runners.weights import packed_arrays
 
@@ -59,8 +59,28 @@ def save_tiny_model(folder, architecture="llama", shape=SHAPE, **saving):
 
 
 def tuned_runner(checkpoint, capacity, int8=True, threads=2, **options):
+    from agentspec.engine.runners.tuned import TunedRunner  # the GPU tests need no compiler
+
     weights = PackedWeights.in_memory(packed_arrays(checkpoint, int8, iter))
     return TunedRunner(checkpoint, weights, capacity, threads=threads, **options)
+
+
+def prompt(seed, length):
+    return np.random.default_rng(seed).integers(3, 203, length).astype(np.int32)
+
+
+def worst_error(runner, model):
+    """Two sequences on shuffled slots, in ragged passes of a prefill, a draft's worth, and one token."""
+    tokens = [prompt(0, 600), prompt(1, 90)]
+    slots = np.split(np.random.default_rng(0).permutation(1400).astype(np.int32), [600])
+    got = [[], []]
+    for bounds in [[(0, 594), (0, 1)], [(594, 599), (1, 89)], [(599, 600), (89, 90)]]:
+        spans = [Span(tokens[i][a:b], slots[i][:b], b - a) for i, (a, b) in enumerate(bounds)]
+        for pieces, logits in zip(got, runner.forward(spans), strict=True):
+            pieces.append(logits)
+    with torch.no_grad():
+        wanted = np.concatenate([model(torch.from_numpy(one)[None].long()).logits[0] for one in tokens])
+    return np.abs(np.concatenate(got[0] + got[1]) - wanted).max() / np.abs(wanted).max()
 
 
 class HashRunner:

@@ -14,6 +14,9 @@ class Call(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.do_GET()
+
+    def do_GET(self):
         # One handler serves every request of a connection.
         self.server.calls.append(call := copy.copy(self))
         self.server.script(call)

@@ -1,4 +1,4 @@
-"""From a config entry to a running local backend."""
+"""From a plan to a running local backend."""
 
 import logging
 from collections.abc import Iterable
@@ -10,19 +10,19 @@ from rich.progress import track
 
 from agentspec.adapters.backends.local.backend import LocalBackend
 from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
-from agentspec.adapters.backends.local.prompt import Prompter, read_tokenizer
-from agentspec.adapters.backends.local.vocabulary import Vocabulary
-from agentspec.config import Config, LocalModel
+from agentspec.adapters.backends.local.planning import Planned
+from agentspec.config import Config
 from agentspec.core.errors import SetupError
-from agentspec.engine.checkpoint import Checkpoint
+from agentspec.engine import machine
 from agentspec.engine.costs import measured_curve
 from agentspec.engine.drafting.base import Source
 from agentspec.engine.drafting.controller import Controller, lookups
-from agentspec.engine.drafting.small_model import LANE_SLOTS, LANES, SmallModel
+from agentspec.engine.drafting.small_model import LANES, SmallModel
 from agentspec.engine.engine import Engine
-from agentspec.engine.hub import fetch_weights, find_checkpoint
-from agentspec.engine.plan import Plan, make_plan, slot_bytes
+from agentspec.engine.hub import fetch_weights
+from agentspec.engine.plan import Plan
 from agentspec.engine.runners.base import Runner
+from agentspec.engine.runners.gpu import GpuRunner
 from agentspec.engine.runners.weight_cache import WeightCache
 from agentspec.engine.spill.blocks import Shelf
 from agentspec.state.shelves import DiskShelf, RedisShelf
@@ -30,10 +30,10 @@ from agentspec.state.store import Retention, Store
 
 log = logging.getLogger(__name__)
 
+_DEFAULT_HOST_BYTES = 1 << 33
+
 
 class LocalLoader:
-    """Loads models one after another, so that each is sized to the memory that the others leave."""
-
     def __init__(self, config: Config, store: Store) -> None:
         folder, lifetime = Path(config.state_dir).expanduser(), config.state_days * 86_400
         self._store = store
@@ -44,59 +44,55 @@ class LocalLoader:
         self._shelves: list[Shelf] = [disk] if config.kv_disk_size else []
         if config.redis_url and config.kv_redis_size:
             self._shelves.append(RedisShelf(config.redis_url, Retention(lifetime, config.kv_redis_size)))
-        self._promised_bytes = 0
 
-    def load(self, settings: LocalModel) -> LocalBackend:
-        # Everything that can refuse the model comes before the download.
-        checkpoint = find_checkpoint(settings.model)
-        prompter = Prompter(checkpoint, settings.tool_format)
-        plan = make_plan(checkpoint, settings.device, settings.precision, settings.kv_memory, self._promised_bytes)
-        sources = lookups()
-        if settings.speculate and settings.draft_model:
-            sources.append(self.small_model(settings.draft_model, plan, prompter.vocabulary, settings.threads))
-
+    def load(self, planned: Planned) -> LocalBackend:
+        settings, plan, prompter = planned.settings, planned.plan, planned.prompter
+        sources = [*lookups(), *self.small_model(planned)]
         runner = self.runner(plan, settings.threads)
         curve = measured_curve(runner, plan.window)
         drafter = Controller(curve, sources) if settings.speculate else None
-        engine = Engine(runner, drafter, prefix_cache=settings.prefix_cache, curve=curve, shelves=self._shelves)
-        history = ReplyHistory(self._store, prompter.vocabulary.digest, checkpoint.vocabulary_size)
+        host_blocks = None
+        if settings.prefix_cache and isinstance(runner, GpuRunner):
+            host_blocks = runner.host_blocks(_host_budget(planned))
+        engine = Engine(
+            runner,
+            drafter,
+            prefix_cache=settings.prefix_cache,
+            curve=curve,
+            shelves=self._shelves,
+            host_blocks=host_blocks,
+        )
+        history = ReplyHistory(self._store, prompter.vocabulary.digest, plan.checkpoint.vocabulary_size)
         log.info(
             "Loaded: %s; context of %d tokens, KV for %d (%.2f GB); %s tool calls",
             *(runner.description, plan.window, plan.capacity, plan.kv_bytes / 1e9, prompter.form.name),
         )
-        return LocalBackend(checkpoint, prompter, engine, history if drafter else None)
+        return LocalBackend(plan.checkpoint, prompter, engine, history if drafter else None)
 
     def runner(self, plan: Plan, threads: int | None = None) -> Runner:
         def with_progress(layers: range) -> Iterable[int]:
-            return track(layers, "Packing weights", console=Console(stderr=True), transient=True)
+            task = "Packing weights" if plan.runner == "tuned" else "Reading weights"
+            return track(layers, task, console=Console(stderr=True), transient=True)
 
         fetch_weights(plan.checkpoint)
         log.info("Loading %s", plan.checkpoint.name)
-        runner = plan.load(threads, with_progress, self._weights)
-        if plan.device.type != "cuda":
-            # Mapped weights are page cache, which the system counts as free.
-            self._promised_bytes += plan.kv_bytes + plan.tuned * plan.weight_bytes
-        return runner
+        return plan.load(threads, with_progress, self._weights)
 
-    def small_model(self, name: str, target: Plan, vocabulary: Vocabulary, threads: int | None = None) -> Source:
-        try:
-            small = find_checkpoint(name)
-        except SetupError as error:
-            raise SetupError(f"draft_model: {error}") from None
-        if 2 * small.layer_parameters > target.checkpoint.layer_parameters:
-            log.warning("draft_model %s is over half the size of the model, so it will hardly be used.", name)
-        _check_vocabulary(small, target.checkpoint, vocabulary)
-        kv_bytes = LANES * min(LANE_SLOTS, small.context_window) * slot_bytes(small, target.precision)
-        promised = self._promised_bytes + (target.kv_bytes + target.weight_bytes) * (target.device.type != "cuda")
-        plan = make_plan(small, str(target.device), target.precision, kv_bytes, promised)
-        runner = self.runner(plan, threads)
+    def small_model(self, planned: Planned) -> list[Source]:
+        """The draft model, if there is one."""
+        if (plan := planned.draft) is None:
+            return []
+        runner, target = self.runner(plan, planned.settings.threads), planned.plan.checkpoint
         curve = measured_curve(runner, plan.capacity // LANES)
-        log.info("Loaded, to draft for %s", target.checkpoint.name)
-        return SmallModel(runner, curve, target.checkpoint.vocabulary_size, small.vocabulary_size)
+        log.info("Loaded, to draft for %s", target.name)
+        return [SmallModel(runner, curve, target.vocabulary_size, plan.checkpoint.vocabulary_size)]
 
 
-def _check_vocabulary(small: Checkpoint, target: Checkpoint, vocabulary: Vocabulary) -> None:
-    if not vocabulary.agrees_with(Vocabulary(small.name, read_tokenizer(small).backend_tokenizer)):
-        raise SetupError(
-            f"draft_model {small.name} has another vocabulary than {target.name}. Choose a model of the same family."
-        )
+def _host_budget(planned: Planned) -> int:
+    """Pinned memory cannot be swapped, so it never takes much of what is free."""
+    asked, free = planned.settings.kv_host_memory, machine.available_memory()
+    if asked is None:
+        return min(planned.plan.kv_bytes, free // 4, _DEFAULT_HOST_BYTES)
+    if asked > free * 3 // 4:
+        raise SetupError(f"kv_host_memory is over three quarters of the {free / 1e9:.1f} GB that are free. Lower it.")
+    return asked

@@ -22,6 +22,8 @@ from agentspec.core.jsontext import Json, dumps, loads, object_or_none
 from agentspec.core.request import Probe, Request
 
 _NOT_COUNTED = ("max_tokens", "stream", "stop_sequences", "temperature", "top_p", "top_k", "metadata")
+_NO_SUCH_ROUTE = (404, 405, 501)
+"""Many compatible servers have only the main one."""
 
 
 def _is_content(event: Event) -> bool:
@@ -85,7 +87,7 @@ class RemoteBackend:
         try:
             answer = await self._call("/messages/count_tokens", others(self._written(request), _NOT_COUNTED), request)
         except ApiError as error:
-            if error.status in (404, 405, 501):  # many compatible servers lack the route
+            if error.status in _NO_SUCH_ROUTE:
                 return None
             raise
         tokens = (object_or_none(answer) or {}).get("input_tokens")
@@ -97,6 +99,19 @@ class RemoteBackend:
         # An entry that was reached as the default or by a glob names a chat model, which cannot embed.
         return await self._call("/embeddings", body | {"model": (by_name and self._settings.model) or body["model"]})
 
+    async def list_models(self) -> list[str] | None:
+        """Costs nothing, and needs a valid key. None if the server has no such list."""
+        try:
+            async with self._send("/models", None, None) as response:
+                models = (object_or_none(await response.rest()) or {}).get("data")
+        except ApiError as error:
+            if error.status in _NO_SUCH_ROUTE:
+                return None
+            raise
+        return (
+            [str(model.get("id")) for model in models if isinstance(model, dict)] if isinstance(models, list) else None
+        )
+
     async def aclose(self) -> None:
         await self._transport.aclose()
 
@@ -107,7 +122,7 @@ class RemoteBackend:
     async def _attempt(self, request: Request, body: bytes) -> AsyncGenerator[list[Event]]:
         reader, last = self._codec.reply_reader(), None
         try:
-            async with self._post(self._codec.path, body, request) as response:
+            async with self._send(self._codec.path, body, request) as response:
                 yield [Head(response.headers if request.raw(self._codec.name) is not None else {})]
                 async with aclosing(self._read(response, reader)) as batches:
                     async for events in batches:
@@ -152,7 +167,7 @@ class RemoteBackend:
         data, retries = dumps(body), Retries(self._settings.retries)
         while True:
             try:
-                async with self._post(path, data, request) as response:
+                async with self._send(path, data, request) as response:
                     answer = await response.rest()
                 if (parsed := object_or_none(answer)) is None or parsed.get("error"):
                     raise read_error(self._codec.name, self._error_body(answer))
@@ -161,11 +176,11 @@ class RemoteBackend:
                 await retries.wait_or_raise(error)
 
     @asynccontextmanager
-    async def _post(self, path: str, body: bytes, request: Request | None) -> AsyncIterator[Response]:
+    async def _send(self, path: str, body: bytes | None, request: Request | None) -> AsyncIterator[Response]:
         headers, query = dict(self._codec.default_headers), ""
         if request is not None and request.raw(self._codec.name) is not None:
             headers, query = headers | dict(request.headers), request.query
-        async with self._limits.turn(), self._transport.post(path, query, headers | self._headers, body) as response:
+        async with self._limits.turn(), self._transport.send(path, query, headers | self._headers, body) as response:
             if response.status >= 400:
                 problem = self._error_body(await response.rest())
                 raise read_error(self._codec.name, problem, response.status, response.headers)

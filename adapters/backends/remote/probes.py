@@ -8,7 +8,15 @@ from agentspec.core.events import Event, Logprobs
 from agentspec.core.jsontext import Json
 from agentspec.core.request import Probe, Request, Tool
 
-_NOT_FOR_A_PROBE = ("stream_options", "max_completion_tokens", "n", "stop", "presence_penalty", "frequency_penalty")
+_NOT_FOR_A_PROBE = (
+    *("stream_options", "max_completion_tokens", "n", "stop", "presence_penalty", "frequency_penalty"),
+    # A server's grammar would start afresh in the middle of the call that the probe has begun.
+    *("structured_outputs", "regex", "ebnf"),
+    # The reply is still running under its id.
+    *("request_id", "rid"),
+    # vLLM's and SGLang's own, which change when a probe ends or how its tokens are spelled.
+    *("echo", "min_tokens", "ignore_eos", "return_tokens_as_token_ids"),
+)
 
 
 def streamed(body: Json) -> Json:

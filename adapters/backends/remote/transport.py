@@ -69,13 +69,20 @@ class Transport:
         self._session: aiohttp.ClientSession | None = None
 
     @asynccontextmanager
-    async def post(self, path: str, query: str, headers: Mapping[str, str], body: bytes) -> AsyncIterator[Response]:
-        """Leaving the block early closes the connection, which cancels the request."""
+    async def send(
+        self, path: str, query: str, headers: Mapping[str, str], body: bytes | None
+    ) -> AsyncIterator[Response]:
+        """A POST, or with no body a GET. Leaving the block early closes the connection, which cancels the request."""
         url = "?".join(filter(None, [self._base + path, "&".join(filter(None, [self._query, query]))]))
         try:
             # A redirect could take the key to another host.
-            async with self._open().post(
-                url, data=body, headers=headers, proxy=self._proxy, allow_redirects=False
+            async with self._open().request(
+                "GET" if body is None else "POST",
+                url,
+                data=body,
+                headers=headers,
+                proxy=self._proxy,
+                allow_redirects=False,
             ) as sent:
                 yield Response(sent)
         except aiohttp.SocketTimeoutError:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from dataclasses import dataclass, field
 from itertools import islice
 from statistics import median
 
@@ -17,19 +16,18 @@ from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
 from agentspec.adapters.backends.local.loading import LocalLoader
 from agentspec.assembly import open_store
 from agentspec.bench.engine.recordings import Recording
-from agentspec.bench.engine.rig import Rig
-from agentspec.bench.engine.setting import Row, Setting, duration, faster
+from agentspec.bench.engine.rig import Rig, Scripted
+from agentspec.bench.engine.rows import Row, as_long, faster
+from agentspec.bench.engine.setting import Setting
 from agentspec.config import Config
 from agentspec.core.errors import SetupError
 from agentspec.core.messages import Message, Text
 from agentspec.core.request import Request
-from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.costs import Shape
 from agentspec.engine.drafting.base import Source
 from agentspec.engine.drafting.controller import Controller, lookups
-from agentspec.engine.grammar import Grammar
 from agentspec.engine.machine import usable_cores
-from agentspec.engine.sampler import Pick, Sampler
+from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
 
 _PROSE = [
@@ -39,17 +37,6 @@ _PROSE = [
     "Describe how bread is made, from the field to the table.",
 ]
 _STEP_CONTEXT = 4000
-
-
-@dataclass(frozen=True, slots=True)
-class _Scripted(Sampler):
-    """Does a greedy sampler's work, and then writes what it is told."""
-
-    token_at: Callable[[int], int] = field(default=int)
-
-    def pick(self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None) -> Pick:
-        logits.argmax()
-        return Pick(self.token_at(len(written)))
 
 
 class _Watched(Controller):
@@ -84,7 +71,7 @@ class Decoder:
             prompt = setting.prompter.prompt(Request("m", (Message("user", (Text(question),)),))).tokens
             on, off = (Sequence(prompt, Sampler(), setting.sized(160), setting.prompter.end_tokens) for _ in range(2))
             self._decode(on, off)
-            if not np.array_equal(on.tokens, off.tokens) and setting.plan.tuned:
+            if not np.array_equal(on.tokens, off.tokens) and setting.plan.runner == "tuned":
                 raise SetupError("Drafting changed the text. Please report this as a bug.")
         yield self._row("Fresh prose")
 
@@ -96,7 +83,7 @@ class Decoder:
         count = min(count, self._setting.plan.window // 2)
 
         self._restart(*small)
-        self._decode(*(Sequence(prompt, _Scripted(token_at=noise.__getitem__), count) for _ in range(2)))
+        self._decode(*(Sequence(prompt, Scripted(token_at=noise.__getitem__), count) for _ in range(2)))
         yield self._row("Random tokens")
 
         drafter = self._restart(*small)
@@ -106,7 +93,7 @@ class Decoder:
             token = phrase[at % len(phrase)]
             return noise[at] if drafter.last_draft[:1] == [token] else token
 
-        self._decode(*(Sequence(prompt, _Scripted(token_at=one), count) for one in (spiteful, noise.__getitem__)))
+        self._decode(*(Sequence(prompt, Scripted(token_at=one), count) for one in (spiteful, noise.__getitem__)))
         yield self._row("Text that foils each draft")
 
     def one_step(self) -> Iterator[Row]:
@@ -125,13 +112,7 @@ class Decoder:
                 reads.append(_seconds(lambda: list(pool.map(np.max, parts))))
         step, read = median(steps), median(reads)
         peer = f"reading {sum(part.nbytes for part in parts) / 1e9:.2f} GB"
-        yield Row(
-            f"One-token step after {context:,} tokens",
-            duration(step),
-            peer,
-            duration(read),
-            f"{step / read:.2f} as long",
-        )
+        yield as_long(f"One-token step after {context:,} tokens", step, peer, read)
 
     async def _follow(self, recordings: list[Recording]) -> None:
         setting, prompter, size = self._setting, self._setting.prompter, self._setting.plan.checkpoint.vocabulary_size
@@ -146,7 +127,7 @@ class Decoder:
                     if len(prompt) + len(wanted) > setting.plan.window:
                         break
                     on, off = (
-                        Sequence(prompt, _Scripted(token_at=wanted.__getitem__), len(wanted), prompter.end_tokens)
+                        Sequence(prompt, Scripted(token_at=wanted.__getitem__), len(wanted), prompter.end_tokens)
                         for _ in range(2)
                     )
                     on.earlier_replies = await history.of("")
@@ -158,9 +139,7 @@ class Decoder:
                     history.add(on, len(wanted))
 
     def _small_model(self) -> list[Source]:
-        setting = self._setting
-        name = setting.draft_model
-        return [self._loader.small_model(name, setting.plan, setting.prompter.vocabulary)] if name else []
+        return self._loader.small_model(self._setting.planned)
 
     def _restart(self, *sources: Source) -> _Watched:
         self._on.restart(drafter := _Watched(self._on.curve, [*lookups(), *sources]))

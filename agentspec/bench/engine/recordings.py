@@ -45,6 +45,11 @@ def tokens_of(body: Json, prompter: Prompter) -> list[int]:
     return prompter.prompt(chat.CODEC.read_request(body | {"model": "any"})).tokens
 
 
+def read_files(paths: list[Path]) -> dict[str, list[Recording]]:
+    stems = [path.stem for path in paths]
+    return {path.stem if stems.count(path.stem) == 1 else str(path): read_recordings(path) for path in paths}
+
+
 def read_recordings(path: Path) -> list[Recording]:
     """Of episodes whose ids are NAME-TASK-TRIAL, only the first trial is kept: the drafter learns text."""
     firsts: dict[object, Recording] = {}

@@ -1,17 +1,41 @@
 """An engine in this process, for what cannot be timed over HTTP."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.costs import measured_curve
 from agentspec.engine.drafting.base import Drafter
 from agentspec.engine.engine import Engine, Failure, Progress
+from agentspec.engine.grammar import Grammar
+from agentspec.engine.picking import Answer, Ask, Picker, picker_of
 from agentspec.engine.runners.base import Runner, Span
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.sampler import Pick, Sampler
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.spill.blocks import BLOCK
+
+
+@dataclass(frozen=True, slots=True)
+class Scripted(Sampler):
+    """In a rig, it does a greedy sampler's work and then writes what it is told."""
+
+    token_at: Callable[[int], int] = field(default=int)
+
+    def pick(self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None) -> Pick:
+        """The grammar follows the script, so it would refuse many of the model's own picks."""
+        return Pick(int(logits.argmax()))
+
+
+def _overruled(picker: Picker, spans: list[Span], asks: list[Ask]) -> list[Answer]:
+    def told(ask: Ask, picks: Iterator[Pick]) -> Iterator[Pick]:
+        for at, pick in enumerate(picks, len(ask.written)):
+            yield Pick(ask.sampler.token_at(at)) if isinstance(ask.sampler, Scripted) else pick
+
+    return [Answer(odds, told(ask, picks)) for ask, (odds, picks) in zip(asks, picker(spans, asks), strict=True)]
 
 
 @dataclass(slots=True)
@@ -27,7 +51,8 @@ class Rig:
         self.restart(None)
 
     def restart(self, drafter: Drafter | None) -> None:
-        self.engine, self.decoding = Engine(self.runner, drafter, curve=self.curve), Decoding()
+        picker = partial(_overruled, picker_of(self.runner))
+        self.engine, self.decoding = Engine(self.runner, drafter, curve=self.curve, picker=picker), Decoding()
 
     def step(self) -> list[Progress]:
         began = time.perf_counter()
@@ -42,7 +67,7 @@ class Rig:
             progress.append(result)
         return progress
 
-    def read(self, tokens: list[int], twin: "Rig") -> None:
+    def read(self, tokens: list[int], twin: "Rig | None" = None) -> None:
         """Caches these tokens, untimed, here and in the twin."""
         reader = Engine(self.runner, curve=self.curve)
         reader.memory = self.engine.memory
@@ -50,6 +75,8 @@ class Rig:
         reader.add(Sequence(tokens, Sampler(), 1))
         while not reader.idle:
             reader.step()
+        if twin is None:
+            return
         source, copy = self._placed(tokens), twin._placed(tokens)
         for start in range(copy.computed, len(tokens), BLOCK):
             run = slice(start, min(start + BLOCK, len(tokens)))

@@ -13,11 +13,10 @@ from agentspec.adapters.backends.local.loading import LocalLoader
 from agentspec.bench.engine.client import Tally, ask, ask_in_turn
 from agentspec.bench.engine.recordings import Recording, tokens_of
 from agentspec.bench.engine.rig import Rig
-from agentspec.bench.engine.setting import Row, Setting, duration, faster
+from agentspec.bench.engine.rows import Row, duration, faster
+from agentspec.bench.engine.setting import Setting
 from agentspec.bench.processes import Server, started
 from agentspec.core.jsontext import Json
-from agentspec.engine.hub import find_checkpoint
-from agentspec.engine.plan import make_plan, slot_bytes
 
 _AGENTS, _AGENT_TURNS = 8, 3
 _LATE_TURN, _LATE_TRIES = 35, 9
@@ -121,15 +120,15 @@ def restart(setting: Setting) -> Iterator[Row]:
 def memory(setting: Setting) -> Iterator[Row]:
     """From a first start, which packs the weights, through prompts that overflow a small KV budget."""
     plan, slots = setting.plan, min(max(512, setting.sized(2048)), setting.plan.window)
-    budget, text = slots * slot_bytes(plan.checkpoint, plan.precision), setting.text(3 * slots // 2)
+    budget, text = slots * plan.slot_bytes, setting.text(3 * slots // 2)
     with setting.server(entry=f"kv_memory = {budget}") as server, ThreadPoolExecutor(3) as pool:
         prompts = [setting.spelled(text[at : at + slots // 2]) for at in range(0, len(text), slots // 2)]
         bodies = [_one_token([{"role": "user", "content": one}]) | {"max_tokens": 20} for one in prompts]
         list(pool.map(lambda body: ask(server.url, setting.model, body), bodies))
         peak = _peak_bytes(server)
     limit = plan.weight_bytes + budget + _ALLOWANCE
-    if setting.draft_model:
-        limit += make_plan(find_checkpoint(setting.draft_model)).weight_bytes
+    if draft := setting.planned.draft:
+        limit += draft.weight_bytes
     if peak:
         yield Row(
             "Peak memory",

@@ -7,42 +7,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
+from agentspec.adapters.backends.local.planning import Planned
 from agentspec.adapters.backends.local.prompt import Prompter
 from agentspec.bench.engine.recordings import Recording
 from agentspec.bench.processes import Server, started
 from agentspec.engine.plan import Plan
 
 
-class Row(NamedTuple):
-    measure: str
-    ours: str
-    peer_name: str
-    peer: str
-    ratio: str
-
-
-def faster(measure: str, ours: float, peer_name: str, peer: float, notes: tuple[str, str] = ("", "")) -> Row:
-    return Row(measure, duration(ours) + notes[0], peer_name, duration(peer) + notes[1], f"{peer / ours:.2f} as fast")
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s"
-
-
 @dataclass(frozen=True, slots=True)
 class Setting:
-    plan: Plan
-    prompter: Prompter
+    planned: Planned
     files: dict[str, list[Recording]]
     """One trial of each task."""
     episodes: int
     turns: int | None
     peers: dict[str, str]
-    draft_model: str | None
     quick: bool
     scratch: Path
+
+    @property
+    def plan(self) -> Plan:
+        return self.planned.plan
+
+    @property
+    def prompter(self) -> Prompter:
+        return self.planned.prompter
 
     @property
     def model(self) -> str:
@@ -75,8 +65,8 @@ class Setting:
             return
         model = _quoted(self.model)
         config = f'state_dir = "state"\ndefault = "m"\n{top}\n[models.m]\nkind = "local"\nmodel = {model}\n{entry}\n'
-        if self.draft_model:
-            config += f"draft_model = {_quoted(self.draft_model)}\n"
+        if draft := self.planned.draft:
+            config += f"draft_model = {_quoted(draft.checkpoint.name)}\n"
         (folder / "agentspec.toml").write_text(config, encoding="utf-8")
         with started("agentspec", [sys.executable, "-m", "agentspec", "serve", "--port"], folder) as server:
             yield server

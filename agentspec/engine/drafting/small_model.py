@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from agentspec.engine.arrays import Ints, common_length, no_ints
-from agentspec.engine.costs import CostCurve, Shape, timed_forward
+from agentspec.engine.costs import CostCurve, Shape
 from agentspec.engine.drafting.base import Guess, Source
 from agentspec.engine.runners.base import Runner, Span
 from agentspec.engine.sequence import Sequence
@@ -45,7 +45,8 @@ class SmallModel(Source):
         self._lanes.append(lane)
         lane.scope, lane.start, lane.tokens = sequence.scope, start, no_ints()
         span = Span(tokens[start + kept :].clip(max=self._shared - 1), lane.slots[: len(tokens) - start], 1)
-        logits = timed_forward(self._runner, self._curve, [span])[0][0, : self._shared]
+        with self._curve.timing([span]):
+            logits = self._runner.forward([span])[0][0, : self._shared]
         lane.tokens = tokens[start:].copy()
         best = int(logits.argmax())
         return Guess(best, float(1 / np.exp(logits - logits[best]).sum())) if np.isfinite(logits[best]) else None

@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AutoModelForCausalLM
-from xxhash import xxh3_128
 
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint
@@ -45,12 +44,7 @@ class GeneralRunner:
 
     @cached_property
     def identity(self) -> str:
-        digest = xxh3_128()
-        for name in self._checkpoint.weight_files():
-            with (self._checkpoint.folder / name).open("rb") as file:
-                while piece := file.read(1 << 22):
-                    digest.update(piece)
-        return f"general {self._cache.dtype} {self._device.type} {digest.hexdigest()} {self._checkpoint.digest}"
+        return f"general {self._cache.dtype} {self._device.type} {self._checkpoint.weights_digest()}"
 
     @torch.inference_mode()
     def forward(self, spans: list[Span]) -> list[Floats]:

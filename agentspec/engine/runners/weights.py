@@ -28,7 +28,7 @@ def packed_arrays(checkpoint: Checkpoint, int8: bool, track: Track) -> Named:
     yield from _named("head", pack(head, None, int8=int8), weights["model.norm.weight"])
     # numpy has no bfloat16, so its bits are kept.
     yield "embedding", (embedding.view(torch.uint16) if embedding.dtype == torch.bfloat16 else embedding).numpy()
-    yield "rotation", _rotation(checkpoint)
+    yield "rotation", checkpoint.rotation().numpy()
 
 
 def projection(arrays: Arrays, name: str) -> Projection:
@@ -69,12 +69,3 @@ def _named(name: str, packed: Projection, norm: torch.Tensor | None = None) -> N
         "weights": packed.weights,
     }
     return ((f"{name}.{part}", array) for part, array in parts.items() if array is not None)
-
-
-def _rotation(checkpoint: Checkpoint) -> Floats:
-    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding  # slow to import
-
-    positions = torch.arange(checkpoint.context_window)[None]
-    cosines, sines = LlamaRotaryEmbedding(checkpoint.config)(torch.empty(0), positions)
-    half = checkpoint.head_dim // 2
-    return torch.cat([cosines[0, :, :half], sines[0, :, :half]], dim=1).numpy()

@@ -54,11 +54,11 @@ class Writer:
                 self._engine_busy = busy
                 self._changed.notify_all()
 
-    def before_reuse(self, slots: Ints) -> None:
+    def before_reuse(self, slots: Ints, *, wait: bool = True) -> None:
         """Gives what is unsaved in these slots a moment to be saved, unless that has lately been in vain."""
         with self._changed:
             touched = [prefix for prefix in self._waiting if not prefix.lost and np.isin(prefix.slots, slots).any()]
-            patient = time.monotonic() > self._stalled_until
+            patient = wait and time.monotonic() > self._stalled_until
             if touched and not self._finish(touched, _WAIT_TO_EVICT * patient) and patient:
                 self._stalled_until = time.monotonic() + _PAUSE_AFTER_STALL
 

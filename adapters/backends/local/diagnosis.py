@@ -1,0 +1,54 @@
+"""What `agentspec doctor` says of local models. No weights are fetched."""
+
+from collections.abc import Iterator, Mapping
+from importlib.metadata import PackageNotFoundError, version
+
+from agentspec.adapters.backends.local.planning import plan_models
+from agentspec.config import LocalModel
+from agentspec.core.findings import Finding
+from agentspec.engine import devices, kernels, machine
+from agentspec.engine.gpu.paths import PATHS
+from agentspec.engine.plan import Plan
+
+
+def examine_device() -> Iterator[Finding]:
+    yield Finding("ok", "packages", ", ".join(map(_versioned, ("torch", "transformers", "triton"))))
+    device, why = devices.choose_device("auto")
+    free = f"{devices.free_memory(device) / 1e9:.1f} GB free"
+    yield Finding("ok", "device", f'"auto" is {devices.described(device)} with {free}: {why}')
+
+
+def examine_models(entries: Mapping[str, LocalModel]) -> Iterator[Finding]:
+    for name, planned in plan_models(entries).items():
+        yield from _examine(f"models.{name}", planned.plan)
+        if planned.draft:
+            yield from _examine(f"models.{name} draft", planned.draft)
+
+
+def _examine(subject: str, plan: Plan) -> Iterator[Finding]:
+    place = f"{plan.checkpoint.name} in {plan.precision} on {plan.device} ({plan.why_there})"
+    sizes = (
+        f"{plan.weight_bytes / 1e9:.1f} GB of weights, KV for {plan.capacity:,} tokens ({plan.kv_bytes / 1e9:.1f} GB)"
+    )
+    yield Finding("ok", subject, f"{place}: {sizes}")
+    if plan.runner == "gpu":
+        for name, (on, why) in plan.check_paths().items():
+            yield Finding("ok" if on else "note", subject, f"{'with' if on else 'without'} {PATHS[name]}: {why}")
+    elif plan.runner == "tuned":
+        from agentspec.engine.kernels._native import instruction_sets
+
+        best = f"the {instruction_sets()[0]} kernels, the widest that this CPU runs"
+        yield Finding("ok", subject, f"with {best}; {machine.usable_cores()} cores are usable")
+    else:
+        unbuilt = plan.device.type == "cpu" and not kernels.kernels_built()
+        why = (
+            "the C kernels were not built" if unbuilt else f"there are no kernels for {plan.precision} on {plan.device}"
+        )
+        yield Finding("note", subject, f"with torch alone: {why}")
+
+
+def _versioned(package: str) -> str:
+    try:
+        return f"{package} {version(package)}"
+    except PackageNotFoundError:
+        return f"no {package}"

@@ -1,0 +1,40 @@
+"""The table of results."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+class Row(NamedTuple):
+    measure: str
+    ours: str
+    peer_name: str
+    peer: str
+    ratio: str
+
+
+def faster(measure: str, ours: float, peer_name: str, peer: float, notes: tuple[str, str] = ("", "")) -> Row:
+    return Row(measure, duration(ours) + notes[0], peer_name, duration(peer) + notes[1], f"{peer / ours:.2f} as fast")
+
+
+def as_long(measure: str, ours: float, peer_name: str, peer: float) -> Row:
+    return Row(measure, duration(ours), peer_name, duration(peer), f"{ours / peer:.2f} as long")
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s"
+
+
+def report(title: str, rows: Iterable[Row]) -> None:
+    """Shows each row as it comes, and then the table, even of a run that broke off."""
+    table = Table("Measure", "agentspec", "Against", "Which took", "Ratio", title=Text(title))
+    try:
+        for row in rows:
+            Console(stderr=True).print(Text(" | ".join(row), "dim"), soft_wrap=True)
+            table.add_row(*map(Text, row))
+    finally:
+        if table.rows:
+            Console().print(table)

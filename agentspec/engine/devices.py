@@ -1,0 +1,77 @@
+"""Which device a setting means, and what it has free."""
+
+import logging
+import shutil
+from typing import NamedTuple
+
+import torch
+
+from agentspec.core.errors import SetupError
+from agentspec.engine import machine
+
+log = logging.getLogger(__name__)
+
+
+class Choice(NamedTuple):
+    device: torch.device
+    why: str
+
+
+def choose_device(name: str) -> Choice:
+    if name != "auto":
+        return Choice(_named(name), f'device = "{name}"')
+    if torch.cuda.is_available():
+        if (problem := _problem(card := torch.device("cuda", torch.cuda.current_device()))) is None:
+            return Choice(card, "torch finds it")
+        log.warning("Going on with the CPU: %s", problem)
+        return Choice(torch.device("cpu"), problem)
+    if torch.mps.is_available():
+        return Choice(torch.device("mps"), "torch finds it")
+    return Choice(torch.device("cpu"), _why_no_card())
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return machine.available_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def described(device: torch.device) -> str:
+    if device.type != "cuda":
+        return str(device)
+    card = torch.cuda.get_device_properties(device)
+    return f"{device} ({card.name}, sm_{card.major}{card.minor}, {card.total_memory / 1e9:.0f} GB)"
+
+
+def _named(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type != "cpu" and (device.index or 0) >= getattr(torch, device.type).device_count():
+        why = f": {_why_no_card()}" if device.type == "cuda" and not torch.cuda.is_available() else ""
+        raise SetupError(f'torch {torch.__version__} finds no {name} device{why}. Set device = "auto" or "cpu".')
+    if device.type != "cuda":
+        return device
+    if problem := _problem(device := torch.device("cuda", device.index or 0)):
+        raise SetupError(f'{problem}. Install a torch that supports the card, or set device = "cpu".')
+    return device
+
+
+def _problem(card: torch.device) -> str | None:
+    """torch also lists a card that it has no kernels for, or that another process holds."""
+    try:
+        torch.ones(1, device=card).add(1).item()
+    except RuntimeError as error:
+        return f"torch {torch.__version__} cannot run on {card} ({str(error).strip().splitlines()[0]})"
+    return None
+
+
+def _why_no_card() -> str:
+    if torch.version.cuda is None:
+        return "this build of torch has no CUDA" + (
+            ", though there is an NVIDIA driver" * bool(shutil.which("nvidia-smi"))
+        )
+    return f"there is no NVIDIA card with a driver for CUDA {torch.version.cuda}"

@@ -1,0 +1,48 @@
+"""The Llama family's layers over a slot pool, on Triton's kernels or torch's."""
+
+import torch
+
+from agentspec.engine.gpu import reference
+from agentspec.engine.gpu.layout import Batch, Layout
+from agentspec.engine.gpu.transfer import upload
+from agentspec.engine.gpu.weights import Weights
+from agentspec.engine.runners.base import Span
+
+
+class Model:
+    def __init__(self, weights: Weights, capacity: int, *, triton_attention: bool, fused: bool) -> None:
+        geometry = weights.geometry
+        self.weights, self.capacity, self.device = weights, capacity, weights.embedding.device
+        self.layout = Layout(geometry, capacity, self.device)
+        self.pool = weights.embedding.new_zeros(
+            len(weights.layers), 2, capacity + 1, geometry.kv_heads, geometry.head_dim
+        )
+        """[layer, keys or values, slot, KV head, dimension]. The last slot is the padding's."""
+        self._attend = reference.attend
+        self._between = reference.add_and_norm, reference.rotate_and_cache, reference.gate
+        if triton_attention:
+            from agentspec.engine.gpu.attention import attend  # Triton may be missing
+
+            self._attend = attend
+        if fused:
+            from agentspec.engine.gpu.fused import add_and_norm, gate, rotate_and_cache
+
+            self._between = add_and_norm, rotate_and_cache, gate
+
+    def batch(self, spans: list[Span]) -> Batch:
+        frame = self.layout.frame(spans)
+        return Batch.over(upload(self.layout.table(spans, frame), self.device), frame, spans)
+
+    def hidden(self, batch: Batch) -> torch.Tensor:
+        """The normalised last state of every row. It reads nothing back from the device."""
+        weights, epsilon = self.weights, self.weights.geometry.epsilon
+        add_and_norm, rotate_and_cache, gate = self._between
+        change = weights.embedding.index_select(0, batch.tokens)
+        # In 16 bits the sum would lose small changes, and can overflow float16.
+        residual = torch.zeros_like(change, dtype=torch.float32)
+        for layer, (keys, values), window in zip(weights.layers, self.pool, weights.geometry.windows, strict=True):
+            qkv = layer.qkv(add_and_norm(residual, change, layer.attention_norm, epsilon))
+            rotate_and_cache(qkv, keys, values, batch, layer.rotation)
+            change = layer.attention_out(self._attend(qkv, keys, values, batch, window))
+            change = layer.mlp_out(gate(layer.gated(add_and_norm(residual, change, layer.mlp_norm, epsilon))))
+        return add_and_norm(residual, change, weights.norm, epsilon)

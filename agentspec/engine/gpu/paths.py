@@ -1,0 +1,73 @@
+"""Which fast paths work on this device.
+
+Their trials run in a process of their own: a bad kernel can crash the compiler or leave CUDA unusable until exit.
+"""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Collection
+from dataclasses import asdict
+from typing import NamedTuple
+
+import torch
+
+from agentspec.engine.gpu import trials
+from agentspec.engine.gpu.geometry import Geometry
+
+log = logging.getLogger(__name__)
+
+PATHS = {
+    "attention": "Triton attention",
+    "fused": "fused norms, rotation and gate",
+    "graphs": "CUDA graphs",
+    "sampling": "sampling on the device",
+    "host_cache": "KV in pinned host memory",
+}
+_TRIAL_SECONDS = 300
+
+
+class Verdict(NamedTuple):
+    on: bool
+    why: str
+
+
+def check_paths(
+    geometry: Geometry, device: torch.device, precision: str, wanted: Collection[str] = tuple(PATHS)
+) -> dict[str, Verdict]:
+    """A verdict on each path. One that was wanted and is off is logged."""
+    problems: dict[str, str | None] = {name: "fast_paths leaves it out" for name in PATHS if name not in wanted}
+    while len(problems) < len(PATHS):
+        problems |= _tried_apart(trials.Order(geometry, str(device), precision, problems))
+    for name in PATHS:
+        if name in wanted and (problem := problems[name]):
+            warn_off(name, problem)
+    return {name: Verdict(not problems[name], problems[name] or "it matches the torch reference") for name in PATHS}
+
+
+def warn_off(name: str, problem: str) -> None:
+    log.warning("Going on without %s: %s", PATHS[name], problem)
+
+
+def _tried_apart(order: trials.Order) -> dict[str, str | None]:
+    """As far as one process gets, which is at least one verdict further."""
+    command = [sys.executable, "-P", "-m", trials.__name__, json.dumps(asdict(order))]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    try:
+        ended = subprocess.run(command, capture_output=True, env=environment, timeout=_TRIAL_SECONDS, check=False)
+        output, fate = ended.stdout, f"its trial crashed with status {ended.returncode}"
+    except subprocess.TimeoutExpired as expired:
+        output, fate = expired.stdout or b"", f"its trial did not end within {_TRIAL_SECONDS} s"
+    except OSError:
+        output, fate = b"", ""
+    reports = [
+        line.removeprefix(trials.MARK)
+        for line in output.decode(errors="replace").split("\n")
+        if line.startswith(trials.MARK)
+    ]
+    if not reports:  # a card in exclusive mode admits one process
+        return dict(trials.run(order))
+    # A trial is reported as begun, and again with its result.
+    return {name: fate if not result else result[0] for name, *result in map(json.loads, reports)}

@@ -1,0 +1,75 @@
+"""The Triton kernels' work in plain torch: what they are checked against, and what runs if one is turned off.
+
+`qkv` is [row, (query, key and value heads) x dimension]. `keys` and `values` are [slot, KV head, dimension].
+"""
+
+import torch
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+
+from agentspec.engine.gpu.layout import Batch
+from agentspec.engine.gpu.weights import Rotation
+
+_ROWS_A_MASK = 256
+_TOLERANCE = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4}
+
+
+class DiffersError(Exception):
+    """A fast path's result is not the reference's."""
+
+
+def compare(got: torch.Tensor, wanted: torch.Tensor) -> None:
+    """Each row may be off by rounding, at the scale of its largest number."""
+    scale = wanted.float().abs().amax(-1, keepdim=True).clamp(min=1e-20)
+    error = float(((got.float() - wanted.float()).abs() / scale).max())
+    if not error <= _TOLERANCE[got.dtype]:
+        raise DiffersError(f"it differs from the torch reference by {error:.1%}")
+
+
+def add_and_norm(residual: torch.Tensor, change: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+    """Adds to `residual` in place."""
+    return rms_norm(residual.add_(change), weight.shape, weight, epsilon).to(change.dtype)
+
+
+def rotate_and_cache(
+    qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: Batch, rotation: Rotation
+) -> None:
+    """Rotates the queries in place."""
+    _, kv_heads, dim = keys.shape
+    by_head, targets = qkv.view(len(qkv), -1, dim), batch.targets.long()
+    x = by_head[:, :-kv_heads].float()
+    if rotation.norms is not None:
+        x = rms_norm(x, [dim], eps=rotation.epsilon) * rotation.norms
+    (low, high), (cosine, sine) = x.chunk(2, -1), rotation.angles.index_select(0, batch.positions)[:, None].chunk(2, -1)
+    rotated = torch.cat([low * cosine - high * sine, high * cosine + low * sine], -1).to(qkv.dtype)
+    keys.index_copy_(0, targets, rotated[:, -kv_heads:])
+    values.index_copy_(0, targets, by_head[:, -kv_heads:])
+    by_head[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
+
+
+def gate(both: torch.Tensor) -> torch.Tensor:
+    gates, ups = both.float().chunk(2, -1)
+    return (silu(gates) * ups).to(both.dtype)
+
+
+def attend(
+    qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: Batch, window: int | None
+) -> torch.Tensor:
+    if batch.spans is None:
+        raise ValueError("torch's attention cannot be part of a graph")
+    _, kv_heads, dim = keys.shape
+    queries = torch.unflatten(qkv[:, : -2 * kv_heads * dim], 1, (kv_heads, -1, dim))
+    out, group = queries.new_zeros(queries.shape), queries.shape[2]
+    row = slots_at = 0
+    for span in batch.spans:
+        slots, end = batch.slots[slots_at : slots_at + len(span.slots)], row + len(span.tokens)
+        own_keys, own_values = (pool.index_select(0, slots).transpose(0, 1)[None] for pool in (keys, values))
+        for first in range(row, end, _ROWS_A_MASK):
+            rows = slice(first, min(end, first + _ROWS_A_MASK))
+            distance = batch.positions[rows, None] - torch.arange(len(slots), dtype=torch.int32, device=qkv.device)
+            visible = ((distance >= 0) & (distance < (window or len(slots)))).repeat(group, 1)
+            # A group's heads go in as further rows: with a mask, torch's own grouping would keep every score.
+            stacked = queries[rows].permute(1, 2, 0, 3).flatten(1, 2)[None]
+            mixed = scaled_dot_product_attention(stacked, own_keys, own_values, visible)
+            out[rows] = mixed[0].unflatten(1, (group, -1)).permute(2, 0, 1, 3)
+        row, slots_at = end, slots_at + len(slots)
+    return out.flatten(1)

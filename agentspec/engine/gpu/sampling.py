@@ -1,0 +1,157 @@
+"""The sampler's work on the device, for all rows of a pass, so that no logits go to the host.
+
+Each row is picked as if the draft before it were accepted, since otherwise it is never used. The host works out
+penalties and grammar masks while the device is still running the pass.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from agentspec.engine.arrays import Floats, Ints
+from agentspec.engine.gpu.transfer import upload, wait_for
+from agentspec.engine.picking import Answer, Ask
+from agentspec.engine.sampler import NOT_FINITE, Pick, Sampler
+
+_ROWS_AT_ONCE = 128
+"""Sorting a row takes about 40 bytes for each token of the vocabulary."""
+
+
+class _Row(NamedTuple):
+    at: int
+    sampler: Sampler
+    uniforms: tuple[float, float]
+    adjustments: tuple[Ints, Floats] | None
+    allowed: NDArray[np.bool_] | None
+
+
+class Picking:
+    """Making one only launches work. `answers` waits for it."""
+
+    def __init__(self, logits: torch.Tensor, asks: list[Ask]) -> None:
+        self._asks, self._device = asks, logits.device
+        self._alternatives = min(logits.shape[1], max((ask.sampler.logprobs or 0 for ask in asks), default=0))
+        self._rows: list[list[_Row] | ValueError] = []
+        self._results: list[torch.Tensor] = []
+        at = 0
+        for ask in asks:
+            if len(ask.scored):
+                self._results.append(_odds(logits[at : at + len(ask.scored)], ask.scored))
+            try:
+                self._rows.append(_rows(ask, at + len(ask.scored)))
+            except ValueError as error:  # its grammar failed, which is no reason for the others to
+                self._rows.append(error)
+            at += len(ask.scored) + ask.picks
+        rows = [row for own in self._rows if isinstance(own, list) for row in own]
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            self._results.append(_picked(logits, rows[first : first + _ROWS_AT_ONCE], self._alternatives).flatten())
+
+    def answers(self) -> list[Answer]:
+        if not self._results:
+            wait_for(self._device)
+        numbers = torch.cat(self._results).cpu().numpy() if self._results else np.empty(0)
+        *odds, rest = np.split(numbers, np.cumsum([len(ask.scored) for ask in self._asks]))
+        counts = [len(own) if isinstance(own, list) else 0 for own in self._rows]
+        picked = np.split(rest.reshape(-1, 3 + 2 * self._alternatives), np.cumsum(counts)[:-1])
+        return [
+            Answer(own_odds.tolist(), _picks(ask.sampler, rows, lines))
+            for ask, rows, own_odds, lines in zip(self._asks, self._rows, odds, picked, strict=True)
+        ]
+
+
+def _rows(ask: Ask, first: int) -> list[_Row]:
+    sampler, masks = ask.sampler, ask.grammar.along(ask.draft) if ask.grammar and ask.picks else []
+    return [
+        _Row(
+            first + index,
+            sampler,
+            (0, 0) if sampler.greedy else sampler.uniforms(ask.position + index),
+            sampler.adjustments(ask.written_before(index)),
+            masks[index] if index < len(masks) else None,
+        )
+        for index in range(ask.picks)
+    ]
+
+
+def _picks(sampler: Sampler, rows: list[_Row] | ValueError, lines: NDArray[np.float64]) -> Iterator[Pick]:
+    if isinstance(rows, ValueError):
+        raise rows
+    for token, best, logprob, *others in lines.tolist():
+        if not np.isfinite(best):
+            raise FloatingPointError(NOT_FINITE)
+        if sampler.logprobs is None:
+            yield Pick(int(token))
+        else:
+            alternatives = zip(map(int, others[: len(others) // 2]), others[len(others) // 2 :], strict=True)
+            yield Pick(int(token), logprob, tuple(alternatives)[: sampler.logprobs])
+
+
+def _odds(logits: torch.Tensor, tokens: Ints) -> torch.Tensor:
+    own = logits.gather(1, upload(tokens.astype(np.int64), logits.device)[:, None])[:, 0]
+    return (own.double() - logits.amax(1)).exp()
+
+
+def _picked(all_logits: torch.Tensor, rows: list[_Row], alternatives: int) -> torch.Tensor:
+    """For each row: the token, the best score, the token's logprob, the likeliest tokens, and their logprobs."""
+    device = all_logits.device
+    logits = all_logits.index_select(0, upload(np.array([row.at for row in rows]), device)).float()
+    scores = _adjusted(logits, rows)
+    token, best = _choose(scores, rows, attempt=0)
+    if held := [index for index, row in enumerate(rows) if row.allowed is not None]:
+        allowed = upload(np.stack([row.allowed for row in rows if row.allowed is not None]), device)
+        at = upload(np.array(held), device)
+        fitting = scores.index_select(0, at).masked_fill(~allowed, -torch.inf)
+        second, second_best = _choose(fitting, [rows[index] for index in held], attempt=1)
+        first, first_best = token.index_select(0, at), best.index_select(0, at)
+        stands = allowed.gather(1, first) | ~first_best.isfinite()
+        token = token.index_copy(0, at, torch.where(stands, first, second))
+        best = best.index_copy(0, at, torch.where(stands, first_best, second_best))
+    columns = [token, best]
+    if any(row.sampler.logprobs is not None for row in rows):
+        logprobs = logits.log_softmax(1)
+        columns += [logprobs.gather(1, token), *reversed(logprobs.topk(alternatives))]
+    else:
+        columns.append(best.new_zeros(len(rows), 1 + 2 * alternatives))
+    return torch.cat([column.double() for column in columns], 1)
+
+
+def _adjusted(logits: torch.Tensor, rows: list[_Row]) -> torch.Tensor:
+    adjusted = {index: row.adjustments for index, row in enumerate(rows) if row.adjustments}
+    if not adjusted:
+        return logits
+    places = np.concatenate([tokens.astype(np.int64) + at * logits.shape[1] for at, (tokens, _) in adjusted.items()])
+    changes = np.concatenate([changes for _, changes in adjusted.values()])
+    return logits.flatten().index_add(0, upload(places, logits.device), upload(changes, logits.device)).view_as(logits)
+
+
+def _choose(scores: torch.Tensor, rows: list[_Row], attempt: int) -> tuple[torch.Tensor, torch.Tensor]:
+    best, token = scores.max(1, keepdim=True)
+    drawing = [row.sampler for row in rows if not row.sampler.greedy]
+    if not drawing:
+        return token, best
+    size = scores.shape[1]
+    settings = [
+        (one.greedy, one.truncates, one.temperature or 1, one.top_p, min(one.top_k or size, size), uniforms[attempt])
+        for _, one, uniforms, _, _ in rows
+    ]
+    greedy, truncates, temperature, top_p, top_k, uniform = upload(np.array(settings, float), scores.device).split(1, 1)
+    weights = ((scores - best) / temperature.float()).exp()
+    if not all(sampler.truncates for sampler in drawing):
+        cumulative = weights.cumsum(1, dtype=torch.float64)
+        token = torch.where(greedy > 0, token, _first_above(cumulative, uniform * cumulative[:, -1:]))
+    if any(sampler.truncates for sampler in drawing):
+        ranked, order = weights.sort(dim=1, descending=True, stable=True)
+        cumulative = ranked.cumsum(1, dtype=torch.float64)
+        wanted = top_p * cumulative.gather(1, top_k.long() - 1)
+        last = torch.searchsorted(cumulative, wanted).clamp(max=size - 1)
+        drawn = order.gather(1, _first_above(cumulative, uniform * cumulative.gather(1, last)))
+        token = torch.where((greedy == 0) & (truncates > 0), drawn, token)
+    return token, best
+
+
+def _first_above(cumulative: torch.Tensor, point: torch.Tensor) -> torch.Tensor:
+    """In range even for a row of NaN: an index out of range would take down the whole device."""
+    return torch.searchsorted(cumulative, point, right=True).clamp(max=cumulative.shape[1] - 1)

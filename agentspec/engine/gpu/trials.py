@@ -1,0 +1,158 @@
+"""Each fast path against the torch reference, on random numbers in a model's own sizes."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from agentspec.engine.arrays import no_ints
+from agentspec.engine.gpu import reference
+from agentspec.engine.gpu.capture import CudaCapture
+from agentspec.engine.gpu.fixed_passes import FixedPasses
+from agentspec.engine.gpu.geometry import Geometry
+from agentspec.engine.gpu.layout import BUCKETS
+from agentspec.engine.gpu.model import Model
+from agentspec.engine.gpu.pinned import PinnedBlocks
+from agentspec.engine.gpu.reference import DiffersError, compare
+from agentspec.engine.gpu.sampling import Picking
+from agentspec.engine.gpu.transfer import using, wait_for
+from agentspec.engine.gpu.weights import random_weights
+from agentspec.engine.picking import Ask, answer_on_host
+from agentspec.engine.runners.base import Span
+from agentspec.engine.sampler import Sampler
+from agentspec.engine.spill.blocks import BLOCK
+
+MARK = "trial "
+_CAPACITY = 1024
+# Rows and context of each sequence: a step, a ragged verification, and a prompt too large for a bucket.
+_PASSES = [[(1, 700)], [(19, 400), (1, 5), (3, 0)], [(BUCKETS[-1] + 9, 30), (2, 70)]]
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    geometry: Geometry
+    device: str
+    precision: str
+    problems: dict[str, str | None]
+    """Of the paths that are decided already."""
+
+
+class _Trials:
+    def __init__(self, order: Order) -> None:
+        self._geometry, self._device, self.problems = order.geometry, torch.device(order.device), dict(order.problems)
+        small = replace(order.geometry, windows=(None,), vocabulary=256)
+        self._weights = random_weights(small, _CAPACITY, self._device, getattr(torch, order.precision))
+        self._model = Model(self._weights, _CAPACITY, triton_attention=False, fused=False)
+        self._chance = torch.Generator(self._device).manual_seed(0)
+        self._model.pool.normal_(generator=self._chance)
+
+    def attention(self) -> None:
+        from agentspec.engine.gpu.attention import attend
+
+        keys, values = self._model.pool[0]
+        for sizes in _PASSES:
+            batch = self._model.batch(_spans(sizes))
+            # Large queries let single keys decide, so that one too many or too few shows.
+            qkv = 3 * self._random(batch.frame.rows, len(self._weights.layers[0].qkv.weight))
+            for window in (None, 37):
+                wanted = reference.attend(qkv.float(), keys.float(), values.float(), batch, window)
+                compare(attend(qkv, keys, values, batch, window), wanted)
+
+    def fused(self) -> None:
+        from agentspec.engine.gpu import fused
+
+        layer, batch = self._weights.layers[0], self._model.batch(_spans([(5, 400), (1, 5)]))
+        rows, width = batch.frame.rows, self._geometry.width
+        qkv, both = (self._random(rows, len(one.weight)) for one in (layer.qkv, layer.gated))
+        residual, change = self._random(rows, width).float(), self._random(rows, width)
+        results = []
+        for kernels in (fused, reference):
+            own_qkv, own_residual, pool = qkv.clone(), residual.clone(), self._model.pool[0].clone()
+            kernels.rotate_and_cache(own_qkv, pool[0], pool[1], batch, layer.rotation)
+            normed = kernels.add_and_norm(own_residual, change, layer.mlp_norm, self._geometry.epsilon)
+            results.append([own_qkv, pool[:, :-1], own_residual, normed, kernels.gate(both)])
+        for got, wanted in zip(*results, strict=True):
+            compare(got, wanted)
+
+    def graphs(self) -> None:
+        if self.problems["attention"]:
+            raise DiffersError("they need Triton attention")
+        if self._device.type != "cuda":
+            raise DiffersError("they need an NVIDIA card")
+        model = Model(self._weights, _CAPACITY, triton_attention=True, fused=not self.problems["fused"])
+        model.pool.normal_(generator=self._chance)
+        FixedPasses(model, CudaCapture())
+
+    def sampling(self) -> None:
+        samplers = [
+            Sampler(logprobs=3),
+            Sampler(1, seed=1),
+            Sampler(0.7, top_p=0.9, seed=2, logit_bias={1: 30}),
+            Sampler(1, top_k=20, seed=3, frequency_penalty=2, banned_first=(0,)),
+        ]
+        asks = [Ask(np.array([2], np.int32), 3, one, 9, no_ints(), [4, 5]) for one in samplers]
+        # Widely spread, so that no draw falls within rounding of the border between two tokens.
+        logits = 8 * torch.randn(4 * len(asks), self._geometry.vocabulary, device=self._device, generator=self._chance)
+        for got, ask, rows in zip(Picking(logits, asks).answers(), asks, logits.split(4), strict=True):
+            wanted = answer_on_host(ask, rows.cpu().numpy())
+            for pick, right in zip(got.picks, wanted.picks, strict=True):
+                if pick.token != right.token or abs((pick.logprob or 0) - (right.logprob or 0)) > 1e-3:
+                    raise DiffersError("it picks other tokens than the host does")
+            if not np.allclose(got.odds, wanted.odds, rtol=1e-3, atol=1e-30):
+                raise DiffersError("it scores tokens otherwise than the host does")
+
+    def host_cache(self) -> None:
+        pool, slots = self._model.pool, np.arange(2 * BLOCK, dtype=np.int32)
+        blocks, wanted = PinnedBlocks(pool, 2 * BLOCK * pool[:, :, 0].nbytes), pool[:, :, :BLOCK].clone()
+        blocks.save(0, slots[:BLOCK])
+        pool.zero_()
+        blocks.load(0, slots[BLOCK:], 0)
+        compare(pool[:, :, BLOCK : 2 * BLOCK], wanted)
+
+    def _random(self, *shape: int) -> torch.Tensor:
+        return self._weights.embedding.new_empty(shape).normal_(generator=self._chance)
+
+
+def _spans(sizes: list[tuple[int, int]]) -> list[Span]:
+    ends = np.cumsum([rows + context for rows, context in sizes])
+    slots = np.split(np.random.default_rng(0).permutation(_CAPACITY).astype(np.int32), ends)
+    return [Span(np.zeros(rows, np.int32), own, 0) for (rows, _), own in zip(sizes, slots, strict=False)]
+
+
+def run(order: Order, begin: Callable[[str], object] = str) -> Iterator[tuple[str, str | None]]:
+    """Each undecided path and its problem. It stops at an error, after which the device cannot be trusted."""
+    with using(device := torch.device(order.device)):
+        trials = _Trials(order)
+        for trial in (trials.attention, trials.fused, trials.graphs, trials.sampling, trials.host_cache):
+            if (name := trial.__name__) in trials.problems:
+                continue
+            begin(name)
+            try:
+                trial()
+                wait_for(device)
+                trials.problems[name] = None
+            except (DiffersError, ImportError) as error:
+                trials.problems[name] = problem_in(error)
+            except Exception as error:
+                yield name, problem_in(error)
+                return
+            yield name, trials.problems[name]
+
+
+def problem_in(error: Exception) -> str:
+    if isinstance(error, DiffersError):
+        return str(error)
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def _report(*fields: object) -> None:
+    print(f"\n{MARK}{json.dumps(fields)}", flush=True)
+
+
+if __name__ == "__main__":
+    given = json.loads(sys.argv[1])
+    for verdict in run(Order(**given | {"geometry": Geometry(**given["geometry"])}), _report):
+        _report(*verdict)

@@ -1,0 +1,51 @@
+"""Keeps what a device evicts in host memory, from where it returns sooner than from disk."""
+
+from collections import OrderedDict
+from typing import Protocol
+
+from agentspec.engine.arrays import Ints
+from agentspec.engine.sequence import Sequence
+from agentspec.engine.spill.blocks import BLOCK, block_keys
+
+
+class HostBlocks(Protocol):
+    """Places for a block each. A copy takes effect before any later pass or copy."""
+
+    @property
+    def count(self) -> int: ...
+
+    def save(self, place: int, slots: Ints) -> None: ...
+
+    def load(self, place: int, slots: Ints, first: int) -> None:
+        """Fills these slots with the block's tokens, from its `first` on."""
+        ...
+
+
+class HostCache:
+    def __init__(self, blocks: HostBlocks) -> None:
+        self._blocks = blocks
+        self._free = list(range(blocks.count))
+        self._places: OrderedDict[str, int] = OrderedDict()
+
+    def keep(self, scope: str, tokens: Ints, slots: Ints, first: int) -> None:
+        """The prefix is about to lose its slots from `first` on."""
+        keys = block_keys("", scope, tokens)
+        # The beginning comes last and so stays longest: a block is of use only after all those before it.
+        for index in reversed(range(first // BLOCK, len(keys))[: self._blocks.count]):
+            if (key := keys[index]) in self._places:
+                self._places.move_to_end(key)
+                continue
+            if not self._free:
+                self._free.append(self._places.popitem(last=False)[1])
+            self._blocks.save(self._free[-1], slots[index * BLOCK : (index + 1) * BLOCK])
+            self._places[key] = self._free.pop()
+
+    def restore(self, sequence: Sequence) -> None:
+        """Fills as many of the sequence's next slots as it can."""
+        for key in block_keys("", sequence.scope, sequence.tokens)[sequence.computed // BLOCK :]:
+            first = sequence.computed % BLOCK
+            end = min(sequence.computed - first + BLOCK, sequence.first_output)
+            if key not in self._places or end <= sequence.computed:
+                break
+            self._blocks.load(self._places[key], sequence.slots[sequence.computed : end], first)
+            sequence.computed = end

@@ -1,0 +1,62 @@
+"""`python -m tests.gpu.compile 80`: compiles what a model of 8B shape launches, without a card."""
+
+import json
+import re
+import sys
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from agentspec.engine.gpu.geometry import Geometry
+from agentspec.engine.gpu.model import Model
+from agentspec.engine.gpu.weights import Layer, Projection, Rotation, Weights
+from agentspec.engine.runners.base import Span
+from tests.gpu.support import intercepting
+
+TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32"}
+
+
+def shapes_only(dtype):
+    def matrix(*shape):
+        return Projection(torch.empty(shape, dtype=dtype, device="meta"))
+
+    norm = torch.empty(4096, device="meta")
+    rotation = Rotation(torch.empty(8192, 128, device="meta"), torch.empty(40, 128, device="meta"), 1e-5)
+    layer = Layer(
+        norm, matrix(6144, 4096), rotation, matrix(4096, 4096), norm, matrix(28_672, 4096), matrix(4096, 14_336)
+    )
+    geometry = Geometry(4096, 14_336, 32, 8, 128, 1000, 1e-5, True, (None,))
+    return Weights(geometry, matrix(1000, 4096).weight, [layer], norm, matrix(1000, 4096))
+
+
+def main(architecture):
+    seen = set()
+
+    def build(kernel, grid, arguments, constants):
+        options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+        types = [
+            TYPES[one.dtype] if torch.is_tensor(one) else {int: "i32", float: "fp32"}[type(one)] for one in arguments
+        ]
+        if (key := repr((kernel.fn.__name__, types, constants))) in seen:
+            return
+        seen.add(key)
+        signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+        aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(types) if kind.startswith("*")}
+        source = ASTSource(kernel, signature, constants, aligned)
+        built = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
+        ptx = built.asm["ptx"]
+        facts = {"binary": len(built.asm["cubin"]), "shared": built.metadata.shared, "tensor_cores": "mma" in ptx}
+        print(json.dumps({"name": kernel.fn.__name__, "target": re.search(r"\.target (\w+)", ptx)[1]} | facts))
+
+    with intercepting(build):
+        for dtype, sizes in [(torch.bfloat16, (1, 32, 2048)), (torch.float16, (1,))]:
+            model = Model(shapes_only(dtype), 4096, triton_attention=True, fused=True)
+            for rows in sizes:
+                model.hidden(model.batch([Span(np.zeros(rows, np.int32), np.arange(4000, dtype=np.int32), 1)]))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
