@@ -7,6 +7,8 @@ PACKAGE := build/lint/agentspec
 
 # Read from the environment by the recipe, so that they reach it as text.
 export FOLDER QUESTION EPISODES
+# Without cached bytecode, each process that a test starts would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-clients test-gpu redis-server lint install clean
 

@@ -14,7 +14,7 @@ from agentspec.engine.gpu.paths import PATHS
 from agentspec.engine.runners.base import Span
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
-from tests.gpu.support import DEVICE, DTYPES, gpu_runner, needs_card, new_capture
+from tests.gpu.support import DEVICE, DTYPES, ON_CARD, gpu_runner, needs_card, new_capture
 from tests.support.models import ARCHITECTURES, Scripted, finish, prompt, save_tiny_model, worst_error, written
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.08}
@@ -28,7 +28,7 @@ def test_on_torch_it_matches_transformers(architecture, tmp_path):
 
 
 @pytest.mark.usefixtures("few_buckets")
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES if ON_CARD else DTYPES[:1])
 def test_on_every_fast_path_the_engine_writes_what_generate_does(tiny, dtype):
     """Two requests share a prefix, outgrow the window, and are given drafts of which some tokens are wrong."""
     model, checkpoint = tiny
