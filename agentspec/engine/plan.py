@@ -142,8 +142,9 @@ def make_plans(wishes: Sequence[Wish]) -> list[Plan]:
     # By window, so that what a short one cannot use goes to the longer.
     for at in sorted(range(len(plans)), key=lambda at: (asked[at] is None, plans[at].checkpoint.context_window)):
         memory = _memory_of(plans[at])
-        others = [plan for index, plan in enumerate(plans) if index != at and _memory_of(plan) == memory]
-        shared = sum(plan.kv_bytes for plan, own in zip(plans, asked, strict=True) if own is None and plan in others)
+        beside = [index for index, plan in enumerate(plans) if index != at and _memory_of(plan) == memory]
+        others = [plans[index] for index in beside]
+        shared = sum(plans[index].kv_bytes for index in beside if asked[index] is None)
         plans[at] = replace(plans[at], capacity=_capacity(plans[at], asked[at], free[memory], others, shared))
     return plans
 

@@ -5,7 +5,7 @@ import logging
 import torch
 
 from agentspec.engine.arrays import Ints
-from agentspec.engine.gpu.transfer import upload
+from agentspec.engine.gpu.transfer import read_slots, write_slots
 from agentspec.engine.spill.blocks import BLOCK
 
 log = logging.getLogger(__name__)
@@ -33,11 +33,7 @@ class PinnedBlocks:
         return len(self._blocks)
 
     def save(self, place: int, slots: Ints) -> None:
-        self._blocks[place].copy_(self._pool.index_select(2, self._indexes(slots)), non_blocking=True)
+        self._blocks[place].copy_(read_slots(self._pool, slots), non_blocking=True)
 
     def load(self, place: int, slots: Ints, first: int) -> None:
-        block = self._blocks[place].to(self._pool.device, non_blocking=True)
-        self._pool.index_copy_(2, self._indexes(slots), block[:, :, first : first + len(slots)])
-
-    def _indexes(self, slots: Ints) -> torch.Tensor:
-        return upload(slots.astype("int64"), self._pool.device)
+        write_slots(self._pool, slots, self._blocks[place].to(self._pool.device, non_blocking=True), first)

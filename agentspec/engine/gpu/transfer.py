@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from agentspec.engine.arrays import Ints
+
 
 def staged(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     """Pinned, so that a copy to the device does not wait. torch keeps the memory until the copy is done."""
@@ -15,6 +17,15 @@ def staged(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     return staged(array, device).to(device, non_blocking=True)
+
+
+def read_slots(pool: torch.Tensor, slots: Ints) -> torch.Tensor:
+    return pool.index_select(2, upload(slots.astype("int64"), pool.device))
+
+
+def write_slots(pool: torch.Tensor, slots: Ints, block: torch.Tensor, first: int) -> None:
+    """With the block's tokens, from its `first` on."""
+    pool.index_copy_(2, upload(slots.astype("int64"), pool.device), block[:, :, first : first + len(slots)])
 
 
 def wait_for(device: torch.device) -> None:

@@ -14,7 +14,7 @@ from agentspec.engine.gpu.model import Model
 from agentspec.engine.gpu.paths import PATHS, Verdict, warn_off
 from agentspec.engine.gpu.pinned import PinnedBlocks
 from agentspec.engine.gpu.sampling import Picking
-from agentspec.engine.gpu.transfer import upload, using
+from agentspec.engine.gpu.transfer import read_slots, upload, using, write_slots
 from agentspec.engine.gpu.trials import problem_in
 from agentspec.engine.gpu.weights import Weights
 from agentspec.engine.picking import Answer, Ask, answers_on_host
@@ -74,12 +74,12 @@ class GpuRunner:
         return blocks if blocks.count else None
 
     def read_kv(self, slots: Ints) -> NDArray[np.uint8]:
-        return self._pool.index_select(2, self._indexes(slots)).flatten().view(torch.uint8).cpu().numpy()
+        return read_slots(self._pool, slots).flatten().view(torch.uint8).cpu().numpy()
 
     def write_kv(self, slots: Ints, data: NDArray[np.uint8], first: int) -> None:
         shape = self._pool.shape
         block = upload(data.copy(), self._device).view(self._pool.dtype).view(*shape[:2], -1, *shape[3:])
-        self._pool.index_copy_(2, self._indexes(slots), block[:, :, first : first + len(slots)])
+        write_slots(self._pool, slots, block, first)
 
     def _logits(self, spans: list[Span]) -> torch.Tensor:
         if replayed := self._fixed and self._fixed.run(spans):
@@ -88,6 +88,3 @@ class GpuRunner:
             hidden = self._model.hidden(batch := self._model.batch(spans))
         outputs = sum(span.outputs for span in spans)
         return self._model.weights.head(hidden.index_select(0, batch.output_rows[:outputs]))
-
-    def _indexes(self, slots: Ints) -> torch.Tensor:
-        return upload(slots.astype(np.int64), self._device)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from agentspec.engine.arrays import Ints
+from agentspec.engine.sequence import Sequence
 
 BLOCK = 64
 """Tokens."""
@@ -30,11 +30,11 @@ class Shelf(Protocol):
         """May drop the least recently used."""
         ...
 
-    def renew(self, keys: Sequence[str]) -> list[bool]:
+    def renew(self, keys: list[str]) -> list[bool]:
         """Marks these as just used, the first as the latest, and says which are there."""
         ...
 
-    def remove(self, keys: Sequence[str]) -> None: ...
+    def remove(self, keys: list[str]) -> None: ...
 
 
 def block_keys(identity: str, scope: str, tokens: Ints) -> list[str]:
@@ -60,3 +60,9 @@ def _checksum(key: str, data: memoryview) -> bytes:
     checksum = xxh3_128(key.encode())
     checksum.update(data)
     return checksum.digest()
+
+
+def rest_of_block(sequence: Sequence) -> tuple[Ints, int]:
+    """The slots that the sequence's next block can fill, and where in the block they begin."""
+    first = sequence.computed % BLOCK
+    return sequence.slots[sequence.computed : min(sequence.computed - first + BLOCK, sequence.first_output)], first

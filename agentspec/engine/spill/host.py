@@ -5,7 +5,7 @@ from typing import Protocol
 
 from agentspec.engine.arrays import Ints
 from agentspec.engine.sequence import Sequence
-from agentspec.engine.spill.blocks import BLOCK, block_keys
+from agentspec.engine.spill.blocks import BLOCK, block_keys, rest_of_block
 
 
 class HostBlocks(Protocol):
@@ -43,9 +43,8 @@ class HostCache:
     def restore(self, sequence: Sequence) -> None:
         """Fills as many of the sequence's next slots as it can."""
         for key in block_keys("", sequence.scope, sequence.tokens)[sequence.computed // BLOCK :]:
-            first = sequence.computed % BLOCK
-            end = min(sequence.computed - first + BLOCK, sequence.first_output)
-            if key not in self._places or end <= sequence.computed:
+            slots, first = rest_of_block(sequence)
+            if key not in self._places or not len(slots):
                 break
-            self._blocks.load(self._places[key], sequence.slots[sequence.computed : end], first)
-            sequence.computed = end
+            self._blocks.load(self._places[key], slots, first)
+            sequence.computed += len(slots)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from agentspec.engine.costs import CostCurve, Shape
 from agentspec.engine.runners.base import Runner
 from agentspec.engine.sequence import Sequence
-from agentspec.engine.spill.blocks import BLOCK, Shelf, block_keys, unsealed
+from agentspec.engine.spill.blocks import BLOCK, Shelf, block_keys, rest_of_block, unsealed
 
 log = logging.getLogger(__name__)
 
@@ -99,12 +99,11 @@ class Restorer:
         return bool(restore.reads)
 
     def _take_in(self, sequence: Sequence, restore: _Restore, data: NDArray[np.uint8]) -> None:
-        first = sequence.computed % BLOCK
-        end = min(sequence.computed - first + BLOCK, sequence.first_output)
-        self._runner.write_kv(sequence.slots[sequence.computed : end], data, first)
-        sequence.computed = end
+        slots, first = rest_of_block(sequence)
+        self._runner.write_kv(slots, data, first)
+        sequence.computed += len(slots)
         if restore.first_run:
-            sequence.reused = end
+            sequence.reused = sequence.computed
 
     def _computing(self, sequence: Sequence, rows: int) -> float:
         return self._curve.seconds([Shape(rows, sequence.computed, 0)])
