@@ -2,6 +2,7 @@
 
 import os
 from asyncio import AbstractEventLoop
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,17 +41,17 @@ def open_store(config: Config) -> Store:
 
 def build_catalog(config: Config, store: Store) -> Catalog:
     # Remote entries come first: a missing key should not wait for a model to load.
-    entries = config.models.items()
+    entries, faults = config.models.items(), set[str]()
     backends = {name: _remote(name, entry, store) for name, entry in entries if isinstance(entry, RemoteModel)}
     if has_policies := any(isinstance(entry, Policy | ForkModel) for _, entry in entries):
         from agentspec.policies.building import check_policies, with_policies  # prices are slow to import
 
         check_policies(config)
     if local := {name: entry for name, entry in entries if isinstance(entry, LocalModel)}:
-        backends |= _local(local, config, store)
+        backends |= _local(local, config, store, faults.add)
     if has_policies:
         backends = with_policies(config, backends, store)
-    return Catalog(backends, config.default, config.models)
+    return Catalog(backends, config.default, config.models, faults)
 
 
 def build_prefetcher(config: Config, store: Store, catalog: Catalog, loop: AbstractEventLoop) -> "Prefetcher":
@@ -63,8 +64,7 @@ def build_prefetcher(config: Config, store: Store, catalog: Catalog, loop: Abstr
 def build_app(config: Config, store: Store, catalog: Catalog) -> ASGIApp:
     if not config.mcp:
         return create_app(catalog, store)
-    if find_spec("mcp") is None:
-        raise SetupError('MCP servers need mcp. Install agentspec-proxy with its "mcp" extra: pip install ".[mcp]"')
+    check_mcp_extra()
     from agentspec.adapters.frameworks.mcp.front import McpFront
 
     return create_app(catalog, store, tools=McpFront(config.mcp, partial(build_prefetcher, config, store, catalog)))
@@ -89,6 +89,11 @@ def _remote(name: str, entry: RemoteModel, store: Store) -> Backend:
     return Fitted(remote_backend(name, entry), destination, store)
 
 
+def check_mcp_extra() -> None:
+    if find_spec("mcp") is None:
+        raise SetupError('MCP servers need mcp. Install agentspec-proxy with its "mcp" extra: pip install ".[mcp]"')
+
+
 def check_local_extra() -> None:
     if missing := [package for package in _LOCAL_NEEDS if find_spec(package) is None]:
         raise SetupError(
@@ -96,7 +101,9 @@ def check_local_extra() -> None:
         )
 
 
-def _local(entries: dict[str, LocalModel], config: Config, store: Store) -> dict[str, Backend]:
+def _local(
+    entries: dict[str, LocalModel], config: Config, store: Store, on_fault: Callable[[str], object]
+) -> dict[str, Backend]:
     check_local_extra()
     from agentspec.adapters.backends.local.loading import LocalLoader
     from agentspec.adapters.backends.local.planning import plan_models
@@ -105,5 +112,5 @@ def _local(entries: dict[str, LocalModel], config: Config, store: Store) -> dict
     for name, planned in plan_models(entries).items():
         entry = planned.settings
         destination = Destination(name, "local", _LOCAL_LACKS, model=entry.model, drop=frozenset(entry.drop))
-        backends[name] = Fitted(loader.load(planned), destination, store)
+        backends[name] = Fitted(loader.load(planned, on_fault), destination, store)
     return backends

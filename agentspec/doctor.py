@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from agentspec.assembly import check_local_extra, open_store, read_key, remote_backend
-from agentspec.config import Config, LocalModel, RemoteModel
+from agentspec.assembly import check_local_extra, check_mcp_extra, open_store, read_key, remote_backend
+from agentspec.config import Config, LocalModel, McpServer, RemoteModel
 from agentspec.core.errors import ApiError, SetupError, suggestion
 from agentspec.core.findings import Finding
 from agentspec.policies.building import check_policies
@@ -30,6 +30,7 @@ def examine(config: Config) -> None:
     for name, entry in config.models.items():
         if isinstance(entry, RemoteModel):
             checks[f"models.{name}"] = partial(_upstream, name, entry)
+    checks |= {f"mcp.{name}": partial(_mcp_server, name, server) for name, server in config.mcp.items()}
     checks["policies"] = partial(_policies, config)
 
     failures = 0
@@ -65,6 +66,14 @@ def _local(config: Config) -> Iterator[Finding]:
 
     yield from examine_device()
     yield from examine_models(entries)
+
+
+def _mcp_server(name: str, server: McpServer) -> Iterator[Finding]:
+    check_mcp_extra()
+    from agentspec.adapters.frameworks.mcp.upstream import Upstream
+
+    Upstream(name, server)  # for its checks
+    yield Finding("ok", f"mcp.{name}", "its settings are usable. It was not started or asked.")
 
 
 def _policies(config: Config) -> list[Finding]:

@@ -69,12 +69,14 @@ def test_every_fault_is_named_in_one_run(doctor, provider):
             entry("misspelt", provider.url, model="lrage-2"),
             entry("elsewhere", f"{provider.url}/other"),
             '[models.local]\nkind = "local"\nmodel = "./absent"\n',
+            '[mcp.files]\ncommand = "no-such-program"\n',
         ]
         status, lines = doctor(f'redis_url = "redis://:{KEY}@{closed}"\n' + "".join(entries))
     found = {line[6:].split(":")[0]: line for line in lines}
     for subject, state, words in [
         ("store", "FAIL", "Redis failed"),
-        ("local models", "FAIL", "absent is not a folder"),
+        ("models.local", "FAIL", "absent is not a folder"),
+        ("mcp.files", "FAIL", "no-such-program"),
         ("models.unset", "FAIL", "NO_SUCH_VARIABLE, which is not set"),
         ("models.revoked", "FAIL", "refuses a request with the key in BAD: Wrong key [2J: [key]"),
         ("models.down", "FAIL", "Cannot connect"),

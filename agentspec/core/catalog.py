@@ -1,6 +1,6 @@
 """Which backend answers which model name."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from agentspec.core.backend import Backend
@@ -12,11 +12,19 @@ def is_glob(name: str) -> bool:
 
 
 class Catalog:
-    def __init__(self, backends: Mapping[str, Backend], default: str | None = None, names: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        backends: Mapping[str, Backend],
+        default: str | None = None,
+        names: Iterable[str] = (),
+        faults: Collection[str] = (),
+    ) -> None:
         """`backends` has each after those that it is made of. `names` is the order in which globs are tried."""
         self._backends = {name: backends[name] for name in names or backends}
         self._closing = list(reversed(list(backends.values())))
         self._default = default
+        self.faults = faults
+        """Failures that only a restart mends. Backends add to it."""
 
     @property
     def names(self) -> list[str]:

@@ -13,6 +13,10 @@ class SetupError(Exception):
     """The proxy cannot start as configured."""
 
 
+class DeviceLostError(SetupError):
+    """A card can run nothing more in this process."""
+
+
 class ApiError(Exception):
     """A request failed. Each protocol has its own way to write this down."""
 

@@ -56,7 +56,8 @@ def _named(name: str) -> torch.device:
     if device.type != "cuda":
         return device
     if problem := _problem(device := torch.device("cuda", device.index or 0)):
-        raise SetupError(f'{problem}. Install a torch that supports the card, or set device = "cpu".')
+        remedy = "Install a torch that supports the card" if "kernel image" in problem else "Stop what else is using it"
+        raise SetupError(f'{problem}. {remedy}, or set device = "cpu".')
     return device
 
 

@@ -66,21 +66,20 @@ class Plan:
 
     @property
     def weight_bytes(self) -> int:
-        embedding = self.checkpoint.embedding_size
-        matrices = self.checkpoint.layer_parameters + embedding
-        if self.precision == "int8":
-            return matrices * 17 // 16 + 2 * embedding
-        return (matrices + embedding) * self._number_bytes
+        shared = self.runner != "tuned" and self.checkpoint.config.tie_word_embeddings
+        return self.step_bytes + (0 if shared else self.checkpoint.embedding_size * self._number_bytes)
 
     @property
     def step_bytes(self) -> int:
         """The weights that every pass reads: all but the table of embeddings."""
-        return self.weight_bytes - self.checkpoint.embedding_size * self._number_bytes
+        matrices = self.checkpoint.layer_parameters + self.checkpoint.embedding_size
+        return matrices * 17 // 16 if self.precision == "int8" else matrices * self._number_bytes
 
     @property
     def needed_bytes(self) -> int:
         """Beside the KV."""
-        return self.weight_bytes + (_GPU_WORKING_BYTES if self.device.type == "cuda" else _WORKING_BYTES)
+        rotation = 4 * self.checkpoint.context_window * self.checkpoint.head_dim
+        return self.weight_bytes + rotation + (_GPU_WORKING_BYTES if self.device.type == "cuda" else _WORKING_BYTES)
 
     @property
     def _number_bytes(self) -> int:

@@ -28,6 +28,8 @@ def create_app(
     handlers = Handlers(catalog, store, patience or Patience(), tools)
 
     async def health(request: Request) -> Response:
+        if catalog.faults:
+            return _json({"status": "failed", "reason": min(catalog.faults)}, 503)
         return _json({"status": "ok"})
 
     async def models(request: Request) -> Response:

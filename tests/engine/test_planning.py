@@ -54,8 +54,13 @@ def test_what_a_set_budget_or_a_short_window_leaves_goes_to_the_rest(cards, mode
 
 
 def test_models_that_fit_only_alone_are_refused_before_any_is_loaded(cards, model):
-    with pytest.raises(SetupError, match=r"cuda:1 has 24\.0 GB free, of which other models need 17\.6 GB.*vLLM"):
+    with pytest.raises(SetupError, match=r"cuda:1 has 24\.0 GB free, of which other models need 17\.7 GB.*vLLM"):
         make_plans([Wish(model(), "cuda:1")] * 2)
+
+
+def test_tied_embeddings_count_once(cards, model):
+    apart, tied = (make_plans([Wish(model(tie_word_embeddings=tie))])[0] for tie in (False, True))
+    assert (apart.weight_bytes - tied.weight_bytes, apart.step_bytes) == (2 * 128_256 * 4096, tied.step_bytes)
 
 
 def test_a_card_before_ampere_gets_float16(cards, model, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ from agentspec.engine.gpu import attention, fused, sampling
 
 right = attention.attend
 attention.attend = lambda qkv, keys, values, batch, window: right(qkv, keys, values, batch, window and window + 1)
-fused.gate = lambda both: os.abort()
+fused.gate = lambda both: (os.write(2, b"No Python.h here."), os.abort())
 sampling.Picking.answers = lambda self: 1 / 0
 """
 
@@ -52,11 +53,8 @@ def test_a_path_that_differs_crashes_or_raises_is_turned_off_and_the_rest_are_st
     with caplog.at_level(logging.WARNING):
         problems = off(check_paths(SMALL, DEVICE, "float32"))
     assert problems.pop("attention").startswith("it differs from the torch reference by ")
-    assert problems == {
-        "fused": "its trial crashed with status -6",
-        "graphs": "they need Triton attention",
-        "sampling": "ZeroDivisionError: division by zero",
-    }
+    assert re.fullmatch(r"its trial crashed with status -6 \(it printed: .*No Python.h here.\)", problems.pop("fused"))
+    assert problems == {"graphs": "they need Triton attention", "sampling": "ZeroDivisionError: division by zero"}
     assert [PATHS[name] in caplog.text for name in PATHS] == [True, True, True, True, False]
 
 
@@ -69,9 +67,10 @@ def test_without_a_second_process_or_triton_the_trials_run_here(monkeypatch, cap
     assert len(caplog.records) == 1
 
 
-def test_a_trial_that_hangs_is_given_up(tmp_path, monkeypatch):
+@pytest.mark.parametrize("said", [f'{trials.MARK}["fused"]', "nothing yet"])
+def test_a_trial_that_hangs_is_given_up(tmp_path, monkeypatch, said):
     hanging = tmp_path / "python"
-    hanging.write_text(f"#!/bin/sh\necho '{trials.MARK}[\"fused\"]'\nexec sleep 60\n")
+    hanging.write_text(f"#!/bin/sh\necho '{said}'\nexec sleep 60\n")
     hanging.chmod(0o700)
     monkeypatch.setattr(sys, "executable", str(hanging))
     monkeypatch.setattr(paths, "_TRIAL_SECONDS", 1)

@@ -2,7 +2,9 @@ import asyncio
 import json
 import socket
 
+import httpx
 import pytest
+import torch
 
 from agentspec.adapters.backends.local.loading import LocalLoader
 from agentspec.adapters.backends.local.planning import plan_models
@@ -13,7 +15,9 @@ from agentspec.core.errors import ApiError
 from agentspec.core.messages import Message, Text
 from agentspec.core.reply import collect
 from agentspec.core.request import Request
+from agentspec.engine.gpu import transfer
 from agentspec.engine.runners.tuned import TunedRunner
+from tests.policies.conftest import post
 from tests.support.models import SMALL_MODEL
 from tests.support.proxy import eventually, serving_here
 
@@ -50,3 +54,21 @@ async def test_an_error_inside_the_engine_fails_one_request(backend, monkeypatch
         patch.setattr(TunedRunner, "forward", lambda self, spans: 1 / 0)
         await collect(backend.stream(request))
     assert (await collect(backend.stream(request))).finish.usage.output_tokens == 1
+
+
+def test_a_lost_card_fails_the_health_check(backend, monkeypatch, tmp_path):
+    def fail(*arguments):
+        raise RuntimeError("an illegal memory access")
+
+    def forward(self, spans):
+        with transfer.using(torch.device("cpu")):
+            fail()
+
+    monkeypatch.setattr(Catalog, "aclose", lambda self: asyncio.sleep(0))
+    monkeypatch.setattr(TunedRunner, "forward", forward)
+    monkeypatch.setattr(backend, "_on_fault", (faults := set()).add)
+    with serving_here(Catalog({"agent": backend}, faults=faults), open_store(Config(state_dir=str(tmp_path)))) as proxy:
+        assert (post(proxy).status_code, httpx.get(f"{proxy.url}/health").status_code) == (500, 200)
+        monkeypatch.setattr(transfer, "wait_for", fail)
+        assert "until agentspec restarts (an illegal memory access)" in post(proxy).text
+        assert httpx.get(f"{proxy.url}/health").status_code == 503

@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
 from agentspec.adapters.backends.local.prompt import Prompt, Prompter
 from agentspec.adapters.backends.local.transcriber import Transcriber
 from agentspec.core.backend import Score
-from agentspec.core.errors import ApiError, ContextOverflowError, InvalidRequestError
+from agentspec.core.errors import ApiError, ContextOverflowError, DeviceLostError, InvalidRequestError
 from agentspec.core.events import Attempt, Event, Finish, Usage
 from agentspec.core.messages import Message
 from agentspec.core.request import Probe, Request
@@ -28,9 +28,15 @@ T = TypeVar("T")
 
 class LocalBackend:
     def __init__(
-        self, checkpoint: Checkpoint, prompter: Prompter, engine: Engine, history: ReplyHistory | None
+        self,
+        checkpoint: Checkpoint,
+        prompter: Prompter,
+        engine: Engine,
+        history: ReplyHistory | None,
+        on_fault: Callable[[str], object],
     ) -> None:
-        self.engine = engine
+        """`on_fault` is told of a failure that only a restart mends."""
+        self.engine, self._on_fault = engine, on_fault
         self.window = min(checkpoint.context_window, engine.memory.capacity)
         self._checkpoint = checkpoint
         self._prompter = prompter
@@ -109,6 +115,8 @@ class LocalBackend:
         try:
             while isinstance(result := await results.get(), Progress):
                 yield result
+            if isinstance(result.error, DeviceLostError):
+                self._on_fault(str(result.error))
             raise ApiError(f"The local engine failed: {result.error}", 500) from result.error
         finally:
             self._thread.cancel(sequence)

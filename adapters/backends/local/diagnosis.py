@@ -5,6 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from agentspec.adapters.backends.local.planning import plan_models
 from agentspec.config import LocalModel
+from agentspec.core.errors import SetupError
 from agentspec.core.findings import Finding
 from agentspec.engine import devices, kernels, machine
 from agentspec.engine.gpu.paths import PATHS
@@ -19,8 +20,18 @@ def examine_device() -> Iterator[Finding]:
 
 
 def examine_models(entries: Mapping[str, LocalModel]) -> Iterator[Finding]:
-    for name, planned in plan_models(entries).items():
+    try:
+        plans = plan_models(entries)
+    except SetupError as error:
+        if len(entries) > 1:  # to show whose fault it is
+            for name, entry in entries.items():
+                yield from examine_models({name: entry})
+        yield Finding("FAIL", f"models.{next(iter(entries))}" if len(entries) == 1 else "local models", str(error))
+        return
+    for name, planned in plans.items():
         yield from _examine(f"models.{name}", planned.plan)
+        if planned.host_bytes:
+            yield Finding("ok", f"models.{name}", f"{planned.host_bytes / 1e9:.1f} GB of host memory for evicted KV")
         if planned.draft:
             yield from _examine(f"models.{name} draft", planned.draft)
 

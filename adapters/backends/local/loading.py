@@ -1,7 +1,7 @@
 """From a plan to a running local backend."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,8 +12,6 @@ from agentspec.adapters.backends.local.backend import LocalBackend
 from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
 from agentspec.adapters.backends.local.planning import Planned
 from agentspec.config import Config
-from agentspec.core.errors import SetupError
-from agentspec.engine import machine
 from agentspec.engine.costs import measured_curve
 from agentspec.engine.drafting.base import Source
 from agentspec.engine.drafting.controller import Controller, lookups
@@ -30,8 +28,6 @@ from agentspec.state.store import Retention, Store
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_HOST_BYTES = 1 << 33
-
 
 class LocalLoader:
     def __init__(self, config: Config, store: Store) -> None:
@@ -45,15 +41,13 @@ class LocalLoader:
         if config.redis_url and config.kv_redis_size:
             self._shelves.append(RedisShelf(config.redis_url, Retention(lifetime, config.kv_redis_size)))
 
-    def load(self, planned: Planned) -> LocalBackend:
+    def load(self, planned: Planned, on_fault: Callable[[str], object] = str) -> LocalBackend:
         settings, plan, prompter = planned.settings, planned.plan, planned.prompter
         sources = [*lookups(), *self.small_model(planned)]
         runner = self.runner(plan, settings.threads)
         curve = measured_curve(runner, plan.window)
         drafter = Controller(curve, sources) if settings.speculate else None
-        host_blocks = None
-        if settings.prefix_cache and isinstance(runner, GpuRunner):
-            host_blocks = runner.host_blocks(_host_budget(planned))
+        host_blocks = runner.host_blocks(planned.host_bytes) if isinstance(runner, GpuRunner) else None
         engine = Engine(
             runner,
             drafter,
@@ -67,7 +61,7 @@ class LocalLoader:
             "Loaded: %s; context of %d tokens, KV for %d (%.2f GB); %s tool calls",
             *(runner.description, plan.window, plan.capacity, plan.kv_bytes / 1e9, prompter.form.name),
         )
-        return LocalBackend(plan.checkpoint, prompter, engine, history if drafter else None)
+        return LocalBackend(plan.checkpoint, prompter, engine, history if drafter else None, on_fault)
 
     def runner(self, plan: Plan, threads: int | None = None) -> Runner:
         def with_progress(layers: range) -> Iterable[int]:
@@ -86,13 +80,3 @@ class LocalLoader:
         curve = measured_curve(runner, plan.capacity // LANES)
         log.info("Loaded, to draft for %s", target.name)
         return [SmallModel(runner, curve, target.vocabulary_size, plan.checkpoint.vocabulary_size)]
-
-
-def _host_budget(planned: Planned) -> int:
-    """Pinned memory cannot be swapped, so it never takes much of what is free."""
-    asked, free = planned.settings.kv_host_memory, machine.available_memory()
-    if asked is None:
-        return min(planned.plan.kv_bytes, free // 4, _DEFAULT_HOST_BYTES)
-    if asked > free * 3 // 4:
-        raise SetupError(f"kv_host_memory is over three quarters of the {free / 1e9:.1f} GB that are free. Lower it.")
-    return asked

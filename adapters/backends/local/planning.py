@@ -8,11 +8,14 @@ from agentspec.adapters.backends.local.prompt import Prompter, read_tokenizer
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.config import LocalModel
 from agentspec.core.errors import SetupError
+from agentspec.engine import machine
 from agentspec.engine.drafting.small_model import LANE_SLOTS, LANES
 from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.plan import Plan, Wish, make_plans
 
 log = logging.getLogger(__name__)
+
+_DEFAULT_HOST_BYTES = 1 << 33
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +24,8 @@ class Planned:
     prompter: Prompter
     plan: Plan
     draft: Plan | None
+    host_bytes: int
+    """For KV that a card evicts."""
 
 
 def plan_models(entries: Mapping[str, LocalModel]) -> dict[str, Planned]:
@@ -34,9 +39,22 @@ def plan_models(entries: Mapping[str, LocalModel]) -> dict[str, Planned]:
             wishes[name, "draft"] = _draft_wish(entry.draft_model, wish, prompters[name].vocabulary)
     plans = dict(zip(wishes, make_plans(list(wishes.values())), strict=True))
     return {
-        name: Planned(entry, prompters[name], plans[name, "main"], plans.get((name, "draft")))
+        name: Planned(entry, prompters[name], plan, plans.get((name, "draft")), _host_budget(entry, plan))
         for name, entry in entries.items()
+        for plan in [plans[name, "main"]]
     }
+
+
+def _host_budget(entry: LocalModel, plan: Plan) -> int:
+    """Pinned memory cannot be swapped, so it never takes much of what is free."""
+    asked, free = entry.kv_host_memory, machine.available_memory()
+    if plan.runner != "gpu" or not entry.prefix_cache:
+        return 0
+    if asked is None:
+        return min(plan.kv_bytes, free // 4, _DEFAULT_HOST_BYTES)
+    if asked > free * 3 // 4:
+        raise SetupError(f"kv_host_memory is over three quarters of the {free / 1e9:.1f} GB that are free. Lower it.")
+    return asked
 
 
 def _draft_wish(name: str, target: Wish, vocabulary: Vocabulary) -> Wish:

@@ -84,7 +84,7 @@ class Layout:
     def __init__(self, geometry: Geometry, spare_slot: int, device: torch.device) -> None:
         """Padding writes its KV to `spare_slot`, which nothing reads."""
         processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
-        self._group, self._spare_slot = geometry.group, spare_slot
+        self._group, self._vocabulary, self._spare_slot = geometry.group, geometry.vocabulary, spare_slot
         self._busy_programs = max(1, 2 * processors // geometry.kv_heads)
 
     def bucket(self, rows: int) -> Frame | None:
@@ -112,6 +112,8 @@ class Layout:
             for at in range(0, count, frame.tile_rows):
                 tiles.append(Tile(row + at, min(frame.tile_rows, count - at), slots_at, first + at))
             row, outputs, slots_at = own.stop, outputs + span.outputs, slots_at + length
+        if tokens.max() >= self._vocabulary:  # on a card, an index out of range is fatal
+            raise ValueError(f"token {tokens.max()} is in the tokenizer, but not in the model's embeddings")
         tile_fields[: 4 * len(tiles)] = [field for tile in tiles for field in tile]
         worthwhile = max((len(span.slots) for span in spans), default=0) // _KEYS_A_SPLIT
         header[:2] = max(1, min(frame.busy_programs // max(1, len(tiles)), worthwhile, MOST_SPLITS)), row

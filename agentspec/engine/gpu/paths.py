@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from agentspec.core.errors import SetupError
 from agentspec.engine.gpu import trials
 from agentspec.engine.gpu.geometry import Geometry
 
@@ -57,17 +58,31 @@ def _tried_apart(order: trials.Order) -> dict[str, str | None]:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     try:
         ended = subprocess.run(command, capture_output=True, env=environment, timeout=_TRIAL_SECONDS, check=False)
-        output, fate = ended.stdout, f"its trial crashed with status {ended.returncode}"
+        output, errors, fate = ended.stdout, ended.stderr, f"its trial crashed with status {ended.returncode}"
+        orderly = ended.returncode >= 0
     except subprocess.TimeoutExpired as expired:
-        output, fate = expired.stdout or b"", f"its trial did not end within {_TRIAL_SECONDS} s"
+        output, errors = expired.stdout or b"", expired.stderr or b""
+        fate, orderly = f"its trial did not end within {_TRIAL_SECONDS} s", False
     except OSError:
-        output, fate = b"", ""
+        return _tried_here(order)
     reports = [
         line.removeprefix(trials.MARK)
         for line in output.decode(errors="replace").split("\n")
         if line.startswith(trials.MARK)
     ]
     if not reports:  # a card in exclusive mode admits one process
-        return dict(trials.run(order))
+        return _tried_here(order) if orderly else {name: fate for name in PATHS if name not in order.problems}
     # A trial is reported as begun, and again with its result.
-    return {name: fate if not result else result[0] for name, *result in map(json.loads, reports)}
+    problems = {name: fate if not result else result[0] for name, *result in map(json.loads, reports)}
+    # Only the last can have raised or crashed, and a compiler explains itself on standard error.
+    last, said = next(reversed(problems)), " ".join(errors.decode(errors="replace").split())[-300:]
+    if problems[last] and said:
+        problems[last] += f" (it printed: {said})"
+    return problems
+
+
+def _tried_here(order: trials.Order) -> dict[str, str | None]:
+    try:
+        return dict(trials.run(order))
+    except RuntimeError as error:
+        raise SetupError(f"{order.device} cannot be used ({trials.problem_in(error)}).") from None

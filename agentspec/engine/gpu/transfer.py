@@ -1,11 +1,13 @@
 """Between the host and the device."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
+from agentspec.core.errors import DeviceLostError
 from agentspec.engine.arrays import Ints
 
 
@@ -33,6 +35,18 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def using(device: torch.device) -> AbstractContextManager[object]:
+@contextmanager
+def using(device: torch.device) -> Iterator[None]:
     """Triton and graphs launch on the thread's current card, whichever holds the tensors."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield
+    except Exception:
+        try:
+            wait_for(device)
+        except RuntimeError as error:  # some of CUDA's errors last until the process ends
+            cause = str(error).strip().partition("\n")[0]
+            raise DeviceLostError(
+                f"{device} cannot be used until agentspec restarts ({cause}). If it happens again, shorten fast_paths."
+            ) from error
+        raise

@@ -145,7 +145,9 @@ def run(order: Order, begin: Callable[[str], object] = str) -> Iterator[tuple[st
 def problem_in(error: Exception) -> str:
     if isinstance(error, DiffersError):
         return str(error)
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    # Triton's compiler gives its reason last, after the source.
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) <= 400 else f'{text[:150]} ... {text[-250:]}'}"
 
 
 def _report(*fields: object) -> None:

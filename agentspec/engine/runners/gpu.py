@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from agentspec.core.errors import DeviceLostError
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.gpu.capture import CudaCapture
 from agentspec.engine.gpu.fixed_passes import Capture, FixedPasses
@@ -45,6 +46,8 @@ class GpuRunner:
             try:
                 with using(self._device):
                     self._fixed = FixedPasses(self._model, new_capture())
+            except DeviceLostError:
+                raise
             except Exception as error:  # the trial's model had one layer, and this one may fail for want of memory
                 self.paths["graphs"] = Verdict(False, problem_in(error))
                 warn_off("graphs", self.paths["graphs"].why)
@@ -58,7 +61,7 @@ class GpuRunner:
 
     def forward(self, spans: list[Span]) -> list[Floats]:
         with using(self._device):
-            return by_span(self._logits(spans).float().cpu().numpy(), spans)
+            return by_span(self._logits(spans).cpu().float().numpy(), spans)
 
     def answer(self, spans: list[Span], asks: list[Ask]) -> list[Answer]:
         if not self.paths["sampling"].on:
