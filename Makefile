@@ -10,13 +10,13 @@ export FOLDER QUESTION EPISODES
 # Without cached bytecode, each process that a test starts would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-clients test-gpu redis-server lint install clean
+.PHONY: demo test test-clients test-gpu programs lint install clean
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py $${FOLDER:+--folder "$$FOLDER"} $${QUESTION:+--question "$$QUESTION"}
 
 # Each worker loads models of its own, so more than two would need much memory.
-test: $(INSTALLED) redis-server
+test: $(INSTALLED) programs
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 # Real agents against a scripted upstream. Needs npm.
@@ -28,11 +28,12 @@ test-clients: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m tests.gpu $${EPISODES:+"$$EPISODES"}
 
-redis-server:
-	@command -v redis-server >/dev/null || { \
-	  command -v apt-get >/dev/null || { echo "The tests need redis-server on PATH: brew install redis, dnf install redis, or the like."; exit 1; }; \
+programs:
+	@missing=$$(for one in redis-server prometheus chromium; do command -v $$one >/dev/null || printf '%s ' $$one; done); \
+	[ -z "$$missing" ] || { \
+	  command -v apt-get >/dev/null || { echo "The tests need these on PATH: $$missing"; exit 1; }; \
 	  sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
-	  $$sudo apt-get update && $$sudo apt-get install --yes redis-server; }
+	  $$sudo apt-get update && $$sudo apt-get install --yes --no-install-recommends $$missing; }
 
 # mypy and import-linter need the source trees under the one package that they install as.
 lint: $(INSTALLED)

@@ -19,8 +19,11 @@ from agentspec.core.backend import Backend
 from agentspec.core.catalog import Catalog
 from agentspec.core.errors import SetupError
 from agentspec.server.app import create_app
+from agentspec.server.recorder import Recorder
 from agentspec.state.sqlite import SqliteStore
 from agentspec.state.store import Retention, Store
+from agentspec.telemetry.metered import Metered
+from agentspec.telemetry.observer import Observer
 
 if TYPE_CHECKING:
     from agentspec.policies.prefetch.prefetcher import Prefetcher
@@ -56,18 +59,25 @@ def build_catalog(config: Config, store: Store) -> Catalog:
 
 def build_prefetcher(config: Config, store: Store, catalog: Catalog, loop: AbstractEventLoop) -> "Prefetcher":
     from agentspec.policies.prefetch.prefetcher import Prefetcher  # prices are slow to import
+    from agentspec.policies.work import Member
 
     weak = config.prefetch.weak
-    return Prefetcher(config.prefetch, store, loop, None if weak is None else catalog.find(weak))
+    member = None if weak is None else Member(catalog.find(weak), config.model_behind(weak))
+    return Prefetcher(config.prefetch, store, loop, member)
 
 
-def build_app(config: Config, store: Store, catalog: Catalog) -> ASGIApp:
+def build_app(config: Config, store: Store, catalog: Catalog, recorder: Recorder | None) -> ASGIApp:
     if not config.mcp:
-        return create_app(catalog, store)
+        return create_app(catalog, store, recorder=recorder)
     check_mcp_extra()
     from agentspec.adapters.frameworks.mcp.front import McpFront
 
-    return create_app(catalog, store, tools=McpFront(config.mcp, partial(build_prefetcher, config, store, catalog)))
+    tools = McpFront(config.mcp, partial(build_prefetcher, config, store, catalog))
+    return create_app(catalog, store, tools=tools, recorder=recorder)
+
+
+def build_embedded_app(store: Store, catalog: Catalog, observer: Observer) -> ASGIApp:
+    return create_app(catalog, store, observer=observer)
 
 
 def read_key(name: str, entry: RemoteModel) -> str | None:
@@ -86,7 +96,7 @@ def remote_backend(name: str, entry: RemoteModel) -> RemoteBackend:
 def _remote(name: str, entry: RemoteModel, store: Store) -> Backend:
     codec = _CODECS[entry.kind]
     destination = Destination(name, codec.name, codec.lacks, entry.url, entry.model, frozenset(entry.drop))
-    return Fitted(remote_backend(name, entry), destination, store)
+    return Fitted(Metered(remote_backend(name, entry), entry), destination, store)
 
 
 def check_mcp_extra() -> None:
@@ -112,5 +122,5 @@ def _local(
     for name, planned in plan_models(entries).items():
         entry = planned.settings
         destination = Destination(name, "local", _LOCAL_LACKS, model=entry.model, drop=frozenset(entry.drop))
-        backends[name] = Fitted(loader.load(planned, on_fault), destination, store)
+        backends[name] = Fitted(Metered(loader.load(planned, on_fault), entry), destination, store)
     return backends

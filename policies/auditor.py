@@ -15,7 +15,6 @@ from agentspec.policies.judges.judge import ACCEPTED, Judge
 from agentspec.policies.rules import Rules
 from agentspec.policies.sampling import Sampler
 from agentspec.policies.turn import Turn
-from agentspec.telemetry import spans
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +57,7 @@ class Auditor:
         if draft is None and turn.reason != "shadow":
             self._books.enter_undraftable(turn)
             return
-        span = spans.start_turn(self._settings.kind, self._name, "audit", turn.span)
+        span = turn.span.child("audit", self._name)
         # After an answer, the strong model has just been sent this very prompt.
         seen = turn.window if draft else replace(turn.window, cached_tokens=turn.works["answer"].usage.input_tokens)
         check, agreed = Turn(turn.request, seen, turn.plan, span, turn.route), None

@@ -7,7 +7,6 @@ from agentspec.policies.judges.judge import ACCEPTED, REJECTED, REPLACED, UNUSAB
 from agentspec.policies.savings import Appraiser, Saving, wasted
 from agentspec.policies.turn import Turn
 from agentspec.policies.work import Member
-from agentspec.telemetry import spans
 from agentspec.telemetry.ledger import Counts, Ledger, Row, saving_counts
 from agentspec.telemetry.prices import cost_at
 
@@ -73,8 +72,12 @@ class Books:
             draft.outcome = ACCEPTED if agreed else REJECTED
         for work in turn.works.values():
             work.end_span()
-        saved = {f"saved.{name}": saving.saved for name, saving in savings.items()}
-        spans.end_turn(turn.span, path=turn.path, reason=turn.reason, **saved)
+        saved = {f"saved_{name}": saving.saved for name, saving in savings.items()}
+        if self._mode == "live" and "audit_cost" in counts:
+            saved["saved_cost"] = -counts["audit_cost"]
+        if turn.route:
+            turn.span.note(route=turn.route.name, tool=turn.route.tool[:64])
+        turn.span.end(policy=self._name, mode=self._mode, path=turn.path, reason=turn.reason, agreed=agreed, **saved)
 
     def _row(self, turn: Turn) -> Row:
         if turn.route:

@@ -4,21 +4,18 @@ import asyncio
 import logging
 import time
 from dataclasses import replace
-from typing import TypeVar
 
 from agentspec.config import Policy
+from agentspec.core.bare import as_if_translated
 from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError, InvalidRequestError
 from agentspec.core.estimate import estimate_tokens
-from agentspec.core.messages import Message, Part, Reasoning, ToolResult
 from agentspec.core.reply import collect
-from agentspec.core.request import Request, Tool
+from agentspec.core.request import Request
 from agentspec.policies.draft import Draft, flaw_in
 from agentspec.policies.turn import Turn
 from agentspec.policies.work import Member
 
 log = logging.getLogger(__name__)
-
-Item = TypeVar("Item", bound=Part | Tool)
 
 TOO_LONG = "too long for the weak model"
 FAILED = "weak model failed"
@@ -81,31 +78,3 @@ class Drafter:
         if now >= self._quiet_until:
             self._quiet_until = now + _LOG_EVERY_SECONDS
             log.warning("%r gave no draft, so %r answers: %r", self._settings.weak, self._settings.strong, message)
-
-
-def as_if_translated(request: Request) -> Request:
-    """The client wrote its request for the strong model, so a weak one gets it as if from another protocol.
-
-    It gets no tool that a provider would run, since no review could come before that.
-    """
-    messages = [
-        Message(message.role, parts)
-        for message in request.messages
-        if (parts := tuple(_bare(part) for part in message.parts if not isinstance(part, Reasoning)))
-    ]
-    return replace(
-        request,
-        native=None,
-        messages=tuple(messages),
-        tools=tuple(_bare(tool) for tool in request.tools if isinstance(tool, Tool)),
-        reasoning_effort=None,
-        unseen_turns=None,
-        retry=False,
-        client_reads={},
-    )
-
-
-def _bare(item: Item) -> Item:
-    if isinstance(item, ToolResult):
-        return replace(item, native=None, cache_mark=None, content=tuple(map(_bare, item.content)))
-    return replace(item, native=None, cache_mark=None) if item.native or item.cache_mark else item

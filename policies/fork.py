@@ -22,7 +22,6 @@ from agentspec.policies.payoff import Payoff
 from agentspec.policies.prober import Prober
 from agentspec.state.shared import SharedRecord
 from agentspec.state.store import Store
-from agentspec.telemetry import spans
 from agentspec.telemetry.ledger import PROBE, Ledger, Row
 
 
@@ -77,6 +76,8 @@ class Fork:
             pumping.cancel()
             prober.stop()
             await asyncio.gather(pumping, *prober.tasks, return_exceptions=True)
+            for probe in prober.probes:
+                probe.span.end(probe.ended, policy=self._name, outcome="cancelled")
 
     def _enter(self, request: Request, prober: Prober) -> None:
         """SPORK's break-even, with every term measured: the overlap that a hit bought, less what the probe cost."""
@@ -93,5 +94,6 @@ class Fork:
             figures = {"named": int(probe.name is not None), "named_right": int(named), "delay": probe.delay}
             self._ledger.add(Row(self._name, "live", PROBE, str(number)), counts | figures | {"overlap": overlap})
             outcome = "hit" if hit else "missed" if probe.call else "withheld"
-            span = spans.start_turn("fork", self._name, "live")
-            spans.end_turn(span, outcome=outcome, **{"saved.seconds": overlap - probe.delay})
+            # What it won is counted where the guess is used.
+            probe.span.note(policy=self._name, mode="live", overlap_seconds=overlap, saved_seconds=-probe.delay)
+            probe.span.end(probe.ended, outcome=outcome, tool=probe.name and probe.name[:64])

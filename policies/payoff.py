@@ -9,6 +9,7 @@ from typing import Literal
 from agentspec.core.jsontext import Json
 from agentspec.policies.sampling import Sampler
 from agentspec.state.shared import SharedRecord
+from agentspec.telemetry.stops import Stops
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +36,23 @@ class Payoff:
         self._retries = Sampler(_RETRY_SHARE)
         self._refused = Counter[str]()
         self._stopped: set[str] = set()
+        self._stops = Stops(record.store, activity)
 
     async def refresh(self) -> None:
         await self._record.refresh()
+        await self._stops.publish()
 
     async def aclose(self) -> None:
         await self._record.aclose()
+        await self._stops.aclose()
 
     def outlook(self, kind: str) -> Literal["pays", "retry", "losing"]:
-        if self._measure is None or not self._loses(kind := self._bounded(kind), self._measure):
+        if self._measure is None or (loss := self._loss(kind := self._bounded(kind), self._measure)) is None:
             self._stopped.discard(kind)
+            self._stops.note(kind, None)
             return "pays"
+        tries = self._sums(kind, self._measure).get("count", 0)
+        self._stops.note(kind, {"measure": self._measure, "loss": loss, "tries": tries})
         if kind not in self._stopped:
             log.info("%s stops where it loses: %r", self._activity, kind)
             self._stopped.add(kind)
@@ -64,14 +71,16 @@ class Payoff:
 
         self._record.edit(edit)
 
-    def _loses(self, kind: str, measure: str) -> bool:
+    def _loss(self, kind: str, measure: str) -> float | None:
+        """What a try loses on average, if it is clear that it does."""
         own, overall = self._sums(kind, measure), self._sums(ALL, measure)
         if overall.get("count", 0) < self._fewest:
-            return False
+            return None
         borrowed = 0 if own.get("count", 0) >= self._fewest else PRIOR_WEIGHT / overall["weight"]
         weight, total, squares = (own.get(name, 0) + borrowed * overall[name] for name in ("weight", "sum", "squares"))
         mean = total / weight
-        return bool(mean + _BENEFIT_OF_DOUBT * math.sqrt(max(0, squares / weight - mean**2) / weight) < 0)
+        doubt = _BENEFIT_OF_DOUBT * math.sqrt(max(0, squares / weight - mean**2) / weight)
+        return float(-mean) if mean + doubt < 0 else None
 
     def _sums(self, kind: str, name: str) -> Json:
         sums: Json = self._record.value.get("kinds", {}).get(kind, {}).get(name, {})

@@ -16,6 +16,7 @@ from agentspec.core.estimate import estimate_text
 from agentspec.core.events import Delta, End, Event, Finish, Guess, Logprobs, Start, TokenLogprob
 from agentspec.core.messages import Reasoning, ReplyPart, Text, ToolCall
 from agentspec.core.request import Probe, Request, Sampling
+from agentspec.core.spans import Span
 from agentspec.policies.draft import calls_fit, meaning_of
 from agentspec.policies.drag import Drag
 from agentspec.policies.payoff import Payoff
@@ -32,6 +33,8 @@ class Sounding:
     """What one probe found, and what it cost."""
 
     kind: str
+    span: Span
+    ended: float | None = None
     name: str | None = None
     call: ToolCall | None = None
     """If it was passed on."""
@@ -108,13 +111,13 @@ class Prober:
         self._chances, self._due_at_tokens = self._chances + 1, tokens + self._settings.probe_every
         kind = f"probe {self._chances} {situation_of(self._request.messages)}"
         if self._payoff.outlook(kind) != "losing":
-            self.probes.append(sounding := Sounding(kind))
+            self.probes.append(sounding := Sounding(kind, self._request.span.child("probe", self._settings.model)))
             self.tasks.append(asyncio.create_task(self._probe(sounding, Probe(self._reasoning, self._text))))
 
     async def _probe(self, sounding: Sounding, probe: Probe) -> None:
         settings = self._settings
         request = replace(self._request, sampling=Sampling(temperature=0), max_tokens=settings.probe_tokens, stop=())
-        request = replace(request, probe=probe, logprobs=0, retry=False)
+        request = replace(request, probe=probe, logprobs=0, retry=False, span=sounding.span)
         tokens: list[TokenLogprob] = []
         try:
             async with aclosing(self._model.stream(request)) as events:
@@ -135,6 +138,8 @@ class Prober:
             self._stopped |= (refused := error.status != 500)
             level = logging.WARNING if refused else logging.DEBUG
             log.log(level, "A probe of %r failed, and the reply goes on without: %r", settings.model, error.message)
+        finally:
+            sounding.ended = time.time()
 
     def _found(self, sounding: Sounding, call: ToolCall) -> None:
         if any(one.call and meaning_of(one.call) == meaning_of(call) for one in self.probes):

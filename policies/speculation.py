@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from agentspec.config import CascadeModel, ReviewModel
 from agentspec.core.backend import count_tokens, embed
-from agentspec.core.events import End, Event, Finish, Head, Usage
+from agentspec.core.events import PATH_HEADER, REASON_HEADER, End, Event, Finish, Head, Usage
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import Opaque
 from agentspec.core.reply import whole_part
@@ -25,7 +25,6 @@ from agentspec.policies.window import Authors
 from agentspec.policies.work import Member
 from agentspec.state.shared import SharedRecord
 from agentspec.state.store import Store
-from agentspec.telemetry import spans
 from agentspec.telemetry.ledger import Ledger
 
 _STRONG = "strong"
@@ -95,7 +94,7 @@ class Speculation:
         window = await self._authors.window(request)
         if self._settings.mode == "live":
             request = replace(request, unseen_turns=window.steps + 1)
-        span = spans.start_turn(self._settings.kind, self._name, self._settings.mode)
+        span = request.span.child("turn", self._name)
         return Turn(request, window, self._rules.plan(request, window.steps), span)
 
     async def _answer(self, turn: Turn) -> AsyncGenerator[Event]:
@@ -166,7 +165,7 @@ class Speculation:
 
     def _announced(self, turn: Turn, path: str) -> Head:
         turn.path = path
-        return Head({"x-agentspec-path": path} | ({"x-agentspec-reason": turn.reason} if turn.reason else {}))
+        return Head({PATH_HEADER: path} | ({REASON_HEADER: turn.reason} if turn.reason else {}))
 
     async def _note_author(self, turn: Turn) -> None:
         """Before the client can send its next turn."""

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from opentelemetry.trace import Span
-
 from agentspec.core.events import Role
 from agentspec.core.messages import ReplyPart
 from agentspec.core.request import Request
+from agentspec.core.spans import Span
 from agentspec.policies.rules import Plan, Route
 from agentspec.policies.window import Window
 from agentspec.policies.work import Member, Work

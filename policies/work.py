@@ -5,15 +5,13 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 
-from opentelemetry.trace import Span
-
 from agentspec.config import LocalModel, RemoteModel
 from agentspec.core.backend import Backend
 from agentspec.core.errors import ApiError
 from agentspec.core.estimate import estimate_text, estimate_tokens
 from agentspec.core.events import Attempt, Delta, Event, Finish, Role, Usage
 from agentspec.core.request import Request
-from agentspec.telemetry import spans
+from agentspec.core.spans import Span
 from agentspec.telemetry.prices import cost_of
 
 
@@ -42,11 +40,12 @@ class Work:
         """Its usage is the model's own count, not our estimate."""
         self.added_tokens = estimate_text(request.postscript or "")
         """Of its input, what is not the conversation."""
-        self._member, self._request, self._likely_cached = member, request, likely_cached
-        self._span = spans.start_attempt(turn, member.model(request), member.entry.kind)
+        self._span = turn.child(role, member.model(request))
+        self.request = replace(request, span=self._span)
+        self._member, self._likely_cached = member, likely_cached
         self._written: list[str] = []
         self._error: str | None = None
-        self._ended_ns = 0
+        self._ended = 0.0
 
     @asynccontextmanager
     async def streamed(self) -> AsyncIterator[AsyncGenerator[Event]]:
@@ -63,7 +62,7 @@ class Work:
             self.outcome, self._error, refused = "failed", error.code or str(error.status), not self._written
             raise
         finally:
-            self.seconds, self._ended_ns = time.perf_counter() - started, time.time_ns()
+            self.seconds, self._ended = time.perf_counter() - started, time.time()
             if not refused:
                 self._settle()
 
@@ -76,13 +75,20 @@ class Work:
 
     @property
     def attempt(self) -> Attempt:
-        return Attempt(self._member.model(self._request), self.usage, self.seconds, self.role, self.outcome, self.cost)
+        return Attempt(self._member.model(self.request), self.usage, self.seconds, self.role, self.outcome, self.cost)
 
     def end_span(self) -> None:
-        spans.end_attempt(self._span, self.attempt, self._ended_ns, self._error)
+        """Some time after the work ended, since a draft's outcome comes with its review."""
+        usage = self.usage
+        self._span.note(
+            input_tokens=usage.input_tokens, cached_tokens=usage.cached_tokens, output_tokens=usage.output_tokens
+        )
+        self._span.end(
+            self._ended, outcome=self.outcome, cost=self.cost, estimated=not self.measured, error=self._error
+        )
 
     async def _events(self) -> AsyncGenerator[Event]:
-        async with aclosing(self._member.backend.stream(self._request)) as events:
+        async with aclosing(self._member.backend.stream(self.request)) as events:
             async for event in events:
                 if isinstance(event, Delta):
                     self._written.append(event.text)
@@ -94,10 +100,10 @@ class Work:
         self.measured = self.usage.input_tokens > 0
         if not self.measured:
             # It was cut short, or the server counts nothing. It is billed all the same.
-            tokens = estimate_tokens(self._request)
+            tokens = estimate_tokens(self.request)
             self.usage = Usage(tokens, estimate_text("".join(self._written)), min(tokens, self._likely_cached))
         if self.finish and self.finish.path:
             costs = [attempt.cost for attempt in self.finish.attempts]
             self.cost = None if None in costs else sum(filter(None, costs))
         else:
-            self.cost = self._member.cost(self._request, self.usage)
+            self.cost = self._member.cost(self.request, self.usage)

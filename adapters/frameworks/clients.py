@@ -45,7 +45,7 @@ def _listen(request: Any) -> tuple[Listener, InProcess | None] | None:
     if session is None or codec is None or request.method != "POST" or "/threads/" in request.url.path:
         return None
     listener = Listener(session, codec, lambda: request.content)
-    request.headers.update(listener.headers)
+    request.headers.update({name: value for name, value in listener.headers.items() if name not in request.headers})
     here = listener.model is not None and session.home.catalog.answers(listener.model)
     return listener, InProcess(session.home, codec.path, request) if here else None
 

@@ -13,6 +13,7 @@ from agentspec.adapters.frameworks.session import Session
 from agentspec.adapters.frameworks.tools import describe, names_in
 from agentspec.core.catalog import is_glob
 from agentspec.core.errors import suggestion
+from agentspec.telemetry.traces import made_current
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 Opener = Callable[[], Session]
@@ -38,7 +39,8 @@ def accelerate(
     address = Address(config)
 
     def decorate(loop: Loop) -> Loop:
-        return cast(Loop, functools.wraps(loop)(_of_the_same_kind(loop, lambda: Session(address.home, known))))
+        name = getattr(loop, "__name__", "")
+        return cast(Loop, functools.wraps(loop)(_of_the_same_kind(loop, lambda: Session(address.home, known, name))))
 
     return decorate
 
@@ -95,7 +97,7 @@ def _of_the_same_kind(loop: Callable[..., Any], open_session: Opener) -> Callabl
 
 @contextmanager
 def _inside(session: Session) -> Iterator[None]:
-    with session.entered(), ExitStack() as more:
+    with session.entered(), made_current(session.span), ExitStack() as more:
         if "langchain_core" in sys.modules:
             from agentspec.adapters.frameworks.langchain_models import watching
 

@@ -16,6 +16,7 @@ from agentspec.config import Config, load_config
 from agentspec.core.errors import SetupError
 from agentspec.policies.prefetch.prefetcher import Prefetcher
 from agentspec.state.store import Store
+from agentspec.telemetry.observer import Observer
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,8 @@ class Home:
             self.loop.close()
             raise
         self.prefetcher: Prefetcher = assembly.build_prefetcher(config, store, self.catalog, self.loop)
-        self.app: ASGIApp = assembly.build_app(config.model_copy(update={"mcp": {}}), store, self.catalog)
+        self.observer = Observer(store)
+        self.app: ASGIApp = assembly.build_embedded_app(store, self.catalog, self.observer)
         self._process = os.getpid()
         threading.Thread(target=self.loop.run_forever, name="agentspec", daemon=True).start()
         atexit.register(self.flush)
@@ -49,6 +51,7 @@ class Home:
     async def _flush(self) -> None:
         await self.prefetcher.flush()
         await self.catalog.aclose()
+        await self.observer.aclose()
 
 
 class Address:

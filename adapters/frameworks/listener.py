@@ -31,8 +31,11 @@ class Listener:
 
     @property
     def headers(self) -> dict[str, str]:
-        reads = self._session.home.prefetcher.seconds_of(self._turn.toolbox.starters if self._turn else ())
-        return {guesses.READS_HEADER: guesses.write_reads(reads)} if reads else {}
+        if self._turn is None:
+            return {}
+        span, reads = self._turn.request.span, self._session.home.prefetcher.seconds_of(self._turn.toolbox.starters)
+        guessing = {guesses.READS_HEADER: guesses.write_reads(reads), guesses.ID_HEADER: span.timeline} if reads else {}
+        return {**span.headers, **guessing}
 
     def whole(self, body: bytes) -> None:
         with self._guarded():

@@ -12,6 +12,7 @@ from agentspec.adapters.frameworks.home import Home
 from agentspec.adapters.frameworks.tools import KnownTool
 from agentspec.core.messages import Message, ToolCall, ToolResult
 from agentspec.core.request import Request, Tool
+from agentspec.core.spans import Span
 from agentspec.policies.prefetch.flight import Surroundings
 from agentspec.policies.prefetch.run import Run
 from agentspec.policies.prefetch.toolbox import Toolbox
@@ -21,11 +22,12 @@ from agentspec.policies.situation import last_calls
 
 
 class Session:
-    def __init__(self, home: Home, tools: Iterable[KnownTool] = ()) -> None:
+    def __init__(self, home: Home, tools: Iterable[KnownTool] = (), name: str = "") -> None:
         self.home, self.tools = home, {tool.name: tool for tool in tools}
         outer, apart = active.get(), home.prefetcher.settings.independent_runs
         writes: Writes = outer.run.writes if outer else Writes() if apart else PROCESS_WRITES
         self.run: Run = home.prefetcher.new_run(writes, PROCESS_WRITES)
+        self.span = Span("agent", name, home.observer)
         self._caller = secrets.token_hex(8) if apart else ""
         self._turns: list[Turn] = []
         self._untapped: list[Turn] = []
@@ -63,6 +65,7 @@ class Session:
         self.run.close()
         for turn in self._turns:
             turn.end(finished=False)
+        self.span.end()
 
     def _begin(self, request: Request, surroundings: Surroundings) -> Turn:
         offered = {tool.qualified_name for tool in request.tools if isinstance(tool, Tool)}
@@ -70,8 +73,10 @@ class Session:
         starters = {name: tool.starter for name, tool in tools.items() if tool.starter and name in offered}
         reads = {name for name, tool in tools.items() if tool.read_only}
         toolbox = Toolbox(lambda call: call.qualified_name in reads, starters)
-        request = replace(request, messages=self._whole_history(request), caller=self._caller)
+        span = self.span.child("step", timeline=secrets.token_hex(8))
+        request = replace(request, messages=self._whole_history(request), caller=self._caller, span=span)
         turn = self.home.prefetcher.begin(self.run, request, toolbox, surroundings, _asker())
+        turn.outcome.add_done_callback(lambda _: span.end())
         with self._lock:
             self._turns = [*(one for one in self._turns[:-1] if not one.outcome.done()), *self._turns[-1:], turn]
         return turn

@@ -13,6 +13,7 @@ from agentspec.core.jsontext import dumps, loads, object_or_none
 from agentspec.core.messages import ToolCall, new_call_id
 
 READS_HEADER = "x-agentspec-reads"
+ID_HEADER = "x-agentspec-request-id"
 ENVELOPE_HEADER = "x-agentspec-envelope"
 
 _COMMENT = b": agentspec-guess "

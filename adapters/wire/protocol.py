@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from agentspec.core.errors import ApiError
-from agentspec.core.events import Event
+from agentspec.core.events import Event, Finish
 from agentspec.core.jsontext import Json
 from agentspec.core.reply import Reply
 from agentspec.core.request import Request
@@ -18,6 +18,11 @@ class ReplyWriter(Protocol):
     def event(self, event: Event) -> bytes: ...
     def keep_alive(self) -> bytes: ...
     def failure(self, error: ApiError) -> bytes: ...
+
+
+def late_path(finish: Finish) -> Json:
+    """For the event that ends a stream."""
+    return {"agentspec": dict(finish.unsent)} if finish.unsent else {}
 
 
 class ReplyReader(Protocol):

@@ -1,10 +1,13 @@
 """Recorded conversations in Chat Completions' form, and a made-up agent that mostly reads."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
 
 from agentspec.adapters.wire import chat
 from agentspec.adapters.wire.fields import Fields
+from agentspec.bench.lines import read_lines
 from agentspec.core.jsontext import Json, dumps, object_or_none
 
 Action = tuple[str, ...]
@@ -25,6 +28,15 @@ class Step:
     def calls(self) -> list[Json]:
         return [call["function"] for call in self.reply.get("tool_calls") or ()]
 
+    def following(self, reply: Json) -> list[Json]:
+        """What followed it, as results of the calls that were really made."""
+        pairs = zip(self.reply.get("tool_calls") or (), reply.get("tool_calls") or (), strict=False)
+        ids = {old["id"]: new["id"] for old, new in pairs}
+        return [
+            one | {"tool_call_id": ids[one["tool_call_id"]]} if one.get("tool_call_id") in ids else one
+            for one in self.then
+        ]
+
 
 @dataclass(frozen=True, slots=True)
 class Episode:
@@ -32,6 +44,12 @@ class Episode:
     read_only: tuple[str, ...]
     opening: list[Json]
     steps: list[Step]
+    model: str | None = None
+    id: str | None = None
+
+    @property
+    def messages(self) -> list[Json]:
+        return [*self.opening, *(message for step in self.steps for message in (step.reply, *step.then))]
 
     def is_read(self, step: Step) -> bool:
         return bool(step.calls) and all(call["name"] in self.read_only for call in step.calls)
@@ -42,21 +60,59 @@ def action_of(text: str | None, calls: list[Json]) -> Action:
     return tuple(f"{call['name']} {object_or_none(call['arguments'])}" for call in calls) or ((text or "").strip(),)
 
 
-def read_episode(line: Fields) -> Episode:
-    chat.CODEC.read_request(line.raw | {"model": "any"})  # for its checks
-    opening: list[Json] = []
-    steps: list[Step] = []
-    for message in line.children("messages"):
+def read_episodes(path: Path) -> list[Episode]:
+    return [episode for episode in read_lines(path, _Joiner().read) if episode]
+
+
+class _Joiner:
+    """A line is a whole episode or, as `serve --record` writes them, a turn and the id of the one that it follows."""
+
+    def __init__(self) -> None:
+        self._turns: dict[str, tuple[Episode, int, int]] = {}
+        """Each one's episode, and how many steps and messages before its reply that had then."""
+
+    def read(self, line: Fields) -> Episode | None:
+        """None if the line goes on an earlier one's episode."""
+        messages = _checked_messages(line)
+        if "follows" not in line.raw:
+            replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+            if not replies or replies[0] == 0:
+                raise line.error("messages", "must have a prompt and then an assistant message")
+            bounds = pairwise([*replies, len(messages)])
+            return _begun(
+                line, messages[: replies[0]], [Step(messages[at], messages[at + 1 : end]) for at, end in bounds]
+            )
+        if len(messages) < 2 or messages[-1]["role"] != "assistant":
+            raise line.error("messages", "must end with an assistant message, after its prompt")
+        if (follows := line.get("follows", str)) is None:
+            episode, known = _begun(line, messages[:-1], []), 0
+        elif follows in self._turns:
+            episode, steps, known = self._turns[follows]
+            if len(episode.steps) == steps and messages[0]["role"] == "assistant":
+                episode.steps[-1] = Step(messages[0], messages[1:-1])  # the reply as the client kept it
+            else:  # a retry, or a twin that has gone another way
+                episode = replace(episode, opening=[*episode.messages[:known], *messages[:-1]], steps=[])
+        else:
+            raise line.error("follows", f"is {follows[:40]!r}, which is the id of no earlier line")
+        episode.steps.append(Step(messages[-1], []))
+        self._turns[line.text("id")] = episode, len(episode.steps), known + len(messages) - 1
+        return episode if len(episode.steps) == 1 else None
+
+
+def _begun(line: Fields, opening: list[Json], steps: list[Step]) -> Episode:
+    name = line.get("id", str, int)
+    tools, reads = line.get("tools", list) or [], line.strings("read_only")
+    return Episode(tools, reads, opening, steps, line.get("model", str), None if name is None else str(name))
+
+
+def _checked_messages(line: Fields) -> list[Json]:
+    chat.CODEC.read_request(line.raw | {"model": "any"})
+    for message in (messages := line.children("messages")):
         if message.raw["role"] == "assistant":
             message.get("content", str)
             for call in message.children("tool_calls"):
                 call.child("function").text("arguments")
-            steps.append(Step(message.raw, []))
-        else:
-            (steps[-1].then if steps else opening).append(message.raw)
-    if not (opening and steps):
-        raise line.error("messages", "must have a prompt and then an assistant message")
-    return Episode(line.get("tools", list) or [], line.strings("read_only"), opening, steps)
+    return [message.raw for message in messages]
 
 
 def read_heavy_episodes(count: int = 60) -> list[Episode]:

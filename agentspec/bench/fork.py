@@ -72,7 +72,7 @@ def measure_fork(path: Path, model: str, count: int, tool_seconds: float, *, rea
         local = f'[models.plain]\nkind = "local"\nmodel = {json.dumps(model, ensure_ascii=False)}\n'
         fork = '[models.forked]\nkind = "fork"\nmodel = "plain"\n'
         (folder / "agentspec.toml").write_text(common + local + fork, encoding="utf-8")
-        with started("agentspec", [sys.executable, "-m", "agentspec", "serve", "--port"], folder) as proxy:
+        with started("agentspec", [sys.executable, "-m", "agentspec", "serve", "--port", "{port}"], folder) as proxy:
             agent = _Agent(proxy.port, folder / "agent.toml", tool_seconds)
             pairs = asyncio.run(agent.compare(chosen))
             Address(folder / "agent.toml").home.flush()

@@ -48,7 +48,7 @@ def measure_overhead(litellm: str | None, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as name, ExitStack() as running:
         folder = Path(name)
         upstream = running.enter_context(
-            started("upstream", [sys.executable, "-m", "agentspec.bench.upstream"], folder)
+            started("upstream", [sys.executable, "-m", "agentspec.bench.upstream", "{port}"], folder)
         )
         proxies = [running.enter_context(started(*how)) for how in _proxies(upstream, litellm, folder)]
         peers = ["ratio"] * (len(proxies) - 1)
@@ -77,7 +77,7 @@ def _proxies(
 ) -> Iterator[tuple[str, list[str], Path, dict[str, str]]]:
     url = f"http://127.0.0.1:{upstream.port}/v1"
     (folder / "agentspec.toml").write_text(f'state_dir = "."\n[models.scripted]\nkind = "openai"\nbase_url = "{url}"\n')
-    yield "agentspec", [sys.executable, "-m", "agentspec", "serve", "--port"], folder, {}
+    yield "agentspec", [sys.executable, "-m", "agentspec", "serve", "--port", "{port}"], folder, {}
     if litellm is not None:
         if (program := shutil.which(litellm)) is None:
             raise SetupError(
@@ -89,7 +89,7 @@ def _proxies(
             "litellm_params": {"model": "custom_openai/scripted", "api_base": url, "api_key": "none"},
         }
         (folder / "litellm.yaml").write_text(json.dumps({"model_list": [model]}))
-        command = [str(Path(program).absolute()), "--config", "litellm.yaml", "--host", "127.0.0.1", "--port"]
+        command = [str(Path(program).absolute()), "--config", "litellm.yaml", "--host", "127.0.0.1", "--port", "{port}"]
         yield "LiteLLM", command, folder, {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": _KEY}
 
 

@@ -18,8 +18,7 @@ from agentspec.adapters.frameworks.decorator import accelerate
 from agentspec.adapters.frameworks.home import Address
 from agentspec.adapters.frameworks.tools import tool
 from agentspec.adapters.wire.chat.writer import ChatWriter
-from agentspec.bench.episodes import Episode, read_episode
-from agentspec.bench.lines import read_lines
+from agentspec.bench.episodes import Episode, read_episodes
 from agentspec.bench.sdk import async_client
 from agentspec.bench.simulation import answering
 from agentspec.core.errors import SetupError
@@ -110,7 +109,7 @@ class Replay:
 
 
 def measure_prefetch(path: Path, ignored: Collection[str], seconds: float, at_once: int) -> None:
-    episodes = read_lines(path, read_episode)
+    episodes = read_episodes(path)
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "agentspec.toml")).write_text(_CONFIG)
         runs = []

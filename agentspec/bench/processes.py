@@ -37,14 +37,18 @@ class Server:
 
 @contextmanager
 def started(name: str, command: list[str], folder: Path, env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """A free port is put at the end of the command."""
+    """`{port}` in the command stands for a free one."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     log, began = folder / f"{name}.log", time.perf_counter()
     with log.open("wb") as output:
         try:
             process = subprocess.Popen(
-                [*command, str(port)], cwd=folder, stdout=output, stderr=output, env={**os.environ, **(env or {})}
+                [word.replace("{port}", str(port)) for word in command],
+                cwd=folder,
+                stdout=output,
+                stderr=output,
+                env={**os.environ, **(env or {})},
             )
         except OSError as error:
             raise SetupError(f"Cannot run {command[0]}: {error.strerror}.") from None

@@ -5,21 +5,16 @@ import logging
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from agentspec.cli.arguments import add_command, count, port
-from agentspec.cli.benchmarks import add_benchmarks
+from agentspec.cli.arguments import add_command, add_pair, count, pair_in, port
+from agentspec.cli.benchmarks import add_benchmarks, with_benchmark_named
 from agentspec.core.errors import SetupError
 
-if TYPE_CHECKING:
-    from agentspec.config.command_line import Pair
-
 _CLIENTS = ("claude-code", "codex", "langchain", "agents-sdk", "pydantic-ai", "other")
-_MODEL_HELP = "as [KIND:]MODEL[@URL]: claude-…, gpt-…, llama@http://host:8080, a Hugging Face id or a folder"
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parser().parse_args(with_benchmark_named(sys.argv[1:] if argv is None else argv))
     _set_up_logging()
     try:
         arguments.run(arguments)
@@ -50,12 +45,14 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--config", type=Path, help="a config file (without MODEL or --weak: agentspec.toml)")
     serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     serve.add_argument("--port", type=port, default=8000, help="default: %(default)s; 0 takes any free port")
-    _add_pair(serve)
+    serve.add_argument("--record", type=Path, metavar="FILE", help="append every turn, in full, for `agentspec bench`")
+    serve.add_argument("--log-format", choices=("text", "json"), default="text", help="default: %(default)s")
+    add_pair(serve)
 
     init = add_command(commands, "init", _init, "write a config in which a weak model drafts for a strong one")
     init.add_argument("--client", choices=_CLIENTS, required=True)
     init.add_argument("--provider", choices=("anthropic", "openai"), help="for the models that are not named")
-    _add_pair(init)
+    add_pair(init)
     init.add_argument("--output", type=Path, default=Path("agentspec.toml"), help="default: %(default)s")
     init.add_argument("--force", action="store_true", help="replace the file if it exists")
 
@@ -74,43 +71,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_pair(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--weak", metavar="MODEL", help=f"the model that drafts, {_MODEL_HELP}")
-    command.add_argument("--strong", metavar="MODEL", help="the model that reviews, likewise")
-    command.add_argument("--read-only", metavar="TOOL", action="append", default=[], help="a name or glob; repeatable")
-    command.add_argument("--shadow", action="store_true", help="only judge a sample of drafts, and use none")
-
-
-def _pair(arguments: argparse.Namespace, defaults: tuple[str | None, str | None] = (None, None)) -> "Pair | None":
-    from agentspec.config.command_line import Pair
-
-    weak, strong = arguments.weak or defaults[0], arguments.strong or defaults[1]
-    if weak and strong:
-        return Pair(weak, strong, tuple(arguments.read_only), arguments.shadow)
-    if weak or strong or arguments.read_only or arguments.shadow:
-        raise SetupError("Name both models, with --weak and --strong.")
-    return None
-
-
 def _serve(arguments: argparse.Namespace) -> None:
     from agentspec.assembly import build_app, build_catalog, open_store
     from agentspec.config.command_line import config_for
     from agentspec.server.listener import Listener
-    from agentspec.telemetry.export import export_spans
+    from agentspec.server.recorder import Recorder
+    from agentspec.server.request_log import JsonLines
+    from agentspec.telemetry.exports import Seldom
 
-    config = config_for(arguments.model, arguments.config, _pair(arguments))
+    for handler in (*logging.root.handlers, *logging.getLogger("agentspec.requests").handlers):
+        handler.addFilter(Seldom())
+        if arguments.log_format == "json":
+            handler.setFormatter(JsonLines())
+    config = config_for(arguments.model, arguments.config, pair_in(arguments))
     listener = Listener(arguments.host, arguments.port)
-    store = open_store(config)
-    export_spans()
-    app = build_app(config, store, build_catalog(config, store))
-    print(f"Serving {', '.join(config.models)}\nbase_url = {listener.listen()}/v1", flush=True)
+    store, recorder = open_store(config), arguments.record and Recorder(arguments.record)
+    app = build_app(config, store, build_catalog(config, store), recorder)
+    url = listener.listen()
+    announcement = f"Serving {', '.join(config.models)}\ndashboard = {url}/dashboard\nbase_url = {url}/v1"
+    logging.getLogger("agentspec.requests").info("%s", announcement, extra={"fields": {"base_url": f"{url}/v1"}})
     listener.serve(app)
 
 
 def _init(arguments: argparse.Namespace) -> None:
     from agentspec.starter import PROVIDERS, write_starter
 
-    if (pair := _pair(arguments, PROVIDERS.get(arguments.provider, (None, None)))) is None:
+    if (pair := pair_in(arguments, PROVIDERS.get(arguments.provider, (None, None)))) is None:
         raise SetupError("Name a --provider, or two models with --weak and --strong.")
     write_starter(arguments.client, pair, arguments.output, replace=arguments.force)
 

@@ -1,13 +1,38 @@
 """What the commands' parsers share."""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from agentspec.core.errors import SetupError
+
+if TYPE_CHECKING:
+    from agentspec.config.command_line import Pair
+
+_MODEL_HELP = "as [KIND:]MODEL[@URL]: claude-…, gpt-…, llama@http://host:8080, a Hugging Face id or a folder"
 
 
 def add_command(commands: Any, name: str, run: object, purpose: str) -> argparse.ArgumentParser:
     command: argparse.ArgumentParser = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
     command.set_defaults(run=run)
     return command
+
+
+def add_pair(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--weak", metavar="MODEL", help=f"the model that drafts, {_MODEL_HELP}")
+    command.add_argument("--strong", metavar="MODEL", help="the model that reviews, likewise")
+    command.add_argument("--read-only", metavar="TOOL", action="append", default=[], help="a name or glob; repeatable")
+    command.add_argument("--shadow", action="store_true", help="only judge a sample of drafts, and use none")
+
+
+def pair_in(arguments: argparse.Namespace, defaults: tuple[str | None, str | None] = (None, None)) -> "Pair | None":
+    from agentspec.config.command_line import Pair
+
+    weak, strong = arguments.weak or defaults[0], arguments.strong or defaults[1]
+    if weak and strong:
+        return Pair(weak, strong, tuple(arguments.read_only), arguments.shadow)
+    if weak or strong or arguments.read_only or arguments.shadow:
+        raise SetupError("Name both models, with --weak and --strong.")
+    return None
 
 
 def port(text: str) -> int:

@@ -5,13 +5,39 @@ import re
 from pathlib import Path
 from typing import Any
 
-from agentspec.cli.arguments import add_command, count, share
+from agentspec.cli.arguments import add_command, add_pair, count, pair_in, share
 from agentspec.core.errors import SetupError
 
 _ENGINE_MEASURES = ["episodes", "late-turn", "follow", "prose", "hostile", "agents", "restart", "step", "memory"]
 
 
+def with_benchmark_named(words: list[str]) -> list[str]:
+    """`agentspec bench FILE` is short for `agentspec bench replay FILE`."""
+    commands = argparse.ArgumentParser().add_subparsers()
+    add_benchmarks(commands)
+    unnamed = words[:1] == ["bench"] and len(words) > 1 and words[1] not in (*commands.choices, "-h", "--help")
+    is_file = unnamed and (Path(words[1]).exists() or not words[1].isalpha())
+    return ["bench", "replay", *words[1:]] if is_file else words
+
+
 def add_benchmarks(benchmarks: Any) -> None:
+    replay = add_command(benchmarks, "replay", _bench_replay, "try a config on your own episodes (the default)")
+    replay.add_argument("file", type=Path, metavar="EPISODES", help="as `serve --record` writes them")
+    replay.add_argument("--config", type=Path, help="the config to try (default: agentspec.toml)")
+    replay.add_argument(
+        "--model", metavar="ENTRY", help="the entry to try (default: the one that each episode asks for)"
+    )
+    replay.add_argument(
+        "--against", metavar="ENTRY", help="the entry to compare with (default: its strong model alone)"
+    )
+    replay.add_argument("--episodes", type=count, help="evenly spaced (default: all)")
+    replay.add_argument("--turns", type=count, help="of each episode (default: all)")
+    replay.add_argument(
+        "--output", type=Path, metavar="NAME", help="write NAME.json and NAME.svg (default: bench-TIME)"
+    )
+    replay.add_argument("--yes", action="store_true", help="call paid upstreams without asking")
+    add_pair(replay)
+
     engine = add_command(benchmarks, "engine", _bench_engine, "the local engine's speed, beside other servers")
     engine.add_argument("files", type=Path, nargs="+", metavar="EPISODES", help="JSON lines of messages and tools")
     engine.add_argument("--model", required=True, help="a Hugging Face id or a folder")
@@ -87,6 +113,16 @@ def _peer(text: str) -> tuple[str, str]:
     return found[1] or found[3], found[2]
 
 
+def _bench_replay(arguments: argparse.Namespace) -> None:
+    from agentspec.bench.traffic.run import Options, replay_traffic
+    from agentspec.config.command_line import DEFAULT_FILE, config_for
+
+    if not ((pair := pair_in(arguments)) or arguments.config or DEFAULT_FILE.exists()):
+        raise SetupError("There is no agentspec.toml here. Pass --config FILE, or two models with --weak and --strong.")
+    given = {name: getattr(arguments, name) for name in ("model", "against", "episodes", "turns", "output", "yes")}
+    replay_traffic(arguments.file, config_for(None, arguments.config, pair), Options(**given))
+
+
 def _bench_engine(arguments: argparse.Namespace) -> None:
     from agentspec.assembly import check_local_extra
 
@@ -117,7 +153,7 @@ def _bench_overhead(arguments: argparse.Namespace) -> None:
 
 
 def _bench_review(arguments: argparse.Namespace) -> None:
-    from agentspec.bench.replay import Sweep, measure_review
+    from agentspec.bench.review import Sweep, measure_review
 
     sweep = Sweep(arguments.agreement, arguments.verdict_tokens, arguments.optimize, arguments.at_once)
     measure_review(arguments.episodes, sweep)

@@ -11,6 +11,11 @@ def is_glob(name: str) -> bool:
     return bool(set(name) & set("*?["))
 
 
+def entry_for(name: str, entries: Collection[str], default: str | None) -> str | None:
+    """An exact name wins, then the first glob that matches, then the default."""
+    return name if name in entries else next((glob for glob in entries if fnmatchcase(name, glob)), default)
+
+
 class Catalog:
     def __init__(
         self,
@@ -36,10 +41,10 @@ class Catalog:
         return name in self._backends
 
     def answers(self, name: str) -> bool:
-        return self._entry_for(name) is not None
+        return self.entry_for(name) is not None
 
     def find(self, name: str) -> Backend:
-        if (entry := self._entry_for(name)) is None:
+        if (entry := self.entry_for(name)) is None:
             message = f"No model is named {name!r}. {suggestion(name, list(self._backends))}"
             raise ApiError(message, 404, code="model_not_found", param="model")
         return self._backends[entry]
@@ -48,8 +53,5 @@ class Catalog:
         for backend in self._closing:
             await backend.aclose()
 
-    def _entry_for(self, name: str) -> str | None:
-        """An exact name wins, then the first glob that matches, then the default."""
-        if name in self._backends:
-            return name
-        return next((glob for glob in self._backends if fnmatchcase(name, glob)), self._default)
+    def entry_for(self, name: str) -> str | None:
+        return entry_for(name, self._backends, self._default)

@@ -12,6 +12,8 @@ from agentspec.core.messages import Opaque, ReplyPart, ToolCall
 from agentspec.core.value import value
 from agentspec.core.wire import FromWire
 
+PATH_HEADER, REASON_HEADER = "x-agentspec-path", "x-agentspec-reason"
+
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 Role = Literal["answer", "draft", "review"]
 
@@ -95,6 +97,8 @@ class Finish(FromWire):
     stop_sequence: str | None = None
     path: str | None = None
     """How a policy came by the reply."""
+    unsent: Mapping[str, str] | None = None
+    """What the headers would have said of the path, had they not gone out first."""
 
 
 @value

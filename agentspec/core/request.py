@@ -6,6 +6,7 @@ from typing import Literal
 
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import Cacheable, Message, Opaque
+from agentspec.core.spans import Span
 from agentspec.core.value import value
 from agentspec.core.wire import FromWire
 
@@ -95,3 +96,5 @@ class Request(FromWire):
     trunk: str | None = None
     """Names a reply that may be forked, in its own request and in those of its probes."""
     probe: Probe | None = None
+    span: Span = field(default_factory=Span, compare=False, repr=False)
+    """Work for this request goes under it."""

@@ -62,10 +62,10 @@ class Engine:
         self._drafter = drafter
         self._host = HostCache(host_blocks) if host_blocks and prefix_cache else None
         self._prefix_cache = prefix_cache
-        self._curve = curve or CostCurve()
+        self.curve = curve or CostCurve()
         spills = prefix_cache and shelves
         self._writer = Writer(runner, list(shelves)) if spills else None
-        self._restorer = Restorer(runner, self._curve, list(shelves)) if spills else None
+        self._restorer = Restorer(runner, self.curve, list(shelves)) if spills else None
         self.reset()
 
     def reset(self) -> None:
@@ -117,7 +117,7 @@ class Engine:
                 turn.sequence.ask(span.outputs, drafts.get(turn.sequence, []))
                 for turn, span in zip(turns, spans, strict=True)
             ]
-            with self._curve.timing(spans):
+            with self.curve.timing(spans):
                 answers = self._picker(spans, asks)
         except Exception as error:
             return [self._fail(turn.sequence, error) for turn in turns]

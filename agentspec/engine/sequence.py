@@ -54,6 +54,8 @@ class Sequence:
         self.earlier_replies = no_ints()
         self.fixed_text = no_ints()
         """What its schemas spell out. This and the earlier replies are for the drafter too."""
+        self.drafting_seconds = 0.0
+        """What asking for its drafts is reckoned to have cost."""
         self.grammar: Grammar | None = None
         self.unscored = scored
         self.odds: list[float] = []

@@ -1,7 +1,8 @@
 """The routes."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -15,17 +16,45 @@ from agentspec.adapters.wire import chat, messages, responses
 from agentspec.core.catalog import Catalog
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import Json, dumps
+from agentspec.server.dashboard import Dashboard
 from agentspec.server.exchange import Endpoint
 from agentspec.server.handlers import Handlers
+from agentspec.server.recorder import Recorder
 from agentspec.server.streaming import Patience
 from agentspec.server.tool_front import ToolFront
 from agentspec.state.store import Store
+from agentspec.telemetry.exports import Exports
+from agentspec.telemetry.observer import Observer
 
 
 def create_app(
-    catalog: Catalog, store: Store, patience: Patience | None = None, tools: ToolFront | None = None
+    catalog: Catalog,
+    store: Store,
+    *,
+    observer: Observer | None = None,
+    patience: Patience | None = None,
+    tools: ToolFront | None = None,
+    recorder: Recorder | None = None,
 ) -> Starlette:
-    handlers = Handlers(catalog, store, patience or Patience(), tools)
+    """With an `observer`, it is part of another application, and exports nothing itself."""
+    handlers, closing = Handlers(catalog, store, patience or Patience(), tools, recorder), AsyncExitStack()
+    closing.push_async_callback(store.aclose)
+    pages = []
+    if observer is None:
+        exports, dashboard = Exports(), Dashboard(store)
+        observer = Observer(store, exports.tracers, exports.meters)
+        closing.push_async_callback(asyncio.to_thread, exports.close)
+
+        async def metrics(request: Request) -> Response:
+            return Response(await asyncio.to_thread(exports.for_prometheus), media_type="text/plain; version=0.0.4")
+
+        pages = [
+            Route("/v1/metrics", metrics),
+            Route("/v1/dashboard", dashboard.page),
+            Route("/v1/dashboard/data", dashboard.data),
+        ]
+    for close in (observer.aclose, *([recorder.aclose] if recorder else []), catalog.aclose):
+        closing.push_async_callback(close)
 
     async def health(request: Request) -> Response:
         if catalog.faults:
@@ -43,20 +72,22 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        async with tools.running() if tools else nullcontext():
+        async with closing, tools.running() if tools else nullcontext():
             yield
-        await catalog.aclose()
-        await store.aclose()
 
+    posts = [
+        ("/chat/completions", chat.CODEC, handlers.complete),
+        ("/responses", responses.CODEC, handlers.respond),
+        ("/messages", messages.CODEC, handlers.complete),
+        ("/messages/count_tokens", messages.CODEC, handlers.count_tokens),
+        ("/embeddings", chat.CODEC, handlers.embed),
+    ]
     routes = [
-        Route("/v1/chat/completions", Endpoint(chat.CODEC, handlers.complete), methods=["POST"]),
-        Route("/v1/responses", Endpoint(responses.CODEC, handlers.respond), methods=["POST"]),
-        Route("/v1/messages", Endpoint(messages.CODEC, handlers.complete), methods=["POST"]),
-        Route("/v1/messages/count_tokens", Endpoint(messages.CODEC, handlers.count_tokens), methods=["POST"]),
-        Route("/v1/embeddings", Endpoint(chat.CODEC, handlers.embed), methods=["POST"]),
+        *(Route(f"/v1{path}", Endpoint(codec, handler, observer), methods=["POST"]) for path, codec, handler in posts),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/v1/health", health),
+        *pages,
         *([Route("/v1/mcp", tools, methods=["POST"])] if tools else []),
     ]
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import re
+import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -15,11 +17,13 @@ from agentspec.adapters.wire.protocol import Codec
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import dumps
 from agentspec.core.messages import ToolCall
+from agentspec.core.spans import Span, Watcher
 from agentspec.server.body import read_json
+from agentspec.server.request_log import ABANDONED, log_request
 
 log = logging.getLogger(__name__)
-request_log = logging.getLogger("agentspec.requests")
 
+_ID = re.compile(r"[\w-]{8,64}", re.ASCII)
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -28,11 +32,11 @@ _STREAM_HEADERS = {
 
 
 class Exchange:
-    def __init__(self, http: HttpRequest, send: Send, codec: Codec) -> None:
-        self.http, self.codec = http, codec
+    def __init__(self, http: HttpRequest, send: Send, codec: Codec, span: Span) -> None:
+        self.http, self.codec, self.span = http, codec, span
         self.headers: dict[str, str] = {}
         """For the response, until it has begun."""
-        self.streaming = False
+        self.streaming = self.answered = False
         self.failure_event: Callable[[ApiError], bytes] | None = None
         """How to say that a stream has failed, once its status is out."""
         self._send = send
@@ -52,12 +56,14 @@ class Exchange:
             await self.stream(guesses.write_envelope(status, self.headers, body), last=True)
             return
         await self._begin(status, {"content-type": "application/json", "content-length": str(len(body))})
+        self.answered = True
         await self._send({"type": "http.response.body", "body": body})
 
     async def stream(self, data: bytes, *, last: bool = False) -> None:
         if not self.streaming:
             self.streaming = True
             await self._begin(200, _STREAM_HEADERS)
+        self.answered = last
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def fail(self, error: ApiError) -> None:
@@ -69,29 +75,40 @@ class Exchange:
 
     async def _begin(self, status: int, headers: Mapping[str, str]) -> None:
         encoded = [(name.encode(), value.encode()) for name, value in {**self.headers, **headers}.items()]
+        encoded.append((guesses.ID_HEADER.encode(), self.span.timeline.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
 
 class Endpoint:
     """Runs a handler, writes its errors in the codec's form, and cancels it if the client leaves."""
 
-    def __init__(self, codec: Codec, handler: Callable[[Exchange, Any], Awaitable[None]]) -> None:
-        self._codec, self._handler = codec, handler
+    def __init__(self, codec: Codec, handler: Callable[[Exchange, Any], Awaitable[None]], watcher: Watcher) -> None:
+        self._codec, self._handler, self._watcher = codec, handler, watcher
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(HttpRequest(scope, receive), send, self._codec)
+        http = HttpRequest(scope, receive)
+        given = http.headers.get(guesses.ID_HEADER, "")
+        name = given if _ID.fullmatch(given) else secrets.token_hex(8)
+        span = Span("request", scope["path"], self._watcher, timeline=name, headers=http.headers)
+        exchange, failure = Exchange(http, send, self._codec, span), None
         try:
-            await self._handle(exchange, await read_json(exchange.http))
+            await self._handle(exchange, await read_json(http))
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:  # only the server's shutdown cancels this task
-            await exchange.fail(ApiError("agentspec is shutting down.", 503))
+            failure = ApiError("agentspec is shutting down.", 503)
         except ApiError as error:
-            request_log.warning("%s: %d %r", scope["path"], error.status, error.message)
-            await exchange.fail(error)
+            failure = error
         except Exception:
             log.exception("A request failed")
-            await exchange.fail(ApiError("agentspec failed on this request. Its log has the details.", 500))
+            failure = ApiError("agentspec failed on this request. Its log has the details.", 500)
+        try:
+            if failure:
+                await exchange.fail(failure)
+        finally:
+            status = failure.status if failure else 200 if exchange.answered else ABANDONED
+            span.end(status=status, error=str(status) if status >= 500 else None)
+            log_request(span, failure.message if failure else None)
 
     async def _handle(self, exchange: Exchange, body: Any) -> None:
         handling = asyncio.ensure_future(self._handler(exchange, body))

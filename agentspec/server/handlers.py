@@ -1,7 +1,6 @@
 """What each POST route does: decode, ask the backend, encode."""
 
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -14,21 +13,30 @@ from agentspec.core.backend import count_tokens, embed
 from agentspec.core.catalog import Catalog
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.estimate import estimate_tokens
-from agentspec.core.events import Event, Finish, Guess, Head
+from agentspec.core.events import PATH_HEADER, REASON_HEADER, End, Event, Finish, Guess, Head
 from agentspec.core.jsontext import dumps
+from agentspec.core.messages import ReplyPart
 from agentspec.core.reply import fold
 from agentspec.core.request import Request
-from agentspec.server.exchange import Exchange, request_log
+from agentspec.server.exchange import Exchange
+from agentspec.server.recorder import Recorder
 from agentspec.server.stored_responses import StoredResponses
 from agentspec.server.streaming import KeptAlive, Patience
 from agentspec.server.tool_front import ToolFront
 from agentspec.state.store import Store
 
 BeforeEnd = Callable[[], Awaitable[None]] | None
+Answer = tuple[Finish, Sequence[ReplyPart]]
+
+_DIRECT = "direct"
+_COUNTS = ("input_tokens", "cached_tokens", "output_tokens", "drafted_tokens", "accepted_tokens")
 
 
 class Handlers:
-    def __init__(self, catalog: Catalog, store: Store, patience: Patience, tools: ToolFront | None) -> None:
+    def __init__(
+        self, catalog: Catalog, store: Store, patience: Patience, tools: ToolFront | None, recorder: Recorder | None
+    ) -> None:
+        self._recorder = recorder
         self._catalog, self._store, self._patience, self._tools = catalog, store, patience, tools
 
     async def complete(self, exchange: Exchange, body: Any) -> None:
@@ -60,21 +68,19 @@ class Handlers:
     async def _answer(
         self, exchange: Exchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd = None
     ) -> None:
-        started = time.perf_counter()
-        finish = await (self._streamed if request.stream else self._whole)(exchange, request, writer, before_end)
-        usage = finish.usage
-        drafts = f" ({usage.accepted_tokens} of {usage.drafted_tokens} drafted)" if usage.drafted_tokens else ""
-        request_log.info(
-            "%s: %r, %d tokens in (%d cached), %d out%s, %s%s, %.2f s",
-            *(exchange.http.scope["path"], request.model, usage.input_tokens, usage.cached_tokens, usage.output_tokens),
-            *(drafts, finish.reason, f", {finish.path}" if finish.path else "", time.perf_counter() - started),
+        exchange.span.note(model=request.model[:200], entry=self._catalog.entry_for(request.model))
+        finish, parts = await (self._streamed if request.stream else self._whole)(exchange, request, writer, before_end)
+        exchange.span.note(
+            finish=finish.reason, **_path_in(exchange), **{name: getattr(finish.usage, name) for name in _COUNTS}
         )
+        if self._recorder and finish.reason in ("stop", "tool_calls"):
+            self._recorder.record(request, parts)
 
     def _events(self, request: Request) -> AsyncGenerator[Event]:
         backend = self._catalog.find(request.model)
         return self._tools.watched(backend, request) if self._tools else backend.stream(request)
 
-    async def _whole(self, exchange: Exchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd) -> Finish:
+    async def _whole(self, exchange: Exchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd) -> Answer:
         written: list[Event] = []
         async with aclosing(self._events(request)) as events:
             async for event in events:
@@ -85,34 +91,46 @@ class Handlers:
         reply = fold(written)
         for head in reply.heads:
             exchange.headers |= head.headers
+        exchange.headers.setdefault(PATH_HEADER, _DIRECT)
         body = dumps(writer.whole(reply))
         if before_end:
             await before_end()
         await exchange.whole(body)
-        return reply.finish
+        return reply.finish, reply.parts
 
     async def _streamed(
         self, exchange: Exchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd
-    ) -> Finish:
-        finish = None
+    ) -> Answer:
+        finish, parts, told = None, list[ReplyPart](), False
         async with aclosing(self._events(request)) as events, KeptAlive(exchange, writer, self._patience) as line:
             async for event in events:
-                if isinstance(event, Finish):
-                    finish = event
-                elif isinstance(event, Head):
+                if isinstance(event, Head):
                     exchange.headers |= event.headers
                     writer.event(event)
+                    told |= PATH_HEADER in event.headers and not exchange.streaming
+                    continue
+                if PATH_HEADER not in exchange.headers:  # a policy would have spoken by now
+                    exchange.headers[PATH_HEADER], told = _DIRECT, not exchange.streaming
+                if isinstance(event, Finish):
+                    finish = event
                 elif isinstance(event, Guess):
                     await line.send(guesses.write_guess(event.call))
-                elif data := writer.event(event):
-                    await line.send(data)
+                else:
+                    parts += [event.part] if isinstance(event, End) else []
+                    if data := writer.event(event):
+                        await line.send(data)
         if finish is None:
             raise RuntimeError("a backend ended its stream without a Finish")
-        ending = writer.event(finish)
+        ending = writer.event(finish if told else replace(finish, unsent=_path_in(exchange)))
         if before_end:
             await before_end()
         await exchange.stream(ending, last=True)
-        return finish
+        return finish, parts
+
+
+def _path_in(exchange: Exchange) -> dict[str, str]:
+    names = {"path": PATH_HEADER, "reason": REASON_HEADER}
+    return {name: exchange.headers[header] for name, header in names.items() if header in exchange.headers}
 
 
 def _decoded(exchange: Exchange, body: Any) -> Request:
@@ -123,4 +141,4 @@ def _decoded(exchange: Exchange, body: Any) -> Request:
     query = exchange.http.scope["query_string"].decode("latin-1")
     reads = guesses.read_reads(exchange.http.headers.get(guesses.READS_HEADER))
     request = exchange.codec.read_request(body)
-    return replace(request, caller=exchange.caller, headers=passed, query=query, client_reads=reads)
+    return replace(request, caller=exchange.caller, headers=passed, query=query, client_reads=reads, span=exchange.span)

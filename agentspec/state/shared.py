@@ -23,9 +23,12 @@ Edit = Callable[[Json], object]
 class SharedRecord:
     """An edit shows here at once, and is then replayed on the stored entry, so that it joins those of others."""
 
-    def __init__(self, store: Store, kind: str, key: str, caller: str = EVERYONE) -> None:
+    def __init__(
+        self, store: Store, kind: str, key: str, caller: str = EVERYONE, batch_seconds: float = _BATCH_SECONDS
+    ) -> None:
         self.value: Json = {}
-        self._store, self._kind, self._key, self._caller = store, kind, key, caller
+        self.store, self._batch_seconds = store, batch_seconds
+        self._kind, self._key, self._caller = kind, key, caller
         self._unsaved: list[Edit] = []
         self._synced_at: float | None = None
         self._syncing = asyncio.Lock()
@@ -54,10 +57,10 @@ class SharedRecord:
             self._task = asyncio.create_task(self._sync_until_saved())
 
     async def _sync_until_saved(self) -> None:
-        pause = _BATCH_SECONDS
+        pause = self._batch_seconds
         while True:
             await asyncio.sleep(pause)
-            pause = _BATCH_SECONDS if await self._sync() else _FRESH_SECONDS
+            pause = self._batch_seconds if await self._sync() else _FRESH_SECONDS
             if not self._unsaved:
                 return
 
@@ -81,7 +84,7 @@ class SharedRecord:
 
     async def _saved(self, edits: list[Edit]) -> Json:
         if not edits:
-            return (await self._store.get(self._caller, self._kind, [self._key]))[0] or {}
-        return await self._store.update(
+            return (await self.store.get(self._caller, self._kind, [self._key]))[0] or {}
+        return await self.store.update(
             self._caller, self._kind, self._key, lambda value: [edit(value) for edit in edits]
         )

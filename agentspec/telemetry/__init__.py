@@ -1,1 +1,1 @@
-"""What speculation cost and saved: prices, spans, and the ledger behind `agentspec report`."""
+"""What speculation cost and saved: traces, metrics, the ledger, and the figures that are shown from it."""

@@ -1,8 +1,9 @@
 """Counts and savings by policy, route and tool: one entry in the store for each day. docs/state.md has its format."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import NamedTuple
 
 from agentspec.core.jsontext import Json, dumps, loads
@@ -40,8 +41,8 @@ def saving_counts(measure: str, saved: float, alone: float) -> Counts:
 
 
 class Ledger:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, kind: str = _KIND, batch_seconds: float = 0.2) -> None:
+        self._new_day = partial(SharedRecord, store, kind, batch_seconds=batch_seconds)
         self._days: dict[str, SharedRecord] = {}
 
     def add(self, row: Row, counts: Counts) -> None:
@@ -66,17 +67,24 @@ class Ledger:
     def _today(self) -> SharedRecord:
         if (date := _date()) not in self._days:
             # Yesterday's may still have something to save.
-            self._days = dict(list(self._days.items())[-1:]) | {date: SharedRecord(self._store, _KIND, date)}
+            self._days = dict(list(self._days.items())[-1:]) | {date: self._new_day(date)}
         return self._days[date]
 
 
-async def read_ledger(store: Store, days: int) -> dict[Row, Counts]:
+async def read_ledger(store: Store, days: int, kind: str = _KIND) -> dict[Row, Counts]:
     """A count that was never added to reads as 0."""
     rows: dict[Row, Counter[str]] = defaultdict(Counter)
-    for day in await store.get(EVERYONE, _KIND, [_date(ago) for ago in range(days)]):
+    for day in await store.get(EVERYONE, kind, [_date(ago) for ago in range(days)]):
         for key, totals in (day or {}).items():
             rows[Row(*loads(key))].update(totals)
     return dict(sorted(rows.items()))
+
+
+def summed(rows: Iterable[Counts]) -> Counts:
+    total = Counter[str]()
+    for counts in rows:
+        total.update(counts)
+    return total
 
 
 def _date(days_ago: int = 0) -> str:

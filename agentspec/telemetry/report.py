@@ -2,8 +2,7 @@
 
 import asyncio
 import json
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import groupby
 
 from rich import box
@@ -15,7 +14,7 @@ from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json
 from agentspec.state.store import Store, StoreUnavailableError
 from agentspec.telemetry.intervals import proportion, ratio
-from agentspec.telemetry.ledger import PREFETCH, PROBE, Counts, Row, read_ledger
+from agentspec.telemetry.ledger import PREFETCH, PROBE, Counts, Row, read_ledger, summed
 
 _MAX_DAYS = 3650
 _LEGEND = (
@@ -49,7 +48,7 @@ def _summarised(rows: Mapping[Row, Counts]) -> list[Json]:
     summaries = []
     for (policy, mode), group in groupby(rows, lambda row: row[:2]):
         own = {row: rows[row] for row in group}
-        total = _summed(own.values())
+        total = summed(own.values())
         shown = {row: counts for row, counts in own.items() if any(counts.values())}
         routes = [{"route": row.route, "tool": row.tool} | _figures(counts) for row, counts in shown.items()]
         audits = {"count": total["audits"], "cost": None if total["audits_unpriced"] else total["audit_cost"]}
@@ -66,13 +65,6 @@ def _print(summaries: list[Json], days: int) -> None:
         console.print(_table(summary))
         console.print(_bottom_line(summary), end="\n\n")
     console.print(_LEGEND)
-
-
-def _summed(rows: Iterable[Counts]) -> Counts:
-    total = Counter[str]()
-    for counts in rows:
-        total.update(counts)
-    return total
 
 
 def _figures(counts: Counts) -> Json:
@@ -119,15 +111,15 @@ def _bottom_line(summary: Json) -> str:
         return f"Agents waited {(total['seconds'] or {}).get('saved', 0):,.1f} s less for their tools."
     if all(route["route"] == PROBE for route in summary["routes"]):
         return "Each row is a probe of a reply. Agreement is the share of its guesses that the reply then made."
-    spent = "an unknown sum" if audits["cost"] is None else _dollars(audits["cost"])
+    spent = "an unknown sum" if audits["cost"] is None else dollars(audits["cost"])
     line = f"{total['unusable']} verdicts were unusable. {audits['count']} sampled checks cost {spent}."
     if summary["mode"] == "shadow" or total["cost"] is None or audits["cost"] is None:
         return line
     net = total["cost"]["saved"] - audits["cost"]
-    return f"{line} After them, the saving is {_dollars(net)} of {_dollars(total['cost']['alone'])}."
+    return f"{line} After them, the saving is {dollars(net)} of {dollars(total['cost']['alone'])}."
 
 
-def _dollars(amount: float) -> str:
+def dollars(amount: float) -> str:
     return f"{'-' if amount < 0 else ''}${abs(amount):,.{2 if abs(amount) >= 1 else 4}f}"
 
 

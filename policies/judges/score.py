@@ -24,7 +24,7 @@ class ScoreJudge:
     async def judge(self, turn: Turn, draft: Draft) -> AsyncGenerator[Event]:
         work = turn.begin("review", self._strong, turn.request)
         with work.timed():
-            if scored := await score(self._strong.backend, turn.request, Message("assistant", draft.parts)):
+            if scored := await score(self._strong.backend, work.request, Message("assistant", draft.parts)):
                 work.usage, work.added_tokens = scored.usage, len(scored.odds)
                 # The worst token decides: in a mean, one wrong digit would be lost.
                 work.outcome = ACCEPTED if all(odds >= self._min_odds for odds in scored.odds) else REJECTED

@@ -4,18 +4,17 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine, Hashable, Iterable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import replace
 from typing import Any
 
 from agentspec.config import PrefetchSettings
-from agentspec.core.backend import Backend
+from agentspec.core.bare import as_if_translated
 from agentspec.core.errors import ApiError
 from agentspec.core.events import End
 from agentspec.core.messages import ToolCall
 from agentspec.core.request import Request
-from agentspec.policies.drafter import as_if_translated
 from agentspec.policies.payoff import FEWEST, Payoff
 from agentspec.policies.prefetch.flight import Surroundings
 from agentspec.policies.prefetch.patterns import Patterns
@@ -23,9 +22,9 @@ from agentspec.policies.prefetch.run import Guess, Run
 from agentspec.policies.prefetch.toolbox import Toolbox
 from agentspec.policies.prefetch.turn import Turn
 from agentspec.policies.prefetch.writes import Writes
+from agentspec.policies.work import Member, Work
 from agentspec.state.shared import SharedRecord
 from agentspec.state.store import Store
-from agentspec.telemetry import spans
 from agentspec.telemetry.ledger import PREFETCH, Ledger, Row, saving_counts
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ class Prefetcher:
     """It lives on one event loop. `new_run` and `begin` may be called from any thread."""
 
     def __init__(
-        self, settings: PrefetchSettings, store: Store, loop: asyncio.AbstractEventLoop, weak: Backend | None = None
+        self, settings: PrefetchSettings, store: Store, loop: asyncio.AbstractEventLoop, weak: Member | None = None
     ) -> None:
         self.settings, self._loop, self._weak = settings, loop, weak
         self._tool_seconds: dict[str, float] = {}
@@ -115,17 +114,23 @@ class Prefetcher:
         else:
             turn.outcome.add_done_callback(lambda _: self._post(conclude))
 
-    async def _ask_weak(self, weak: Backend, turn: Turn) -> None:
+    async def _ask_weak(self, weak: Member, turn: Turn) -> None:
         began, started = time.monotonic(), False
         request = replace(as_if_translated(turn.request), stream=True, max_tokens=_WEAK_TOKENS)
+        work = Work(weak, "draft", request, turn.request.span, 0)
         try:
-            async with aclosing(weak.stream(request)) as events:
+            async with work.streamed() as events:
                 async for event in events:
                     if isinstance(event, End) and isinstance(event.part, ToolCall):
                         started |= turn.offer("weak", event.part)
         except ApiError as error:
             log.debug("The weak model made no guess: %r", error.message)
         finally:
+            work.outcome = "used" if started else "unused"
+            if work.cost:
+                self._ledger.add(Row(PREFETCH, "live", "weak"), saving_counts("cost", -work.cost, 0))
+                work.request.span.note(policy=PREFETCH, mode="live", saved_cost=-work.cost)
+            work.end_span()
             if not started:
                 self._payoffs["weak"].note_turn(turn.situation, {"seconds": _wasted(time.monotonic() - began)})
 
@@ -139,10 +144,15 @@ class Prefetcher:
         if flight.ended and not flight.failed and len(self._tool_seconds) < _MAX_TIMED_TOOLS:
             self._tool_seconds[origin.tool] = (self._tool_seconds.get(origin.tool, flight.seconds) + flight.seconds) / 2
         counts: dict[str, float] = {"turns": 1, "judged": 1, "agreed": int(used)}
+        if not used:
+            counts["unused_seconds"] = flight.seconds
         if guess.asked_at:  # joining a guess that then fails loses time
-            counts |= saving_counts("seconds", saved if used else min(0, ahead - flight.seconds), flight.seconds)
+            saved = saved if used else min(0, ahead - flight.seconds)
+            counts |= saving_counts("seconds", saved, flight.seconds)
         self._ledger.add(Row(PREFETCH, "live", origin.source, origin.tool), counts)
-        spans.note_guess(origin.tool, time.monotonic() - flight.began, flight.seconds, origin.source, outcome, saved)
+        span = origin.span.child("guess", origin.tool, began=time.time() - (time.monotonic() - flight.began))
+        span.note(policy=PREFETCH, mode="live", source=origin.source, outcome=outcome, saved_seconds=saved)
+        span.end(span.began + flight.seconds)
 
 
 def _wasted(seconds: float) -> float:

@@ -4,10 +4,11 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
 from agentspec.config import PrefetchSettings
+from agentspec.core.spans import Span
 from agentspec.policies.prefetch.flight import Flight, Surroundings
 from agentspec.policies.prefetch.patience import Patience
 from agentspec.policies.prefetch.toolbox import Invocation, Prepared
@@ -24,6 +25,7 @@ class Origin:
     source: str
     tool: str
     situation: str
+    span: Span = field(default_factory=Span)
 
 
 @dataclass(slots=True, eq=False)

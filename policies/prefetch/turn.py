@@ -102,7 +102,7 @@ class Turn:
         except Exception:  # from the tool's own validators
             log.debug("A guess at %s was not valid", call.name, exc_info=True)
             return False
-        origin = Origin(source, call.name, self.situation)
+        origin = Origin(source, call.name, self.situation, self.request.span)
         if started := prepared is not None and self._run.start(prepared, origin, self._surroundings):
             self._started.append((call.qualified_name, arguments))
         return started

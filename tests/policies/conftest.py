@@ -81,7 +81,16 @@ def start(models, tmp_path):
     """Starts a proxy whose entry `agent` is a policy, by default with no governor and no sampling."""
     with ExitStack() as running:
 
-        def proxy(kind="review", weak="chat", strong="chat", strong_model="strong", top=None, more=None, **settings):
+        def proxy(
+            kind="review",
+            weak="chat",
+            strong="chat",
+            strong_model="strong",
+            top=None,
+            more=None,
+            patience=None,
+            **settings,
+        ):
             entries = {
                 role: {"kind": KINDS[protocol], "model": model, "base_url": models.server.url, "price": PRICES[role]}
                 for role, protocol, model in (("weak", weak, "weak"), ("strong", strong, strong_model))
@@ -91,7 +100,7 @@ def start(models, tmp_path):
             entries["agent"] = defaults | ({"read_only": ["cat"]} if kind == "review" else {}) | settings
             config = Config(**{"state_dir": str(tmp_path)} | (top or {}), models=entries | (more or {}))
             store = open_store(config)
-            return running.enter_context(serving_here(build_catalog(config, store), store))
+            return running.enter_context(serving_here(build_catalog(config, store), store, patience))
 
         yield proxy
 

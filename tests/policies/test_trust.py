@@ -1,11 +1,10 @@
-"""Shadow mode, audits, the ledger, the report and the spans."""
+"""Shadow mode, audits, the ledger and the report."""
 
 import json
 import subprocess
 import threading
 
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from agentspec.config import LocalModel, RemoteModel
 from agentspec.core.events import Usage
@@ -14,8 +13,7 @@ from agentspec.telemetry.prices import cost_of
 from tests.policies.conftest import calling, failing, post, reject, said
 from tests.policies.test_cascade import CAT, HARD
 from tests.support.providers import Say
-from tests.support.proxy import COMMAND, eventually, serving
-from tests.support.upstream import Call, Upstream
+from tests.support.proxy import COMMAND, eventually
 
 # Every scripted reply has 100 tokens in, 80 of them cached, and 7 out.
 WEAK_COST = (100 * 100 + 7 * 500) / 1e6
@@ -137,30 +135,3 @@ def test_intervals_match_the_textbook():
     assert proportion(8, 10) == pytest.approx((0.8, 0.490, 0.943), abs=1e-3)
     # Over a constant, it is Student's interval for the mean of 1 to 5.
     assert ratio(5, 15, 5, 55, 15, 5) == pytest.approx((3, 1.037, 4.963), abs=0.02)
-
-
-class Collector(Call):
-    def do_POST(self):  # noqa: N802
-        batch = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["content-length"])))
-        self.server.calls += [span for one in batch.resource_spans for scope in one.scope_spans for span in scope.spans]
-        self.answer(b"")
-
-
-def test_each_attempt_is_a_span(models, tmp_path):
-    models.judge = lambda call, code: Say("Hm.")(call)
-    pair = [f"--{role}={role}@{models.server.url}" for role in ("weak", "strong")]
-    with Upstream() as collector:
-        collector.RequestHandlerClass = Collector
-        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "OTEL_BSP_SCHEDULE_DELAY": "50"}
-        with serving(tmp_path, "", *pair, env=env) as proxy:
-            assert said(post(proxy, model="any name")) == ("strong", "Its own answer.")
-            eventually(lambda: len(collector.calls) == 4)
-    *attempts, turn = collector.calls
-    described = [(span.name, {one.key: one.value.string_value for one in span.attributes}) for span in attempts]
-    assert [(name, given["agentspec.role"], given["agentspec.outcome"]) for name, given in described] == [
-        ("chat weak", "draft", "rejected"),
-        ("chat strong", "review", "unusable"),
-        ("chat strong", "answer", "used"),
-    ]
-    assert {span.parent_span_id for span in attempts} == {turn.span_id}
-    assert attempts[0].end_time_unix_nano <= attempts[1].start_time_unix_nano

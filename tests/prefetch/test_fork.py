@@ -16,6 +16,7 @@ from tests.support.models import SMALL_MODEL
 from tests.support.providers import PROTOCOLS, Say
 from tests.support.proxy import serving_here
 from tests.support.upstream import chunk
+from tests.telemetry.conftest import figures, metric
 
 ASKING = {"x-agentspec-reads": '{"get_order": 2}'}
 SENTENCE = "I should think about this for a good while longer. " * 4
@@ -185,3 +186,10 @@ def test_a_real_model_is_forked_and_writes_the_same(start):
 
     guesses, forked = stream(proxy, {"x-agentspec-reads": '{"get_time": null}'}, **request)
     assert (len(guesses), said(forked)) == (1, said(stream(proxy, {}, **request)[1]))
+
+    data = figures(proxy, lambda data: len(data["recent"]) == 2)
+    plain, probed = ([(bar["kind"], bar.get("outcome")) for bar in one["bars"]] for one in data["recent"])
+    assert plain == [("chat", None), ("prefill", None), ("decode", None)]
+    assert probed[:4] == [*plain, ("probe", "missed")]
+    assert data["recent"][0]["bars"][1]["cached_tokens"] > 0
+    assert data["models"][0]["decoded"] >= data["models"][0]["steps"] == metric(proxy, "agentspec_engine_steps_total")

@@ -87,7 +87,7 @@ async def test_a_trusted_read_starts_early_and_is_used_once_by_its_own_caller(se
 
 @pytest.mark.parametrize(("setting", "early"), [("", False), ('read_only = ["get_*"]', True)])
 async def test_an_untrusted_hint_counts_for_nothing(tmp_path, serve, model, shop, setting, early):
-    with started("shop", [sys.executable, str(SERVER)], tmp_path, {"SHOP_LOG": str(shop.log)}) as server:
+    with started("shop", [sys.executable, str(SERVER), "{port}"], tmp_path, {"SHOP_LOG": str(shop.log)}) as server:
         proxy = serve(f'[mcp.shop]\nurl = "http://127.0.0.1:{server.port}/mcp"\n{setting}\n')
         async with connected(proxy, mode="legacy") as client:
             turn(proxy, model, client, "A-1")

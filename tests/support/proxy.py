@@ -1,6 +1,7 @@
 """The real `agentspec serve`, as a process on a real socket."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -55,10 +56,10 @@ def serving(folder, config, *arguments, env=None):
 
     def announced():
         assert process.poll() is None, log.read_text()
-        return [line for line in log.read_text().splitlines() if line.startswith("base_url = ")]
+        return re.findall(r"base_url = (http://[^/]+)/v1", log.read_text())
 
     try:
-        yield Proxy(eventually(announced, 600)[0].split()[-1].removesuffix("/v1"), log, process)
+        yield Proxy(eventually(announced, 600)[0], log, process)
     finally:
         process.kill()
         process.wait()
@@ -67,7 +68,7 @@ def serving(folder, config, *arguments, env=None):
 @contextmanager
 def serving_here(catalog, store, patience=None):
     """The same app on a thread of this process, for tests that reach inside or cannot wait 15 seconds."""
-    server = uvicorn.Server(uvicorn.Config(create_app(catalog, store, patience), log_config=None, ws="none"))
+    server = uvicorn.Server(uvicorn.Config(create_app(catalog, store, patience=patience), log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()

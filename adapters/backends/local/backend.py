@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from agentspec.adapters.backends.local.constraints import Constraints
 from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
+from agentspec.adapters.backends.local.phases import Phases
 from agentspec.adapters.backends.local.prompt import Prompt, Prompter
 from agentspec.adapters.backends.local.transcriber import Transcriber
 from agentspec.core.backend import Score
@@ -17,6 +18,7 @@ from agentspec.core.errors import ApiError, ContextOverflowError, DeviceLostErro
 from agentspec.core.events import Attempt, Event, Finish, Usage
 from agentspec.core.messages import Message
 from agentspec.core.request import Probe, Request
+from agentspec.core.spans import Span
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.engine import Engine, Failure, Progress
 from agentspec.engine.sampler import Sampler
@@ -58,7 +60,7 @@ class LocalBackend:
         if request.trunk:
             self._trunks[request.trunk] = (sequence, transcriber)
         try:
-            async with aclosing(self._run(sequence)) as steps:
+            async with aclosing(self._run(sequence, request.span)) as steps:
                 while transcriber.reason is None:
                     for event in transcriber.read(await anext(steps)):
                         yield event
@@ -83,7 +85,7 @@ class LocalBackend:
                 fork = await asyncio.to_thread(self._sequence, request, prompt)
                 fork.earlier_replies, transcriber = parent.earlier_replies, Transcriber(request, prompt, self._prompter)
                 fork.parent, hint = parent, self._prompter.vocabulary.encode(prompt.begun)
-                async with aclosing(self._run(fork)) as steps:
+                async with aclosing(self._run(fork, request.span)) as steps:
                     while transcriber.reason is None:
                         progress = await anext(steps)
                         parent.hint = hint = hint + [pick.token for pick in progress.picks]
@@ -99,7 +101,7 @@ class LocalBackend:
         if not (prompt and written) or len(prompt) + len(written) >= self.window:
             return None
         sequence = Sequence(prompt + written, Sampler(), 1, scope=request.caller, scored=len(written))
-        async with aclosing(self._run(sequence)) as steps:
+        async with aclosing(self._run(sequence, request.span)) as steps:
             await anext(steps)
         return Score(tuple(sequence.odds), Usage(sequence.prompt_length, cached_tokens=sequence.reused or 0))
 
@@ -108,18 +110,21 @@ class LocalBackend:
         if self._history:
             await self._history.aclose()
 
-    async def _run(self, sequence: Sequence) -> AsyncGenerator[Progress]:
+    async def _run(self, sequence: Sequence, span: Span) -> AsyncGenerator[Progress]:
         loop = asyncio.get_running_loop()
         results: asyncio.Queue[Progress | Failure] = asyncio.Queue()
+        phases = Phases(span, sequence, self.engine.curve)
         self._thread.add(sequence, lambda result: loop.call_soon_threadsafe(results.put_nowait, result))
         try:
             while isinstance(result := await results.get(), Progress):
+                phases.see(result)
                 yield result
             if isinstance(result.error, DeviceLostError):
                 self._on_fault(str(result.error))
             raise ApiError(f"The local engine failed: {result.error}", 500) from result.error
         finally:
             self._thread.cancel(sequence)
+            phases.end()
 
     def _prepared(self, request: Request) -> tuple[Prompt, Sequence]:
         prompt = self._prompter.prompt(request)

@@ -180,6 +180,8 @@ class RemoteBackend:
         headers, query = dict(self._codec.default_headers), ""
         if request is not None and request.raw(self._codec.name) is not None:
             headers, query = headers | dict(request.headers), request.query
+        if request is not None:
+            headers |= request.span.headers
         async with self._limits.turn(), self._transport.send(path, query, headers | self._headers, body) as response:
             if response.status >= 400:
                 problem = self._error_body(await response.rest())

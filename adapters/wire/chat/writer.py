@@ -8,6 +8,7 @@ from agentspec.adapters.wire import openai, sse
 from agentspec.adapters.wire.chat.reader import reason_of
 from agentspec.adapters.wire.chat.request import PROTOCOL, reasoning_field, write_call
 from agentspec.adapters.wire.fields import Fields, others
+from agentspec.adapters.wire.protocol import late_path
 from agentspec.core.errors import ApiError
 from agentspec.core.events import Aside, Delta, End, Event, Finish, Head, Logprobs, Start, TokenLogprob, Usage
 from agentspec.core.jsontext import Json
@@ -75,7 +76,7 @@ class ChatWriter:
             case Aside() if raw := event.raw(PROTOCOL):
                 return self._opening(None) + self._frame([raw])
             case Finish():
-                last = self._chunk({}, _reason(event))
+                last = self._chunk({}, _reason(event), **late_path(event))
                 if self._with_usage:
                     last += self._frame([], usage=_usage(event.usage))
                 return last + b"data: [DONE]\n\n"
@@ -95,10 +96,12 @@ class ChatWriter:
     def _call_chunk(self, call: Json) -> bytes:
         return self._chunk({"tool_calls": [{"index": self._calls - 1} | call]})
 
-    def _chunk(self, delta: Json, reason: str | None = None) -> bytes:
+    def _chunk(self, delta: Json, reason: str | None = None, **more: Json) -> bytes:
         logprobs, self._logprobs = _logprobs(self._logprobs), []
         choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
-        return self._opening(None if "tool_calls" in delta or "refusal" in delta else "") + self._frame([choice])
+        return self._opening(None if "tool_calls" in delta or "refusal" in delta else "") + self._frame(
+            [choice], **more
+        )
 
     def _opening(self, content: str | None) -> bytes:
         """The role comes in a chunk of its own: the openai SDK counts a first chunk's logprobs twice."""

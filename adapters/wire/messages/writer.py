@@ -7,6 +7,7 @@ from agentspec.adapters.wire.errors import STATUS_OF_KIND, raw_error
 from agentspec.adapters.wire.fields import Fields, present
 from agentspec.adapters.wire.messages.blocks import PROTOCOL, write_block
 from agentspec.adapters.wire.messages.reader import REASONS, reason_of
+from agentspec.adapters.wire.protocol import late_path
 from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError, UpstreamError
 from agentspec.core.events import Aside, Delta, End, Event, Finish, Head, Start, Usage
 from agentspec.core.jsontext import Json, object_or_none
@@ -61,7 +62,9 @@ class MessagesWriter:
                 return self._in_block(raw) if "index" in raw else self._frame(raw)
             case Finish():
                 ending = {"type": "message_delta", "delta": self._ending(event), "usage": _usage(event.usage)}
-                return self._frame((event.raw(PROTOCOL) or {}) | ending) + self._frame({"type": "message_stop"})
+                return self._frame((event.raw(PROTOCOL) or {}) | ending | late_path(event)) + self._frame(
+                    {"type": "message_stop"}
+                )
         return b""
 
     def keep_alive(self) -> bytes:

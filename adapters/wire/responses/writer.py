@@ -7,6 +7,7 @@ from typing import Any
 
 from agentspec.adapters.wire import openai, sse
 from agentspec.adapters.wire.fields import others, present
+from agentspec.adapters.wire.protocol import late_path
 from agentspec.adapters.wire.responses.items import OWN_ID, PROTOCOL, write_call
 from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError
 from agentspec.core.events import (
@@ -100,7 +101,7 @@ class ResponsesWriter:
                     item.part = filled(item.part, "".join(item.pieces))
                     self.output.append(_write(item, "incomplete"))
                 response = self._final(event)
-                return self._frame({"type": f"response.{response['status']}", "response": response})
+                return self._frame({"type": f"response.{response['status']}", "response": response} | late_path(event))
         return b""
 
     def keep_alive(self) -> bytes:

@@ -8,9 +8,7 @@ from pathlib import Path
 
 from agentspec.adapters.backends.local.prompt import Prompter
 from agentspec.adapters.wire import chat
-from agentspec.adapters.wire.fields import Fields
-from agentspec.bench.episodes import read_episode
-from agentspec.bench.lines import read_lines
+from agentspec.bench.episodes import Episode, read_episodes
 from agentspec.core.jsontext import Json, object_or_none
 from agentspec.core.messages import Message, joined_text
 from agentspec.core.request import Request
@@ -53,18 +51,17 @@ def read_files(paths: list[Path]) -> dict[str, list[Recording]]:
 def read_recordings(path: Path) -> list[Recording]:
     """Of episodes whose ids are NAME-TASK-TRIAL, only the first trial is kept: the drafter learns text."""
     firsts: dict[object, Recording] = {}
-    for number, recording in enumerate(read_lines(path, _read_recording)):
+    for number, recording in enumerate(map(_recording_of, read_episodes(path))):
         firsts.setdefault(recording.task or number, recording)
     return list(firsts.values())
 
 
-def _read_recording(line: Fields) -> Recording:
-    episode = read_episode(line)
-    body = {"model": "any", "messages": line.raw["messages"]} | ({"tools": episode.tools} if episode.tools else {})
-    flat = list(map(_flat, line.raw["messages"]))
+def _recording_of(episode: Episode) -> Recording:
+    body = {"model": "any", "messages": episode.messages} | ({"tools": episode.tools} if episode.tools else {})
+    flat = list(map(_flat, episode.messages))
     if episode.tools:
         flat[0]["content"] += f"\n<tools>{json.dumps(episode.tools)}</tools>"
-    trial = re.fullmatch(r"(.+-\d+)-\d+", str(line.raw.get("id")))
+    trial = re.fullmatch(r"(.+-\d+)-\d+", episode.id or "")
     return Recording(trial[1] if trial else None, chat.CODEC.read_request(body), flat)
 
 

@@ -113,7 +113,7 @@ def restart(setting: Setting) -> Iterator[Row]:
     if shutil.which("redis-server") is None:
         yield Row(f"{measure}, from Redis", "needs redis-server on PATH", "", "", "")
         return
-    with started("redis", ["redis-server", "--bind", "127.0.0.1", "--save", "", "--port"], folder) as redis:
+    with started("redis", ["redis-server", "--bind", "127.0.0.1", "--save", "", "--port", "{port}"], folder) as redis:
         yield from twice(folder, "Redis", f'redis_url = "redis://127.0.0.1:{redis.port}"\nkv_disk_size = 0')
 
 

@@ -68,7 +68,7 @@ class Setting:
         if draft := self.planned.draft:
             config += f"draft_model = {_quoted(draft.checkpoint.name)}\n"
         (folder / "agentspec.toml").write_text(config, encoding="utf-8")
-        with started("agentspec", [sys.executable, "-m", "agentspec", "serve", "--port"], folder) as server:
+        with started("agentspec", [sys.executable, "-m", "agentspec", "serve", "--port", "{port}"], folder) as server:
             yield server
 
 

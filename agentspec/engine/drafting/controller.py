@@ -115,6 +115,7 @@ class Controller:
             self._balance -= row / worth
             shapes |= longer
             seconds = self._curve.seconds(shapes.values())
+        sequence.drafting_seconds += standing.asking_seconds
         standing.rows = 1 + end - sequence.length
         return list(tokens[sequence.length : end].tolist())
 

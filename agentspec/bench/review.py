@@ -13,8 +13,7 @@ import aiohttp
 from rich.console import Console
 from rich.table import Table
 
-from agentspec.bench.episodes import Episode, Step, action_of, read_episode, read_heavy_episodes
-from agentspec.bench.lines import read_lines
+from agentspec.bench.episodes import Episode, Step, action_of, read_episodes, read_heavy_episodes
 from agentspec.bench.processes import started
 from agentspec.bench.simulation import PROFILES, Ask, Simulation, answering
 from agentspec.core.errors import SetupError
@@ -46,7 +45,7 @@ class Outcome:
 
 
 def measure_review(path: Path | None, sweep: Sweep) -> None:
-    episodes = read_lines(path, read_episode) if path else read_heavy_episodes()
+    episodes = read_episodes(path) if path else read_heavy_episodes()
     steps = [episode.is_read(step) for episode in episodes for step in episode.steps]
     print("Replaying on the strong model alone", file=sys.stderr)
     alone = asyncio.run(_run(episodes, "strong", 0, sweep))
@@ -89,7 +88,9 @@ async def _run(episodes: list[Episode], model: str, agreement: float, sweep: Swe
     ):
         with tempfile.TemporaryDirectory() as name:
             _write_config(Path(name), upstream, episodes, sweep.optimize)
-            with started("agentspec", [sys.executable, "-m", "agentspec", "serve", "--port"], Path(name)) as proxy:
+            with started(
+                "agentspec", [sys.executable, "-m", "agentspec", "serve", "--port", "{port}"], Path(name)
+            ) as proxy:
                 agent = _Agent(http, f"http://127.0.0.1:{proxy.port}/v1/chat/completions", model, simulation)
 
                 async def play(number: int, episode: Episode) -> Outcome:
@@ -136,11 +137,11 @@ class _Agent:
                 if not episode.is_read(taken):
                     outcome.unreviewed += not (correct and ask.endorsed)
                 if correct or not episode.is_read(taken) or ask.drafted is None:
-                    history += [reply, *_following(right, reply)]
+                    history += [reply, *right.following(reply)]
                     break
                 # A wrong read costs a step, and it stays in the history with its result.
                 outcome.wrong_reads += 1
-                history += [reply, *(one for one in _following(ask.drafted, reply) if one["role"] == "tool")]
+                history += [reply, *(one for one in ask.drafted.following(reply) if one["role"] == "tool")]
         return outcome
 
     async def _timed(self, ask: Ask, history: list[Json], outcome: Outcome) -> tuple[Json, str | None]:
@@ -154,13 +155,3 @@ class _Agent:
         if response.status != 200:
             raise SetupError(f"The proxy answered {response.status}: {answer[:300].decode(errors='replace')}")
         return loads(answer)["choices"][0]["message"], response.headers.get("x-agentspec-path")
-
-
-def _following(recorded: Step, reply: Json) -> list[Json]:
-    """What followed the recorded step, as results of the calls that were really made."""
-    pairs = zip(recorded.reply.get("tool_calls") or (), reply.get("tool_calls") or (), strict=False)
-    ids = {old["id"]: new["id"] for old, new in pairs}
-    return [
-        message | {"tool_call_id": ids[message["tool_call_id"]]} if message.get("tool_call_id") in ids else message
-        for message in recorded.then
-    ]

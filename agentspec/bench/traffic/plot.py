@@ -1,0 +1,67 @@
+"""Running totals by turn, as SVG."""
+
+import math
+from typing import NamedTuple
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+_WIDTH, _HEIGHT = 480, 320
+_LEFT, _RIGHT, _TOP, _BOTTOM = 60, 456, 60, 276
+_COLOURS = ("#047857", "#64748b")
+
+
+class Panel(NamedTuple):
+    title: str
+    lines: dict[str, list[float]]
+
+
+def plot(panels: list[Panel]) -> bytes:
+    width = _WIDTH * max(1, len(panels))
+    size = {"width": str(width), "height": str(_HEIGHT), "viewBox": f"0 0 {width} {_HEIGHT}"}
+    svg = Element("svg", size, xmlns="http://www.w3.org/2000/svg", style="font: 12px sans-serif")
+    _add(svg, "rect", width="100%", height="100%", fill="white")
+    for at, panel in enumerate(panels):
+        _draw(_add(svg, "g", transform=f"translate({at * _WIDTH})"), panel)
+    return bytes(tostring(svg, encoding="utf-8"))
+
+
+def _draw(group: Element, panel: Panel) -> None:
+    turns = max(map(len, panel.lines.values()))
+    ticks = _ticks(max(line[-1] for line in panel.lines.values()))
+
+    def x(turn: int) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * turn / turns, 1)
+
+    def y(amount: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * amount / ticks[-1], 1)
+
+    _add(group, "text", panel.title, x=_LEFT, y=24, font_size=15, font_weight="bold")
+    for tick in ticks:
+        _add(group, "line", x1=_LEFT, x2=_RIGHT, y1=y(tick), y2=y(tick), stroke="#e3e6ec")
+        _add(group, "text", f"{tick:g}", x=_LEFT - 8, y=y(tick) + 4, text_anchor="end")
+    for turn in sorted({0, turns // 2, turns}):
+        _add(group, "text", str(turn), x=x(turn), y=_BOTTOM + 18, text_anchor="middle")
+    _add(group, "text", "Turns", x=(_LEFT + _RIGHT) / 2, y=_BOTTOM + 36, text_anchor="middle")
+    for at, ((name, line), colour) in enumerate(zip(panel.lines.items(), _COLOURS, strict=False)):
+        points = " ".join(f"{x(turn)},{y(amount)}" for turn, amount in enumerate([0, *line]))
+        _add(group, "polyline", points=points, fill="none", stroke=colour, stroke_width=2.5)
+        _add(
+            group,
+            "text",
+            f"\N{BLACK SQUARE} {name}: {line[-1]:,.{1 if line[-1] >= 10 else 3}f}",
+            x=_LEFT + 160 * at,
+            y=44,
+            fill=colour,
+        )
+
+
+def _ticks(highest: float) -> list[float]:
+    """Round numbers from 0 to just past it."""
+    unit = 10 ** math.floor(math.log10(highest / 5))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if 5 * unit * factor >= highest)
+    return [step * at for at in range(math.ceil(highest / step) + 1)]
+
+
+def _add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> Element:
+    element = SubElement(parent, tag, {name.replace("_", "-"): str(value) for name, value in attributes.items()})
+    element.text = text
+    return element

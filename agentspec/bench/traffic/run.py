@@ -1,0 +1,163 @@
+"""Sends each recorded turn to both sides, after the recorded history."""
+
+import asyncio
+import secrets
+import sys
+import tempfile
+import time
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from agentspec.adapters.wire import chat
+from agentspec.assembly import build_catalog, open_store, read_key
+from agentspec.bench.episodes import Step, read_episodes
+from agentspec.bench.lines import evenly_spaced
+from agentspec.bench.traffic.results import Output, Played, report
+from agentspec.bench.traffic.sides import Match, Spend, config_for_replay, likely_spend, matched
+from agentspec.config import Config, RemoteModel
+from agentspec.core.catalog import Catalog
+from agentspec.core.errors import ApiError, SetupError
+from agentspec.core.jsontext import Json
+from agentspec.core.reply import collect
+from agentspec.core.spans import Span
+from agentspec.telemetry.report import dollars
+
+_FAILURES_IN_A_ROW = 5
+_CHECK_SECONDS = 30
+_SHORTEST_LIMIT = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    model: str | None
+    against: str | None
+    episodes: int | None
+    turns: int | None
+    output: Path | None
+    yes: bool
+
+
+@dataclass(slots=True)
+class _Till:
+    """Adds up what one turn cost, with the sampled check that may follow it."""
+
+    cost: float | None = 0
+    checks: set[Span] = field(default_factory=set)
+
+    def opened(self, span: Span) -> None:
+        if span.kind == "audit":
+            self.checks.add(span)
+
+    def closed(self, spans: list[Span]) -> None:
+        for span in spans:
+            span.settle()
+            self.checks.discard(span)
+            unpriced = span.kind == "chat" and "cost" not in span.facts and "finish" in span.facts
+            self.cost = None if unpriced or self.cost is None else self.cost + span.paid
+
+
+def replay_traffic(path: Path, config: Config, options: Options) -> None:
+    episodes = read_episodes(path)
+    episodes = [
+        replace(one, steps=one.steps[: options.turns])
+        for one in evenly_spaced(episodes, options.episodes or len(episodes))
+    ]
+    matches = matched(config, episodes, options.model, options.against)
+    config, output = config_for_replay(config, matches), Output(options.output, path)
+    for name, entry in config.models.items():
+        if isinstance(entry, RemoteModel):
+            read_key(name, entry)  # before asking for consent
+    turns = sum(len(episode.steps) for episode in episodes)
+    print(f"Episodes: {len(episodes):,}. Turns: {turns:,}. No tool is run.", file=sys.stderr)
+    _agree_to(likely_spend(config, matches), already=options.yes)
+
+    played: list[dict[str, Played]] = []
+    try:
+        asyncio.run(_replay(config, matches, turns, played))
+    finally:  # what has been paid for is kept
+        if played:
+            report(played, matches, output, whole=len(played) == turns)
+
+
+def _agree_to(spend: Spend, *, already: bool) -> None:
+    if not spend.hosts:
+        return
+    known = f"about {dollars(spend.likely)}, or {dollars(spend.uncached)} if nothing is cached"
+    unknown = f"{', '.join(map(repr, sorted(spend.unpriced)))}, whose price is not known"
+    cost = known if not spend.unpriced else f"{known}, besides {unknown}" if spend.likely else f"unknown, for {unknown}"
+    print(
+        f"This calls {', '.join(sorted(spend.hosts))}. The likely spend is {cost}. Reasoning is extra.", file=sys.stderr
+    )
+    if already:
+        return
+    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise SetupError("Nothing was called. Answer y, or pass --yes; --episodes and --turns make it smaller.")
+
+
+async def _replay(config: Config, matches: list[Match], turns: int, played: list[dict[str, Played]]) -> None:
+    console = Console(stderr=True)
+    with tempfile.TemporaryDirectory() as folder:
+        # A store of its own, so that the proxy's ledger and estimates are neither used nor changed.
+        store = open_store(config.model_copy(update={"state_dir": folder}))
+        async with aclosing(store), aclosing(build_catalog(config, store)) as catalog:
+            with Progress(
+                *Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True
+            ) as bar:
+                task, run = bar.add_task("Replaying", total=turns), secrets.token_hex(3)
+                for number, match in enumerate(matches, 1):
+                    players = [_Player(catalog, config, match, side, run) for side in match.entries]
+                    for step in match.episode.steps:
+                        # The sides take turns to go first, so that a slow spell falls on both.
+                        order = players[::-1] if len(played) % 2 else players
+                        played.append({player.side: await player.play(number, step) for player in order})
+                        _stop_if_failing(played)
+                        bar.advance(task)
+                    if not console.is_terminal:
+                        console.print(f"Replayed {len(played)} of {turns} turns", highlight=False)
+
+
+def _stop_if_failing(played: list[dict[str, Played]]) -> None:
+    errors = [next((one.error for one in turn.values() if one.error), None) for turn in played[-_FAILURES_IN_A_ROW:]]
+    if len(errors) == _FAILURES_IN_A_ROW and all(errors):
+        raise SetupError(f"Stopped after {_FAILURES_IN_A_ROW} failures in a row. The last: {errors[-1]!r}")
+
+
+class _Player:
+    def __init__(self, catalog: Catalog, config: Config, match: Match, side: str, run: str) -> None:
+        self.side, self._match, self._backend = side, match, catalog.find(match.entries[side])
+        self._history = list(match.episode.opening)
+        if len(match.entries) > 1 and isinstance(config.model_behind(match.entries[side]), RemoteModel):
+            # Or else whichever side went second would find the other's prompt in the provider's cache.
+            self._history.insert(0, {"role": "system", "content": f"Run {run}{side[0]}."})
+
+    async def play(self, episode: int, step: Step) -> Played:
+        till, reply, path, error = _Till(), None, None, None
+        limit = max(_SHORTEST_LIMIT, len(str(step.reply)))  # so that one runaway reply cannot multiply the spend
+        request = replace(self._match.request(self._history), native=None, caller=self.side, max_tokens=limit)
+        reads = dict.fromkeys(self._match.episode.read_only)
+        request = replace(request, span=Span(watcher=till), client_reads=reads)
+        try:
+            answer = await collect(self._backend.stream(request))
+            path = answer.finish.path or "direct"
+            reply = _bare(chat.CODEC.reply_writer(request).whole(answer)["choices"][0]["message"])
+        except ApiError as failure:
+            error = failure.message
+        request.span.end()
+        deadline = time.monotonic() + _CHECK_SECONDS
+        await asyncio.sleep(0.01)  # a sampled check begins once the reply is out
+        while till.checks and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        same = reply is not None and Step(reply, []).action == step.action
+        # Its own copy of the step, which review will know as one that it has seen.
+        self._history += [reply, *step.following(reply)] if reply and same else [step.reply, *step.then]
+        agrees = same if step.calls else reply is not None and not reply.get("tool_calls")
+        return Played(episode, request.span.seconds, till.cost, path, agrees, error)
+
+
+def _bare(message: Json) -> Json:
+    return {name: message[name] for name in ("role", "content", "tool_calls") if name in message}

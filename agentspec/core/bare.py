@@ -1,0 +1,34 @@
+"""A request without anything that only its own protocol or provider takes."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from agentspec.core.messages import Message, Part, Reasoning, ToolResult
+from agentspec.core.request import Request, Tool
+
+Item = TypeVar("Item", bound=Part | Tool)
+
+
+def as_if_translated(request: Request) -> Request:
+    """For a model that the client did not write it for. That gets no tool which a provider would run unreviewed."""
+    messages = [
+        Message(message.role, parts)
+        for message in request.messages
+        if (parts := tuple(_bare(part) for part in message.parts if not isinstance(part, Reasoning)))
+    ]
+    return replace(
+        request,
+        native=None,
+        messages=tuple(messages),
+        tools=tuple(_bare(tool) for tool in request.tools if isinstance(tool, Tool)),
+        reasoning_effort=None,
+        unseen_turns=None,
+        retry=False,
+        client_reads={},
+    )
+
+
+def _bare(item: Item) -> Item:
+    if isinstance(item, ToolResult):
+        return replace(item, native=None, cache_mark=None, content=tuple(map(_bare, item.content)))
+    return replace(item, native=None, cache_mark=None) if item.native or item.cache_mark else item

@@ -1,0 +1,105 @@
+"""`serve --record`: appends each turn to a file of episodes, as what is new since the turn that it follows."""
+
+import asyncio
+import fcntl
+import hashlib
+import logging
+import os
+import secrets
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from agentspec.adapters.fitting.history import with_paired_results
+from agentspec.adapters.fitting.tools import ToolMap
+from agentspec.adapters.wire import chat
+from agentspec.adapters.wire.protocol import Target
+from agentspec.core.bare import as_if_translated
+from agentspec.core.errors import SetupError
+from agentspec.core.jsontext import Json, dumps
+from agentspec.core.messages import Message, ReplyPart
+from agentspec.core.request import Request, ToolChoice
+
+log = logging.getLogger(__name__)
+
+_TURNS_REMEMBERED = 20_000
+_MOST_WAITING = 1000
+
+
+class Recorder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+            beginning = os.pread(self._file, 64, 0).removeprefix(b"\xef\xbb\xbf").lstrip()
+        except OSError as error:
+            raise SetupError(f"Cannot record to {path}: {error.strerror}.") from None
+        if beginning and not beginning.startswith(b'{"'):
+            raise SetupError(f"{path} holds something other than JSON lines in UTF-8. Record to another file.")
+        self._turns: OrderedDict[bytes, str] = OrderedDict()
+        self._thread = ThreadPoolExecutor(1, "agentspec-recorder")
+        self._waiting: set[object] = set()
+        self._failing = False
+
+    def record(self, request: Request, reply: Sequence[ReplyPart]) -> None:
+        if len(self._waiting) >= _MOST_WAITING:
+            self._warn("the disk is too slow")
+            return
+        self._waiting.add(writing := self._thread.submit(self._record, request, reply))
+        writing.add_done_callback(self._waiting.discard)
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self._thread.shutdown)
+        os.close(self._file)
+
+    def _record(self, request: Request, reply: Sequence[ReplyPart]) -> None:
+        try:
+            prompt, tools = _in_chat_form(request)
+            said = _in_chat_form(replace(request, messages=(Message("assistant", tuple(reply)),)))[0][:1]
+            if not (prompt and said):
+                return
+            chain, follows, known = hashlib.sha256(dumps([request.caller, request.model, tools])), None, 0
+            for count, message in enumerate(prompt, 1):
+                chain.update(dumps(message))
+                if count < len(prompt) and (earlier := self._turns.get(chain.digest())):
+                    follows, known = earlier, count
+            opening = {"model": request.model, "tools": tools, "read_only": list(request.client_reads)}
+            line: Json = {"id": secrets.token_hex(8), "follows": follows} | ({} if follows else opening)
+            self._append(dumps(line | {"messages": [*prompt[known:], *said]}) + b"\n")
+        except Exception as error:
+            self._warn(getattr(error, "strerror", None) or repr(error))
+            return
+        self._turns[chain.digest()], self._failing = line["id"], False
+        if len(self._turns) > _TURNS_REMEMBERED:
+            self._turns.popitem(last=False)
+
+    def _append(self, line: bytes) -> None:
+        """A whole line or nothing, whoever else is writing."""
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        size = os.fstat(self._file).st_size
+        try:
+            rest = memoryview(b"\n" + line if size and os.pread(self._file, 1, size - 1) != b"\n" else line)
+            while rest:
+                rest = rest[os.write(self._file, rest) :]
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(self._file, size)
+            raise
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+
+    def _warn(self, cause: str) -> None:
+        if not self._failing:
+            log.warning("Turns are missing from %s: %s.", self._path, cause)
+        self._failing = True
+
+
+def _in_chat_form(request: Request) -> tuple[list[Json], list[Json]]:
+    """Its messages and tools, without reasoning or anything else that only one provider takes."""
+    bare = replace(as_if_translated(request), tool_choice=ToolChoice())
+    bare = replace(bare, messages=tuple(with_paired_results(bare.messages)))
+    body = chat.CODEC.write_request(ToolMap(bare, translated=True).lowered(bare), Target("any"))
+    return body["messages"], body.get("tools", [])

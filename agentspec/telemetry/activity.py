@@ -1,0 +1,92 @@
+"""What the dashboard shows beside the ledger: traffic by day, and the latest timelines.
+
+It is kept in the store, so that one page covers every worker and replica, and the guesses of agents that share it.
+"""
+
+import math
+from collections.abc import Sequence
+
+from agentspec.core.jsontext import Json
+from agentspec.core.spans import Span
+from agentspec.state.shared import EVERYONE, SharedRecord
+from agentspec.state.store import Store
+from agentspec.telemetry.conventions import encodable
+from agentspec.telemetry.ledger import Ledger, Row
+
+TRAFFIC = "traffic"
+REQUESTS, MODELS = "requests", "models"
+STEPS_AN_OCTAVE = 8
+
+_RECENT = ("recent", "all")
+_PIECES_KEPT = 160
+_BATCH_SECONDS = 1
+_BARS = ("draft", "review", "answer", "probe", "prefill", "decode", "guess")
+_SHOWN = (
+    *("entry", "path", "reason", "status", "outcome", "source", "error", "cost", "steps"),
+    *("input_tokens", "cached_tokens", "output_tokens"),
+)
+_LONGEST_TEXT = 80
+
+
+class Activity:
+    def __init__(self, store: Store) -> None:
+        self._traffic = Ledger(store, TRAFFIC, _BATCH_SECONDS)
+        self._recent = SharedRecord(store, *_RECENT, batch_seconds=_BATCH_SECONDS)
+
+    def record(self, spans: Sequence[Span]) -> None:
+        """They are of one timeline."""
+        for span in spans:
+            self._count(span)
+        live = [span.facts for span in spans if span.facts.get("mode") == "live"]
+        piece: Json = {"id": spans[-1].timeline, "bars": [_described(span) for span in spans if _is_bar(span)]}
+        for name in ("saved_seconds", "saved_cost"):
+            if amounts := [float(facts[name]) for facts in live if name in facts]:
+                piece[name] = sum(amounts)
+        if spans[-1].kind == "request" and "entry" in spans[-1].facts:
+            piece["request"] = _described(spans[-1])
+        if piece["bars"] or len(piece) > 2:
+            self._recent.edit(lambda recent: recent.update(pieces=[*recent.get("pieces", ()), piece][-_PIECES_KEPT:]))
+
+    async def aclose(self) -> None:
+        await self._traffic.aclose()
+        await self._recent.aclose()
+
+    def _count(self, span: Span) -> None:
+        facts, counts = span.facts, dict[str, float]()
+        if span.kind == "request" and "entry" in facts:
+            step = round(STEPS_AN_OCTAVE * math.log2(max(span.seconds, 1e-3)))
+            path = str(facts["path"]) if facts["status"] == 200 else "abandoned" if facts["status"] == 499 else "failed"
+            self._traffic.add(Row(REQUESTS, "", path), {str(step): 1})
+        elif span.kind == "chat" and "input_tokens" in facts:
+            counts = {name: float(facts[name]) for name in ("input_tokens", "cached_tokens", "output_tokens")}
+            counts |= {"calls": 1, "unpriced": "cost" not in facts}
+        elif span.kind == "decode":
+            counts = {"steps": float(facts["steps"]), "decoded": float(facts["output_tokens"])}
+        if span.kind in ("prefill", "decode"):
+            counts[f"{span.kind}_saved"] = float(facts.get("saved_seconds", 0))
+        if counts or span.paid:
+            self._traffic.add(Row(MODELS, "", "", encodable(span.label)), counts | {"cost": span.paid})
+
+
+async def read_timelines(store: Store) -> list[Json]:
+    """The latest first. Sampled checks and guesses arrive in pieces of their own."""
+    (recent,) = await store.get(EVERYONE, _RECENT[0], _RECENT[1:])
+    pieces = (recent or {}).get("pieces", [])
+    timelines = {one["id"]: one["request"] | {"id": one["id"], "bars": []} for one in pieces if "request" in one}
+    for piece in pieces:
+        if timeline := timelines.get(piece["id"]):
+            timeline["bars"] = sorted([*timeline["bars"], *piece["bars"]], key=lambda bar: bar["began"])
+            timeline |= {name: timeline.get(name, 0) + piece[name] for name in piece if name.startswith("saved_")}
+    return sorted(timelines.values(), key=lambda timeline: -timeline["began"])
+
+
+def _is_bar(span: Span) -> bool:
+    """A call of a model is drawn as the draft, review or answer that it was for."""
+    return span.kind in _BARS or (span.kind == "chat" and span.parent is not None and span.parent.kind not in _BARS)
+
+
+def _described(span: Span) -> Json:
+    known = {"label": span.label} | {name: span.facts[name] for name in _SHOWN if name in span.facts}
+    texts = {name: encodable(fact[:_LONGEST_TEXT]) for name, fact in known.items() if isinstance(fact, str)}
+    checking = {"check": True} if span.parent and span.parent.kind == "audit" else {}
+    return {"kind": span.kind, "began": span.began, "seconds": round(span.seconds, 4)} | known | texts | checking

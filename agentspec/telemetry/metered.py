@@ -1,0 +1,92 @@
+"""A model whose every call is a span."""
+
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass, field, replace
+from urllib.parse import urlsplit
+
+from agentspec.config import LocalModel, RemoteModel
+from agentspec.core.backend import Backend, Score, count_tokens, embed, score
+from agentspec.core.errors import ApiError
+from agentspec.core.events import Delta, End, Event, Finish, Usage
+from agentspec.core.jsontext import Json
+from agentspec.core.messages import Message, Part, Text
+from agentspec.core.request import Request
+from agentspec.core.spans import Span
+from agentspec.telemetry import conventions
+
+_PROVIDERS = {"responses": "openai", "local": "agentspec"}
+
+
+@dataclass(slots=True)
+class _Call:
+    request: Request
+    usage: Usage | None = None
+    finish: str | None = None
+    reply: list[Part] = field(default_factory=list)
+
+
+class Metered:
+    def __init__(self, inner: Backend, entry: LocalModel | RemoteModel) -> None:
+        self._inner, self._entry, self._with_content = inner, entry, conventions.content_is_wanted()
+        url = urlsplit(entry.url if isinstance(entry, RemoteModel) else "")
+        self._place = {"provider": _PROVIDERS.get(entry.kind, entry.kind), "address": url.hostname}
+        self._port = url.port or {"http": 80, "https": 443}.get(url.scheme)
+
+    async def stream(self, request: Request) -> AsyncGenerator[Event]:
+        with self._calling(request) as call:
+            span, waiting = call.request.span, request.stream
+            async with aclosing(self._inner.stream(call.request)) as events:
+                async for event in events:
+                    if isinstance(event, Delta):
+                        if waiting:
+                            waiting, span.facts["first_chunk"] = False, time.time() - span.began
+                    elif isinstance(event, End):
+                        call.reply.append(event.part)
+                    elif isinstance(event, Finish):
+                        call.usage, call.finish = event.usage, event.reason
+                    yield event
+
+    async def score(self, request: Request, reply: Message) -> Score | None:
+        with self._calling(request) as call:
+            scored = await score(self._inner, call.request, reply)
+            call.usage = scored.usage if scored else None
+            return scored
+
+    async def count_tokens(self, request: Request) -> int | None:
+        return await count_tokens(self._inner, request)
+
+    async def embed(self, body: Json, by_name: bool) -> bytes | None:
+        return await embed(self._inner, body, by_name)
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+    @contextmanager
+    def _calling(self, request: Request) -> Iterator[_Call]:
+        span = request.span.child("chat", self._entry.model or request.model)
+        call = _Call(replace(request, span=span))
+        span.later = lambda span: self._describe(span, call)
+        try:
+            yield call
+        except ApiError as error:
+            span.note(error=(error.code or str(error.status))[:64])
+            raise
+        finally:
+            span.end()
+
+    def _describe(self, span: Span, call: _Call) -> None:
+        from agentspec.telemetry.prices import cost_of  # slow to import
+
+        request = call.request
+        span.note(**self._place, port=self._port, stream=request.stream, finish=call.finish)
+        if (usage := call.usage) and usage.input_tokens:
+            span.note(**{name: getattr(usage, name) for name in conventions.TOKENS})
+            span.note(cost=cost_of(usage, self._entry, span.label))
+        if self._with_content:
+            postscript = [Message("user", (Text(request.postscript),))] if request.postscript else []
+            span.note(input=conventions.messages_text([*request.messages, *postscript]))
+            span.note(
+                output=conventions.messages_text([Message("assistant", tuple(call.reply))], call.finish or "error")
+            )

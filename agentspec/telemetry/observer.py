@@ -1,0 +1,45 @@
+"""Hands every span to the traces, the metrics and the dashboard. Nothing that goes wrong here reaches a request."""
+
+import logging
+
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import INVALID_SPAN, TracerProvider
+
+from agentspec.core.spans import Span
+from agentspec.state.store import Store
+from agentspec.telemetry.activity import Activity
+from agentspec.telemetry.metrics import Metrics
+from agentspec.telemetry.traces import Traces
+
+log = logging.getLogger(__name__)
+
+_ON_THE_AGENTS_THREAD = ("agent", "step")
+
+
+class Observer:
+    def __init__(
+        self, store: Store, tracers: TracerProvider | None = None, meters: MeterProvider | None = None
+    ) -> None:
+        """Without providers it uses the application's, and installs none."""
+        self._traces, self._metrics, self._activity = Traces(tracers), Metrics(meters), Activity(store)
+
+    def opened(self, span: Span) -> None:
+        try:
+            self._traces.opened(span)
+        except Exception:
+            log.exception("A span was not traced")
+            span.traced, span.headers = INVALID_SPAN, {}
+
+    def closed(self, spans: list[Span]) -> None:
+        try:
+            for span in spans:
+                span.settle()
+                self._traces.closed(span)
+                self._metrics.record(span)
+            if spans[-1].kind not in _ON_THE_AGENTS_THREAD:
+                self._activity.record(spans)
+        except Exception:
+            log.exception("A span was not recorded")
+
+    async def aclose(self) -> None:
+        await self._activity.aclose()

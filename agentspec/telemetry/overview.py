@@ -1,0 +1,95 @@
+"""The dashboard's figures. An unknown one is None, never zero."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from itertools import accumulate
+from typing import TypeVar
+
+from agentspec.core.jsontext import Json
+from agentspec.state.store import Store
+from agentspec.telemetry.activity import MODELS, REQUESTS, STEPS_AN_OCTAVE, TRAFFIC, read_timelines
+from agentspec.telemetry.intervals import proportion
+from agentspec.telemetry.ledger import PREFETCH, Counts, Row, read_ledger, summed
+from agentspec.telemetry.stops import read_stops
+
+Key = TypeVar("Key", bound=Hashable)
+Rows = Mapping[Row, Counts]
+
+
+async def overview(store: Store, days: int) -> Json:
+    ledger, traffic = await read_ledger(store, days), await read_ledger(store, days, TRAFFIC)
+    drafting = {row: counts for row, counts in ledger.items() if row.policy != PREFETCH}
+    guesses = {row: counts for row, counts in ledger.items() if row.policy == PREFETCH}
+    by_mode = _grouped(ledger, lambda row: row.mode)
+    return {
+        "live": _net(by_mode["live"], live=True) if "live" in by_mode else None,
+        "shadow": _net(by_mode["shadow"], live=False) if "shadow" in by_mode else None,
+        "paths": [_latency(row.route, counts) for row, counts in traffic.items() if row.policy == REQUESTS],
+        "models": [_model(row.tool, counts) for row, counts in traffic.items() if row.policy == MODELS],
+        "drafts": list(_drafts(drafting)),
+        "undrafted": [
+            {"reason": reason, "turns": counts["turns"]}
+            for (route, reason), counts in _grouped(drafting, lambda row: row[2:]).items()
+            if route == "strong" and counts["turns"]
+        ],
+        "guesses": [_guesses(tool, counts) for tool, counts in _grouped(guesses, lambda row: row.tool).items() if tool],
+        "stops": await read_stops(store),
+        "recent": await read_timelines(store),
+    }
+
+
+def _grouped(rows: Rows, key: Callable[[Row], Key]) -> dict[Key, Counts]:
+    groups = defaultdict(list)
+    for row, counts in rows.items():
+        groups[key(row)].append(counts)
+    return {name: summed(group) for name, group in groups.items()}
+
+
+def _net(total: Counts, *, live: bool) -> Json:
+    """What a probe wins is counted where the guess is used. In shadow mode, the checks are what is being projected."""
+    extra = {"seconds": total["delay"], "cost": total["audit_cost"] if live else 0}
+    savings = {
+        name: {"net": total[f"{name}_saved"] - lost, "alone": total[f"{name}_alone"], "n": total[f"{name}_n"]}
+        for name, lost in extra.items()
+        if total[f"{name}_n"] or lost
+    }
+    return {"seconds": None, "cost": None, "checks": total["audit_cost"]} | savings
+
+
+def _latency(path: str, counts: Counts) -> Json:
+    steps = sorted(map(int, counts))
+    reached = list(accumulate(counts[str(step)] for step in steps))
+
+    def quantile(share: float) -> float:
+        step = next(step for step, so_far in zip(steps, reached, strict=True) if so_far >= share * reached[-1])
+        return float(2 ** (step / STEPS_AN_OCTAVE))
+
+    return {"path": path, "requests": reached[-1], "median": quantile(0.5), "p95": quantile(0.95)}
+
+
+def _model(name: str, counts: Counts) -> Json:
+    sums = (
+        "calls",
+        "input_tokens",
+        "cached_tokens",
+        "output_tokens",
+        "steps",
+        "decoded",
+        "prefill_saved",
+        "decode_saved",
+    )
+    return {"model": name, "cost": None if counts["unpriced"] else counts["cost"]} | {one: counts[one] for one in sums}
+
+
+def _drafts(rows: Rows) -> Iterator[Json]:
+    for (route, tool), counts in _grouped(rows, lambda row: row[2:]).items():
+        if route != "strong" and counts["turns"]:
+            accepted = proportion(counts["agreed"], counts["judged"])._asdict() if counts["judged"] else None
+            savings = {name: counts[f"{name}_saved"] if counts[f"{name}_n"] else None for name in ("seconds", "cost")}
+            known = {"route": route, "tool": tool, "turns": counts["turns"], "judged": counts["judged"]}
+            yield known | {"accepted": accepted} | savings
+
+
+def _guesses(tool: str, counts: Counts) -> Json:
+    seconds = {"saved": counts["seconds_saved"], "wasted": counts["unused_seconds"]}
+    return {"tool": tool, "started": counts["turns"], "used": counts["agreed"]} | seconds

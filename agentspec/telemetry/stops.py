@@ -1,0 +1,49 @@
+"""What the governors have turned off, and on what evidence."""
+
+import time
+from functools import partial
+
+from agentspec.core.jsontext import Json, dumps
+from agentspec.state.shared import EVERYONE, SharedRecord
+from agentspec.state.store import Store
+
+_ENTRY = ("stops", "all")
+_RENEW_SECONDS, _SHOWN_SECONDS = 60, 86_400
+
+
+class Stops:
+    def __init__(self, store: Store, activity: str) -> None:
+        self._record, self._activity = SharedRecord(store, *_ENTRY), activity
+        self._noted: dict[str, Json | None] = {}
+
+    def note(self, kind: str, evidence: Json | None) -> None:
+        """With None, it is on. May be called from any thread."""
+        self._noted[kind] = evidence
+
+    async def publish(self) -> None:
+        await self._record.refresh()
+        self._save_changes()
+
+    async def aclose(self) -> None:
+        self._save_changes()
+        await self._record.aclose()
+
+    def _save_changes(self) -> None:
+        while self._noted:
+            (kind, evidence), now = self._noted.popitem(), time.time()
+            known = self._record.value.get(key := dumps([self._activity, kind]).decode())
+            if evidence and (not known or now - known["at"] > _RENEW_SECONDS):
+                self._record.edit(partial(_set, key, evidence | {"activity": self._activity, "kind": kind, "at": now}))
+            elif known and not evidence:
+                self._record.edit(partial(_set, key, None))
+
+
+def _set(key: str, stop: Json | None, stops: Json) -> None:
+    for old in [old for old, one in stops.items() if old == key or time.time() - one["at"] > _SHOWN_SECONDS]:
+        del stops[old]
+    stops |= {key: stop} if stop else {}
+
+
+async def read_stops(store: Store) -> list[Json]:
+    (stops,) = await store.get(EVERYONE, _ENTRY[0], _ENTRY[1:])
+    return [stop for _, stop in sorted((stops or {}).items()) if time.time() - stop["at"] < _SHOWN_SECONDS]

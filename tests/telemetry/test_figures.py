@@ -1,0 +1,218 @@
+"""The ledger, the metrics and the dashboard, against figures worked out here."""
+
+import asyncio
+import json
+import math
+import re
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from agentspec.assembly import open_store
+from agentspec.bench.processes import started
+from agentspec.config import Config
+from agentspec.core.spans import Span
+from agentspec.server.streaming import Patience
+from agentspec.telemetry.exports import Exports
+from agentspec.telemetry.ledger import read_ledger, summed
+from agentspec.telemetry.metrics import Metrics
+from tests.gateway.conftest import PATHS, events_of
+from tests.policies.conftest import calling, post, reject
+from tests.policies.test_cascade import CAT, HARD
+from tests.support.providers import PROTOCOLS, Say
+from tests.support.proxy import eventually
+from tests.telemetry.conftest import figures, metric, program, requests_in, samples
+
+# Every scripted reply has 100 tokens in, 80 of them cached, and 7 out.
+WEAK = (100 * 100 + 7 * 500) / 1e6
+STRONG = (20 * 1000 + 80 * 100 + 7 * 5000) / 1e6
+# With no review to show otherwise, the strong model's prompt is taken to have been cached.
+STRONG_SPARED = (100 * 100 + 7 * 5000) / 1e6
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"))
+
+
+@pytest.fixture
+def look(browser):
+    problems, context = [], browser.new_context()
+
+    def at(proxy):
+        page = context.new_page()
+        page.on("pageerror", problems.append)
+        page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
+        page.on("request", lambda request: request.url.startswith(f"{proxy.url}/dashboard") or problems.append(request))
+        page.goto(f"{proxy.url}/dashboard")
+        return page
+
+    yield at
+    context.close()
+    assert problems == []
+
+
+def awaited(work):
+    """Playwright has this thread's event loop."""
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(asyncio.run, work).result()
+
+
+async def ledger_total(folder):
+    async with aclosing(open_store(Config(state_dir=str(folder)))) as store:
+        return summed((await read_ledger(store, 2)).values())
+
+
+@pytest.mark.parametrize(
+    ("skipped", "flawed", "sample", "net", "shown"),
+    [
+        (3, 1, 0, 3 * (STRONG_SPARED - WEAK) - WEAK, "$0.0810"),
+        (0, 2, 0, -2 * WEAK, "\N{MINUS SIGN}$0.0270"),
+        (1, 0, 1, STRONG_SPARED - WEAK - STRONG, "\N{MINUS SIGN}$0.0315"),
+    ],
+    ids=["a gain", "a loss", "a gain that its check outweighs"],
+)
+def test_all_three_show_the_net_saving(start, models, tmp_path, look, skipped, flawed, sample, net, shown):
+    proxy = start("cascade", skip=True, sample=sample)
+    for _ in range(skipped):
+        post(proxy)
+    models.weak = Say("")
+    for _ in range(flawed):
+        post(proxy, HARD)
+    spent = (skipped + flawed) * WEAK + (flawed + sample) * STRONG
+    data = figures(proxy, lambda data: sum(row["calls"] for row in data["models"]) == skipped + 2 * flawed + sample)
+    expect(look(proxy).locator("#money .figure")).to_have_text(shown)
+
+    total = awaited(ledger_total(tmp_path))
+    assert total["cost_saved"] - total.get("audit_cost", 0) == pytest.approx(net)
+    saved, wasted = (metric(proxy, f"agentspec_{way}_dollars_total", mode="live") for way in ("saved", "wasted"))
+    assert (saved - wasted, data["live"]["cost"]["net"]) == pytest.approx((net, net))
+    assert (
+        metric(proxy, "agentspec_spent_dollars_total"),
+        sum(row["cost"] for row in data["models"]),
+    ) == pytest.approx((spent, spent))
+    saved, wasted = (metric(proxy, f"agentspec_{way}_seconds_total") for way in ("saved", "wasted"))
+    seconds = total.get("seconds_saved", 0)
+    assert (saved - wasted, (data["live"]["seconds"] or {}).get("net", 0)) == pytest.approx((seconds, seconds))
+
+
+def test_the_page_goes_from_empty_to_a_timeline_and_keeps_names_as_text(start, models, look):
+    name = '<img src=x onerror="alert(1)">' + "w" * 20
+    proxy = start(top={"default": "agent"}, strong_model=name)
+    page = look(proxy)
+    expect(page.locator("#empty")).to_contain_text(f"OPENAI_BASE_URL={proxy.url}/v1")
+
+    models.weak = lambda call: calling((call.body["tools"][0]["function"]["name"], {}))(call)
+    models.judge = reject("No.")
+    post(proxy, tools=[{"type": "function", "function": {"name": name}}])
+    models.weak = calling(("cat", {"p": "a"}))
+    post(proxy, tools=CAT)
+    expect(page.locator("#recent button")).to_have_count(2, timeout=20_000)
+    expect(page.locator("#empty")).to_be_hidden()
+    page.get_by_role("button").filter(has_text="replaced").click()
+    expect(page.locator("#timeline .rows .wasted")).to_have_count(1)
+    for part in ("#timeline", "#drafts", "#models"):
+        expect(page.locator(part)).to_contain_text(name, timeout=20_000)
+    assert page.locator("img").count() == 0
+
+    page.set_viewport_size({"width": 340, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 340
+    colours = []
+    for change in (lambda: None, lambda: page.emulate_media(color_scheme="dark"), page.locator("#theme").click):
+        change()
+        colours.append(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert colours[0] == colours[2] != colours[1]
+
+
+def test_what_the_governor_stops_is_shown_with_its_reason(start, models, look):
+    proxy, models.weak = start(governor=True, optimize="cost"), Say("")
+    for _ in range(12):
+        post(proxy)
+    stops = look(proxy).locator("#stops")
+    expect(stops).to_contain_text("Drafting in 'agent': without tools", timeout=20_000)
+    expect(stops).to_contain_text(f"It lost ${WEAK:.4f} a try")
+
+
+def test_clients_cannot_make_series_without_end(start, models):
+    proxy = start(more={"*": {"kind": "openai", "base_url": models.server.url}})
+    with httpx.Client() as http:
+        for number in range(60):
+            body = {"model": f'"{number}\\\n\ud83d', "messages": [{"role": "user", "content": "Hi"}]}
+            reply = http.post(f"{proxy.url}/v1/chat/completions", content=json.dumps(body))
+            assert reply.headers["x-agentspec-path"] == "direct"
+    assert len(samples(proxy, "gen_ai_client_inference_duration_seconds_count")) == 51
+    assert metric(proxy, "agentspec_request_duration_seconds_count", entry="*", path="direct") == 60
+    assert {row["cost"] for row in figures(proxy, lambda data: requests_in(data) == 60)["models"]} == {None}
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize(("model", "path"), [("agent", "accepted"), ("weak", "direct")])
+def test_a_path_that_missed_the_headers_is_in_the_last_event(start, models, protocol, model, path):
+    proxy = start(patience=Patience(0.01, 5))
+    body = {"model": model, "stream": True, "max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}
+    body = {"model": model, "stream": True, "input": "Hi"} if protocol == "responses" else body
+    begun = threading.Event()
+    models.weak = lambda call: (begun.wait(30), Say("A draft.")(call))
+    with httpx.stream("POST", proxy.url + PATHS[protocol], json=body) as reply:
+        begun.set()
+        events = [event for event in events_of(httpx.Response(200, content=reply.read())) if event != "[DONE]"]
+    assert "x-agentspec-path" not in reply.headers
+    assert events[-2 if protocol == "messages" else -1]["agentspec"] == {"path": path}
+
+
+def test_promtool_passes_the_metrics_and_prometheus_answers_grafanas_queries(start, models, tmp_path, monkeypatch):
+    exports = Exports()
+    monkeypatch.setattr("agentspec.server.app.Exports", lambda: exports)
+    proxy = start("cascade", skip=True)
+
+    def of_the_engine_and_the_prefetcher():
+        """Their own tests show that they make such spans."""
+        for kind, facts in [
+            ("decode", {"steps": 2, "output_tokens": 5, "drafted_tokens": 4}),
+            ("guess", {"source": "stream", "outcome": "used"}),
+            ("probe", {"policy": "fork", "outcome": "hit"}),
+        ]:
+            (span := Span(kind, "name")).end(**facts)
+            Metrics(exports.meters).record(span)
+
+    def traffic():
+        for models.weak, asked in [(Say("A draft."), "Hi"), (Say("A draft."), HARD), (Say(""), HARD)]:
+            post(proxy, asked, stream=True)
+        of_the_engine_and_the_prefetcher()
+
+    traffic()
+    exposition = httpx.get(f"{proxy.url}/metrics").content
+    subprocess.run([program("promtool"), "check", "metrics"], input=exposition, check=True, timeout=60)
+
+    panels = json.loads((Path(__file__).parents[2] / "docker/grafana/agentspec.json").read_text())["panels"]
+    with scraping(proxy, tmp_path) as ask:
+        eventually(lambda: ask("up == 1"))
+        traffic()
+        for panel in panels:
+            query = re.sub(r"\$__(range|rate_interval)", "1m", panel["targets"][0]["expr"])
+            values = eventually(lambda query=query: [value for value in ask(query) if math.isfinite(value) and value])
+            if wanted := {"Cache reuse": 0.8, "Tokens a step": 2.5}.get(panel["title"]):
+                eventually(lambda query=query, wanted=wanted: ask(query) == [pytest.approx(wanted, rel=0.2)])
+            assert values, panel["title"]
+
+
+@contextmanager
+def scraping(proxy, folder):
+    job = {"job_name": "agentspec", "scrape_interval": "200ms", "static_configs": [{"targets": [proxy.url[7:]]}]}
+    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    options = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", "--web.listen-address=127.0.0.1:{port}"]
+    with started("prometheus", [program("prometheus"), *options], folder) as server:
+
+        def ask(query):
+            reply = httpx.get(f"http://127.0.0.1:{server.port}/api/v1/query", params={"query": query})
+            assert reply.status_code in (200, 503), reply.text
+            return [float(one["value"][1]) for one in reply.json()["data"]["result"]] if reply.is_success else []
+
+        yield ask
