@@ -73,7 +73,13 @@ class Books:
         for work in turn.works.values():
             work.end_span()
         saved = {f"saved_{name}": saving.saved for name, saving in savings.items()}
-        if self._mode == "live" and "audit_cost" in counts:
+        # A check is set against its turn's saving, if that is known.
+        if (
+            self._mode == "live"
+            and "audit_cost" in counts
+            and turn.span.parent
+            and "saved_cost" in turn.span.parent.facts
+        ):
             saved["saved_cost"] = -counts["audit_cost"]
         if turn.route:
             turn.span.note(route=turn.route.name, tool=turn.route.tool[:64])

@@ -41,7 +41,10 @@ def with_policies(config: Config, models: Mapping[str, Backend], store: Store) -
             # A model small enough to run here often passes a wrong draft when asked, and seldom when scored.
             usual_judge = "score" if config.is_local(entry.strong) else "verdict"
             entry = entry.model_copy(update={"judge": entry.judge or usual_judge})
-            weak, strong = (Member(built(one), config.model_behind(one)) for one in (entry.weak, entry.strong))
+            weak, strong = (
+                Member(built(one), config.model_behind(one), isinstance(config.models[one], Policy))
+                for one in (entry.weak, entry.strong)
+            )
             rules = CascadeRules(entry) if isinstance(entry, CascadeModel) else ReviewRules(entry)
             policy = Speculation(name, entry, rules, weak, strong, store, ledger)
             tool_turns = entry.members.get("tool_turns", entry.strong)

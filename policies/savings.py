@@ -71,7 +71,12 @@ class Appraiser:
 
 def wasted(turn: Turn) -> dict[str, Saving]:
     """For a turn that ended in no reply."""
-    return {name: Saving(-spent, 0) for name, spent in _spent([turn.works["draft"]]).items()}
+    # A review that was cut short stands for the turn that the strong model alone would have begun.
+    roles = ["draft", "review"] if "answer" in turn.works else ["draft"]
+    return {
+        name: Saving(-spent, 0)
+        for name, spent in _spent(work for role, work in turn.works.items() if role in roles).items()
+    }
 
 
 def _net(turn: Turn, credit: Amounts, alone: Amounts, roles: list[str] | None = None) -> dict[str, Saving]:

@@ -22,6 +22,8 @@ class Member:
     backend: Backend
     entry: LocalModel | RemoteModel
     """If the backend is itself a policy: its strong model."""
+    keeps_books: bool = False
+    """It is a cascade or review, which accounts for its own calls."""
 
     def model(self, request: Request) -> str:
         return self.entry.model or request.model
@@ -83,9 +85,8 @@ class Work:
         self._span.note(
             input_tokens=usage.input_tokens, cached_tokens=usage.cached_tokens, output_tokens=usage.output_tokens
         )
-        self._span.end(
-            self._ended, outcome=self.outcome, cost=self.cost, estimated=not self.measured, error=self._error
-        )
+        estimated = not (self.measured or self._member.keeps_books)
+        self._span.end(self._ended, outcome=self.outcome, cost=self.cost, estimated=estimated, error=self._error)
 
     async def _events(self) -> AsyncGenerator[Event]:
         async with aclosing(self._member.backend.stream(self.request)) as events:

@@ -1,7 +1,7 @@
 """Recorded conversations in Chat Completions' form, and a made-up agent that mostly reads."""
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,6 +19,7 @@ class Step:
 
     reply: Json
     then: list[Json]
+    settings: Json = field(default_factory=dict)
 
     @property
     def action(self) -> Action:
@@ -89,12 +90,14 @@ class _Joiner:
         elif follows in self._turns:
             episode, steps, known = self._turns[follows]
             if len(episode.steps) == steps and messages[0]["role"] == "assistant":
-                episode.steps[-1] = Step(messages[0], messages[1:-1])  # the reply as the client kept it
+                # The reply as the client kept it.
+                episode.steps[-1] = replace(episode.steps[-1], reply=messages[0], then=messages[1:-1])
             else:  # a retry, or a twin that has gone another way
                 episode = replace(episode, opening=[*episode.messages[:known], *messages[:-1]], steps=[])
         else:
             raise line.error("follows", f"is {follows[:40]!r}, which is the id of no earlier line")
-        episode.steps.append(Step(messages[-1], []))
+        settings = {name: line.raw[name] for name in chat.TURN_SETTINGS if name in line.raw}
+        episode.steps.append(Step(messages[-1], [], settings))
         self._turns[line.text("id")] = episode, len(episode.steps), known + len(messages) - 1
         return episode if len(episode.steps) == 1 else None
 

@@ -1,5 +1,6 @@
 """A benchmark's input: JSON lines, or one JSON array."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,7 +8,9 @@ from typing import Any, TypeVar
 from agentspec.adapters.wire.fields import Fields
 from agentspec.config.text import read_text
 from agentspec.core.errors import InvalidRequestError, SetupError
-from agentspec.core.jsontext import loads
+from agentspec.core.jsontext import is_unfinished, loads
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -18,6 +21,14 @@ def read_lines(path: Path, read: Callable[[Fields], T]) -> list[T]:
         entries = [(f"entry {number}", entry) for number, entry in enumerate(_parsed(text, str(path)), 1)]
     else:
         lines = [(f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        # A recording may be copied, or its proxy killed, in the middle of a line.
+        if (
+            len(lines) > 1
+            and not text.endswith("\n")
+            and '"follows"' in lines[-1][1][:50]
+            and is_unfinished(lines[-1][1])
+        ):
+            log.warning("%s, %s: this last line stops short, and is left out.", path, lines.pop()[0])
         entries = [(place, _parsed(line, f"{path}, {place}")) for place, line in lines]
     if not entries:
         raise SetupError(f"{path} is empty.")

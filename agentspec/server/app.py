@@ -1,8 +1,10 @@
 """The routes."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from importlib import import_module
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -72,6 +74,8 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        # Or the first reply would be followed by this slow import, on the event loop.
+        threading.Thread(target=import_module, args=["agentspec.telemetry.prices"], daemon=True).start()
         async with closing, tools.running() if tools else nullcontext():
             yield
 

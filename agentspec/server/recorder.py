@@ -21,7 +21,7 @@ from agentspec.core.bare import as_if_translated
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json, dumps
 from agentspec.core.messages import Message, ReplyPart
-from agentspec.core.request import Request, ToolChoice
+from agentspec.core.request import Request
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,8 @@ class Recorder:
             raise SetupError(f"Cannot record to {path}: {error.strerror}.") from None
         if beginning and not beginning.startswith(b'{"'):
             raise SetupError(f"{path} holds something other than JSON lines in UTF-8. Record to another file.")
+        if os.fstat(self._file).st_mode & 0o044:
+            log.warning("Other users can read %s, which is about to hold whole conversations.", path)
         self._turns: OrderedDict[bytes, str] = OrderedDict()
         self._thread = ThreadPoolExecutor(1, "agentspec-recorder")
         self._waiting: set[object] = set()
@@ -57,8 +59,8 @@ class Recorder:
 
     def _record(self, request: Request, reply: Sequence[ReplyPart]) -> None:
         try:
-            prompt, tools = _in_chat_form(request)
-            said = _in_chat_form(replace(request, messages=(Message("assistant", tuple(reply)),)))[0][:1]
+            prompt, tools = (body := _in_chat_form(request))["messages"], body.get("tools", [])
+            said = _in_chat_form(replace(request, messages=(Message("assistant", tuple(reply)),)))["messages"][:1]
             if not (prompt and said):
                 return
             chain, follows, known = hashlib.sha256(dumps([request.caller, request.model, tools])), None, 0
@@ -68,6 +70,7 @@ class Recorder:
                     follows, known = earlier, count
             opening = {"model": request.model, "tools": tools, "read_only": list(request.client_reads)}
             line: Json = {"id": secrets.token_hex(8), "follows": follows} | ({} if follows else opening)
+            line |= {name: body[name] for name in chat.TURN_SETTINGS if name in body}
             self._append(dumps(line | {"messages": [*prompt[known:], *said]}) + b"\n")
         except Exception as error:
             self._warn(getattr(error, "strerror", None) or repr(error))
@@ -97,9 +100,8 @@ class Recorder:
         self._failing = True
 
 
-def _in_chat_form(request: Request) -> tuple[list[Json], list[Json]]:
-    """Its messages and tools, without reasoning or anything else that only one provider takes."""
-    bare = replace(as_if_translated(request), tool_choice=ToolChoice())
+def _in_chat_form(request: Request) -> Json:
+    """Without reasoning or anything else that only one provider takes."""
+    bare = as_if_translated(request)
     bare = replace(bare, messages=tuple(with_paired_results(bare.messages)))
-    body = chat.CODEC.write_request(ToolMap(bare, translated=True).lowered(bare), Target("any"))
-    return body["messages"], body.get("tools", [])
+    return chat.CODEC.write_request(ToolMap(bare, translated=True).lowered(bare), Target("any"))

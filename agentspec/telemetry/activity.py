@@ -57,9 +57,9 @@ class Activity:
             step = round(STEPS_AN_OCTAVE * math.log2(max(span.seconds, 1e-3)))
             path = str(facts["path"]) if facts["status"] == 200 else "abandoned" if facts["status"] == 499 else "failed"
             self._traffic.add(Row(REQUESTS, "", path), {str(step): 1})
-        elif span.kind == "chat" and "input_tokens" in facts:
-            counts = {name: float(facts[name]) for name in ("input_tokens", "cached_tokens", "output_tokens")}
-            counts |= {"calls": 1, "unpriced": "cost" not in facts}
+        elif span.kind == "chat" and ("finish" in facts or "input_tokens" in facts):
+            counts = {name: float(facts.get(name, 0)) for name in ("input_tokens", "cached_tokens", "output_tokens")}
+            counts |= {"calls": 1, "unpriced": "cost" not in facts and ("input_tokens" in facts or _is_bar(span))}
         elif span.kind == "decode":
             counts = {"steps": float(facts["steps"]), "decoded": float(facts["output_tokens"])}
         if span.kind in ("prefill", "decode"):

@@ -9,7 +9,7 @@ from agentspec.core.jsontext import Json
 from agentspec.state.store import Store
 from agentspec.telemetry.activity import MODELS, REQUESTS, STEPS_AN_OCTAVE, TRAFFIC, read_timelines
 from agentspec.telemetry.intervals import proportion
-from agentspec.telemetry.ledger import PREFETCH, Counts, Row, read_ledger, summed
+from agentspec.telemetry.ledger import PREFETCH, PROBE, Counts, Row, read_ledger, summed
 from agentspec.telemetry.stops import read_stops
 
 Key = TypeVar("Key", bound=Hashable)
@@ -20,10 +20,9 @@ async def overview(store: Store, days: int) -> Json:
     ledger, traffic = await read_ledger(store, days), await read_ledger(store, days, TRAFFIC)
     drafting = {row: counts for row, counts in ledger.items() if row.policy != PREFETCH}
     guesses = {row: counts for row, counts in ledger.items() if row.policy == PREFETCH}
-    by_mode = _grouped(ledger, lambda row: row.mode)
     return {
-        "live": _net(by_mode["live"], live=True) if "live" in by_mode else None,
-        "shadow": _net(by_mode["shadow"], live=False) if "shadow" in by_mode else None,
+        "live": _net(ledger, "live"),
+        "shadow": _net(ledger, "shadow"),
         "paths": [_latency(row.route, counts) for row, counts in traffic.items() if row.policy == REQUESTS],
         "models": [_model(row.tool, counts) for row, counts in traffic.items() if row.policy == MODELS],
         "drafts": list(_drafts(drafting)),
@@ -45,15 +44,27 @@ def _grouped(rows: Rows, key: Callable[[Row], Key]) -> dict[Key, Counts]:
     return {name: summed(group) for name, group in groups.items()}
 
 
-def _net(total: Counts, *, live: bool) -> Json:
-    """What a probe wins is counted where the guess is used. In shadow mode, the checks are what is being projected."""
-    extra = {"seconds": total["delay"], "cost": total["audit_cost"] if live else 0}
-    savings = {
-        name: {"net": total[f"{name}_saved"] - lost, "alone": total[f"{name}_alone"], "n": total[f"{name}_n"]}
-        for name, lost in extra.items()
-        if total[f"{name}_n"] or lost
+def _net(ledger: Rows, mode: str) -> Json | None:
+    """What a probe wins is counted where the guess is used. Shadow mode's checks are the thing being projected."""
+    if not (rows := {row: counts for row, counts in ledger.items() if row.mode == mode}):
+        return None
+    total = summed(rows.values())
+    turns = {row: counts for row, counts in rows.items() if row.policy != PREFETCH and row.route != PROBE}
+    drafted = _grouped({row: counts for row, counts in turns.items() if row.route != "strong"}, lambda row: row.policy)
+
+    def saving(name: str, lost: float) -> Json | None:
+        # Without its drafted turns, a policy would show only its losses.
+        if not (total[f"{name}_n"] or lost) or not all(one[f"{name}_n"] for one in drafted.values()):
+            return None
+        covered = sum(counts[f"{name}_n"] for counts in turns.values())
+        return {"net": total[f"{name}_saved"] - lost, "alone": total[f"{name}_alone"], "turns": covered}
+
+    return {
+        "seconds": saving("seconds", total["delay"]),
+        "cost": saving("cost", total["audit_cost"] if mode == "live" else 0),
+        "turns": sum(counts["turns"] for counts in turns.values()),
+        "checks": None if total["audits_unpriced"] else total["audit_cost"],
     }
-    return {"seconds": None, "cost": None, "checks": total["audit_cost"]} | savings
 
 
 def _latency(path: str, counts: Counts) -> Json:

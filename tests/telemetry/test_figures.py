@@ -100,7 +100,16 @@ def test_all_three_show_the_net_saving(start, models, tmp_path, look, skipped, f
     ) == pytest.approx((spent, spent))
     saved, wasted = (metric(proxy, f"agentspec_{way}_seconds_total") for way in ("saved", "wasted"))
     seconds = total.get("seconds_saved", 0)
-    assert (saved - wasted, (data["live"]["seconds"] or {}).get("net", 0)) == pytest.approx((seconds, seconds))
+    assert saved - wasted == pytest.approx(seconds)
+    # What a skipped turn saved is unknown until the strong model has been timed.
+    assert data["live"]["seconds"] is None if skipped else data["live"]["seconds"]["net"] == pytest.approx(seconds)
+
+
+def test_without_the_weak_models_price_the_saving_is_unknown_and_not_a_loss(start, models):
+    unpriced = {"weak": {"kind": "openai", "model": "weak", "base_url": models.server.url}}
+    post(proxy := start("cascade", skip=True, sample=1, more=unpriced))
+    assert figures(proxy, lambda data: data["live"] and data["live"]["checks"])["live"]["cost"] is None
+    assert samples(proxy, "agentspec_wasted_dollars_total") == []
 
 
 def test_the_page_goes_from_empty_to_a_timeline_and_keeps_names_as_text(start, models, look):

@@ -75,6 +75,15 @@ def test_what_any_client_did_is_recorded_and_replayed(tmp_path, models, bench):
     assert len(ElementTree.parse(tmp_path / "result.svg").findall(".//{*}polyline")) == 4
 
 
+def test_a_turn_is_replayed_with_its_output_format_and_a_torn_last_line_is_left_out(bench, models, tmp_path):
+    models.strong = Say(ending="limit")
+    line = json.dumps(TURNS[0] | {"response_format": {"type": "json_object"}})
+    (tmp_path / "talk.jsonl").write_text(f"{line}\n{line[:60]}")
+    bench("talk.jsonl", "--yes", "--output", "result")
+    tried = json.loads((tmp_path / "result.json").read_text())["totals"]["agentspec"]
+    assert (tried["paths"], tried["cut_off"], tried["as_recorded"]) == ({"strong": 1}, 1, 0)
+
+
 @pytest.mark.parametrize("typed", ["", "\n", "no\n"])
 def test_nothing_is_paid_for_without_a_yes(bench, models, typed):
     status, said = bench("talk.jsonl", typed=typed)

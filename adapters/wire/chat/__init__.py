@@ -18,3 +18,5 @@ CODEC = Codec(
     key_header=openai.KEY_HEADER,
     passed_headers=openai.PASSED_HEADERS,
 )
+TURN_SETTINGS = ("tool_choice", "parallel_tool_calls", "response_format")
+"""Those that decide what a reply may be, and so are kept with a recorded turn."""

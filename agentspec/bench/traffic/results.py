@@ -31,6 +31,7 @@ class Played:
     path: str | None
     as_recorded: bool
     """It made the recorded calls, or like the recording made none."""
+    cut_off: bool
     error: str | None
 
 
@@ -59,9 +60,13 @@ def report(played: list[dict[str, Played]], matches: list[Match], output: Output
         total["failed"] = sum(turn[side].error is not None for turn in turns)
     console = Console(highlight=False)
     console.print(_table(totals, len(sound), whole=whole))
-    console.print(_verdict(totals))
+    if sound:
+        console.print(_verdict(totals))
     if error := next((one.error for turn in turns for one in turn.values() if one.error), None):
-        console.print(Text(f"Turns that failed on either side are left out. The first: {error!r}"))
+        spent = dollars(sum(one.cost or 0 for turn in played for one in turn.values()))
+        console.print(
+            Text(f"Turns that failed on either side are left out; with them, {spent} was spent. The first: {error!r}")
+        )
 
     details = [{side: asdict(one) for side, one in turn.items()} for turn in played]
     panels = [
@@ -85,6 +90,7 @@ def _totals(turns: list[Played]) -> Json:
         "median_seconds": median(seconds) if turns else None,
         "cost": None if None in costs else sum(filter(None, costs)),
         "as_recorded": sum(turn.as_recorded for turn in turns),
+        "cut_off": sum(turn.cut_off for turn in turns),
         "paths": dict(Counter(turn.path for turn in turns).most_common()),
     }
 
@@ -100,11 +106,12 @@ def _table(totals: dict[str, Json], turns: int, *, whole: bool) -> Table:
             "unknown" if total["cost"] is None else dollars(total["cost"]),
             f"{total['as_recorded'] / turns:.0%}" if turns else "-",
             ", ".join(f"{path} {count}" for path, count in total["paths"].items()),
+            str(total["cut_off"]),
             str(total["failed"]),
         ]
         for total in totals.values()
     ]
-    names = ["Entry", "Time", "Median turn", "Cost", "Calls as recorded", "Paths", "Failed"]
+    names = ["Entry", "Time", "Median turn", "Cost", "Calls as recorded", "Paths", "Cut off", "Failed"]
     for row in zip(names, *columns, strict=True):
         table.add_row(*map(Text, row))
     return table
@@ -112,8 +119,6 @@ def _table(totals: dict[str, Json], turns: int, *, whole: bool) -> Table:
 
 def _verdict(totals: dict[str, Json]) -> str:
     tried, alone = totals[TRIED], totals.get(ALONE)
-    if not tried["turns"]:
-        return "No turn was answered."
     if alone is None:
         return "This entry speculates on nothing. Name another with --against to compare."
     cost = f", and cost {tried['cost'] / alone['cost'] - 1:+.1%}" if tried["cost"] is not None and alone["cost"] else ""

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import signal
 import sys
 import tempfile
 import time
@@ -28,7 +29,8 @@ from agentspec.telemetry.report import dollars
 
 _FAILURES_IN_A_ROW = 5
 _CHECK_SECONDS = 30
-_SHORTEST_LIMIT = 1024
+_LOCAL_ROOM, _REMOTE_ROOM = 512, 8192
+"""Tokens beyond the recorded reply's length: enough to reason in, while a runaway reply cannot multiply the spend."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,11 +78,15 @@ def replay_traffic(path: Path, config: Config, options: Options) -> None:
     _agree_to(likely_spend(config, matches), already=options.yes)
 
     played: list[dict[str, Played]] = []
+    usual = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         asyncio.run(_replay(config, matches, turns, played))
     finally:  # what has been paid for is kept
+        signal.signal(signal.SIGTERM, usual)
         if played:
             report(played, matches, output, whole=len(played) == turns)
+    if all(any(one.error for one in turn.values()) for turn in played):
+        raise SetupError("No turn was answered.")
 
 
 def _agree_to(spend: Spend, *, already: bool) -> None:
@@ -131,19 +137,22 @@ class _Player:
     def __init__(self, catalog: Catalog, config: Config, match: Match, side: str, run: str) -> None:
         self.side, self._match, self._backend = side, match, catalog.find(match.entries[side])
         self._history = list(match.episode.opening)
-        if len(match.entries) > 1 and isinstance(config.model_behind(match.entries[side]), RemoteModel):
+        remote = isinstance(config.model_behind(match.entries[side]), RemoteModel)
+        self._room = _REMOTE_ROOM if remote else _LOCAL_ROOM
+        self._settings: Json = {} if remote else {"temperature": 0}  # so that both sides write the same
+        if remote and len(match.entries) > 1:
             # Or else whichever side went second would find the other's prompt in the provider's cache.
             self._history.insert(0, {"role": "system", "content": f"Run {run}{side[0]}."})
 
     async def play(self, episode: int, step: Step) -> Played:
-        till, reply, path, error = _Till(), None, None, None
-        limit = max(_SHORTEST_LIMIT, len(str(step.reply)))  # so that one runaway reply cannot multiply the spend
-        request = replace(self._match.request(self._history), native=None, caller=self.side, max_tokens=limit)
+        till, reply, path, error, cut_off = _Till(), None, None, None, False
+        request = self._match.request(self._history, **self._settings, **step.settings)
+        request = replace(request, native=None, caller=self.side, max_tokens=self._room + len(str(step.reply)) // 2)
         reads = dict.fromkeys(self._match.episode.read_only)
         request = replace(request, span=Span(watcher=till), client_reads=reads)
         try:
             answer = await collect(self._backend.stream(request))
-            path = answer.finish.path or "direct"
+            path, cut_off = answer.finish.path or "direct", answer.finish.reason == "length"
             reply = _bare(chat.CODEC.reply_writer(request).whole(answer)["choices"][0]["message"])
         except ApiError as failure:
             error = failure.message
@@ -156,7 +165,7 @@ class _Player:
         # Its own copy of the step, which review will know as one that it has seen.
         self._history += [reply, *step.following(reply)] if reply and same else [step.reply, *step.then]
         agrees = same if step.calls else reply is not None and not reply.get("tool_calls")
-        return Played(episode, request.span.seconds, till.cost, path, agrees, error)
+        return Played(episode, request.span.seconds, till.cost, path, agrees and not cut_off, cut_off, error)
 
 
 def _bare(message: Json) -> Json:

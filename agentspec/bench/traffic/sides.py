@@ -28,9 +28,9 @@ class Match:
     entries: dict[str, str]
     """By side."""
 
-    def request(self, messages: list[Json]) -> Request:
+    def request(self, messages: list[Json], **settings: object) -> Request:
         tools = {"tools": self.episode.tools} if self.episode.tools else {}
-        return chat.CODEC.read_request({"model": self.model, "messages": messages} | tools)
+        return chat.CODEC.read_request({"model": self.model, "messages": messages} | tools | settings)
 
 
 @dataclass(frozen=True, slots=True)

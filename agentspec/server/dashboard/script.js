@@ -49,7 +49,8 @@ function segment(classes, from, to, tag = "i") {
   return element;
 }
 
-function showSaving(id, title, saving, format, headline, unknown) {
+function showSaving(id, title, live, measure, format, headline, unknown) {
+  const saving = live?.[measure];
   if (!saving) return fill(id, make("h2", title), make("span.figure.plain", "–"), note(unknown));
   const spent = saving.alone - saving.net, most = Math.max(spent, saving.alone) || 1;
   const row = (label, colour, amount) => [
@@ -57,7 +58,7 @@ function showSaving(id, title, saving, format, headline, unknown) {
   ];
   fill(
     id,
-    make("h2", title),
+    make("h2", title, saving.turns < live.turns && make("small", `over ${count(saving.turns)} of ${plural(live.turns, "turn")}`)),
     make(`span.figure.${saving.net < 0 ? "bad" : "good"}`, format(saving.net)),
     saving.alone > 0 && spent > 0 && make(`span.chip.${tone(saving.net)}`, headline(spent / saving.alone)),
     make(".rows", row("Strong alone", "plain", saving.alone), row("With agentspec", saving.net < 0 ? "bad" : "good", spent)),
@@ -67,14 +68,14 @@ function showSaving(id, title, saving, format, headline, unknown) {
 function showSavings({ live, shadow }) {
   const idle = shadow ? "Shadow mode changes no reply. Its projection is below." : "No review, cascade or prefetch has run yet.";
   showSaving(
-    "time", "Net time saved", live?.seconds, duration,
+    "time", "Net time saved", live, "seconds", duration,
     (ratio) => (ratio <= 1 ? `${(1 / ratio).toFixed(2)}× as fast` : `${ratio.toFixed(2)}× as long`),
     live ? "Known once the strong model has been timed on a few turns." : idle,
   );
   showSaving(
-    "money", "Net money saved", live?.cost, dollars,
+    "money", "Net money saved", live, "cost", dollars,
     (ratio) => `${percent(Math.abs(1 - ratio))} ${ratio <= 1 ? "cheaper" : "dearer"}`,
-    live ? "Known once a review or cascade runs on models that have a price." : idle,
+    live ? "Known once a review or cascade runs on two models that have a price." : idle,
   );
   byId("shadow").hidden = !shadow;
   if (!shadow) return;
@@ -83,7 +84,7 @@ function showSavings({ live, shadow }) {
     "shadow",
     make("h2", "Shadow mode"),
     make("p", `Live, it would have saved ${share(shadow.seconds, "time")} and ${share(shadow.cost, "cost")}.`),
-    note(`From ${plural(shadow.seconds?.n ?? shadow.cost?.n ?? 0, "sampled turn")}. Checking them cost ${dollars(shadow.checks)}.`),
+    note(`From ${plural(shadow.seconds?.turns ?? shadow.cost?.turns ?? 0, "sampled turn")}. Checking them cost ${shadow.checks === null ? "an unknown sum" : dollars(shadow.checks)}.`),
   );
 }
 
@@ -193,7 +194,7 @@ function showStops({ stops, undrafted }) {
       make("small", `It lost ${(measure === "cost" ? dollars : duration)(loss)} a try, with ${count(tries)} tried here. One turn in 40 tries again.`),
     )),
     !stops.length && make("p", "Nothing is turned off."),
-    undrafted.length && note("Turns with no draft: " + undrafted.map(({ reason, turns }) => `${reason} (${count(turns)})`).join(", ")),
+    undrafted.length && note("Turns that used no draft: " + undrafted.map(({ reason, turns }) => `${reason} (${count(turns)})`).join(", ")),
   );
 }
 
