@@ -10,7 +10,7 @@ export FOLDER QUESTION EPISODES
 # Without cached bytecode, each process that a test starts would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-clients test-gpu programs lint install clean
+.PHONY: demo test test-clients test-gpu test-install fuzz soak docs programs lint install clean
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py $${FOLDER:+--folder "$$FOLDER"} $${QUESTION:+--question "$$QUESTION"}
@@ -27,6 +27,20 @@ test-clients: $(INSTALLED)
 # On an NVIDIA card, with no network: the GPU tests, and the benchmark on random weights.
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m tests.gpu $${EPISODES:+"$$EPISODES"}
+
+# Every way to install, with and without torch and a compiler, and on the lowest versions. It downloads a lot.
+test-install: $(INSTALLED)
+	$(BIN)/pytest -q tests/production/test_install.py --every-install
+
+fuzz: $(INSTALLED)
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m tests.fuzz $${SECONDS_EACH:-60}
+
+soak: $(INSTALLED) programs
+	$(BIN)/python -m tests.soak
+
+docs: $(INSTALLED)
+	$(BIN)/python -m tests.reference
 
 programs:
 	@missing=$$(for one in redis-server prometheus chromium; do command -v $$one >/dev/null || printf '%s ' $$one; done); \

@@ -18,10 +18,13 @@ from agentspec.config import Config, ForkModel, LocalModel, Policy, RemoteModel
 from agentspec.core.backend import Backend
 from agentspec.core.catalog import Catalog
 from agentspec.core.errors import SetupError
+from agentspec.server.access import Access
 from agentspec.server.app import create_app
 from agentspec.server.recorder import Recorder
 from agentspec.state.sqlite import SqliteStore
+from agentspec.state.sqlite_file import FILE_NAME
 from agentspec.state.store import Retention, Store
+from agentspec.telemetry.exports import Worker
 from agentspec.telemetry.metered import Metered
 from agentspec.telemetry.observer import Observer
 
@@ -36,7 +39,7 @@ _LOCAL_LACKS = frozenset({"image", "document", "document_url"})
 def open_store(config: Config) -> Store:
     retention = Retention(config.state_days * 86_400, config.state_size)
     if config.redis_url is None:
-        return SqliteStore(Path(config.state_dir).expanduser() / "state.sqlite", retention)
+        return SqliteStore(Path(config.state_dir).expanduser() / FILE_NAME, retention)
     from agentspec.state.redis import RedisStore  # slow to import
 
     return RedisStore(config.redis_url, retention)
@@ -66,18 +69,29 @@ def build_prefetcher(config: Config, store: Store, catalog: Catalog, loop: Abstr
     return Prefetcher(config.prefetch, store, loop, member)
 
 
-def build_app(config: Config, store: Store, catalog: Catalog, recorder: Recorder | None) -> ASGIApp:
-    if not config.mcp:
-        return create_app(catalog, store, recorder=recorder)
-    check_mcp_extra()
-    from agentspec.adapters.frameworks.mcp.front import McpFront
+def build_app(config: Config, access: Access, record: Path | None, worker: Worker | None = None) -> ASGIApp:
+    store, recorder, tools = open_store(config), Recorder(record) if record else None, None
+    catalog = build_catalog(config, store)
+    if config.mcp:
+        check_mcp_extra()
+        from agentspec.adapters.frameworks.mcp.front import McpFront
 
-    tools = McpFront(config.mcp, partial(build_prefetcher, config, store, catalog))
-    return create_app(catalog, store, tools=tools, recorder=recorder)
+        tools = McpFront(config.mcp, partial(build_prefetcher, config, store, catalog))
+    return create_app(catalog, store, tools=tools, recorder=recorder, access=access, worker=worker)
 
 
 def build_embedded_app(store: Store, catalog: Catalog, observer: Observer) -> ASGIApp:
-    return create_app(catalog, store, observer=observer)
+    return create_app(catalog, store, observer=observer, access=Access(any_host=True))
+
+
+def check_workers(config: Config) -> None:
+    if local := [name for name, entry in config.models.items() if isinstance(entry, LocalModel)]:
+        raise SetupError(
+            f"--workers would load {local[0]!r} into each process, and split its cache. "
+            'Serve it from a proxy of its own, and name that as an upstream of kind "openai".'
+        )
+    if config.mcp:
+        raise SetupError("--workers does not go with [mcp]: a write in one process would not void another's guesses.")
 
 
 def read_key(name: str, entry: RemoteModel) -> str | None:

@@ -109,6 +109,9 @@ def _upstream(name: str, entry: RemoteModel) -> Iterator[Finding]:
             return await backend.list_models()
 
     subject, host = f"models.{name}", urlsplit(entry.url).netloc.rpartition("@")[2]
+    if entry.api_key_from_caller:
+        yield Finding("note", subject, f"it uses each caller's key, so {host} was not asked.")
+        return
     key = f"the key in {entry.api_key_env}" if read_key(name, entry) else "no key"
     try:
         models = asyncio.run(listed())

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -35,7 +36,8 @@ def proxy(model: str, accelerated: bool) -> Iterator[str]:
         )
         command = [sys.executable, "-m", "agentspec", "serve", "--config", str(config), "--port", "0"]
         # Download and load progress are on stderr, which stays on the terminal.
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        env = os.environ | {"AGENTSPEC_API_KEYS": ""}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as server:
             assert server.stdout is not None
             try:
                 announced = next((line for line in server.stdout if line.startswith("base_url")), None)

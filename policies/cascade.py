@@ -6,8 +6,7 @@ from contextlib import aclosing
 from agentspec.config import CascadeModel
 from agentspec.core.backend import Backend
 from agentspec.core.events import Event
-from agentspec.core.jsontext import Json
-from agentspec.core.request import Request
+from agentspec.core.request import Embedding, Request
 from agentspec.policies.draft import Draft
 from agentspec.policies.router import Router
 from agentspec.policies.rules import Plan, Route
@@ -42,8 +41,8 @@ class WithToolTurns:
     async def count_tokens(self, request: Request) -> int | None:
         return await self._cascade.count_tokens(request)
 
-    async def embed(self, body: Json, by_name: bool) -> bytes | None:
-        return await self._cascade.embed(body, by_name)
+    async def embed(self, request: Embedding) -> bytes | None:
+        return await self._cascade.embed(request)
 
     async def aclose(self) -> None:
         await self._cascade.aclose()

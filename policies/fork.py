@@ -13,9 +13,8 @@ from dataclasses import replace
 from agentspec.config import ForkModel
 from agentspec.core.backend import Backend, Score, count_tokens, embed, score
 from agentspec.core.events import Event, Finish
-from agentspec.core.jsontext import Json
 from agentspec.core.messages import Message
-from agentspec.core.request import Request
+from agentspec.core.request import Embedding, Request
 from agentspec.policies.draft import meaning_of
 from agentspec.policies.drag import Drag
 from agentspec.policies.payoff import Payoff
@@ -45,8 +44,8 @@ class Fork:
     async def score(self, request: Request, reply: Message) -> Score | None:
         return await score(self._inner, request, reply)
 
-    async def embed(self, body: Json, by_name: bool) -> bytes | None:
-        return await embed(self._inner, body, False)
+    async def embed(self, request: Embedding) -> bytes | None:
+        return await embed(self._inner, replace(request, by_name=False))
 
     async def aclose(self) -> None:
         await self._payoff.aclose()

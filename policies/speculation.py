@@ -7,10 +7,9 @@ from dataclasses import replace
 from agentspec.config import CascadeModel, ReviewModel
 from agentspec.core.backend import count_tokens, embed
 from agentspec.core.events import PATH_HEADER, REASON_HEADER, End, Event, Finish, Head, Usage
-from agentspec.core.jsontext import Json
 from agentspec.core.messages import Opaque
 from agentspec.core.reply import whole_part
-from agentspec.core.request import Request
+from agentspec.core.request import Embedding, Request
 from agentspec.policies.auditor import Auditor
 from agentspec.policies.books import Books
 from agentspec.policies.draft import Draft
@@ -80,8 +79,8 @@ class Speculation:
     async def count_tokens(self, request: Request) -> int | None:
         return await count_tokens(self._strong.backend, request)
 
-    async def embed(self, body: Json, by_name: bool) -> bytes | None:
-        return await embed(self._strong.backend, body, False)
+    async def embed(self, request: Embedding) -> bytes | None:
+        return await embed(self._strong.backend, replace(request, by_name=False))
 
     async def aclose(self) -> None:
         """Its members are entries of their own, and are closed as such."""

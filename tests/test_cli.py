@@ -11,6 +11,24 @@ from tests.support.models import SMALL_MODEL
 from tests.support.proxy import COMMAND, serving
 
 REMOTE = '[models.big]\nkind = "openai"\nbase_url = "http://127.0.0.1:1"\n'
+# Runs in the proxy's process. A file makes the next pass, or the scheduler itself, raise once.
+FAULTY_STEP = """
+import os
+from agentspec.engine.runners.tuned import TunedRunner
+from agentspec.engine.scheduler import Scheduler
+
+def sabotage(owner, name):
+    usual = getattr(owner, name)
+    def faulty(*arguments):
+        if os.path.exists(f"fail-{name}"):
+            os.remove(f"fail-{name}")
+            1 / 0
+        return usual(*arguments)
+    setattr(owner, name, faulty)
+
+sabotage(TunedRunner, "forward")
+sabotage(Scheduler, "schedule")
+"""
 
 
 def refusal(folder, *arguments):
@@ -42,19 +60,28 @@ def test_a_bad_start_gets_one_line(tmp_path, arguments, config, message):
     assert message in refusal(tmp_path, *arguments, "--port", "0")
 
 
-def test_a_model_on_the_command_line_answers_every_name_and_stops_on_a_signal(tmp_path):
-    with serving(tmp_path, "", SMALL_MODEL) as proxy:
+def test_a_model_on_the_command_line_answers_every_name_outlives_a_failed_step_and_stops_on_a_signal(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAULTY_STEP)
+    with serving(tmp_path, "", SMALL_MODEL, env={"PYTHONPATH": str(tmp_path)}) as proxy:
         client = proxy.openai()
         question = [{"role": "user", "content": "What is the capital of France?"}]
         reply = client.chat.completions.create(model="gpt-4o", messages=question, temperature=0, max_tokens=12)
         assert "Paris" in reply.choices[0].message.content
         assert [model.id for model in client.models.list()] == [SMALL_MODEL]
+        for place in ("forward", "schedule"):
+            stream = client.chat.completions.create(model="m", messages=question, logit_bias={"2": -100}, stream=True)
+            (tmp_path / f"fail-{place}").touch()
+            with pytest.raises(openai.APIError, match="engine failed: division by zero"):
+                list(stream)
+            again = client.chat.completions.create(model="gpt-4o", messages=question, temperature=0, max_tokens=12)
+            assert again.choices == reply.choices
+        tracebacks = proxy.log.read_text().count("Traceback")
         endless = client.chat.completions.create(model="m", messages=question, logit_bias={"2": -100}, stream=True)
         proxy.process.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="shutting down"):
             list(endless)
         proxy.process.wait(30)
-    assert "Traceback" not in proxy.log.read_text()
+    assert proxy.log.read_text().count("Traceback") == tracebacks
 
 
 def test_a_remote_only_proxy_never_imports_torch(tmp_path):

@@ -12,9 +12,8 @@ from agentspec.adapters.fitting.tools import ToolMap
 from agentspec.core.backend import Backend, Score, count_tokens, embed, score
 from agentspec.core.errors import UpstreamError
 from agentspec.core.events import Aside, End, Event, Finish
-from agentspec.core.jsontext import Json
 from agentspec.core.messages import Message
-from agentspec.core.request import Request
+from agentspec.core.request import Embedding, Request
 from agentspec.state.store import Store
 
 
@@ -46,8 +45,8 @@ class Fitted:
         fitted, tools, _ = await self._fit(request)
         return await score(self._inner, fitted, tools.lowered_message(reply))
 
-    async def embed(self, body: Json, by_name: bool) -> bytes | None:
-        return await embed(self._inner, body, by_name)
+    async def embed(self, request: Embedding) -> bytes | None:
+        return await embed(self._inner, request)
 
     async def aclose(self) -> None:
         await self._inner.aclose()

@@ -2,9 +2,32 @@
 
 import hashlib
 from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from agentspec.core.request import Credential
+
+SCOPE_KEY = "agentspec.caller"
 
 
-def caller_of(headers: Mapping[str, str]) -> str:
+class Caller(NamedTuple):
+    name: str
     """The same for a key in any of the headers that clients use."""
-    key = headers.get("x-api-key") or headers.get("api-key") or headers.get("authorization", "").split(" ")[-1]
-    return hashlib.sha256(key.encode()).hexdigest()[:32]
+    credential: Credential | None
+    """What it sent that may be a provider's key."""
+
+    @classmethod
+    def holding(cls, key: str, credential: Credential | None) -> "Caller":
+        return cls(hashlib.sha256(key.encode()).hexdigest()[:32], credential)
+
+
+def credentials_in(headers: Mapping[str, str]) -> list[Credential]:
+    given = [Credential(key) for name in ("x-api-key", "api-key") if (key := headers.get(name))]
+    *scheme, token = headers.get("authorization", "").split() or [""]
+    is_key = token and [word.lower() for word in scheme] in ([], ["bearer"])
+    return [*given, Credential(token, bearer=True)] if is_key else given
+
+
+def caller_in(scope: Mapping[str, Any]) -> Caller:
+    """As the server admitted it."""
+    caller: Caller = scope[SCOPE_KEY]
+    return caller

@@ -84,8 +84,8 @@ def is_strict(schema: Any) -> bool:
         return True
     properties = schema.get("properties")
     if schema.get("type") == "object" and isinstance(properties, dict):
-        required = schema.get("required") or []
-        if schema.get("additionalProperties") is not False or any(name not in required for name in properties):
+        required = set(map(str, listed)) if isinstance(listed := schema.get("required"), list) else set()
+        if schema.get("additionalProperties") is not False or not required.issuperset(properties):
             return False
     return all(map(is_strict, schema.values()))
 

@@ -2,11 +2,16 @@
 
 from collections.abc import Callable
 
+from agentspec.core import limits
+from agentspec.core.errors import OversizedReplyError
 from agentspec.core.jsontext import Json, dumps, object_or_none
 
 
-def frame(data: Json, name: str | None = None) -> bytes:
-    return b"event: %s\ndata: %s\n\n" % (name.encode(), dumps(data)) if name else b"data: %s\n\n" % dumps(data)
+def frame(data: Json, name: object = None) -> bytes:
+    """The name may be an upstream's, and so anything."""
+    if isinstance(name, str) and name and name.isprintable():
+        return b"event: %s\ndata: %s\n\n" % (name.encode(), dumps(data))
+    return b"data: %s\n\n" % dumps(data)
 
 
 class Framer:
@@ -17,10 +22,14 @@ class Framer:
         self._partial: list[bytes] = []
         self._data: list[bytes] = []
         self._after_carriage_return = self._is_error = False
+        self._held = 0
 
     def feed(self, chunk: bytes) -> list[bytes]:
         if not chunk:
             return []
+        if self._held > limits.UPSTREAM_EVENT_BYTES:
+            raise OversizedReplyError
+        self._held += len(chunk)
         split_line_end = self._after_carriage_return and chunk.startswith(b"\n")
         self._after_carriage_return = chunk.endswith(b"\r")
         *lines, rest = chunk[split_line_end:].replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
@@ -41,7 +50,7 @@ class Framer:
                 data = b"\n".join(self._data)
                 if self._is_error or self._data:
                     events.append(_as_error(data) if self._is_error else data)
-                self._data, self._is_error = [], False
+                self._data, self._is_error, self._held = [], False, 0
             elif self._on_comment and line.startswith(b":"):
                 self._on_comment(line)
         return events

@@ -48,7 +48,7 @@ def started(name: str, command: list[str], folder: Path, env: Mapping[str, str] 
                 cwd=folder,
                 stdout=output,
                 stderr=output,
-                env={**os.environ, **(env or {})},
+                env={**os.environ, "AGENTSPEC_API_KEYS": "", **(env or {})},
             )
         except OSError as error:
             raise SetupError(f"Cannot run {command[0]}: {error.strerror}.") from None

@@ -1,12 +1,13 @@
 """The `agentspec` command. Each command imports what it needs, so that --help is quick and an early Ctrl-C is quiet."""
 
 import argparse
+import gc
 import logging
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from agentspec.cli.arguments import add_command, add_pair, count, pair_in, port
+from agentspec.cli.arguments import add_command, add_pair, agreed, count, pair_in, port
 from agentspec.cli.benchmarks import add_benchmarks, with_benchmark_named
 from agentspec.core.errors import SetupError
 
@@ -16,6 +17,7 @@ _CLIENTS = ("claude-code", "codex", "langchain", "agents-sdk", "pydantic-ai", "o
 def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(with_benchmark_named(sys.argv[1:] if argv is None else argv))
     _set_up_logging()
+    gc.set_threshold(200_000)  # collections would take a quarter of the time to import torch
     try:
         arguments.run(arguments)
     except SetupError as error:
@@ -47,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=port, default=8000, help="default: %(default)s; 0 takes any free port")
     serve.add_argument("--record", type=Path, metavar="FILE", help="append every turn, in full, for `agentspec bench`")
     serve.add_argument("--log-format", choices=("text", "json"), default="text", help="default: %(default)s")
+    serve.add_argument("--workers", type=count, default=1, help="processes, for remote models (default: %(default)s)")
+    serve.add_argument("--allow-no-keys", action="store_true", help="serve other hosts without AGENTSPEC_API_KEYS")
     add_pair(serve)
 
     init = add_command(commands, "init", _init, "write a config in which a weak model drafts for a strong one")
@@ -65,6 +69,10 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face id or a folder, as for serve")
     doctor.add_argument("--config", type=Path, help="the proxy's config (default: agentspec.toml, if there is one)")
 
+    clear = add_command(commands, "clear", _clear, "remove everything that the proxy has stored")
+    clear.add_argument("--config", type=Path, help="the proxy's config (default: agentspec.toml, if there is one)")
+    clear.add_argument("--yes", action="store_true", help="do not ask")
+
     add_benchmarks(
         commands.add_parser("bench", help="measure the proxy").add_subparsers(required=True, metavar="BENCHMARK")
     )
@@ -72,25 +80,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
-    from agentspec.assembly import build_app, build_catalog, open_store
-    from agentspec.config.command_line import config_for
-    from agentspec.server.listener import Listener
-    from agentspec.server.recorder import Recorder
-    from agentspec.server.request_log import JsonLines
-    from agentspec.telemetry.exports import Seldom
+    from agentspec.cli.serving import serve
 
-    for handler in (*logging.root.handlers, *logging.getLogger("agentspec.requests").handlers):
-        handler.addFilter(Seldom())
-        if arguments.log_format == "json":
-            handler.setFormatter(JsonLines())
-    config = config_for(arguments.model, arguments.config, pair_in(arguments))
-    listener = Listener(arguments.host, arguments.port)
-    store, recorder = open_store(config), arguments.record and Recorder(arguments.record)
-    app = build_app(config, store, build_catalog(config, store), recorder)
-    url = listener.listen()
-    announcement = f"Serving {', '.join(config.models)}\ndashboard = {url}/dashboard\nbase_url = {url}/v1"
-    logging.getLogger("agentspec.requests").info("%s", announcement, extra={"fields": {"base_url": f"{url}/v1"}})
-    listener.serve(app)
+    serve(arguments)
 
 
 def _init(arguments: argparse.Namespace) -> None:
@@ -112,9 +104,22 @@ def _doctor(arguments: argparse.Namespace) -> None:
 
 def _report(arguments: argparse.Namespace) -> None:
     from agentspec.assembly import open_store
-    from agentspec.config import Config, load_config
-    from agentspec.config.command_line import DEFAULT_FILE
+    from agentspec.config.command_line import config_if_any
     from agentspec.telemetry.report import report
 
-    path = arguments.config or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
-    report(open_store(load_config(path) if path else Config()), arguments.days, as_json=arguments.json)
+    report(open_store(config_if_any(arguments.config)), arguments.days, as_json=arguments.json)
+
+
+def _clear(arguments: argparse.Namespace) -> None:
+    from agentspec.config.command_line import config_if_any
+    from agentspec.state.clearing import clear_folder, clear_redis
+
+    config = config_if_any(arguments.config)
+    folder = Path(config.state_dir).expanduser().absolute()
+    places = f"{folder}{' and in Redis' * bool(config.redis_url)}"
+    if not (arguments.yes or agreed(f"Remove all stored conversations, KV, packed weights and figures in {places}?")):
+        raise SetupError("Nothing was removed. Answer y, or pass --yes.")
+    clear_folder(folder)
+    if config.redis_url:
+        clear_redis(config.redis_url)
+    print(f"Cleared the state in {places}. A running proxy keeps what it has in memory until it stops.")

@@ -1,6 +1,7 @@
 """What the commands' parsers share."""
 
 import argparse
+import sys
 from typing import TYPE_CHECKING, Any
 
 from agentspec.core.errors import SetupError
@@ -33,6 +34,11 @@ def pair_in(arguments: argparse.Namespace, defaults: tuple[str | None, str | Non
     if weak or strong or arguments.read_only or arguments.shadow:
         raise SetupError("Name both models, with --weak and --strong.")
     return None
+
+
+def agreed(question: str) -> bool:
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def port(text: str) -> int:

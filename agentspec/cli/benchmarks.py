@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from agentspec.cli.arguments import add_command, add_pair, count, pair_in, share
+from agentspec.cli.arguments import add_command, add_pair, agreed, count, pair_in, share
 from agentspec.core.errors import SetupError
 
 _ENGINE_MEASURES = ["episodes", "late-turn", "follow", "prose", "hostile", "agents", "restart", "step", "memory"]
@@ -119,8 +119,12 @@ def _bench_replay(arguments: argparse.Namespace) -> None:
 
     if not ((pair := pair_in(arguments)) or arguments.config or DEFAULT_FILE.exists()):
         raise SetupError("There is no agentspec.toml here. Pass --config FILE, or two models with --weak and --strong.")
-    given = {name: getattr(arguments, name) for name in ("model", "against", "episodes", "turns", "output", "yes")}
-    replay_traffic(arguments.file, config_for(None, arguments.config, pair), Options(**given))
+    given = {name: getattr(arguments, name) for name in ("model", "against", "episodes", "turns", "output")}
+    replay_traffic(
+        arguments.file,
+        config_for(None, arguments.config, pair),
+        Options(**given, agreed=lambda asked: arguments.yes or agreed(asked)),
+    )
 
 
 def _bench_engine(arguments: argparse.Namespace) -> None:

@@ -52,6 +52,11 @@ def entry_for(spec: str) -> Json:
     return {"kind": kind or "local", "model": model} | ({"api_key_env": _KEYS[kind]} if kind in _KEYS else {})
 
 
+def config_if_any(path: Path | None) -> Config:
+    """The defaults, if none is named and the current folder has none."""
+    return load_config(path or DEFAULT_FILE) if path or DEFAULT_FILE.exists() else Config()
+
+
 def config_for(model: str | None, path: Path | None, pair: Pair | None = None) -> Config:
     if model and pair:
         raise SetupError("Give either MODEL or --weak and --strong.")

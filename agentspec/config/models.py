@@ -1,10 +1,10 @@
 """The settings of a single model."""
 
 import re
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, model_validator
 
 
 def web_address(value: str) -> str:
@@ -46,6 +46,7 @@ class Price(Settings):
 class Model(Settings):
     drop: list[str] = Field(default_factory=list)
     price: Price | None = None
+    max_queue: int = Field(default=256, ge=1)
 
 
 class LocalModel(Model):
@@ -68,13 +69,19 @@ class RemoteModel(Model):
     model: str | None = None
     base_url: Annotated[str, AfterValidator(web_address)] | None = None
     api_key_env: Annotated[str, AfterValidator(variable_name)] | None = None
+    api_key_from_caller: bool = False
     max_tokens: int | None = Field(default=None, ge=1)
     timeout: float = Field(default=600, gt=0)
     retries: int = Field(default=2, ge=0)
     requests_per_minute: int | None = Field(default=None, ge=1)
     max_concurrency: int | None = Field(default=None, ge=1)
-    max_queue: int = Field(default=256, ge=1)
     tool_format: ToolFormatName = "hermes"
+
+    @model_validator(mode="after")
+    def _has_one_key(self) -> Self:
+        if self.api_key_env and self.api_key_from_caller:
+            raise ValueError("it takes either api_key_env or api_key_from_caller")
+        return self
 
     @property
     def url(self) -> str:

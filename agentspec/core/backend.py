@@ -4,9 +4,8 @@ from collections.abc import AsyncGenerator
 from typing import Protocol, runtime_checkable
 
 from agentspec.core.events import Event, Usage
-from agentspec.core.jsontext import Json
 from agentspec.core.messages import Message
-from agentspec.core.request import Request
+from agentspec.core.request import Embedding, Request
 from agentspec.core.value import value
 
 
@@ -27,8 +26,8 @@ class TokenCounter(Protocol):
 
 @runtime_checkable
 class Embedder(Protocol):
-    async def embed(self, body: Json, by_name: bool) -> bytes | None:
-        """OpenAI's embeddings call, or None if this model has none. `by_name`: the client named this very entry."""
+    async def embed(self, request: Embedding) -> bytes | None:
+        """OpenAI's embeddings call, or None if this model has none."""
         ...
 
 
@@ -54,5 +53,5 @@ async def count_tokens(backend: Backend, request: Request) -> int | None:
     return await backend.count_tokens(request) if isinstance(backend, TokenCounter) else None
 
 
-async def embed(backend: Backend, body: Json, by_name: bool) -> bytes | None:
-    return await backend.embed(body, by_name) if isinstance(backend, Embedder) else None
+async def embed(backend: Backend, request: Embedding) -> bytes | None:
+    return await backend.embed(request) if isinstance(backend, Embedder) else None

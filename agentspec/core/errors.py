@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
+from agentspec.core import limits
 from agentspec.core.wire import Native
 
 CONTEXT_OVERFLOW = "context_length_exceeded"
@@ -56,6 +57,17 @@ class UpstreamError(ApiError):
 
     def __init__(self, message: str, status: int = 502) -> None:
         super().__init__(message, status, code="upstream_error")
+
+
+class OversizedReplyError(UpstreamError):
+    def __init__(self) -> None:
+        super().__init__(f"The upstream sent more than {limits.UPSTREAM_EVENT_BYTES >> 20} MB in one piece.")
+
+
+class QueueFullError(ApiError):
+    def __init__(self, name: str, waiting: int) -> None:
+        message = f"{waiting} requests are already waiting for {name!r}. Try again, or raise its max_queue."
+        super().__init__(message, 429, code="queue_full", headers={"retry-after": "1"})
 
 
 def suggestion(word: Any, choices: list[str]) -> str:

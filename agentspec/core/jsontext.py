@@ -6,7 +6,11 @@ from typing import Any, NoReturn
 import orjson
 from pydantic_core import from_json
 
+from agentspec.core import limits
+
 Json = dict[str, Any]
+
+_TOO_DEEP = f"it is nested too deeply, past {limits.NESTING} levels"
 
 
 def loads(text: bytes | str) -> Any:
@@ -15,12 +19,18 @@ def loads(text: bytes | str) -> Any:
         return from_json(text, allow_inf_nan=False)
     except (ValueError, TypeError) as error:
         if "recursion limit" in str(error):
-            raise ValueError("it is nested too deeply") from None
+            raise ValueError(_TOO_DEEP) from None
     # The standard parser also takes a byte order mark, and the half of an emoji that a cut string ends in.
     try:
-        return json.loads(text, parse_constant=_refuse_constant)
+        value = json.loads(text, parse_constant=_refuse_constant)
     except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        raise ValueError(_TOO_DEEP) from None
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        holders = (one.values() if type(one) is dict else one for one in level if type(one) in (dict, list))
+        if not (level := [item for holder in holders for item in holder]):
+            return value
+    raise ValueError(_TOO_DEEP)
 
 
 def dumps(value: Any) -> bytes:

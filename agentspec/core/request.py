@@ -65,11 +65,28 @@ class Probe:
 
 
 @value
+class Credential:
+    """A key as a client sent it."""
+
+    key: str = field(repr=False)
+    bearer: bool = False
+
+
+@value
+class Embedding:
+    body: Json
+    by_name: bool
+    """The client named this very entry."""
+    credential: Credential | None = None
+
+
+@value
 class Request(FromWire):
     model: str
     messages: tuple[Message, ...]
     caller: str = ""
     """Who is asking. Every cache and store is scoped by it."""
+    credential: Credential | None = field(default=None, compare=False)
     stream: bool = False
     tools: tuple[Tool | Opaque, ...] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)

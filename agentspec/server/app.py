@@ -12,20 +12,21 @@ from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentspec.adapters.wire import chat, messages, responses
 from agentspec.core.catalog import Catalog
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import Json, dumps
+from agentspec.server.access import Access
 from agentspec.server.dashboard import Dashboard
+from agentspec.server.door import Door, refusal
 from agentspec.server.exchange import Endpoint
 from agentspec.server.handlers import Handlers
 from agentspec.server.recorder import Recorder
 from agentspec.server.streaming import Patience
 from agentspec.server.tool_front import ToolFront
 from agentspec.state.store import Store
-from agentspec.telemetry.exports import Exports
+from agentspec.telemetry.exports import Exports, Worker
 from agentspec.telemetry.observer import Observer
 
 
@@ -37,13 +38,15 @@ def create_app(
     patience: Patience | None = None,
     tools: ToolFront | None = None,
     recorder: Recorder | None = None,
+    access: Access | None = None,
+    worker: Worker | None = None,
 ) -> Starlette:
     """With an `observer`, it is part of another application, and exports nothing itself."""
     handlers, closing = Handlers(catalog, store, patience or Patience(), tools, recorder), AsyncExitStack()
     closing.push_async_callback(store.aclose)
     pages = []
     if observer is None:
-        exports, dashboard = Exports(), Dashboard(store)
+        exports, dashboard = Exports(worker), Dashboard(store)
         observer = Observer(store, exports.tracers, exports.meters)
         closing.push_async_callback(asyncio.to_thread, exports.close)
 
@@ -98,32 +101,18 @@ def create_app(
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
-            error = ApiError(f"There is no {request.method} {request.url.path}. Routes: {known}.", error.status_code)
+            error = ApiError(
+                f"There is no {request.method} {request.scope['path'][:200]}. Routes: {known}.", error.status_code
+            )
         assert isinstance(error, ApiError)
-        codec = messages.CODEC if "anthropic-version" in request.headers else chat.CODEC
-        return _json(codec.write_error(error), error.status)
+        return refusal(request.scope, error)
 
     return Starlette(
         routes=routes,
-        middleware=[Middleware(_UnderV1)],
+        middleware=[Middleware(Door, access or Access())],
         lifespan=lifespan,
         exception_handlers={HTTPException: refuse, ApiError: refuse},
     )
-
-
-class _UnderV1:
-    """Some SDKs add /v1 to their base URL and some expect it there, so a path may have it once, twice or not at all."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            steps = [step for step in scope["path"].split("/") if step]
-            while steps[:1] == ["v1"]:
-                del steps[0]
-            scope["path"] = "/".join(["/v1", *steps])
-        await self._app(scope, receive, send)
 
 
 def _json(body: Json, status: int = 200) -> Response:

@@ -12,13 +12,13 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import Receive, Scope, Send
 
 from agentspec.adapters.wire import guesses
-from agentspec.adapters.wire.callers import caller_of
+from agentspec.adapters.wire.callers import caller_in
 from agentspec.adapters.wire.protocol import Codec
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import dumps
 from agentspec.core.messages import ToolCall
 from agentspec.core.spans import Span, Watcher
-from agentspec.server.body import read_json
+from agentspec.server.body import check_counts, read_json
 from agentspec.server.request_log import ABANDONED, log_request
 
 log = logging.getLogger(__name__)
@@ -39,11 +39,8 @@ class Exchange:
         self.streaming = self.answered = False
         self.failure_event: Callable[[ApiError], bytes] | None = None
         """How to say that a stream has failed, once its status is out."""
+        self.caller, self.body_bytes = caller_in(http.scope), 0
         self._send = send
-
-    @property
-    def caller(self) -> str:
-        return caller_of(self.http.headers)
 
     async def guess_before_whole(self, call: ToolCall) -> None:
         if not self.streaming:
@@ -92,7 +89,9 @@ class Endpoint:
         span = Span("request", scope["path"], self._watcher, timeline=name, headers=http.headers)
         exchange, failure = Exchange(http, send, self._codec, span), None
         try:
-            await self._handle(exchange, await read_json(http))
+            body, exchange.body_bytes = await read_json(http)
+            check_counts(body)
+            await self._handle(exchange, body)
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:  # only the server's shutdown cancels this task

@@ -17,7 +17,8 @@ from agentspec.core.events import PATH_HEADER, REASON_HEADER, End, Event, Finish
 from agentspec.core.jsontext import dumps
 from agentspec.core.messages import ReplyPart
 from agentspec.core.reply import fold
-from agentspec.core.request import Request
+from agentspec.core.request import Embedding, Request
+from agentspec.server.body import check_schemas
 from agentspec.server.exchange import Exchange
 from agentspec.server.recorder import Recorder
 from agentspec.server.stored_responses import StoredResponses
@@ -44,7 +45,7 @@ class Handlers:
         await self._answer(exchange, request, exchange.codec.reply_writer(request))
 
     async def respond(self, exchange: Exchange, body: Any) -> None:
-        stored = StoredResponses(self._store, exchange.caller)
+        stored = StoredResponses(self._store, exchange.caller.name)
         request = _decoded(exchange, await stored.expanded(body))
         writer = ResponsesWriter(request)
         await self._answer(exchange, request, writer, lambda: stored.save(writer.id, writer.output))
@@ -57,7 +58,8 @@ class Handlers:
 
     async def embed(self, exchange: Exchange, body: Any) -> None:
         name = Fields(body).text("model")
-        if (answer := await embed(self._catalog.find(name), body, name in self._catalog)) is None:
+        request = Embedding(body, name in self._catalog, exchange.caller.credential)
+        if (answer := await embed(self._catalog.find(name), request)) is None:
             raise InvalidRequestError(
                 f"{name!r} goes to a model that has no embeddings. "
                 'Give that name an entry of its own in the config, with kind = "openai".',
@@ -140,5 +142,14 @@ def _decoded(exchange: Exchange, body: Any) -> Request:
             passed[name] = f"{passed[name]},{value}" if name in passed else value
     query = exchange.http.scope["query_string"].decode("latin-1")
     reads = guesses.read_reads(exchange.http.headers.get(guesses.READS_HEADER))
-    request = exchange.codec.read_request(body)
-    return replace(request, caller=exchange.caller, headers=passed, query=query, client_reads=reads, span=exchange.span)
+    request, (caller, credential) = exchange.codec.read_request(body), exchange.caller
+    check_schemas(request, exchange.body_bytes)
+    return replace(
+        request,
+        caller=caller,
+        credential=credential,
+        headers=passed,
+        query=query,
+        client_reads=reads,
+        span=exchange.span,
+    )

@@ -2,10 +2,11 @@
 
 import errno
 import gc
+import resource
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 import uvicorn
@@ -14,6 +15,7 @@ from starlette.types import ASGIApp
 from agentspec.core.errors import SetupError
 
 _BACKLOG = 2048
+_OPEN_FILES = 10_240
 _DRAIN_SECONDS = 25
 
 
@@ -35,6 +37,13 @@ class Listener:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._socket.bind(address)
 
+    @property
+    def address(self) -> str:
+        return str(self._socket.getsockname()[0])
+
+    def close(self) -> None:
+        self._socket.close()
+
     def listen(self) -> str:
         """Returns the URL that reaches it from this machine."""
         with self._explained():
@@ -43,6 +52,10 @@ class Listener:
         return f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
 
     def serve(self, app: ASGIApp) -> None:
+        # A stream is two sockets, and many systems start a process with room for 1,024.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard % 2**63)), hard))
         # A long history is thousands of short-lived objects, which would set off a collection in every request.
         gc.freeze()
         gc.set_threshold(50_000)

@@ -3,6 +3,7 @@
 import logging
 from datetime import UTC, datetime
 
+from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import dumps
 from agentspec.core.spans import Span
 
@@ -31,6 +32,11 @@ def log_request(span: Span, problem: str | None) -> None:
     if span.traced and (context := span.traced.get_span_context()).is_valid:
         fields["trace_id"] = f"{context.trace_id:032x}"
     log.log(level, "%s: %s", span.label, ", ".join([*said, f"{span.seconds:.2f} s"]), extra={"fields": fields})
+
+
+def log_refusal(path: str, error: ApiError) -> None:
+    fields = {"route": path[:80], "status": error.status}
+    log.warning("%a: %d %r", path[:80], error.status, error.message, extra={"fields": fields})
 
 
 class JsonLines(logging.Formatter):

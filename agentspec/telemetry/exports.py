@@ -4,29 +4,47 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.trace import NoOpTracerProvider, TracerProvider
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
 
 log = logging.getLogger(__name__)
 
-_FLUSH_SECONDS = 2
+_FLUSH_SECONDS = _SHARE_SECONDS = 2
 _QUIET_SECONDS = 60
 _EXPORTERS = {"TRACES": ("trace_exporter", "OTLPSpanExporter"), "METRICS": ("metric_exporter", "OTLPMetricExporter")}
 _TRANSPORTS = {"http/protobuf": "http", "grpc": "grpc"}
 
 
+class Worker(NamedTuple):
+    """One of several processes behind one /metrics."""
+
+    number: int
+    folder: Path
+    """Where each leaves its latest figures for the others."""
+
+
 class Exports:
-    def __init__(self) -> None:
-        resource = Resource.create({SERVICE_NAME: "agentspec"}).merge(OTELResourceDetector().detect())
-        self._registry = CollectorRegistry()
-        readers: list[MetricReader] = [PrometheusMetricReader(True, scope_info_enabled=False, registry=self._registry)]
+    def __init__(self, worker: Worker | None = None) -> None:
+        own = {SERVICE_NAME: "agentspec"} | ({"worker": str(worker.number)} if worker else {})
+        resource = Resource.create(own).merge(OTELResourceDetector().detect())
+        self._registry, self._worker, self._sharing = CollectorRegistry(), worker, threading.Lock()
+        readers: list[MetricReader] = [
+            PrometheusMetricReader(
+                True, scope_info_enabled=False, registry=self._registry, resource_attribute_filter="worker".__eq__
+            )
+        ]
         if exporter := _exporter("METRICS"):
             readers.append(PeriodicExportingMetricReader(exporter))
         self.meters = MeterProvider(readers, resource, shutdown_on_exit=False)
@@ -39,9 +57,24 @@ class Exports:
             self.tracers = tracers = trace.TracerProvider(resource=resource, shutdown_on_exit=False)
             tracers.add_span_processor(BatchSpanProcessor(exporter))
             self._shutdowns.append(tracers.shutdown)
+        if worker:
+            threading.Thread(target=self._keep_sharing, args=[worker], daemon=True).start()
 
     def for_prometheus(self) -> bytes:
-        return generate_latest(self._registry)
+        if self._worker is None:
+            return generate_latest(self._registry)
+        self._share(self._worker)
+        return generate_latest(_AllWorkers(self._worker.folder))
+
+    def _keep_sharing(self, worker: Worker) -> None:
+        while True:
+            self._share(worker)
+            time.sleep(_SHARE_SECONDS)
+
+    def _share(self, worker: Worker) -> None:
+        with self._sharing, suppress(OSError):
+            (part := worker.folder / f"{worker.number}.part").write_bytes(generate_latest(self._registry))
+            part.replace(part.with_suffix(".txt"))
 
     def close(self) -> None:
         """Sends what is left, without waiting long for a collector that is down."""
@@ -51,6 +84,19 @@ class Exports:
             thread.start()
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
+
+
+class _AllWorkers(Collector):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for path in sorted(self._folder.glob("*.txt")):
+            for family in text_string_to_metric_families(path.read_text("utf-8")):
+                if (first := families.setdefault(family.name, family)) is not family:
+                    first.samples += family.samples
+        return families.values()
 
 
 class Seldom(logging.Filter):

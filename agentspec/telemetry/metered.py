@@ -10,9 +10,8 @@ from agentspec.config import LocalModel, RemoteModel
 from agentspec.core.backend import Backend, Score, count_tokens, embed, score
 from agentspec.core.errors import ApiError
 from agentspec.core.events import Delta, End, Event, Finish, Usage
-from agentspec.core.jsontext import Json
 from agentspec.core.messages import Message, Part, Text
-from agentspec.core.request import Request
+from agentspec.core.request import Embedding, Request
 from agentspec.core.spans import Span
 from agentspec.telemetry import conventions
 
@@ -57,8 +56,8 @@ class Metered:
     async def count_tokens(self, request: Request) -> int | None:
         return await count_tokens(self._inner, request)
 
-    async def embed(self, body: Json, by_name: bool) -> bytes | None:
-        return await embed(self._inner, body, by_name)
+    async def embed(self, request: Embedding) -> bytes | None:
+        return await embed(self._inner, request)
 
     async def aclose(self) -> None:
         await self._inner.aclose()

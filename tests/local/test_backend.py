@@ -48,6 +48,15 @@ def test_a_client_that_leaves_frees_its_slots(backend, monkeypatch, tmp_path, st
     assert sequence.length < sequence.max_length
 
 
+async def test_a_full_queue_and_a_hopeless_prompt_are_refused_at_once(backend, monkeypatch):
+    monkeypatch.setattr(backend, "_max_queue", 2)
+    request = Request("m", (Message("user", (Text("Hello"),)),), max_tokens=1)
+    results = await asyncio.gather(*(collect(backend.stream(request)) for _ in range(3)), return_exceptions=True)
+    assert [getattr(result, "status", 200) for result in results] == [200, 200, 429]
+    with pytest.raises(ApiError, match="has about 10"):
+        await collect(backend.stream(Request("m", (Message("user", (Text("word" * 10**7),)),))))
+
+
 async def test_an_error_inside_the_engine_fails_one_request(backend, monkeypatch):
     request = Request("m", (Message("user", (Text("Hello"),)),), max_tokens=1)
     with monkeypatch.context() as patch, pytest.raises(ApiError, match="engine failed: division by zero"):

@@ -105,9 +105,8 @@ def test_a_file_that_cannot_be_used_is_named_and_left_alone(tmp_path):
     with pytest.raises(SetupError, match="written by a later agentspec"):
         SqliteStore(path, ROOMY)
     path.write_bytes(b"not a database" * 100)
-    with pytest.raises(SetupError, match="Move it away"):
-        SqliteStore(path, ROOMY)
-    assert path.read_bytes() == b"not a database" * 100
+    SqliteStore(path, ROOMY)
+    assert path.with_suffix(".sqlite.damaged").read_bytes() == b"not a database" * 100
     with pytest.raises(SetupError, match="Cannot keep state in"):
         SqliteStore(path / "below" / "state.sqlite", ROOMY)
 

@@ -4,8 +4,8 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from typing import TypeVar
 
 from agentspec.adapters.backends.local.constraints import Constraints
@@ -14,7 +14,8 @@ from agentspec.adapters.backends.local.phases import Phases
 from agentspec.adapters.backends.local.prompt import Prompt, Prompter
 from agentspec.adapters.backends.local.transcriber import Transcriber
 from agentspec.core.backend import Score
-from agentspec.core.errors import ApiError, ContextOverflowError, DeviceLostError, InvalidRequestError
+from agentspec.core.errors import ApiError, ContextOverflowError, DeviceLostError, InvalidRequestError, QueueFullError
+from agentspec.core.estimate import estimate_tokens
 from agentspec.core.events import Attempt, Event, Finish, Usage
 from agentspec.core.messages import Message
 from agentspec.core.request import Probe, Request
@@ -27,6 +28,8 @@ from agentspec.engine.thread import EngineThread
 
 T = TypeVar("T")
 
+_HOPELESS = 16
+
 
 class LocalBackend:
     def __init__(
@@ -35,10 +38,12 @@ class LocalBackend:
         prompter: Prompter,
         engine: Engine,
         history: ReplyHistory | None,
+        max_queue: int,
         on_fault: Callable[[str], object],
     ) -> None:
         """`on_fault` is told of a failure that only a restart mends."""
-        self.engine, self._on_fault = engine, on_fault
+        self.engine, self._max_queue, self._on_fault = engine, max_queue, on_fault
+        self._open = 0
         self.window = min(checkpoint.context_window, engine.memory.capacity)
         self._checkpoint = checkpoint
         self._prompter = prompter
@@ -49,7 +54,23 @@ class LocalBackend:
         self._trunks: dict[str | None, tuple[Sequence, Transcriber]] = {}
 
     def stream(self, request: Request) -> AsyncGenerator[Event]:
-        return self._probe(request, request.probe) if request.probe else self._reply(request)
+        return self._probe(request, request.probe) if request.probe else self._in_queue(request)
+
+    async def _in_queue(self, request: Request) -> AsyncGenerator[Event]:
+        with self._place():
+            async with aclosing(self._reply(request)) as events:
+                async for event in events:
+                    yield event
+
+    @contextmanager
+    def _place(self) -> Iterator[None]:
+        if (waiting := self._open - len(self.engine.scheduler.running)) >= self._max_queue:
+            raise QueueFullError(self._checkpoint.name, waiting)
+        self._open += 1
+        try:
+            yield
+        finally:
+            self._open -= 1
 
     async def _reply(self, request: Request) -> AsyncGenerator[Event]:
         started = time.perf_counter()
@@ -93,16 +114,21 @@ class LocalBackend:
                             yield event
         yield Finish("stop", Usage())
 
-    async def count_tokens(self, request: Request) -> int:
+    async def count_tokens(self, request: Request) -> int | None:
+        if estimate_tokens(request) > _HOPELESS * self.window:
+            return None
         return len((await asyncio.to_thread(self._prompter.prompt, request)).tokens)
 
     async def score(self, request: Request, reply: Message) -> Score | None:
+        if estimate_tokens(request) > _HOPELESS * self.window:
+            return None
         prompt, written = await asyncio.to_thread(self._prompter.with_reply, request, reply)
         if not (prompt and written) or len(prompt) + len(written) >= self.window:
             return None
         sequence = Sequence(prompt + written, Sampler(), 1, scope=request.caller, scored=len(written))
-        async with aclosing(self._run(sequence, request.span)) as steps:
-            await anext(steps)
+        with self._place():
+            async with aclosing(self._run(sequence, request.span)) as steps:
+                await anext(steps)
         return Score(tuple(sequence.odds), Usage(sequence.prompt_length, cached_tokens=sequence.reused or 0))
 
     async def aclose(self) -> None:
@@ -127,6 +153,11 @@ class LocalBackend:
             phases.end()
 
     def _prepared(self, request: Request) -> tuple[Prompt, Sequence]:
+        # Tokenizing takes a hundred times the text's size in memory.
+        if (estimate := estimate_tokens(request)) > _HOPELESS * self.window:
+            raise ContextOverflowError(
+                f"This model's maximum context length is {self.window} tokens, and the prompt has about {estimate}."
+            )
         prompt = self._prompter.prompt(request)
         return prompt, self._sequence(request, prompt)
 

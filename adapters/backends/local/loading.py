@@ -61,7 +61,9 @@ class LocalLoader:
             "Loaded: %s; context of %d tokens, KV for %d (%.2f GB); %s tool calls",
             *(runner.description, plan.window, plan.capacity, plan.kv_bytes / 1e9, prompter.form.name),
         )
-        return LocalBackend(plan.checkpoint, prompter, engine, history if drafter else None, on_fault)
+        return LocalBackend(
+            plan.checkpoint, prompter, engine, history if drafter else None, settings.max_queue, on_fault
+        )
 
     def runner(self, plan: Plan, threads: int | None = None) -> Runner:
         def with_progress(layers: range) -> Iterable[int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from agentspec.adapters.backends.local.formats import find_format
 from agentspec.adapters.backends.remote import probes
+from agentspec.adapters.backends.remote.keys import UpstreamKey
 from agentspec.adapters.backends.remote.limits import Limits
 from agentspec.adapters.backends.remote.retries import Retries
 from agentspec.adapters.backends.remote.transport import ConnectionLostError, Response, Transport
@@ -19,9 +20,10 @@ from agentspec.config import RemoteModel
 from agentspec.core.errors import ApiError, InvalidRequestError, UpstreamError
 from agentspec.core.events import Aside, Attempt, Delta, End, Event, Finish, Head, Usage
 from agentspec.core.jsontext import Json, dumps, loads, object_or_none
-from agentspec.core.request import Probe, Request
+from agentspec.core.request import Embedding, Probe, Request
 
 _NOT_COUNTED = ("max_tokens", "stream", "stop_sequences", "temperature", "top_p", "top_k", "metadata")
+_HEADERS = {"content-type": "application/json", "user-agent": "agentspec"}
 _NO_SUCH_ROUTE = (404, 405, 501)
 """Many compatible servers have only the main one."""
 
@@ -32,13 +34,9 @@ def _is_content(event: Event) -> bool:
 
 class RemoteBackend:
     def __init__(self, name: str, codec: Codec, settings: RemoteModel, api_key: str | None) -> None:
-        self._codec, self._settings, self._api_key = codec, settings, api_key
+        self._name, self._codec, self._settings, self._key = name, codec, settings, UpstreamKey(codec, api_key)
         self._transport = Transport(settings.url, settings.timeout)
         self._limits = Limits(name, settings.requests_per_minute, settings.max_concurrency, settings.max_queue)
-        self._headers = {"content-type": "application/json", "user-agent": "agentspec"}
-        if api_key:
-            header, prefix = codec.key_header
-            self._headers[header] = prefix + api_key
 
     def stream(self, request: Request) -> AsyncGenerator[Event]:
         return self._probe(request, request.probe) if request.probe else self._reply(request)
@@ -84,8 +82,9 @@ class RemoteBackend:
     async def count_tokens(self, request: Request) -> int | None:
         if self._codec.name != "messages":
             return None
+        body = others(self._written(request), _NOT_COUNTED)
         try:
-            answer = await self._call("/messages/count_tokens", others(self._written(request), _NOT_COUNTED), request)
+            answer = await self._call("/messages/count_tokens", body, self._key_for(request), request)
         except ApiError as error:
             if error.status in _NO_SUCH_ROUTE:
                 return None
@@ -93,16 +92,17 @@ class RemoteBackend:
         tokens = (object_or_none(answer) or {}).get("input_tokens")
         return tokens if isinstance(tokens, int) else None
 
-    async def embed(self, body: Json, by_name: bool) -> bytes | None:
+    async def embed(self, request: Embedding) -> bytes | None:
         if self._codec.name == "messages":
             return None
         # An entry that was reached as the default or by a glob names a chat model, which cannot embed.
-        return await self._call("/embeddings", body | {"model": (by_name and self._settings.model) or body["model"]})
+        model = (request.by_name and self._settings.model) or request.body["model"]
+        return await self._call("/embeddings", request.body | {"model": model}, self._key_for(request))
 
     async def list_models(self) -> list[str] | None:
         """Costs nothing, and needs a valid key. None if the server has no such list."""
         try:
-            async with self._send("/models", None, None) as response:
+            async with self._send("/models", None, self._key, None) as response:
                 models = (object_or_none(await response.rest()) or {}).get("data")
         except ApiError as error:
             if error.status in _NO_SUCH_ROUTE:
@@ -120,11 +120,11 @@ class RemoteBackend:
         return others(self._codec.write_request(request, target), self._settings.drop)
 
     async def _attempt(self, request: Request, body: bytes) -> AsyncGenerator[list[Event]]:
-        reader, last = self._codec.reply_reader(), None
+        reader, key, last = self._codec.reply_reader(), self._key_for(request), None
         try:
-            async with self._send(self._codec.path, body, request) as response:
+            async with self._send(self._codec.path, body, key, request) as response:
                 yield [Head(response.headers if request.raw(self._codec.name) is not None else {})]
-                async with aclosing(self._read(response, reader)) as batches:
+                async with aclosing(self._read(response, reader, key)) as batches:
                     async for events in batches:
                         if events and isinstance(events[-1], Finish):
                             last = events
@@ -139,64 +139,69 @@ class RemoteBackend:
                 raise error from None
         yield last or reader.close()
 
-    async def _read(self, response: Response, reader: ReplyReader) -> AsyncGenerator[list[Event]]:
+    async def _read(self, response: Response, reader: ReplyReader, key: UpstreamKey) -> AsyncGenerator[list[Event]]:
         """Goes by the first byte, because servers mislabel streams, and some ignore `stream`."""
         chunk = b""
-        while not chunk.strip() and (more := await response.next_bytes()):
-            chunk += more
+        while not chunk.strip() and (chunk := await response.next_bytes()):
+            pass
         if chunk.lstrip().startswith((b"{", b"[", b"<")):
-            chunk += await response.rest()
-            yield self._parsed(lambda data: reader.whole(loads(data)), chunk)
+            yield parsed(lambda data: reader.whole(loads(data)), key.removed_from(chunk + await response.rest()))
             return
         framer = sse.Framer()
         while chunk:
             for data in framer.feed(chunk):
-                yield self._parsed(reader.feed, data)
+                yield parsed(reader.feed, key.removed_from(data))
             chunk = await response.next_bytes()
         for data in framer.close():
-            yield self._parsed(reader.feed, data)
+            yield parsed(reader.feed, key.removed_from(data))
 
-    def _parsed(self, read: Callable[[bytes], list[Event]], data: bytes) -> list[Event]:
-        try:
-            return read(data) if data.strip() else []
-        except (ValueError, TypeError, InvalidRequestError) as error:
-            sample = self._without_key(data)[:120].decode(errors="replace")
-            raise UpstreamError(f"The upstream sent what its protocol does not allow ({error}): {sample!r}") from None
+    def _key_for(self, request: Request | Embedding) -> UpstreamKey:
+        if not self._settings.api_key_from_caller:
+            return self._key
+        same = isinstance(request, Request) and request.raw(self._codec.name) is not None
+        return UpstreamKey.of_caller(self._name, self._codec, request.credential, same_protocol=same)
 
-    async def _call(self, path: str, body: Json, request: Request | None = None) -> bytes:
+    async def _call(self, path: str, body: Json, key: UpstreamKey, request: Request | None = None) -> bytes:
         data, retries = dumps(body), Retries(self._settings.retries)
         while True:
             try:
-                async with self._send(path, data, request) as response:
-                    answer = await response.rest()
+                async with self._send(path, data, key, request) as response:
+                    answer = key.removed_from(await response.rest())
                 if (parsed := object_or_none(answer)) is None or parsed.get("error"):
-                    raise read_error(self._codec.name, self._error_body(answer))
+                    raise read_error(self._codec.name, _error_body(answer))
                 return answer
             except ApiError as error:
                 await retries.wait_or_raise(error)
 
     @asynccontextmanager
-    async def _send(self, path: str, body: bytes | None, request: Request | None) -> AsyncIterator[Response]:
+    async def _send(
+        self, path: str, body: bytes | None, key: UpstreamKey, request: Request | None
+    ) -> AsyncIterator[Response]:
         headers, query = dict(self._codec.default_headers), ""
         if request is not None and request.raw(self._codec.name) is not None:
             headers, query = headers | dict(request.headers), request.query
         if request is not None:
             headers |= request.span.headers
-        async with self._limits.turn(), self._transport.send(path, query, headers | self._headers, body) as response:
+        headers |= _HEADERS | key.headers
+        async with self._limits.turn(), self._transport.send(path, query, headers, body) as response:
             if response.status >= 400:
-                problem = self._error_body(await response.rest())
+                problem = _error_body(key.removed_from(await response.rest()))
                 raise read_error(self._codec.name, problem, response.status, response.headers)
             if response.status >= 300:
                 raise UpstreamError("The upstream redirected the request. Set base_url to its final address.")
             yield response
 
-    def _error_body(self, data: bytes) -> Any:
-        data = self._without_key(data)
-        try:
-            return loads(data)
-        except ValueError:
-            return data[:500].decode(errors="replace").strip()
 
-    def _without_key(self, data: bytes) -> bytes:
-        # Local servers take any key, such as "EMPTY" or "x", and those are not secrets.
-        return data.replace(self._api_key.encode(), b"[key]") if self._api_key and len(self._api_key) >= 8 else data
+def parsed(read: Callable[[bytes], list[Event]], data: bytes) -> list[Event]:
+    try:
+        return read(data) if data.strip() else []
+    except (ValueError, TypeError, InvalidRequestError) as error:
+        sample = data[:120].decode(errors="replace")
+        raise UpstreamError(f"The upstream sent what its protocol does not allow ({error}): {sample!r}") from None
+
+
+def _error_body(data: bytes) -> Any:
+    try:
+        return loads(data)
+    except ValueError:
+        return data[:500].decode(errors="replace").strip()

@@ -6,13 +6,7 @@ from contextlib import asynccontextmanager
 
 from asyncio_throttle.throttler import Throttler
 
-from agentspec.core.errors import ApiError
-
-
-class QueueFullError(ApiError):
-    def __init__(self, name: str, waiting: int) -> None:
-        message = f"{waiting} requests are already waiting for {name!r}. Try again, or raise its max_queue."
-        super().__init__(message, 429, code="queue_full", headers={"retry-after": "1"})
+from agentspec.core.errors import QueueFullError
 
 
 class Limits:

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-from agentspec.adapters.backends.remote.limits import QueueFullError
-from agentspec.core.errors import ApiError
+from agentspec.core.errors import ApiError, OversizedReplyError, QueueFullError
 
 # Under the time for which response headers are held, so that the error can still go out with its status.
 _LONGEST_HIDDEN = 10
@@ -35,7 +34,7 @@ class Retries:
 
 def _may_pass(error: ApiError) -> bool:
     hopeless = error.code == "insufficient_quota" or error.headers.get("x-should-retry") == "false"
-    if hopeless or isinstance(error, QueueFullError):
+    if hopeless or isinstance(error, QueueFullError | OversizedReplyError):
         return False
     return error.status in (408, 409, 429) or (error.status >= 500 and error.status != 501)
 

@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from agentspec.core.errors import UpstreamError
+from agentspec.core import limits
+from agentspec.core.errors import OversizedReplyError, UpstreamError
 
 _CONNECT_SECONDS = 10
 _LINGER_SECONDS = 0.05
@@ -44,14 +45,20 @@ class Response:
         return await self._content.readany()
 
     async def rest(self) -> bytes:
-        return await self._content.read()
+        chunks, size = [], 0
+        while chunk := await self._content.readany():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > limits.UPSTREAM_EVENT_BYTES:
+                raise OversizedReplyError
+        return b"".join(chunks)
 
     async def linger(self) -> None:
         """A connection is reused only if its body was read to the end, which comes just after the last event."""
         if not self._content.is_eof():
             with suppress(TimeoutError, aiohttp.ClientError):
                 async with asyncio.timeout(_LINGER_SECONDS):
-                    await self._content.read()
+                    while await self._content.readany():
+                        pass
 
 
 class Transport:

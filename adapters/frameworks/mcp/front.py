@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 from mcp import Client, MCPError, types
 from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from mcp.server.transport_security import TransportSecuritySettings
 from starlette.types import Receive, Scope, Send
 
 from agentspec.adapters.frameworks.mcp.callers import Callers
 from agentspec.adapters.frameworks.mcp.directory import Directory
 from agentspec.adapters.frameworks.mcp.upstream import Upstream
-from agentspec.adapters.wire.callers import caller_of
+from agentspec.adapters.wire.callers import caller_in
 from agentspec.config import McpServer
 from agentspec.core.backend import Backend
 from agentspec.core.errors import suggestion
@@ -24,11 +23,6 @@ from agentspec.core.request import Request
 from agentspec.policies.prefetch.prefetcher import Prefetcher
 
 T = TypeVar("T")
-
-# A web page must not reach the user's tools, even by a name that it has pointed at this machine.
-_LOCAL_PAGES_ONLY = TransportSecuritySettings(
-    validate_host=False, allowed_origins=[f"http://{host}:*" for host in ("localhost", "127.0.0.1", "[::1]")]
-)
 
 
 class McpFront:
@@ -49,7 +43,7 @@ class McpFront:
             on_read_resource=self._read_resource,
         )
         # With no sessions, a client carries on after the proxy has restarted.
-        self._sessions = StreamableHTTPSessionManager(self._server, stateless=True, security_settings=_LOCAL_PAGES_ONLY)
+        self._sessions = StreamableHTTPSessionManager(self._server, stateless=True)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -78,7 +72,7 @@ class McpFront:
         self._server.instructions = "\n\n".join(filter(None, (one.instructions for one in self._servers))) or None
 
     async def _list_tools(self, context: Any, params: object) -> types.ListToolsResult:
-        self._callers.greet(caller_of(context.request.headers))
+        self._callers.greet(caller_in(context.request.scope).name)
         await self._refresh()
         tools = self._directory.tools.values()
         return types.ListToolsResult(tools=[one.tool.model_copy(update={"name": one.name}) for one in tools])
@@ -94,7 +88,7 @@ class McpFront:
             progress = context.session.report_progress
             return client.call_tool(fronted.tool.name, params.arguments, progress_callback=progress)
 
-        caller = caller_of(context.request.headers)
+        caller = caller_in(context.request.scope).name
         return await self._callers.call(caller, fronted, params.arguments or {}, lambda: fronted.server.ask(call))
 
     async def _list_prompts(self, context: Any, params: object) -> types.ListPromptsResult:

@@ -48,7 +48,7 @@ class ChatWriter:
         ]
         for raw in filter(None, (aside.raw(PROTOCOL) for aside in reply.asides)):
             if raw["index"]:
-                choices.append(others(raw, ["delta"]) | {"message": raw["delta"]})
+                choices.append(others(raw, ["delta"]) | {"message": raw.get("delta")})
             else:
                 message |= raw["delta"]
                 choices[0] |= others(raw, ("delta", "finish_reason"))

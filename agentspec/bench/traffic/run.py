@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -40,7 +41,8 @@ class Options:
     episodes: int | None
     turns: int | None
     output: Path | None
-    yes: bool
+    agreed: Callable[[str], bool]
+    """Asks whether to spend."""
 
 
 @dataclass(slots=True)
@@ -73,9 +75,11 @@ def replay_traffic(path: Path, config: Config, options: Options) -> None:
     for name, entry in config.models.items():
         if isinstance(entry, RemoteModel):
             read_key(name, entry)  # before asking for consent
+            if entry.api_key_from_caller:
+                raise SetupError(f"[models.{name}] uses its callers' keys, and a replay has none. Give it api_key_env.")
     turns = sum(len(episode.steps) for episode in episodes)
     print(f"Episodes: {len(episodes):,}. Turns: {turns:,}. No tool is run.", file=sys.stderr)
-    _agree_to(likely_spend(config, matches), already=options.yes)
+    _agree_to(likely_spend(config, matches), options.agreed)
 
     played: list[dict[str, Played]] = []
     usual = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
@@ -89,7 +93,7 @@ def replay_traffic(path: Path, config: Config, options: Options) -> None:
         raise SetupError("No turn was answered.")
 
 
-def _agree_to(spend: Spend, *, already: bool) -> None:
+def _agree_to(spend: Spend, agreed: Callable[[str], bool]) -> None:
     if not spend.hosts:
         return
     known = f"about {dollars(spend.likely)}, or {dollars(spend.uncached)} if nothing is cached"
@@ -98,10 +102,7 @@ def _agree_to(spend: Spend, *, already: bool) -> None:
     print(
         f"This calls {', '.join(sorted(spend.hosts))}. The likely spend is {cost}. Reasoning is extra.", file=sys.stderr
     )
-    if already:
-        return
-    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+    if not agreed("Go on?"):
         raise SetupError("Nothing was called. Answer y, or pass --yes; --episodes and --turns make it smaller.")
 
 

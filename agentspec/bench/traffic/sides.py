@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from agentspec.adapters.wire import chat
 from agentspec.bench.episodes import Episode
 from agentspec.config import Config, ForkModel, LocalModel, Policy, RemoteModel
+from agentspec.core.addresses import is_loopback
 from agentspec.core.catalog import entry_for
 from agentspec.core.errors import SetupError, suggestion
 from agentspec.core.estimate import estimate_tokens
@@ -104,12 +104,7 @@ def _may_charge(entry: RemoteModel) -> bool:
     """A server on this machine may be a gateway to one that does, so only its lack of a key and a price clears it."""
     if entry.price is not None:
         return bool(entry.price.input or entry.price.output)
-    host = urlsplit(entry.url).hostname or ""
-    try:
-        here = host == "localhost" or ip_address(host).is_loopback
-    except ValueError:
-        here = False
-    return not here or entry.api_key_env is not None
+    return not is_loopback(urlsplit(entry.url).hostname or "") or entry.api_key_env is not None
 
 
 def _named(config: Config, name: str, flag: str) -> str:

@@ -1,0 +1,30 @@
+"""The key that goes to one upstream, and keeping it out of whatever comes back."""
+
+from agentspec.adapters.wire.protocol import Codec
+from agentspec.core.errors import ApiError
+from agentspec.core.request import Credential
+
+_SHORTEST_SECRET = 8
+"""Local servers take any key, such as "EMPTY" or "x", and those are not secrets."""
+
+
+class UpstreamKey:
+    def __init__(self, codec: Codec, key: str | None, *, as_bearer: bool = False) -> None:
+        header, prefix = ("authorization", "Bearer ") if as_bearer else codec.key_header
+        self.headers = {header: prefix + key} if key else {}
+        self._secret = key.encode() if key and len(key) >= _SHORTEST_SECRET else b""
+
+    @classmethod
+    def of_caller(cls, name: str, codec: Codec, given: Credential | None, *, same_protocol: bool) -> "UpstreamKey":
+        if given is None or not (given.key.isascii() and given.key.isprintable()):
+            raise ApiError(
+                f"{name!r} uses each caller's own provider key. Send it as the API key, "
+                "and any key of this proxy in x-agentspec-key.",
+                401,
+                code="invalid_api_key",
+            )
+        # Anthropic takes keys in one header and tokens in another.
+        return cls(codec, given.key, as_bearer=given.bearer and same_protocol)
+
+    def removed_from(self, data: bytes) -> bytes:
+        return data.replace(self._secret, b"[key]") if self._secret else data

@@ -1,0 +1,38 @@
+"""`agentspec serve`."""
+
+import argparse
+import logging
+from functools import partial
+
+from agentspec.assembly import build_app, check_workers
+from agentspec.cli.arguments import pair_in
+from agentspec.config.command_line import config_for
+from agentspec.server import request_log
+from agentspec.server.access import Access
+from agentspec.server.listener import Listener
+from agentspec.server.workers import Workers
+from agentspec.telemetry.exports import Seldom
+
+
+def serve(arguments: argparse.Namespace) -> None:
+    for handler in (*logging.root.handlers, *request_log.log.handlers):
+        handler.addFilter(Seldom())
+        if arguments.log_format == "json":
+            handler.setFormatter(request_log.JsonLines())
+    config = config_for(arguments.model, arguments.config, pair_in(arguments))
+    listener = Listener(arguments.host, arguments.port)
+    access = Access.from_environment(listener.address, allow_no_keys=arguments.allow_no_keys)
+    build = partial(build_app, config, access, arguments.record)
+
+    def announce() -> None:
+        url = listener.listen()
+        lines = f"Serving {', '.join(config.models)}\ndashboard = {url}/dashboard\nbase_url = {url}/v1"
+        request_log.log.info("%s", lines, extra={"fields": {"base_url": f"{url}/v1"}})
+
+    if arguments.workers > 1:
+        check_workers(config)
+        Workers(listener, build).serve(arguments.workers, announce)
+    else:
+        app = build()
+        announce()
+        listener.serve(app)

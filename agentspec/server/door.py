@@ -1,0 +1,58 @@
+"""What every request passes before its route."""
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from agentspec.adapters.wire import chat, messages
+from agentspec.adapters.wire.callers import SCOPE_KEY
+from agentspec.core import limits
+from agentspec.core.errors import ApiError
+from agentspec.core.jsontext import dumps
+from agentspec.server.access import Access
+from agentspec.server.body import check_size
+from agentspec.server.request_log import log_refusal
+
+
+class Door:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access, self._open = app, access, 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            scope["path"] = _under_v1(scope["path"])
+        if scope["type"] != "http" or scope["path"] == "/v1/health":
+            return await self._app(scope, receive, send)
+        try:
+            self._admit(scope)
+        except ApiError as error:
+            log_refusal(scope["path"], error)
+            return await refusal(scope, error)(scope, receive, send)
+        self._open += 1
+        try:
+            return await self._app(scope, receive, send)
+        finally:
+            self._open -= 1
+
+    def _admit(self, scope: Scope) -> None:
+        headers = Headers(scope=scope)
+        scope[SCOPE_KEY] = self._access.admit(headers, to_read=scope["method"] in ("GET", "HEAD"))
+        if (length := headers.get("content-length", "")).isdecimal():
+            check_size(int(length))
+        if self._open >= limits.OPEN_REQUESTS:
+            raise ApiError(f"{self._open} requests are open already. Try again.", 503, headers={"retry-after": "1"})
+
+
+def refusal(scope: Scope, error: ApiError) -> Response:
+    """In the client's own format."""
+    anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+    body = (messages if anthropic else chat).CODEC.write_error(error)
+    return Response(dumps(body), error.status, error.headers, "application/json")
+
+
+def _under_v1(path: str) -> str:
+    """Some SDKs add /v1 to their base URL and some expect it there, so a path may have it once, twice or not at all."""
+    steps = [step for step in path.split("/") if step]
+    while steps[:1] == ["v1"]:
+        del steps[0]
+    return "/".join(["/v1", *steps])

@@ -1,0 +1,104 @@
+"""`serve --workers`: several processes on one socket, each replaced if it dies."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from starlette.types import ASGIApp
+
+from agentspec.core.errors import SetupError
+from agentspec.server.listener import Listener
+from agentspec.telemetry.exports import Worker
+
+log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 1
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_FORK = multiprocessing.get_context("fork")
+
+
+class Workers:
+    def __init__(self, listener: Listener, build: Callable[[Worker], ASGIApp]) -> None:
+        self._listener, self._build = listener, build
+        self._running: dict[Worker, BaseProcess] = {}
+        self._stopping = False
+
+    def serve(self, count: int, when_ready: Callable[[], object]) -> None:
+        for number in _SIGNALS:
+            signal.signal(number, lambda number, _: self._stop(number))
+        with tempfile.TemporaryDirectory(prefix="agentspec-") as folder:
+            try:
+                for report in [self._start(Worker(number, Path(folder))) for number in range(count)]:
+                    if problem := _problem_in(report):
+                        raise SetupError(problem)
+                if not self._stopping:
+                    when_ready()
+                while not self._stopping:
+                    wait([process.sentinel for process in self._running.values()])
+                    self._replace_the_dead()
+            finally:
+                if not self._stopping:
+                    self._stop(signal.SIGTERM)
+                for process in self._running.values():
+                    process.join()
+
+    def _replace_the_dead(self) -> None:
+        for worker, process in list(self._running.items()):
+            if not (process.is_alive() or self._stopping):
+                log.warning("Worker %d ended with status %s, and is replaced.", worker.number, process.exitcode)
+                time.sleep(_PAUSE_SECONDS)
+                if not self._stopping and (problem := _problem_in(self._start(worker))):
+                    log.error("%s", problem)
+
+    def _start(self, worker: Worker) -> Connection:
+        report, reporting = _FORK.Pipe(duplex=False)
+        # A signal in between would find a child that is not listed, or a child that still has our handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        self._running[worker] = _FORK.Process(target=self._work, args=(worker, reporting, os.getpid()))
+        self._running[worker].start()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        reporting.close()
+        return report
+
+    def _work(self, worker: Worker, reporting: Connection, supervisor: int) -> None:
+        os.setpgid(0, 0)  # Ctrl-C would otherwise come twice, which skips the clean-up
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        try:
+            app = self._build(worker)
+        except SetupError as error:
+            return reporting.send(str(error))
+        threading.Thread(target=_end_after, args=[supervisor], daemon=True).start()
+        reporting.send("")
+        return self._listener.serve(app)
+
+    def _stop(self, number: int) -> None:
+        self._stopping = True
+        self._listener.close()
+        for process in self._running.values():
+            if process.pid and process.is_alive():
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
+
+
+def _problem_in(report: Connection) -> str:
+    with report, suppress(EOFError):
+        return str(report.recv())
+    return "A worker ended before it was ready."
+
+
+def _end_after(supervisor: int) -> None:
+    """An orphan would keep the port."""
+    while os.getppid() == supervisor:
+        time.sleep(_PAUSE_SECONDS / 4)
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,124 @@
+"""The SQLite file itself: making it, replacing it when it is damaged, and emptying it."""
+
+import fcntl
+import logging
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentspec.core.errors import SetupError
+from agentspec.state.store import FORMAT_VERSION
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "state.sqlite"
+
+_COMPANIONS = ("", "-wal", "-shm")
+# Values have a table of their own, so that marking an entry as used does not rewrite it.
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS entries (name TEXT PRIMARY KEY, used REAL NOT NULL, size INTEGER NOT NULL) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS contents (name TEXT PRIMARY KEY, value BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS total (bytes INTEGER NOT NULL);
+CREATE INDEX IF NOT EXISTS entries_by_use ON entries (used);
+INSERT INTO total SELECT 0 WHERE NOT EXISTS (SELECT * FROM total);
+CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON entries BEGIN
+    UPDATE total SET bytes = bytes + new.size;
+END;
+CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON entries BEGIN
+    UPDATE total SET bytes = bytes - old.size;
+    DELETE FROM contents WHERE name = old.name;
+END;
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Connections:
+    writer: sqlite3.Connection
+    reader: sqlite3.Connection
+    inode: int
+
+    def close(self) -> None:
+        self.reader.close()
+        self.writer.close()
+
+
+def connect(path: Path, damaged: int | None = None) -> Connections:
+    """`damaged`: the inode of a file that was found to be so. Another process may have replaced it already."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _locked(path.parent):
+        if damaged is not None and inode_of(path) == damaged:
+            _set_aside(path)
+        try:
+            return _connect(path)
+        except sqlite3.Error as error:
+            if not is_damage(error):
+                raise
+        _set_aside(path)
+        return _connect(path)
+
+
+def empty(path: Path) -> None:
+    """In place, so that a running proxy goes on with it, and with nothing left in its free pages or its log."""
+    if path.exists():
+        try:
+            with closing(connect(path)) as file:
+                file.writer.executescript("DELETE FROM entries; VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
+        except sqlite3.Error as error:
+            if not is_damage(error):
+                raise SetupError(f"{path} was not cleared: {error}.") from None
+            _set_aside(path)
+    for suffix in _COMPANIONS:
+        Path(f"{path}.damaged{suffix}").unlink(missing_ok=True)
+
+
+def code_of(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def is_damage(error: Exception) -> bool:
+    return code_of(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def inode_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
+
+
+def _connect(path: Path) -> Connections:
+    if not path.exists():  # closing any descriptor of a file that is in use would drop this process's locks on it
+        path.touch(mode=0o600)
+    writer = sqlite3.connect(path, timeout=2, check_same_thread=False)
+    try:
+        (version,) = writer.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise SetupError(f"{path} was written by a later agentspec. Upgrade, or set another state_dir.")
+        writer.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
+        return Connections(writer, sqlite3.connect(path, timeout=0.1, check_same_thread=False), path.stat().st_ino)
+    except BaseException:
+        writer.close()
+        raise
+
+
+def _set_aside(path: Path) -> None:
+    log.warning("%s is damaged. It is kept as %s.damaged, and the state starts empty.", path, path.name)
+    for suffix in _COMPANIONS:
+        if (part := Path(f"{path}{suffix}")).exists():
+            part.replace(f"{path}.damaged{suffix}")
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

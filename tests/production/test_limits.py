@@ -1,0 +1,94 @@
+"""Just past each stated limit is a refusal in the client's format, and just under it is not."""
+
+import gzip
+import json
+import socket
+
+import pytest
+
+from agentspec.core import limits
+from tests.gateway.conftest import PATHS, each_client, proxy, start, upstream, upstream_server  # noqa: F401
+from tests.production.conftest import HI, body_for
+
+pytestmark = pytest.mark.usefixtures("upstream")
+
+
+def refusal(response, client):
+    assert response.json().get("type") == ("error" if client == "messages" else None)
+    return response.status_code, response.json()["error"]["message"]
+
+
+def tools(client, count=1, **schema):
+    schema = {"type": "object"} | schema
+    if client == "messages":
+        return [{"name": f"t{number}", "input_schema": schema} for number in range(count)]
+    functions = [{"name": f"t{number}", "parameters": schema} for number in range(count)]
+    return [{"type": "function"} | (one if client == "responses" else {"function": one}) for one in functions]
+
+
+def nested(depth):
+    schema = {}
+    for _ in range(depth):
+        schema = {"items": schema}
+    return schema
+
+
+@each_client
+def test_counts_and_schemas(proxy, ask, client):
+    turns = "input" if client == "responses" else "messages"
+    for under, over, words in [
+        (tools(client, limits.TOOLS), tools(client, limits.TOOLS + 1), "may have 2,048"),
+        (*(tools(client, title="x" * (limits.SCHEMA_BYTES + more)) for more in (-100, 0)), "'t0' is larger than 1 MB"),
+        (*(tools(client, **nested(limits.NESTING + more)) for more in (-10, 0)), "past 200 levels"),
+    ]:
+        assert {ask(proxy, kind, client, tools=under).status_code for kind in PATHS} == {200}
+        status, message = refusal(ask(proxy, "chat", client, tools=over), client)
+        assert (status, words in message) == (400, True), message
+    assert refusal(ask(proxy, "chat", client, **{turns: HI * (limits.MESSAGES + 1)}), client)[0] == 400
+
+
+def test_the_slower_parser_has_the_same_depth(proxy, http):
+    """Half an emoji is what sends a body there."""
+    for depth, status in [(limits.NESTING - 10, 200), (limits.NESTING + 10, 400), (100_000, 400)]:
+        body = json.dumps(body_for("chat", "chat", user="\ud83d"))[:-1] + f', "deep": {"[" * depth}{"]" * depth}}}'
+        assert http.post(proxy.url + PATHS["chat"], content=body).status_code == status
+
+
+@each_client
+def test_a_large_body_is_refused_before_it_is_sent_or_once_it_is_inflated(proxy, http, client):
+    with socket.create_connection(("127.0.0.1", int(proxy.url.rpartition(":")[2])), 30) as line:
+        head = f"POST {PATHS[client]} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {limits.BODY_BYTES + 1}\r\n\r\n"
+        line.sendall(head.encode())
+        assert line.recv(100).startswith(b"HTTP/1.1 413")
+    inflating = {"content": gzip.compress(bytes(limits.BODY_BYTES + 1), 1), "headers": {"content-encoding": "gzip"}}
+    assert refusal(http.post(proxy.url + PATHS[client], **inflating), client) == (413, "The body is larger than 64 MB.")
+
+
+def test_a_body_that_never_comes_is_given_up(proxy, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", int(proxy.url.rpartition(":")[2])), 30) as line:
+        line.sendall(b"POST /v1/responses HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{")
+        assert line.recv(100).startswith(b"HTTP/1.1 408")
+
+
+@pytest.mark.parametrize("opening", [b"data: ", b'{"choices": "'], ids=["an event", "a whole reply"])
+def test_an_upstream_that_never_ends_a_piece_is_cut_off(proxy, upstream, ask, opening):
+    def endless(call):
+        call.begin_stream()
+        call.send(opening)
+        while True:
+            call.send(b"x" * 2**20)
+
+    upstream.script = endless
+    assert refusal(ask(proxy, "chat", "messages"), "messages") == (
+        502,
+        "The upstream sent more than 64 MB in one piece.",
+    )
+
+
+def test_past_the_open_requests_the_next_is_refused(proxy, upstream, ask, http, monkeypatch):
+    monkeypatch.setattr(limits, "OPEN_REQUESTS", 1)
+    usual, refused = upstream.script, []
+    upstream.script = lambda call: (refused.append(ask(proxy, "chat", "messages")), usual(call))
+    assert ask(proxy, "chat").status_code == 200
+    assert (refusal(refused[0], "messages")[0], refused[0].headers["retry-after"]) == (503, "1")
