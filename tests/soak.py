@@ -18,7 +18,7 @@ from aiohttp import web
 
 from agentspec.bench.simulation import answering
 from tests.gateway.conftest import PATHS
-from tests.production.conftest import body_for, remote, reviewing
+from tests.production.conftest import body_for, reviewing
 from tests.support.providers import Say
 from tests.support.proxy import eventually, serving
 from tests.support.upstream import sse
@@ -65,7 +65,10 @@ async def client(http, url, numbers, outcomes):
     for number in numbers:
         dice = random.Random(number)
         fate = dice.choices(["leaves", "fails", "stays"], [10, 3, 17])[0] if number >= AT_ONCE else "stays"
-        protocol, asked = dice.choice(list(PATHS)), [{"role": "user", "content": f"request {number} {fate} {'word ' * 400}"}]
+        protocol, asked = (
+            dice.choice(list(PATHS)),
+            [{"role": "user", "content": f"request {number} {fate} {'word ' * 400}"}],
+        )
         body = body_for(protocol, dice.choice(["strong", "agent"]), stream=True)
         body["input" if protocol == "responses" else "messages"] = asked
         text, headers = "", {"x-api-key": str(number % 50)}
@@ -87,7 +90,9 @@ def counted(proxy, workers):
     before = len(re.findall(r"tasks (\d+)", proxy.log.read_text()))
     for one in processes:
         one.send_signal(signal.SIGUSR1)
-    tasks = eventually(lambda: len(found := re.findall(r"tasks (\d+)", proxy.log.read_text())[before:]) == workers and found)
+    tasks = eventually(
+        lambda: len(found := re.findall(r"tasks (\d+)", proxy.log.read_text())[before:]) == workers and found
+    )
     sockets = sum(len(one.net_connections()) for one in processes)
     return round(sum(one.memory_info().rss for one in processes) / 1e6), sockets, sum(map(int, tasks))
 

@@ -1,28 +1,96 @@
+"""The docs' examples load, parse and run, and their links lead somewhere."""
+
+import asyncio
+import importlib
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
+from agentspec.bench.episodes import read_episodes
+from agentspec.cli import _parser
+from agentspec.cli.benchmarks import with_benchmark_named
 from agentspec.config import Config, McpServer, PrefetchSettings, load_config
 from agentspec.config.whole import KINDS
+from tests import reference
+from tests.gateway.conftest import start, upstream, upstream_server  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize(
-    "example",
-    [one for page in PAGES for one in re.findall(r"```toml\n(.*?)```", page.read_text(), re.S)],
-    ids=lambda example: example.splitlines()[0],
-)
-def test_every_config_example_loads(tmp_path, example):
+def examples(language):
+    return [one for page in PAGES for one in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+
+
+def first_line(example):
+    return example.splitlines()[0][:60]
+
+
+@pytest.mark.parametrize("example", [*examples("toml"), (ROOT / "docker/agentspec.toml").read_text()], ids=first_line)
+def test_every_config_loads(tmp_path, example):
     (tmp_path / "example.toml").write_text(example)
     assert load_config(tmp_path / "example.toml").models
 
 
-def test_every_setting_is_documented():
-    page = (ROOT / "docs/configuration.md").read_text()
-    settings = {
-        name for kind in (Config, PrefetchSettings, McpServer, *KINDS.values()) for name in kind.model_fields
-    } - {"models", "kind"}
-    assert [name for name in settings if f"| `{name}` |" not in page] == []
+def test_the_episode_loads(tmp_path):
+    (tmp_path / "example.jsonl").write_text("".join(examples("json")))
+    assert len(read_episodes(tmp_path / "example.jsonl")[0].steps) == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    # Those with brackets are synopses.
+    [
+        line
+        for one in examples("sh")
+        for line in re.findall(r"(?m)\bagentspec ((?:serve|init|report|doctor|clear|bench)\b[^[\n]*)$", one)
+    ],
+)
+def test_every_command_parses(line):
+    assert _parser().parse_args(with_benchmark_named(shlex.split(line, comments=True))).run
+
+
+@pytest.mark.parametrize("example", examples("python"), ids=first_line)
+def test_every_python_example_runs_and_its_client_gets_an_answer(start, upstream, tmp_path, monkeypatch, example):  # noqa: F811
+    url = start(top={"default": "chat"}).url
+    for name, value in {"HOME": str(tmp_path), "OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "unused"}.items():
+        monkeypatch.setenv(name, value)
+    given = """if True:
+        import agentspec
+        from openai import OpenAI
+        def search(query: str) -> str: ...
+        def agent(task: str) -> str: ...
+    """
+    exec(given, names := {})
+    exec(example.replace("http://127.0.0.1:8000", url), names)
+    if "ChatOpenAI" in names:
+        names["model"].invoke("Hi")
+    elif "OpenAIResponsesModel" in names:
+        asyncio.run(importlib.import_module("agents").Runner.run(names["agent"], "Hi"))
+    elif "OpenAIChatModel" in names:
+        asyncio.run(names["agent"].run("Hi"))
+    elif "reply" not in names:
+        names["agent"]("Hi")
+        names["client"].chat.completions.create(model="any", messages=[{"role": "user", "content": "Hi"}])
+    assert len(upstream.calls) == 1
+
+
+def test_the_reference_is_what_make_docs_writes_and_has_every_setting():
+    page = reference.PAGE.read_text()
+    assert reference.generated(page) == page
+    settings = {name for kind in (Config, PrefetchSettings, McpServer, *KINDS.values()) for name in kind.model_fields}
+    assert [name for name in settings - {"kind"} if f"| `{name}` |" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_the_files_that_are_named_exist(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text := page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+    named = re.findall(r"`((?:tests|agentspec|adapters|policies|docker|examples)/[\w/.]*)`", text)
+    assert [name for name in named if not (ROOT / name).exists()] == []

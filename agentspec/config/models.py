@@ -45,37 +45,65 @@ class Price(Settings):
 
 class Model(Settings):
     drop: list[str] = Field(default_factory=list)
+    """Names of [what cannot be carried](protocols.md#refused-by-name), to leave out in place of refusing. For a remote
+    model, top-level fields with these names are also removed from every request."""
     price: Price | None = None
+    """US dollars for a million tokens: `{ input = 5, output = 25, cache_read = 0.5, cache_write = 6.25 }`. The last two
+    default to `input`. Without it: the listed price, or 0 for a local model."""
     max_queue: int = Field(default=256, ge=1)
+    """Requests that may wait for the model, first come first served. The next gets a 429."""
 
 
 class LocalModel(Model):
     kind: Literal["local"] = "local"
     model: str = Field(min_length=1)
+    """A Hugging Face id or a folder. Set `HF_TOKEN` for a gated model."""
     speculate: bool = True
+    """[Draft tokens](local-models.md#drafting)."""
     draft_model: str | None = Field(default=None, min_length=1)
+    """A smaller model of the same vocabulary, to draft where nothing can be looked up."""
     prefix_cache: bool = True
+    """Keep KV between requests, in memory and beyond."""
     precision: Literal["auto", "int8", "float32", "bfloat16", "float16"] = "auto"
+    """`"int8"` (CPU only), `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is int8 on a CPU and bfloat16 on a GPU
+    (float16 before Ampere)."""
     device: Annotated[str, AfterValidator(_device_name)] = "auto"
+    """`"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`. `"auto"` takes a [GPU](gpu.md) if torch can run on one."""
     kv_memory: ByteSize | None = None
+    """The KV budget, such as `"2GB"`; by default as below. If it holds less than the model's context window, it is the
+    window."""
     kv_host_memory: ByteSize | None = Field(default=None, ge=0)
+    """On an NVIDIA card: pinned host memory for evicted KV. 0 keeps none."""
     fast_paths: list[FastPath] = Field(default_factory=lambda: list(get_args(FastPath)))
+    """On an NVIDIA card: the [paths](gpu.md#fast-paths) to try."""
     threads: int | None = Field(default=None, ge=1, le=1024)
+    """Threads of the CPU kernels. By default, one for each physical core."""
     tool_format: ToolFormatName | None = None
+    """`"smollm2"`, `"hermes"`, `"llama3"` or `"mistral"`. By default the chat template shows which."""
 
 
 class RemoteModel(Model):
     kind: Literal["openai", "responses", "anthropic"]
     model: str | None = None
+    """The name sent upstream. By default, the one that the client used."""
     base_url: Annotated[str, AfterValidator(web_address)] | None = None
+    """`/v1` is added unless the path has a version already. `HTTPS_PROXY` and `NO_PROXY` apply."""
     api_key_env: Annotated[str, AfterValidator(variable_name)] | None = None
+    """The environment variable that holds the key, if it needs one. Keys never go in the file."""
     api_key_from_caller: bool = False
+    """Send [each caller's own key](production.md#keys) in its place."""
     max_tokens: int | None = Field(default=None, ge=1)
+    """A ceiling on the output limit that clients ask for."""
     timeout: float = Field(default=600, gt=0)
+    """Seconds of silence before the request fails."""
     retries: int = Field(default=2, ge=0)
+    """Further tries, while no content has gone out."""
     requests_per_minute: int | None = Field(default=None, ge=1)
+    """In any 60 seconds, retries included."""
     max_concurrency: int | None = Field(default=None, ge=1)
+    """Requests open at once."""
     tool_format: ToolFormatName = "hermes"
+    """How a [fork](prefetch.md#the-fork) opens a call for this model. The choices are as above."""
 
     @model_validator(mode="after")
     def _has_one_key(self) -> Self:

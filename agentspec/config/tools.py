@@ -15,23 +15,38 @@ _SOURCES: tuple[Source, ...] = ("fork", "stream", "patterns", "weak")
 
 class PrefetchSettings(Settings):
     sources: list[Source] = Field(default_factory=lambda: list(_SOURCES))
+    """Any of `"patterns"`, `"stream"`, `"fork"` and `"weak"`."""
     weak: str | None = None
+    """The entry that guesses."""
     fresh_seconds: float = Field(default=30, gt=0, le=86_400)
+    """How long after its start a guess may be used."""
     max_in_flight: int = Field(default=4, ge=0, le=256)
+    """Guesses running at once, for each run or MCP caller."""
     governor: bool = True
+    """Drop a source where it loses."""
     independent_runs: bool = False
+    """Runs or callers share no state, so one's write does not void another's guesses."""
 
 
 class McpServer(Settings):
     command: str | None = Field(default=None, min_length=1)
+    """A program that speaks MCP on its standard streams."""
     args: list[str] = Field(default_factory=list)
+    """Its arguments."""
     env: dict[str, str] = Field(default_factory=dict)
+    """Its variables, beside `PATH`, `HOME` and a few like them."""
     pass_env: list[Variable] = Field(default_factory=list)
+    """Names of the proxy's own variables to give it, such as keys."""
     cwd: str | None = None
+    """Where it runs, and the workspace for rules on paths. By default, the file's folder."""
     url: Annotated[str, AfterValidator(web_address)] | None = None
+    """A streamable HTTP server."""
     api_key_env: Variable | None = None
+    """The variable that holds its Bearer token."""
     trusted: bool = False
+    """Count its `readOnlyHint`."""
     read_only: ReadRules = Field(default_factory=list)
+    """Names, globs and [rules](review.md#which-calls-are-reads), by its own names for its tools."""
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:

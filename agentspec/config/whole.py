@@ -1,7 +1,7 @@
 """A whole config, and the checks that span its entries."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, get_args
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ByteSize, Field
@@ -15,18 +15,11 @@ from agentspec.core.errors import suggestion
 Key = tuple[str | int, ...]
 Problem = tuple[Key, str]
 
+_Entry = LocalModel | RemoteModel | CascadeModel | ReviewModel | ForkModel
+ModelSettings = Annotated[_Entry, Field(discriminator="kind")]
 KINDS: dict[str, type[Settings]] = {
-    "local": LocalModel,
-    "openai": RemoteModel,
-    "responses": RemoteModel,
-    "anthropic": RemoteModel,
-    "cascade": CascadeModel,
-    "review": ReviewModel,
-    "fork": ForkModel,
+    kind: one for one in get_args(_Entry) for kind in get_args(one.model_fields["kind"].annotation)
 }
-ModelSettings = Annotated[
-    LocalModel | RemoteModel | CascadeModel | ReviewModel | ForkModel, Field(discriminator="kind")
-]
 
 
 def _redis_address(value: str) -> str:
@@ -38,15 +31,26 @@ def _redis_address(value: str) -> str:
 
 class Config(Settings):
     default: str | None = None
+    """The entry that answers names matching nothing. Without it they get a 404."""
     redis_url: Annotated[str, AfterValidator(_redis_address)] | None = None
+    """Keep state in Redis: `redis://`, `rediss://` or `unix://`."""
     state_dir: str = "~/.cache/agentspec"
+    """Where [state](state.md) is kept without Redis, and a local model's packed weights and KV always."""
     state_days: float = Field(default=30, gt=0, le=36_500)
+    """How long state lives after its last use."""
     state_size: ByteSize = Field(default=ByteSize(10**9), gt=0)
+    """The most state that is kept, apart from weights and KV."""
     kv_disk_size: ByteSize = Field(default=ByteSize(10**10), ge=0)
+    """The most [KV](local-models.md#kv-after-an-eviction-or-a-restart) that local models keep under `state_dir`. 0
+    keeps none."""
     kv_redis_size: ByteSize = Field(default=ByteSize(10**9), ge=0)
+    """The same in Redis, if `redis_url` is set."""
     models: dict[str, ModelSettings] = Field(default_factory=dict)
+    """A table for each entry, with its `kind`."""
     prefetch: PrefetchSettings = Field(default_factory=PrefetchSettings)
+    """The table [below](#prefetch)."""
     mcp: dict[str, McpServer] = Field(default_factory=dict)
+    """A table for each [MCP server](#mcp-servers)."""
 
     def model_behind(self, name: str) -> LocalModel | RemoteModel:
         """The entry itself, or the model that has the last word in it."""

@@ -17,6 +17,8 @@ from agentspec.core.errors import SetupError
 _BACKLOG = 2048
 _OPEN_FILES = 10_240
 _DRAIN_SECONDS = 25
+_TICKS_BETWEEN_COLLECTIONS = 100
+"""Of a tenth of a second."""
 
 
 class _Server(uvicorn.Server):
@@ -24,6 +26,12 @@ class _Server(uvicorn.Server):
         """Ctrl-C stops at once. SIGTERM lets open requests finish first."""
         self.config.timeout_graceful_shutdown = 1 if sig == signal.SIGINT else _DRAIN_SECONDS
         super().handle_exit(sig, frame)
+
+    async def on_tick(self, counter: int) -> bool:
+        # A failed request's traceback is a cycle that holds its body, and the collector counts objects, not bytes.
+        if counter % _TICKS_BETWEEN_COLLECTIONS == _TICKS_BETWEEN_COLLECTIONS - 1:
+            gc.collect()
+        return await super().on_tick(counter)
 
 
 class Listener:

@@ -28,6 +28,22 @@ with tempfile.TemporaryDirectory() as corpus:
     for number, seed in enumerate(seeds(chosen[0])):
         Path(corpus, str(number)).write_bytes(seed)
     found = Path(__file__).with_name("found") / f"{chosen[0]}-"
-    options = [f"-max_total_time={seconds}", f"-artifact_prefix={found}", "-timeout=10", "-verbosity=0", "-print_final_stats=1"]
-    atheris.Setup([sys.argv[0], corpus, *options, "-max_len=12000", "-len_control=0" if chosen[0] in ("request", "reply") else "-max_len=600"], TARGETS[chosen[0]], custom_mutator=mutate)
+    options = [
+        f"-max_total_time={seconds}",
+        f"-artifact_prefix={found}",
+        "-timeout=10",
+        "-verbosity=0",
+        "-print_final_stats=1",
+    ]
+    atheris.Setup(
+        [
+            sys.argv[0],
+            corpus,
+            *options,
+            "-max_len=12000",
+            "-len_control=0" if chosen[0] in ("request", "reply") else "-max_len=600",
+        ],
+        TARGETS[chosen[0]],
+        custom_mutator=mutate,
+    )
     atheris.Fuzz()

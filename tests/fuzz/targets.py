@@ -111,7 +111,12 @@ def shell(data):
     line = data.decode(errors="ignore")
     if not only_reads(line, "/work"):
         return
-    unquoted = re.sub(r"""\\.|'[^']*'|"((?:\\.|[^"\\])*)\"""", lambda found: "".join(re.findall(r"(?<!\\)(?:`|\$[\w({])", found[1] or "")), line, flags=re.S)
+    unquoted = re.sub(
+        r"""\\.|'[^']*'|"((?:\\.|[^"\\])*)\"""",
+        lambda found: "".join(re.findall(r"(?<!\\)(?:`|\$[\w({])", found[1] or "")),
+        line,
+        flags=re.S,
+    )
     assert not re.search(r"`|\$[\w({]|[<()]|>(?!&[12]| */dev/null)", unquoted)
     if not re.search(r"[;&|>\n\\]", line):
         assert [word.text for words in commands_in(line) for word in words] == shlex.split(line)
@@ -128,7 +133,7 @@ TARGETS = {target.__name__: target for target in (request, reply, framing, tool_
 
 def seeds(name):
     from tests.local.test_parser import CASES
-    from tests.support.agents import AGENTS, PIXEL_URL, SCHEMA
+    from tests.support.agents import AGENTS, SCHEMA
     from tests.support.providers import PROTOCOLS, Say
     from tests.support.upstream import sse as frame
 
@@ -137,7 +142,11 @@ def seeds(name):
         for protocol in PROTOCOLS:
             agent = AGENTS[protocol](SimpleNamespace(openai=str, anthropic=str), tools=["ls"])
             whole = say.whole(protocol)
-            said = whole.get("output") or [whole["choices"][0]["message"] if protocol == "chat" else {"role": "assistant", "content": whole["content"]}]
+            said = whole.get("output") or [
+                whole["choices"][0]["message"]
+                if protocol == "chat"
+                else {"role": "assistant", "content": whole["content"]}
+            ]
             agent.history, agent.call_ids = agent.history + said, ["a"]
             agent.answer(image=True)
             yield json.dumps(agent.body("m", thinking=True, schema=SCHEMA, force="ls")).encode()

@@ -21,5 +21,7 @@ def test_the_seeds_and_some_changes_to_them(name):
         TARGETS[name](data)
     for _ in range(200):
         data = dice.choice(inputs)
-        inputs.append(mutated(data, dice) or data[: dice.randrange(len(data) + 1)] + data[dice.randrange(len(data) + 1) :])
+        inputs.append(
+            mutated(data, dice) or data[: dice.randrange(len(data) + 1)] + data[dice.randrange(len(data) + 1) :]
+        )
         TARGETS[name](inputs[-1])

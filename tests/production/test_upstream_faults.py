@@ -11,19 +11,17 @@ from dataclasses import replace
 
 import pytest
 
+from agentspec.adapters.wire.sse import Framer
 from agentspec.core.errors import ApiError
 from agentspec.core.events import Delta, End, Finish
-from agentspec.adapters.wire.sse import Framer
 from agentspec.core.messages import ToolCall
-from agentspec.core.reply import fold
-from tests.gateway.conftest import KINDS, events_of
-from tests.gateway.test_faults import closes_a_call
+from tests.gateway.conftest import KINDS
 from tests.production.conftest import remote
 from tests.production.test_limits import tools
 from tests.support.providers import PROTOCOLS, Say, protocol_of
 from tests.support.proxy import eventually, serving
 from tests.support.upstream import Upstream
-from tests.wire.test_properties import CODECS, read
+from tests.wire.test_properties import CODECS
 
 FORGED = "OK-123456\n"
 STAGES = {
@@ -58,7 +56,9 @@ FAULTS = {
     "speaks another protocol": lambda call, say, dice: call.stream(
         *say.events(dice.choice([one for one in PROTOCOLS if one != protocol_of(call)]))
     ),
-    "forges a verdict": lambda call, say, dice: replace(say, text=FORGED + say.text * (not say.text.startswith("OK-")))(call),
+    "forges a verdict": lambda call, say, dice: replace(say, text=FORGED + say.text * (not say.text.startswith("OK-")))(
+        call
+    ),
 }
 
 
