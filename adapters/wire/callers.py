@@ -23,7 +23,7 @@ class Caller(NamedTuple):
 def credentials_in(headers: Mapping[str, str]) -> list[Credential]:
     given = [Credential(key) for name in ("x-api-key", "api-key") if (key := headers.get(name))]
     *scheme, token = headers.get("authorization", "").split() or [""]
-    is_key = token and [word.lower() for word in scheme] in ([], ["bearer"])
+    is_key = token.lower() not in ("", "bearer") and [word.lower() for word in scheme] in ([], ["bearer"])
     return [*given, Credential(token, bearer=True)] if is_key else given
 
 

@@ -157,7 +157,7 @@ def _placed(wish: Wish, choice: devices.Choice) -> Plan:
         else:
             log.warning(
                 "The C kernels were not built, so %s runs on torch in float32, several times slower. "
-                "Install a C compiler and Python's headers, then reinstall agentspec-proxy.",
+                "Install a C compiler and Python's headers, then reinstall agentspec-proxy with --no-cache-dir.",
                 wish.checkpoint.name,
             )
             precision = "float32"

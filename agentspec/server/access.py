@@ -43,10 +43,12 @@ class Access:
 
     def admit(self, headers: Headers, *, to_read: bool) -> Caller:
         """`to_read`: the request changes and spends nothing."""
-        given = credentials_in(headers)
+        # A client may send a real key in one header, and a stand-in in another.
+        given = sorted(credentials_in(headers), key=lambda one: -len(one.key))
         if not self.digests:
             self._refuse_web_pages(headers)
-            return Caller.holding(given[0].key if given else "", given[0] if given else None)
+            every = sorted({headers.get(OWN_HEADER, ""), *(one.key for one in given)} - {""})
+            return Caller.holding("\n".join(every), given[0] if given else None)
         # A browser sends a password again by itself, whichever page makes the request.
         keys = [headers.get(OWN_HEADER, ""), *(one.key for one in given), _password(headers) if to_read else ""]
         if (key := next((key for key in keys if _digest(key) in self.digests), None)) is None:

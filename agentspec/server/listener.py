@@ -13,6 +13,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from agentspec.core.errors import SetupError
+from agentspec.server.heads import BoundedHeads
 
 _BACKLOG = 2048
 _OPEN_FILES = 10_240
@@ -69,7 +70,13 @@ class Listener:
         gc.set_threshold(50_000)
         # Idle connections outlast the clients' pools, or a client could reuse one just as it is closed.
         settings = uvicorn.Config(
-            app, log_config=None, access_log=False, backlog=_BACKLOG, timeout_keep_alive=120, ws="none"
+            app,
+            http=BoundedHeads,
+            log_config=None,
+            access_log=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=120,
+            ws="none",
         )
         _Server(settings).run([self._socket])
 

@@ -1,12 +1,14 @@
 """The history behind Responses' `previous_response_id` and `item_reference`, whichever model wrote it."""
 
 import logging
+from itertools import accumulate
 from typing import Any
 
 from agentspec.adapters.wire.fields import Fields
 from agentspec.adapters.wire.responses.request import input_items
 from agentspec.core.errors import ApiError
-from agentspec.core.jsontext import Json
+from agentspec.core.jsontext import Json, dumps
+from agentspec.server.body import check_counts, check_size
 from agentspec.state.store import Store, StoreUnavailableError
 
 log = logging.getLogger(__name__)
@@ -21,7 +23,7 @@ class StoredResponses:
         self._store, self._caller = store, caller
         self._ancestors: list[str] = []
         self._input: list[Json] = []
-        self._wanted = False
+        self._wanted = self._refers = False
 
     async def expanded(self, raw: Any) -> Any:
         """The body with its whole history in `input`."""
@@ -35,7 +37,12 @@ class StoredResponses:
             raise ApiError(
                 f"Stored responses cannot be read just now. {error}", 503, headers={"retry-after": "2"}
             ) from None
-        return raw | {"input": history + self._input}
+        expanded = raw | {"input": history + self._input}
+        check_counts(expanded)
+        if history or self._refers:  # a short id can stand for a long item, any number of times
+            for size in accumulate(len(dumps(item)) for item in expanded["input"]):
+                check_size(size)
+        return expanded
 
     async def save(self, response_id: str, output: list[Json]) -> None:
         if not self._wanted:
@@ -70,6 +77,7 @@ class StoredResponses:
         references = [item for item in items if _is_reference(item)]
         if not references:
             return items
+        self._refers = True
         pointers = await self._store.get(self._caller, _KIND, [item["id"] for item in references])
         responses = list({pointer["response"] for pointer in pointers if pointer and "response" in pointer})
         records = await self._store.get(self._caller, _KIND, responses)

@@ -106,7 +106,8 @@ class SqliteStore(Store):
                 run("INSERT INTO entries VALUES (?, ?, ?)", [name, now, size])
                 run("INSERT INTO contents VALUES (?, ?)", [name, value])
         while run("SELECT bytes FROM total").fetchone()[0] > self._retention.max_bytes:
-            run("DELETE FROM entries WHERE name = (SELECT name FROM entries ORDER BY used LIMIT 1)")
+            if not run("DELETE FROM entries WHERE name = (SELECT name FROM entries ORDER BY used LIMIT 1)").rowcount:
+                run("UPDATE total SET bytes = 0")  # it was damaged
 
     async def _in_turn(self, work: Callable[[sqlite3.Connection], T]) -> T:
         return await asyncio.wrap_future(self._submit(self._transaction, work))

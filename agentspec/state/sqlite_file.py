@@ -19,7 +19,6 @@ FILE_NAME = "state.sqlite"
 _COMPANIONS = ("", "-wal", "-shm")
 # Values have a table of their own, so that marking an entry as used does not rewrite it.
 _SCHEMA = f"""
-BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS entries (name TEXT PRIMARY KEY, used REAL NOT NULL, size INTEGER NOT NULL) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS contents (name TEXT PRIMARY KEY, value BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS total (bytes INTEGER NOT NULL);
@@ -33,8 +32,8 @@ CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON entries BEGIN
     DELETE FROM contents WHERE name = old.name;
 END;
 PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
 """
+_DROP = "DROP TABLE entries; DROP TABLE contents; DROP TABLE total;"
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +67,9 @@ def empty(path: Path) -> None:
     if path.exists():
         try:
             with closing(connect(path)) as file:
-                file.writer.executescript("DELETE FROM entries; VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
+                file.writer.executescript(
+                    f"BEGIN IMMEDIATE; {_DROP} {_SCHEMA} COMMIT; VACUUM; PRAGMA wal_checkpoint(TRUNCATE);"
+                )
         except sqlite3.Error as error:
             if not is_damage(error):
                 raise SetupError(f"{path} was not cleared: {error}.") from None
@@ -82,7 +83,7 @@ def code_of(error: Exception) -> int:
 
 
 def is_damage(error: Exception) -> bool:
-    return code_of(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    return code_of(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or "no such column" in str(error)
 
 
 def inode_of(path: Path) -> int | None:
@@ -100,7 +101,9 @@ def _connect(path: Path) -> Connections:
         (version,) = writer.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             raise SetupError(f"{path} was written by a later agentspec. Upgrade, or set another state_dir.")
-        writer.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
+        writer.executescript(
+            f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; BEGIN IMMEDIATE; {_SCHEMA} COMMIT;"
+        )
         return Connections(writer, sqlite3.connect(path, timeout=0.1, check_same_thread=False), path.stat().st_ino)
     except BaseException:
         writer.close()

@@ -102,7 +102,7 @@ def test_no_key_reaches_a_reply_the_log_the_metrics_or_the_disk(guarded, upstrea
 
     seen = b""
     for upstream.script in [
-        lambda call: call.answer(error(call), 401),
+        lambda call: call.answer(error(call), 401, openai_debug=call.headers["authorization"]),
         lambda call: call.answer(error(call)),
         lambda call: call.stream(error(call)),
         lambda call: call.stream(f"data: {call.headers['authorization']}\n\n".encode()),
@@ -111,12 +111,17 @@ def test_no_key_reaches_a_reply_the_log_the_metrics_or_the_disk(guarded, upstrea
         for model in ("keyed", "own"):
             reply = ask(guarded, model, "responses", bearer(THEIRS) | {"x-agentspec-key": ADA})
             assert b"[key]" in reply.content
-            seen += reply.content
+            seen += reply.content + str(reply.headers.raw).encode()
     ask(guarded, headers=bearer(THEIRS))
     eventually(lambda: b'"own"' in http.get(f"{guarded.url}/dashboard/data", auth=("", ADA)).content)
     seen += http.get(f"{guarded.url}/metrics", auth=("", ADA)).content
     seen += b"".join(path.read_bytes() for path in guarded.log.parent.rglob("*") if path.is_file())
     assert [key for key in (ADA, EVE, OURS, THEIRS) if key.encode() in seen] == []
+
+
+def test_a_key_that_is_only_a_word_stays_in_the_reply(guarded, upstream, ask):
+    upstream.script = Say("Install lm-studio.")
+    assert "Install lm-studio." in ask(guarded, "own", headers=bearer("lm-studio") | {"x-agentspec-key": ADA}).text
 
 
 @each_client
@@ -156,6 +161,13 @@ def test_without_keys_a_web_page_is_refused_and_programs_are_not(tmp_path, model
         assert {ask(proxy, headers=headers).status_code for headers in [*pages, *rebound]} == {403}
         assert http.get(f"{proxy.url}/dashboard/data", headers=rebound[0]).status_code == 403
         assert models.asked == []
+        earlier = ask(proxy, "strong", "responses", bearer("ada") | {"x-api-key": "unused"}).json()["id"]
+        assert (
+            ask(
+                proxy, "strong", "responses", bearer("eve") | {"x-api-key": "unused"}, previous_response_id=earlier
+            ).status_code
+            == 400
+        )
         programs = [{"host": "localhost:8000"}, {"host": "[::1]:8000"}, {"origin": "vscode-file://vscode-app"}]
         assert {ask(proxy, headers=headers).status_code for headers in programs} == {200}
 

@@ -23,9 +23,9 @@ def run(*command, cwd=None, env=None):
     subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), check=True, timeout=3000)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def repository(tmp_path_factory):
-    """The working tree's tracked files, committed."""
+    """The working tree, committed. A new one each time, since uv keeps what it has built from a URL."""
     folder = tmp_path_factory.mktemp("repository")
     listed = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=ROOT)
     for name in (name for name in listed.decode().split("\0") if (ROOT / name).is_file()):

@@ -8,7 +8,9 @@ import pytest
 
 from agentspec.core import limits
 from tests.gateway.conftest import PATHS, each_client, proxy, start, upstream, upstream_server  # noqa: F401
-from tests.production.conftest import HI, body_for
+from tests.production.conftest import HI, body_for, remote
+from tests.support.providers import Say
+from tests.support.proxy import serving
 
 pytestmark = pytest.mark.usefixtures("upstream")
 
@@ -62,6 +64,20 @@ def test_a_large_body_is_refused_before_it_is_sent_or_once_it_is_inflated(proxy,
         assert line.recv(100).startswith(b"HTTP/1.1 413")
     inflating = {"content": gzip.compress(bytes(limits.BODY_BYTES + 1), 1), "headers": {"content-encoding": "gzip"}}
     assert refusal(http.post(proxy.url + PATHS[client], **inflating), client) == (413, "The body is larger than 64 MB.")
+
+
+def test_stored_items_count_toward_the_body(proxy, upstream, ask):
+    upstream.script = Say("x" * 2**20)
+    reference = {"type": "item_reference", "id": ask(proxy, "chat", "responses").json()["output"][0]["id"]}
+    assert [ask(proxy, "chat", "responses", input=[reference] * times).status_code for times in (2, 65)] == [200, 413]
+
+
+def test_headers_without_end_are_cut_off(tmp_path, upstream, ask):
+    with serving(tmp_path, remote("m", upstream.url)) as served:
+        assert ask(served, "m", headers={"x-long": "x" * 60_000}, user="x" * 2 * limits.HEAD_BYTES).is_success
+        with socket.create_connection(("127.0.0.1", int(served.url.rpartition(":")[2])), 30) as line:
+            line.sendall(b"GET /v1/models HTTP/1.1\r\nx-long: ".ljust(limits.HEAD_BYTES + 1, b"x"))
+            assert line.recv(100).startswith(b"HTTP/1.1 431")
 
 
 def test_a_body_that_never_comes_is_given_up(proxy, monkeypatch):

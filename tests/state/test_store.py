@@ -111,6 +111,16 @@ def test_a_file_that_cannot_be_used_is_named_and_left_alone(tmp_path):
         SqliteStore(path / "below" / "state.sqlite", ROOMY)
 
 
+async def test_a_wrong_total_costs_the_entries_once(tmp_path):
+    store = SqliteStore(path := tmp_path / "state.sqlite", ROOMY)
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE total SET bytes = 1 << 40")
+    for _ in range(2):
+        await store.put("ada", "note", {"k": {"n": 1}})
+    assert await store.get("ada", "note", ["k"]) == [{"n": 1}]
+    await store.aclose()
+
+
 async def test_the_file_is_private(tmp_path):
     store = SqliteStore(tmp_path / "state" / "state.sqlite", ROOMY)
     await store.put("ada", "note", {"k": {}})

@@ -184,8 +184,11 @@ class RemoteBackend:
             headers |= request.span.headers
         headers |= _HEADERS | key.headers
         async with self._limits.turn(), self._transport.send(path, query, headers, body) as response:
+            response.headers = {
+                name: key.removed_from(text.encode()).decode() for name, text in response.headers.items()
+            }
             if response.status >= 400:
-                problem = _error_body(key.removed_from(await response.rest()))
+                problem = _error_body(key.removed_from(await response.rest(), is_reply=False))
                 raise read_error(self._codec.name, problem, response.status, response.headers)
             if response.status >= 300:
                 raise UpstreamError("The upstream redirected the request. Set base_url to its final address.")

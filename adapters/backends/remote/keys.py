@@ -4,15 +4,15 @@ from agentspec.adapters.wire.protocol import Codec
 from agentspec.core.errors import ApiError
 from agentspec.core.request import Credential
 
-_SHORTEST_SECRET = 8
-"""Local servers take any key, such as "EMPTY" or "x", and those are not secrets."""
+# Local servers take any key, such as "EMPTY" or "lm-studio". Those are no secrets, and a model may well write them.
+_SHORTEST_IN_ERRORS, _SHORTEST_IN_REPLIES = 8, 20
 
 
 class UpstreamKey:
     def __init__(self, codec: Codec, key: str | None, *, as_bearer: bool = False) -> None:
         header, prefix = ("authorization", "Bearer ") if as_bearer else codec.key_header
         self.headers = {header: prefix + key} if key else {}
-        self._secret = key.encode() if key and len(key) >= _SHORTEST_SECRET else b""
+        self._secret = (key or "").encode()
 
     @classmethod
     def of_caller(cls, name: str, codec: Codec, given: Credential | None, *, same_protocol: bool) -> "UpstreamKey":
@@ -26,5 +26,6 @@ class UpstreamKey:
         # Anthropic takes keys in one header and tokens in another.
         return cls(codec, given.key, as_bearer=given.bearer and same_protocol)
 
-    def removed_from(self, data: bytes) -> bytes:
-        return data.replace(self._secret, b"[key]") if self._secret else data
+    def removed_from(self, data: bytes, *, is_reply: bool = True) -> bytes:
+        shortest = _SHORTEST_IN_REPLIES if is_reply else _SHORTEST_IN_ERRORS
+        return data.replace(self._secret, b"[key]") if len(self._secret) >= shortest else data
