@@ -10,7 +10,7 @@ export FOLDER QUESTION EPISODES
 # Without cached bytecode, each process that a test starts would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-clients test-gpu test-install fuzz soak docs programs lint install clean
+.PHONY: demo test test-clients test-gpu test-slow fuzz soak docs programs lint install clean
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py $${FOLDER:+--folder "$$FOLDER"} $${QUESTION:+--question "$$QUESTION"}
@@ -28,9 +28,9 @@ test-clients: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m tests.gpu $${EPISODES:+"$$EPISODES"}
 
-# Every way to install, with and without torch and a compiler, and on the lowest versions. It downloads a lot.
-test-install: $(INSTALLED)
-	$(BIN)/pytest -q tests/production/test_install.py --every-install
+# The benchmarks of local models, and installs with torch, which download several GB.
+test-slow: $(INSTALLED) programs
+	$(BIN)/pytest -q -m slow
 
 fuzz: $(INSTALLED)
 	$(BIN)/pip install --quiet atheris
@@ -55,7 +55,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	rm -rf $(PACKAGE) && mkdir -p $(PACKAGE)
 	ln -s "$(CURDIR)"/agentspec/* "$(CURDIR)/adapters" "$(CURDIR)/policies" $(PACKAGE)/
-	cd build/lint && ../../$(BIN)/mypy --strict --num-workers 2 --config-file ../../pyproject.toml -p agentspec
+	cd build/lint && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml -p agentspec
 	cd build/lint && ../../$(BIN)/lint-imports --no-logo ../../pyproject.toml
 
 install: $(INSTALLED)

@@ -14,7 +14,7 @@ from agentspec.adapters.backends.remote.backend import RemoteBackend
 from agentspec.adapters.fitting.backend import Fitted
 from agentspec.adapters.fitting.destination import Destination
 from agentspec.adapters.wire import chat, messages, responses
-from agentspec.config import Config, ForkModel, LocalModel, Policy, RemoteModel
+from agentspec.config import Composite, Config, LocalModel, RemoteModel
 from agentspec.core.backend import Backend
 from agentspec.core.catalog import Catalog
 from agentspec.core.errors import SetupError
@@ -49,7 +49,7 @@ def build_catalog(config: Config, store: Store) -> Catalog:
     # Remote entries come first: a missing key should not wait for a model to load.
     entries, faults = config.models.items(), set[str]()
     backends = {name: _remote(name, entry, store) for name, entry in entries if isinstance(entry, RemoteModel)}
-    if has_policies := any(isinstance(entry, Policy | ForkModel) for _, entry in entries):
+    if has_policies := any(isinstance(entry, Composite) for _, entry in entries):
         from agentspec.policies.building import check_policies, with_policies  # prices are slow to import
 
         check_policies(config)
@@ -70,10 +70,11 @@ def build_prefetcher(config: Config, store: Store, catalog: Catalog, loop: Abstr
 
 
 def build_app(config: Config, access: Access, record: Path | None, worker: Worker | None = None) -> ASGIApp:
+    if config.mcp:
+        check_mcp_extra()  # before any model loads
     store, recorder, tools = open_store(config), Recorder(record) if record else None, None
     catalog = build_catalog(config, store)
     if config.mcp:
-        check_mcp_extra()
         from agentspec.adapters.frameworks.mcp.front import McpFront
 
         tools = McpFront(config.mcp, partial(build_prefetcher, config, store, catalog))

@@ -1,7 +1,8 @@
 """From a config's cascade, review and fork entries to backends."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from agentspec.config import CascadeModel, Config, ForkModel, Policy, ReviewModel
 from agentspec.core.backend import Backend
@@ -10,6 +11,7 @@ from agentspec.core.events import Usage
 from agentspec.policies.cascade import CascadeRules, WithToolTurns
 from agentspec.policies.fork import Fork
 from agentspec.policies.review import ReviewRules
+from agentspec.policies.rules import Rules
 from agentspec.policies.speculation import Speculation
 from agentspec.policies.work import Member
 from agentspec.state.store import Store
@@ -29,31 +31,52 @@ def check_policies(config: Config) -> None:
             log.warning("%r is in shadow mode, but its tool_turns entry has a mode of its own, which is live.", name)
 
 
+class Builder:
+    def __init__(self, config: Config, models: Mapping[str, Backend], store: Store) -> None:
+        self.config, self.store, self.ledger = config, store, Ledger(store)
+        self.backends = dict(models)
+        """Each comes after its members."""
+
+    def backend(self, name: str) -> Backend:
+        if name not in self.backends:
+            entry = self.config.models[name]
+            self.backends[name] = _BY_KIND[entry.kind](name, entry, self)
+        return self.backends[name]
+
+    def member(self, name: str) -> Member:
+        keeps_books = isinstance(self.config.models[name], Policy)
+        return Member(self.backend(name), self.config.model_behind(name), keeps_books)
+
+
 def with_policies(config: Config, models: Mapping[str, Backend], store: Store) -> dict[str, Backend]:
-    """Each comes after its members."""
-    backends, ledger = dict(models), Ledger(store)
-
-    def built(name: str) -> Backend:
-        entry = config.models[name]
-        if name not in backends and isinstance(entry, ForkModel):
-            backends[name] = Fork(name, entry, built(entry.model), store, ledger)
-        elif name not in backends and isinstance(entry, CascadeModel | ReviewModel):
-            # A model small enough to run here often passes a wrong draft when asked, and seldom when scored.
-            usual_judge = "score" if config.is_local(entry.strong) else "verdict"
-            entry = entry.model_copy(update={"judge": entry.judge or usual_judge})
-            weak, strong = (
-                Member(built(one), config.model_behind(one), isinstance(config.models[one], Policy))
-                for one in (entry.weak, entry.strong)
-            )
-            rules = CascadeRules(entry) if isinstance(entry, CascadeModel) else ReviewRules(entry)
-            policy = Speculation(name, entry, rules, weak, strong, store, ledger)
-            tool_turns = entry.members.get("tool_turns", entry.strong)
-            backends[name] = policy if tool_turns == entry.strong else WithToolTurns(policy, built(tool_turns))
-        return backends[name]
-
+    builder = Builder(config, models, store)
     for name in config.models:
-        built(name)
-    return backends
+        builder.backend(name)
+    return builder.backends
+
+
+def _fork(name: str, entry: ForkModel, builder: Builder) -> Backend:
+    return Fork(name, entry, builder.backend(entry.model), builder.store, builder.ledger)
+
+
+def _review(name: str, entry: ReviewModel, builder: Builder) -> Backend:
+    return _speculation(name, entry, ReviewRules(entry), builder)
+
+
+def _cascade(name: str, entry: CascadeModel, builder: Builder) -> Backend:
+    cascade, tool_turns = _speculation(name, entry, CascadeRules(entry), builder), entry.tool_turns or entry.strong
+    return cascade if tool_turns == entry.strong else WithToolTurns(cascade, builder.backend(tool_turns))
+
+
+def _speculation(name: str, entry: CascadeModel | ReviewModel, rules: Rules, builder: Builder) -> Speculation:
+    # A model small enough to run here often passes a wrong draft when asked, and seldom when scored.
+    usual_judge = "score" if builder.config.is_local(entry.strong) else "verdict"
+    entry = entry.model_copy(update={"judge": entry.judge or usual_judge})
+    weak, strong = builder.member(entry.weak), builder.member(entry.strong)
+    return Speculation(name, entry, rules, weak, strong, builder.store, builder.ledger)
+
+
+_BY_KIND: dict[str, Callable[[str, Any, Builder], Backend]] = {"fork": _fork, "review": _review, "cascade": _cascade}
 
 
 def _check_prices(config: Config, name: str, entry: Policy) -> None:

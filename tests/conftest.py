@@ -1,6 +1,8 @@
 import gc
 import os
+import ssl
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -14,14 +16,12 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 gc.set_threshold(200_000)
 os.environ.pop("AGENTSPEC_API_KEYS", None)
+# Every HTTP client would read the system's certificates again, which takes longer than most tests.
+ssl.create_default_context = cache(ssl.create_default_context)
 torch.set_num_threads(1)  # the tests run in two processes, and torch's idle threads spin
 os.environ["OMP_NUM_THREADS"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
-
-
-def pytest_addoption(parser):
-    parser.addoption("--every-install", action="store_true", help="also the installs that take minutes")
 
 
 @pytest.fixture

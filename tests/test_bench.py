@@ -72,14 +72,16 @@ def test_a_replay_through_the_decorator_finds_a_pattern(tmp_path):
     assert (hits, differing, early_writes) == ("6 (75.0%)", "0", "0")
 
 
+@pytest.mark.slow
 def test_the_fork_benchmark_runs_both_sides(tmp_path):
     cases = saved(tmp_path, {"tools": TOOLS, "messages": [{"role": "user", "content": "Say hello."}]})
     result = bench("fork", cases, "--model", SMALL_MODEL, "--tool-ms", "1", "--no-reasoning")
     assert (rows(result)[-1][0], "Its replies differed in 0." in result.stdout) == ("all", True)
 
 
+@pytest.mark.slow
 def test_the_engine_benchmark_measures_beside_a_peer(tmp_path):
-    """On a tiny model. No time is asserted. `agents` and `restart` would start six more servers."""
+    """On a tiny model. No time is asserted."""
     model = tmp_path / "model"
     save_tiny_model(model, shape=SHAPE | {"vocab_size": 49_152, "max_position_embeddings": 2048})
     for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -92,14 +94,14 @@ def test_the_engine_benchmark_measures_beside_a_peer(tmp_path):
 
     with serving(tmp_path, "", str(model)) as peer:
         options = ["--model", model, "--draft-model", model, "--peer", f"twin={peer.url}/v1", "--quick"]
-        options += ["--only", "episodes", "late-turn", "follow", "prose", "hostile", "step", "memory"]
         table = {row[0].split(",")[0]: row[1:] for row in rows(bench("engine", episodes, *options))}
-    assert len(table) == 9
+    assert len(table) >= 12
     ours, name, theirs, _ = table["Episodes"]
     assert (name, ours.split(", ")[1]) == ("twin", theirs.split(", ")[1])
     assert float(table["Tokens a step"][0]) > 1
 
 
+@pytest.mark.slow
 def test_an_engine_peer_that_does_not_answer_is_named(tmp_path):
     episodes = saved(
         tmp_path, {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}]}
@@ -134,6 +136,7 @@ def test_a_bad_line_is_named(tmp_path):
     assert "line 2: weak_correct is required" in bench("router", saved(tmp_path, PAIRS[0], {"prompt": "x"})).stderr
 
 
+@pytest.mark.slow
 def test_the_live_benchmark_runs_both_judges(tmp_path):
     case = {"tools": TOOLS, "messages": [{"role": "user", "content": "Say hello."}], "accepted": [{"absent": {}}]}
     table = rows(bench("calls", saved(tmp_path, case), "--weak", SMALL_MODEL, "--strong", SMALL_MODEL))

@@ -22,9 +22,9 @@ class Caller(NamedTuple):
 
 def credentials_in(headers: Mapping[str, str]) -> list[Credential]:
     given = [Credential(key) for name in ("x-api-key", "api-key") if (key := headers.get(name))]
-    *scheme, token = headers.get("authorization", "").split() or [""]
-    is_key = token.lower() not in ("", "bearer") and [word.lower() for word in scheme] in ([], ["bearer"])
-    return [*given, Credential(token, bearer=True)] if is_key else given
+    scheme, _, token = (whole := headers.get("authorization", "")).partition(" ")
+    key = token.strip() if scheme.lower() == "bearer" else whole
+    return [*given, Credential(key, bearer=True)] if key else given
 
 
 def caller_in(scope: Mapping[str, Any]) -> Caller:

@@ -2,12 +2,13 @@
 
 from agentspec.config.file import load_config
 from agentspec.config.models import LocalModel, Price, RemoteModel
-from agentspec.config.policies import CascadeModel, ForkModel, Policy, ReadRule, ReviewModel
+from agentspec.config.policies import CascadeModel, Composite, ForkModel, Policy, ReadRule, ReviewModel
 from agentspec.config.tools import McpServer, PrefetchSettings
 from agentspec.config.whole import Config
 
 __all__ = [
     "CascadeModel",
+    "Composite",
     "Config",
     "ForkModel",
     "LocalModel",

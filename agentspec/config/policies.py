@@ -1,5 +1,6 @@
 """The settings of the entries that are made of other entries."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -48,7 +49,20 @@ class ReadRule(Settings):
 ReadRules = list[Annotated[ReadRule, BeforeValidator(_as_rule)]]
 
 
-class ForkModel(Settings):
+class Composite(Settings):
+    """An entry that is made of other entries."""
+
+    @property
+    @abstractmethod
+    def members(self) -> dict[str, str]:
+        """By the settings that name them. The first has the last word."""
+
+    @property
+    def principal(self) -> str:
+        return next(iter(self.members.values()))
+
+
+class ForkModel(Composite):
     kind: Literal["fork"] = "fork"
     model: str
     """The entry to [fork](prefetch.md#the-fork): a local one, or an `"openai"` one on vLLM, SGLang or llama.cpp."""
@@ -68,7 +82,7 @@ class ForkModel(Settings):
         return {"model": self.model}
 
 
-class Policy(Settings):
+class Policy(Composite):
     weak: str
     """The entry that drafts."""
     strong: str
@@ -100,8 +114,7 @@ class Policy(Settings):
 
     @property
     def members(self) -> dict[str, str]:
-        """The entries that it is made of, by the settings that name them."""
-        return {"weak": self.weak, "strong": self.strong}
+        return {"strong": self.strong, "weak": self.weak}
 
 
 class CascadeModel(Policy):

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, ByteSize, Field
 
 from agentspec.config.models import LocalModel, RemoteModel, Settings
-from agentspec.config.policies import CascadeModel, ForkModel, Policy, ReviewModel
+from agentspec.config.policies import CascadeModel, Composite, ForkModel, Policy, ReviewModel
 from agentspec.config.tools import McpServer, PrefetchSettings
 from agentspec.core.effects.paths import is_absolute
 from agentspec.core.errors import suggestion
@@ -54,9 +54,8 @@ class Config(Settings):
 
     def model_behind(self, name: str) -> LocalModel | RemoteModel:
         """The entry itself, or the model that has the last word in it."""
-        if isinstance(entry := self.models[name], ForkModel):
-            return self.model_behind(entry.model)
-        return self.model_behind(entry.strong) if isinstance(entry, Policy) else entry
+        entry = self.models[name]
+        return entry if isinstance(entry, LocalModel | RemoteModel) else self.model_behind(entry.principal)
 
     def is_local(self, name: str) -> bool:
         entry = self.models[name]
@@ -64,7 +63,7 @@ class Config(Settings):
 
 
 def cross_check(config: Config) -> list[Problem]:
-    policies = {name: entry for name, entry in config.models.items() if isinstance(entry, Policy | ForkModel)}
+    policies: dict[str, Composite] = {name: one for name, one in config.models.items() if isinstance(one, Composite)}
     named: dict[Key, str | None] = {("default",): config.default, ("prefetch", "weak"): config.prefetch.weak}
     named |= {("models", name, role): one for name, entry in policies.items() for role, one in entry.members.items()}
     problems = [
@@ -81,18 +80,18 @@ def cross_check(config: Config) -> list[Problem]:
     return problems or [problem for name, entry in policies.items() for problem in _check_policy(config, name, entry)]
 
 
-def _reached(start: str, policies: dict[str, CascadeModel | ReviewModel | ForkModel]) -> list[str]:
+def _reached(start: str, policies: dict[str, Composite]) -> list[str]:
     names = [start]
     for name in names:
         names += [one for one in policies[name].members.values() if one not in names] if name in policies else []
     return names
 
 
-def _check_policy(config: Config, name: str, entry: Policy | ForkModel) -> Iterator[Problem]:
+def _check_policy(config: Config, name: str, entry: Composite) -> Iterator[Problem]:
     if isinstance(entry, ForkModel):
         if problem := _obstacle_to_forking(config.models[entry.model]):
             yield ("models", name, "model"), f"{entry.model!r} cannot be forked: {problem}."
-    elif entry.judge == "score" and not config.is_local(entry.strong):
+    elif isinstance(entry, Policy) and entry.judge == "score" and not config.is_local(entry.strong):
         yield ("models", name, "judge"), f'judge = "score" needs a local strong model, and {entry.strong!r} is not one.'
     if isinstance(entry, ReviewModel) and entry.workspace is not None and not is_absolute(entry.workspace):
         yield ("models", name, "workspace"), "workspace must be a whole path from /, as the agent's machine has it."

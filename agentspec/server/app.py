@@ -1,10 +1,7 @@
 """The routes."""
 
-import asyncio
-import threading
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
-from importlib import import_module
+from contextlib import asynccontextmanager, nullcontext
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,15 +15,15 @@ from agentspec.core.catalog import Catalog
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import Json, dumps
 from agentspec.server.access import Access
-from agentspec.server.dashboard import Dashboard
 from agentspec.server.door import Door, refusal
 from agentspec.server.exchange import Endpoint
 from agentspec.server.handlers import Handlers
+from agentspec.server.monitoring import Monitoring
 from agentspec.server.recorder import Recorder
 from agentspec.server.streaming import Patience
 from agentspec.server.tool_front import ToolFront
 from agentspec.state.store import Store
-from agentspec.telemetry.exports import Exports, Worker
+from agentspec.telemetry.exports import Worker
 from agentspec.telemetry.observer import Observer
 
 
@@ -42,24 +39,10 @@ def create_app(
     worker: Worker | None = None,
 ) -> Starlette:
     """With an `observer`, it is part of another application, and exports nothing itself."""
-    handlers, closing = Handlers(catalog, store, patience or Patience(), tools, recorder), AsyncExitStack()
-    closing.push_async_callback(store.aclose)
-    pages = []
+    handlers, monitoring = Handlers(catalog, store, patience or Patience(), tools, recorder), None
     if observer is None:
-        exports, dashboard = Exports(worker), Dashboard(store)
-        observer = Observer(store, exports.tracers, exports.meters)
-        closing.push_async_callback(asyncio.to_thread, exports.close)
-
-        async def metrics(request: Request) -> Response:
-            return Response(await asyncio.to_thread(exports.for_prometheus), media_type="text/plain; version=0.0.4")
-
-        pages = [
-            Route("/v1/metrics", metrics),
-            Route("/v1/dashboard", dashboard.page),
-            Route("/v1/dashboard/data", dashboard.data),
-        ]
-    for close in (observer.aclose, *([recorder.aclose] if recorder else []), catalog.aclose):
-        closing.push_async_callback(close)
+        monitoring = Monitoring(store, worker)
+        observer = monitoring.observer
 
     async def health(request: Request) -> Response:
         if catalog.faults:
@@ -77,10 +60,13 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        # Or the first reply would be followed by this slow import, on the event loop.
-        threading.Thread(target=import_module, args=["agentspec.telemetry.prices"], daemon=True).start()
-        async with closing, tools.running() if tools else nullcontext():
+        if monitoring:
+            monitoring.start()
+        async with tools.running() if tools else nullcontext():
             yield
+        for part in (catalog, recorder, monitoring, store):
+            if part is not None:
+                await part.aclose()
 
     posts = [
         ("/chat/completions", chat.CODEC, handlers.complete),
@@ -94,7 +80,7 @@ def create_app(
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/v1/health", health),
-        *pages,
+        *(monitoring.routes if monitoring else []),
         *([Route("/v1/mcp", tools, methods=["POST"])] if tools else []),
     ]
 

@@ -53,15 +53,15 @@ class Exchange:
             await self.stream(guesses.write_envelope(status, self.headers, body), last=True)
             return
         await self._begin(status, {"content-type": "application/json", "content-length": str(len(body))})
-        self.answered = True
         await self._send({"type": "http.response.body", "body": body})
+        self.answered = True
 
     async def stream(self, data: bytes, *, last: bool = False) -> None:
         if not self.streaming:
             self.streaming = True
             await self._begin(200, _STREAM_HEADERS)
-        self.answered = last
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        self.answered = last
 
     async def fail(self, error: ApiError) -> None:
         if self.streaming and self.failure_event:

@@ -45,7 +45,7 @@ class Case:
             chance.permutation(SLOTS).astype(np.int32), np.cumsum(counts + chance.integers(0, longest, len(counts)))
         )
         self.spans = [Span(np.zeros(rows, np.int32), own, 0) for rows, own in zip(counts, slots, strict=False)]
-        layout = Layout(Geometry(0, 0, self.heads, self.kv_heads, self.dim, 0, 0, False, ()), SLOTS, DEVICE)
+        layout = Layout(Geometry(0, 0, self.heads, self.kv_heads, self.dim, 1, 0, False, ()), SLOTS, DEVICE)
         frame, self.rows = layout.frame(self.spans), sum(counts)
         if seed // 2 % 4 == 3:
             frame = replace(frame, rows=int(self.rows), busy_programs=0)

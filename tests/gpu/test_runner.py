@@ -75,7 +75,7 @@ def test_padding_changes_no_logit_and_no_slot(tiny):
 @pytest.mark.parametrize("seed", range(30))
 def test_every_pass_fits_its_frame_and_each_row_is_in_one_tile(seed):
     chance = np.random.default_rng(seed)
-    layout = Layout(Geometry(0, 0, int(chance.choice([1, 4, 7, 80])), 1, 8, 0, 0, False, ()), 9999, DEVICE)
+    layout = Layout(Geometry(0, 0, int(chance.choice([1, 4, 7, 80])), 1, 8, 1, 0, False, ()), 9999, DEVICE)
     counts = chance.integers(1, chance.choice([2, 9, 200]), chance.choice([1, 3, 32]))
     spans = [
         Span(np.zeros(rows, np.int32), np.arange(rows + chance.integers(9000), dtype=np.int32), 0) for rows in counts

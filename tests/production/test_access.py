@@ -161,10 +161,14 @@ def test_without_keys_a_web_page_is_refused_and_programs_are_not(tmp_path, model
         assert {ask(proxy, headers=headers).status_code for headers in [*pages, *rebound]} == {403}
         assert http.get(f"{proxy.url}/dashboard/data", headers=rebound[0]).status_code == 403
         assert models.asked == []
-        earlier = ask(proxy, "strong", "responses", bearer("ada") | {"x-api-key": "unused"}).json()["id"]
+        earlier = ask(proxy, "strong", "responses", bearer("key of ada") | {"x-api-key": "unused"}).json()["id"]
         assert (
             ask(
-                proxy, "strong", "responses", bearer("eve") | {"x-api-key": "unused"}, previous_response_id=earlier
+                proxy,
+                "strong",
+                "responses",
+                bearer("key of eve") | {"x-api-key": "unused"},
+                previous_response_id=earlier,
             ).status_code
             == 400
         )

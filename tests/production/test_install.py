@@ -1,4 +1,4 @@
-"""The package as users get it, outside the checkout. `make test-install` also runs the slow ones."""
+"""The package as users get it, outside the checkout."""
 
 import os
 import shutil
@@ -16,7 +16,6 @@ from tests.support.models import SMALL_MODEL
 ROOT = Path(__file__).parents[2]
 UV = [Path(sys.executable).with_name("uv"), "--system-certs", "--quiet"]
 NO_COMPILER = {"CC": "/absent/cc"}
-SLOW = pytest.mark.skipif("not config.getoption('--every-install')", reason="only in `make test-install`")
 
 
 def run(*command, cwd=None, env=None):
@@ -54,10 +53,10 @@ def test_every_package_is_listed():
     [
         ("wheel", False, False, True),
         ("git", False, False, False),
-        pytest.param("sdist", False, False, False, marks=SLOW),
-        pytest.param("wheel", True, True, True, marks=SLOW),
-        pytest.param("sdist", True, False, False, marks=SLOW),
-        pytest.param("git", True, True, False, marks=SLOW),
+        pytest.param("sdist", False, False, False, marks=pytest.mark.slow),
+        pytest.param("wheel", True, True, True, marks=pytest.mark.slow),
+        pytest.param("sdist", True, False, False, marks=pytest.mark.slow),
+        pytest.param("git", True, True, False, marks=pytest.mark.slow),
     ],
 )
 def test_it_installs_and_serves(tmp_path, repository, models, ask, http, monkeypatch, source, local, compiler, lowest):

@@ -178,7 +178,7 @@ def test_a_path_that_missed_the_headers_is_in_the_last_event(start, models, prot
 
 def test_promtool_passes_the_metrics_and_prometheus_answers_grafanas_queries(start, models, tmp_path, monkeypatch):
     exports = Exports()
-    monkeypatch.setattr("agentspec.server.app.Exports", lambda worker: exports)
+    monkeypatch.setattr("agentspec.server.monitoring.Exports", lambda worker: exports)
     proxy = start("cascade", skip=True)
 
     def of_the_engine_and_the_prefetcher():

@@ -28,7 +28,7 @@ from agentspec.engine.thread import EngineThread
 
 T = TypeVar("T")
 
-_HOPELESS = 16
+_HOPELESS_WINDOWS = 16
 
 
 class LocalBackend:
@@ -115,12 +115,12 @@ class LocalBackend:
         yield Finish("stop", Usage())
 
     async def count_tokens(self, request: Request) -> int | None:
-        if estimate_tokens(request) > _HOPELESS * self.window:
+        if self._is_hopeless(request):
             return None
         return len((await asyncio.to_thread(self._prompter.prompt, request)).tokens)
 
     async def score(self, request: Request, reply: Message) -> Score | None:
-        if estimate_tokens(request) > _HOPELESS * self.window:
+        if self._is_hopeless(request):
             return None
         prompt, written = await asyncio.to_thread(self._prompter.with_reply, request, reply)
         if not (prompt and written) or len(prompt) + len(written) >= self.window:
@@ -152,24 +152,20 @@ class LocalBackend:
             self._thread.cancel(sequence)
             phases.end()
 
+    def _is_hopeless(self, request: Request) -> bool:
+        """Too long to be worth tokenizing, which takes many times the text's size in memory."""
+        return estimate_tokens(request) > _HOPELESS_WINDOWS * self.window
+
     def _prepared(self, request: Request) -> tuple[Prompt, Sequence]:
-        # Tokenizing takes a hundred times the text's size in memory.
-        if (estimate := estimate_tokens(request)) > _HOPELESS * self.window:
-            raise ContextOverflowError(
-                f"This model's maximum context length is {self.window} tokens, and the prompt has about {estimate}."
-            )
+        if self._is_hopeless(request):
+            raise self._overflow(f"about {estimate_tokens(request)}")
         prompt = self._prompter.prompt(request)
         return prompt, self._sequence(request, prompt)
 
     def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
         room = self.window - len(prompt.tokens)
         if room < 1:
-            limited = self.window < self._checkpoint.context_window
-            raise ContextOverflowError(
-                f"This model's maximum context length is {self.window} tokens, and the prompt has "
-                f"{len(prompt.tokens)}. Shorten the messages or the tools"
-                + (", or raise kv_memory, which sets this limit." if limited else ".")
-            )
+            raise self._overflow(str(len(prompt.tokens)))
         max_tokens = min(request.max_tokens or room, room)
         sequence = Sequence(
             prompt.tokens, self._sampler(request), max_tokens, self._prompter.end_tokens, request.caller
@@ -177,6 +173,13 @@ class LocalBackend:
         if constraint := self._constraints.of(request, prompt):
             sequence.grammar, sequence.fixed_text = constraint
         return sequence
+
+    def _overflow(self, length: str) -> ContextOverflowError:
+        limited = self.window < self._checkpoint.context_window
+        return ContextOverflowError(
+            f"This model's maximum context length is {self.window} tokens, and the prompt has {length}. "
+            f"Shorten the messages or the tools{', or raise kv_memory, which sets this limit' * limited}."
+        )
 
     def _sampler(self, request: Request) -> Sampler:
         asked, size = request.sampling, self._checkpoint.vocabulary_size

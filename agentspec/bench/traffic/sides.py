@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from agentspec.adapters.wire import chat
 from agentspec.bench.episodes import Episode
-from agentspec.config import Config, ForkModel, LocalModel, Policy, RemoteModel
+from agentspec.config import Composite, Config, LocalModel, Policy, RemoteModel
 from agentspec.core.addresses import is_loopback
 from agentspec.core.catalog import entry_for
 from agentspec.core.errors import SetupError, suggestion
@@ -116,13 +116,13 @@ def _named(config: Config, name: str, flag: str) -> str:
 def _alone(config: Config, name: str) -> str:
     if isinstance(entry := config.models[name], LocalModel):
         return name + _PLAIN
-    while isinstance(entry, Policy | ForkModel):
-        entry = config.models[name := entry.strong if isinstance(entry, Policy) else entry.model]
+    while isinstance(entry, Composite):
+        entry = config.models[name := entry.principal]
     return name
 
 
 def _reached(config: Config, name: str) -> Iterator[str]:
     yield name
-    if isinstance(entry := config.models.get(name), Policy | ForkModel):
+    if isinstance(entry := config.models.get(name), Composite):
         for member in entry.members.values():
             yield from _reached(config, member)

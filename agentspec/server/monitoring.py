@@ -1,0 +1,33 @@
+"""What a proxy of its own shows of itself: /metrics, /dashboard, and its exports."""
+
+import asyncio
+import threading
+from importlib import import_module
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from agentspec.server.dashboard import Dashboard
+from agentspec.state.store import Store
+from agentspec.telemetry.exports import Exports, Worker
+from agentspec.telemetry.observer import Observer
+
+
+class Monitoring:
+    def __init__(self, store: Store, worker: Worker | None) -> None:
+        self._exports, dashboard = Exports(worker), Dashboard(store)
+        self.observer = Observer(store, self._exports.tracers, self._exports.meters)
+        pages = {"/v1/metrics": self._metrics, "/v1/dashboard": dashboard.page, "/v1/dashboard/data": dashboard.data}
+        self.routes = [Route(path, page) for path, page in pages.items()]
+
+    def start(self) -> None:
+        # Or the first reply would be followed by this slow import, on the event loop.
+        threading.Thread(target=import_module, args=["agentspec.telemetry.prices"], daemon=True).start()
+
+    async def aclose(self) -> None:
+        await self.observer.aclose()
+        await asyncio.to_thread(self._exports.close)
+
+    async def _metrics(self, request: Request) -> Response:
+        return Response(await asyncio.to_thread(self._exports.for_prometheus), media_type="text/plain; version=0.0.4")
