@@ -28,7 +28,7 @@ test-clients: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m tests.gpu $${EPISODES:+"$$EPISODES"}
 
-# The benchmarks of local models, and installs with torch, which download several GB.
+# What would take CI past 15 minutes: the longest runs of local models, and installs with torch, which download several GB.
 test-slow: $(INSTALLED) programs
 	$(BIN)/pytest -q -m slow
 
