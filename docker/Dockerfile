@@ -31,6 +31,7 @@ USER 1000
 
 FROM remote AS cpu
 USER root
-RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu torch
+# pip would take the CUDA build, of several GB.
+RUN pip install --no-cache-dir uv && uv pip install --system --no-cache --torch-backend cpu torch && pip uninstall --yes uv
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir "$(echo /wheel/*.whl)[local]"
 USER 1000

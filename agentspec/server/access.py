@@ -45,10 +45,12 @@ class Access:
         """`to_read`: the request changes and spends nothing."""
         # A client may send a real key in one header, and a stand-in in another.
         given = sorted(credentials_in(headers), key=lambda one: -len(one.key))
+        # With a space it is another scheme's, such as a password, and no provider's business.
+        theirs = next((one for one in given if " " not in one.key and _digest(one.key) not in self.digests), None)
         if not self.digests:
             self._refuse_web_pages(headers)
             every = sorted({headers.get(OWN_HEADER, ""), *(one.key for one in given)} - {""})
-            return Caller.holding("\n".join(every), given[0] if given else None)
+            return Caller.holding("\n".join(every), theirs)
         # A browser sends a password again by itself, whichever page makes the request.
         keys = [headers.get(OWN_HEADER, ""), *(one.key for one in given), _password(headers) if to_read else ""]
         if (key := next((key for key in keys if _digest(key) in self.digests), None)) is None:
@@ -59,7 +61,7 @@ class Access:
                 code="invalid_api_key",
                 headers={"www-authenticate": 'Basic realm="agentspec"' if to_read else "Bearer"},
             )
-        return Caller.holding(key, next((one for one in given if _digest(one.key) not in self.digests), None))
+        return Caller.holding(key, theirs)
 
     def _refuse_web_pages(self, headers: Headers) -> None:
         origin = headers.get("origin", "").lower()

@@ -82,7 +82,8 @@ def test_an_upstream_gets_a_callers_own_key_and_never_one_of_the_proxys(guarded,
         assert ADA not in str(headers)
         return headers["authorization"], headers["x-api-key"]
 
-    assert (ask(guarded, "own", headers=bearer(ADA)).status_code, upstream.calls) == (401, [])
+    for given in (bearer(ADA), {"x-api-key": ADA, "authorization": "Basic dXNlcjpwYXNzd29yZA=="}):
+        assert (ask(guarded, "own", headers=given).status_code, upstream.calls) == (401, [])
     for model, client, given, wanted in [
         ("own", "messages", {"x-api-key": THEIRS}, (f"Bearer {THEIRS}", None)),
         ("claude", "chat", bearer(THEIRS), (None, THEIRS)),
