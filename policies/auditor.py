@@ -37,13 +37,13 @@ class Auditor:
         self._sampler = Sampler(settings.sampled_share)
         self._open: set[asyncio.Task[None]] = set()
 
-    def consider(self, turn: Turn, draft: Draft | None) -> None:
-        """Takes a draft that went out unreviewed, or with None a turn that the strong model answered in shadow mode."""
-        if draft and not self._judge.can_judge(turn.request):
+    def consider(self, turn: Turn) -> None:
+        """Takes a turn whose draft went out unreviewed, or one that the strong model answered in shadow mode."""
+        if turn.unreviewed and not self._judge.can_judge(turn.request):
             return
         picked = self._sampler.picks() or (turn.retrying and self._settings.sampled_share > 0)
         if picked and len(self._open) < _MAX_OPEN:
-            self._open.add(task := asyncio.create_task(self._check(turn, draft)))
+            self._open.add(task := asyncio.create_task(self._check(turn, turn.unreviewed)))
             task.add_done_callback(self._open.discard)
 
     async def aclose(self) -> None:

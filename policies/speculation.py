@@ -72,8 +72,9 @@ class Speculation:
             self._books.enter_unanswered(turn)
             raise
         self._books.enter(turn)
-        if self._settings.mode == "shadow":
-            self._auditor.consider(turn, None)
+        # Only now, since a check is set against what its turn saved.
+        if turn.unreviewed or self._settings.mode == "shadow":
+            self._auditor.consider(turn)
         yield replace(finish, attempts=tuple(work.attempt for work in turn.works.values()), path=turn.path)
 
     async def count_tokens(self, request: Request) -> int | None:
@@ -133,10 +134,9 @@ class Speculation:
         assert turn.plan is not None
         route = turn.route = self._rules.route(turn.request, turn.plan, draft)
         if route.unreviewed_path:
-            draft = replace(draft, text="") if route.reads else draft
+            draft = turn.unreviewed = replace(draft, text="") if route.reads else draft
             for event in self._released(turn, draft, route.unreviewed_path, turn.works["draft"].prompt):
                 yield event
-            self._auditor.consider(turn, draft)
             return
         if not self._judge.can_judge(turn.request):
             turn.reason = "cannot be judged"

@@ -6,6 +6,7 @@ from agentspec.core.events import Role
 from agentspec.core.messages import ReplyPart
 from agentspec.core.request import Request
 from agentspec.core.spans import Span
+from agentspec.policies.draft import Draft
 from agentspec.policies.rules import Plan, Route
 from agentspec.policies.window import Window
 from agentspec.policies.work import Member, Work
@@ -25,6 +26,8 @@ class Turn:
     """Why the strong model took an ordinary turn."""
     retrying: bool = False
     """The governor drafts only to see whether things have changed."""
+    unreviewed: Draft | None = None
+    """The draft, if it went out without a review."""
     reply: list[ReplyPart] = field(default_factory=list)
     works: dict[Role, Work] = field(default_factory=dict)
 

@@ -70,6 +70,10 @@ async def ledger_total(folder):
         return summed((await read_ledger(store, 2)).values())
 
 
+def _entered(net):
+    return net and (net["turns"], bool(net["checks"]))
+
+
 @pytest.mark.parametrize(
     ("skipped", "flawed", "sample", "net", "shown"),
     [
@@ -87,7 +91,9 @@ def test_all_three_show_the_net_saving(start, models, tmp_path, look, skipped, f
     for _ in range(flawed):
         post(proxy, HARD)
     spent = (skipped + flawed) * WEAK + (flawed + sample) * STRONG
-    data = figures(proxy, lambda data: sum(row["calls"] for row in data["models"]) == skipped + 2 * flawed + sample)
+    # The calls and the ledger are saved apart, in either order.
+    figures(proxy, lambda data: sum(row["calls"] for row in data["models"]) == skipped + 2 * flawed + sample)
+    data = figures(proxy, lambda data: _entered(data["live"]) == (skipped + flawed, bool(sample)))
     expect(look(proxy).locator("#money .figure")).to_have_text(shown)
 
     total = awaited(ledger_total(tmp_path))
@@ -103,6 +109,13 @@ def test_all_three_show_the_net_saving(start, models, tmp_path, look, skipped, f
     assert saved - wasted == pytest.approx(seconds)
     # What a skipped turn saved is unknown until the strong model has been timed.
     assert data["live"]["seconds"] is None if skipped else data["live"]["seconds"]["net"] == pytest.approx(seconds)
+
+
+def test_a_check_counts_against_its_turn_when_the_store_is_slower_than_the_judge(start, monkeypatch):
+    monkeypatch.setattr("agentspec.policies.window.Authors.note", lambda *arguments: asyncio.sleep(0.5))
+    post(proxy := start("cascade", skip=True, sample=1))
+    figures(proxy, lambda data: _entered(data["live"]) == (1, True))
+    assert metric(proxy, "agentspec_wasted_dollars_total") == pytest.approx(STRONG)
 
 
 def test_without_the_weak_models_price_the_saving_is_unknown_and_not_a_loss(start, models):
