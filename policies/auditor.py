@@ -43,7 +43,7 @@ class Auditor:
             return
         picked = self._sampler.picks() or (turn.retrying and self._settings.sampled_share > 0)
         if picked and len(self._open) < _MAX_OPEN:
-            self._open.add(task := asyncio.create_task(self._check(turn, turn.unreviewed)))
+            self._open.add(task := asyncio.create_task(self._check(turn)))
             task.add_done_callback(self._open.discard)
 
     async def aclose(self) -> None:
@@ -51,7 +51,8 @@ class Auditor:
             task.cancel()
         await asyncio.gather(*self._open, return_exceptions=True)
 
-    async def _check(self, turn: Turn, draft: Draft | None) -> None:
+    async def _check(self, turn: Turn) -> None:
+        draft = turn.unreviewed
         if await self._books.budget_used() >= self._settings.daily_budget:
             return
         if draft is None and turn.reason != "shadow":
