@@ -9,6 +9,7 @@ from agentspec.adapters.fitting.features import translatable
 from agentspec.adapters.fitting.history import with_legal_ids, with_paired_results
 from agentspec.adapters.fitting.reasoning import ReasoningLedger
 from agentspec.adapters.fitting.tools import ToolMap
+from agentspec.adapters.wire import thinking
 from agentspec.core.backend import Backend, Score, count_tokens, embed, score
 from agentspec.core.errors import UpstreamError
 from agentspec.core.events import Aside, End, Event, Finish
@@ -56,6 +57,9 @@ class Fitted:
         translated = to.translates(request)
         if translated:
             request = translatable(request, to)
+        if to.protocol == "local" and thinking.is_hidden(request):
+            # Its client would wait for that reasoning and spend its token limit on it, and never see it.
+            request = replace(request, reasoning_effort="none")
         reasoning = ReasoningLedger(self._store, request, to)
         messages = tuple(with_legal_ids(await reasoning.sorted_out(request.messages), to.call_id_pattern(request)))
         if translated:

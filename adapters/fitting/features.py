@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from agentspec.adapters.fitting.destination import Destination
+from agentspec.adapters.wire import extensions
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.jsontext import dumps
 from agentspec.core.messages import Document, Image, Message, Opaque, Part, Text, ToolResult
@@ -73,7 +74,7 @@ def _settings_used(request: Request) -> list[str]:
         "json_object": output and output.schema is None,
         "json_schema": output and output.schema is not None,
     }
-    return [name for name, value in used.items() if value]
+    return [name for name, value in used.items() if value] + extensions.names_used(request)
 
 
 def _obstacle(item: Part | Tool, to: Destination) -> str | None:

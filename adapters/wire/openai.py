@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from agentspec.adapters.wire import thinking
 from agentspec.adapters.wire.errors import raw_error
 from agentspec.adapters.wire.fields import Fields, present
 from agentspec.adapters.wire.quirks import Quirks
@@ -114,11 +115,12 @@ def write_sampling(request: Request, quirks: Quirks) -> Json:
 def effort(request: Request, quirks: Quirks) -> str | None:
     if quirks.reasoning == "none":
         return None
+    asked = thinking.effort_of(request)
     if request.native and request.native.protocol == "messages":
         # A client of Anthropic's did not choose its level for this model, so keep to the three that all take.
         level = {"none": None, "xhigh": "high", "max": "high"}
-        return level.get(request.reasoning_effort or "none", request.reasoning_effort)
-    return request.reasoning_effort
+        return level.get(asked or "none", asked)
+    return asked
 
 
 def read_logprob(entry: Fields) -> TokenLogprob:

@@ -22,6 +22,8 @@ def as_if_translated(request: Request) -> Request:
         messages=tuple(messages),
         tools=tuple(_bare(tool) for tool in request.tools if isinstance(tool, Tool)),
         reasoning_effort=None,
+        reasoning_budget=None,
+        template_options={},
         unseen_turns=None,
         retry=False,
         client_reads={},

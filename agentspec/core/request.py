@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import field
-from typing import Literal
+from typing import Any, Literal
 
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import Cacheable, Message, Opaque
@@ -46,6 +46,8 @@ class Sampling:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)
+    min_p: float | None = None
+    repetition_penalty: float | None = None
 
 
 @value
@@ -115,3 +117,7 @@ class Request(FromWire):
     probe: Probe | None = None
     span: Span = field(default_factory=Span, compare=False, repr=False)
     """Work for this request goes under it."""
+    reasoning_budget: int | None = None
+    """The most tokens of reasoning. 0 turns thinking off, as does an effort of "none" or "minimal"."""
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    """Variables for the model's chat template. They win over the effort and the budget."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from agentspec.adapters.wire import openai
+from agentspec.adapters.wire import extensions, openai
 from agentspec.adapters.wire.fields import Fields, others, present, unknown_names
 from agentspec.adapters.wire.protocol import Target
 from agentspec.adapters.wire.quirks import Quirks, quirks_of
@@ -35,6 +35,7 @@ _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
     *("model", "messages", "stream", "tools", "tool_choice", "parallel_tool_calls", "stop", *_LIMIT_FIELDS),
     *("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "logit_bias"),
     *("logprobs", "top_logprobs", "response_format", "reasoning_effort", "n", "modalities", "prediction", "verbosity"),
+    *(*extensions.FIELDS, *extensions.BUDGET_FIELDS, "custom_params"),
 }
 
 
@@ -44,7 +45,11 @@ def read_request(raw: Any) -> Request:
         raise body.error("messages", "must not be empty")
     tools = tuple(map(_read_tool, body.children("tools")))
     choice = openai.read_tool_choice(body, nested=True)
-    special = {"n": body.integer("n", 1) not in (None, 1), "modalities": "audio" in body.strings("modalities")}
+    special = {
+        "n": body.integer("n", 1) not in (None, 1),
+        "modalities": "audio" in body.strings("modalities"),
+        "custom_params": others(body.child("custom_params").raw, ["thinking_budget"]),
+    }
     output = body.child("response_format")
     return Request(
         model=body.text("model"),
@@ -53,11 +58,13 @@ def read_request(raw: Any) -> Request:
         tools=tools,
         tool_choice=checked_choice(body, choice or ToolChoice(), tools),
         sampling=_read_sampling(body),
-        max_tokens=body.integer("max_completion_tokens", 1) or body.integer("max_tokens", 1),
+        max_tokens=read_max_tokens(body),
         stop=body.strings("stop"),
         logprobs=(body.integer("top_logprobs", 0, 20) or 0) if body.get("logprobs", bool) else None,
         output=openai.read_output_format(output, output.child("json_schema")),
         reasoning_effort=body.get("reasoning_effort", str),
+        reasoning_budget=extensions.read_reasoning_budget(body),
+        template_options=extensions.read_template_options(body),
         untranslatable=(
             *unknown_names(raw, _KNOWN_FIELDS),
             *unknown_names(special, ()),
@@ -65,6 +72,10 @@ def read_request(raw: Any) -> Request:
         ),
         native=Native(PROTOCOL, raw),
     )
+
+
+def read_max_tokens(body: Fields) -> int | None:
+    return extensions.read_limit(body, "max_completion_tokens", 1) or extensions.read_limit(body, "max_tokens", 1)
 
 
 def _read_message(message: Fields) -> Message:
@@ -153,6 +164,8 @@ def _read_sampling(body: Fields) -> Sampling:
         presence_penalty=body.number("presence_penalty", -2, 2),
         frequency_penalty=body.number("frequency_penalty", -2, 2),
         logit_bias={int(token): biases.number(token, -100, 100) or 0 for token in biases.raw},
+        min_p=extensions.read_min_p(body),
+        repetition_penalty=extensions.read_repetition_penalty(body),
     )
 
 
@@ -197,7 +210,7 @@ def _translated_settings(request: Request, target: Target) -> Json:
         top_logprobs=request.logprobs or None,
         reasoning_effort=openai.effort(request, quirks),
     )
-    body |= openai.write_tool_choice(request)
+    body |= openai.write_tool_choice(request) | extensions.as_sent(request)
     if output is not None:
         with_schema = {"type": "json_schema", "json_schema": openai.write_schema(output)}
         body["response_format"] = {"type": "json_object"} if output.schema is None else with_schema

@@ -1,5 +1,6 @@
 """Anthropic's Messages."""
 
+from agentspec.adapters.wire import extensions
 from agentspec.adapters.wire.messages.blocks import PROTOCOL
 from agentspec.adapters.wire.messages.reader import MessagesReader
 from agentspec.adapters.wire.messages.request import read_request, write_request
@@ -14,7 +15,8 @@ CODEC = Codec(
     MessagesReader,
     MessagesWriter,
     write_error,
-    lacks=frozenset({"logprobs", "logit_bias", "presence_penalty", "frequency_penalty", "json_object"}),
+    lacks=frozenset({"logprobs", "logit_bias", "presence_penalty", "frequency_penalty", "json_object"})
+    | extensions.FIELDS,
     key_header=("x-api-key", ""),
     passed_headers=("anthropic-",),
     # Not 2026-10-21, which has no temperature. A client's own version replaces this.

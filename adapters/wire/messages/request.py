@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
+from agentspec.adapters.wire import extensions
 from agentspec.adapters.wire.fields import Fields, others, present, unknown_names
 from agentspec.adapters.wire.messages.blocks import PROTOCOL, is_blank, read_blocks, write_blocks
 from agentspec.adapters.wire.messages.caching import blocks_of, mark_for_caching, mark_what_was_seen, pin_automatic_mark
 from agentspec.adapters.wire.messages.schemas import enforceable
 from agentspec.adapters.wire.protocol import Target
 from agentspec.adapters.wire.quirks import Quirks, quirks_of
+from agentspec.adapters.wire.thinking import effort_for, effort_of
 from agentspec.adapters.wire.tools import checked_choice, provider_tool
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.jsontext import Json
@@ -20,6 +22,7 @@ from agentspec.core.wire import Native
 _KNOWN_FIELDS = {
     *("model", "messages", "system", "max_tokens", "stream", "tools", "tool_choice", "stop_sequences"),
     *("temperature", "top_p", "top_k", "thinking", "output_config", "output_format"),
+    *extensions.FIELDS,
     # Bookkeeping and hints, which do not change what the model is asked. docs/protocols.md lists them.
     *("metadata", "service_tier", "speed", "cache_control", "context_management", "diagnostics", "fallbacks"),
 }
@@ -44,11 +47,19 @@ def read_request(raw: Any) -> Request:
         stream=bool(body.get("stream", bool)),
         tools=tools,
         tool_choice=checked_choice(body, _read_tool_choice(body.child("tool_choice")), tools),
-        sampling=Sampling(body.number("temperature", 0, 2), body.number("top_p", 0, 1), body.integer("top_k")),
-        max_tokens=body.integer("max_tokens", 0),
+        sampling=Sampling(
+            temperature=body.number("temperature", 0, 2),
+            top_p=body.number("top_p", 0, 1),
+            top_k=body.integer("top_k"),
+            min_p=extensions.read_min_p(body),
+            repetition_penalty=extensions.read_repetition_penalty(body),
+        ),
+        max_tokens=extensions.read_limit(body, "max_tokens", 0),
         stop=body.strings("stop_sequences"),
         output=OutputFormat(Fields(output, "output_config.format").need("schema", dict)) if output else None,
         reasoning_effort=_read_effort(body),
+        reasoning_budget=_read_budget(body.child("thinking")),
+        template_options=extensions.read_template_options(body),
         # A last assistant message asks the model to continue it.
         untranslatable=(*unknown_names(raw, _KNOWN_FIELDS), *(["prefill"] if messages[-1].role == "assistant" else [])),
         native=Native(PROTOCOL, raw),
@@ -85,11 +96,16 @@ def _read_effort(body: Fields) -> str | None:
         case "disabled":
             return "none"
         case "enabled":
-            budget = thinking.integer("budget_tokens") or 0
-            return effort or ("low" if budget < 4096 else "medium" if budget < 16_384 else "high")
+            return effort or effort_for(_read_budget(thinking) or 0)
         case "adaptive":
             return effort or "medium"
     return effort
+
+
+def _read_budget(thinking: Fields) -> int | None:
+    if thinking.text("type", "") != "enabled":
+        return None
+    return extensions.read_limit(thinking, "budget_tokens", 0)
 
 
 def write_request(request: Request, target: Target) -> Json:
@@ -224,13 +240,14 @@ def _translated_settings(request: Request, quirks: Quirks, limit: int) -> Json:
 
 
 def _thinking(request: Request, quirks: Quirks, limit: int) -> Json:
-    effort = request.reasoning_effort
+    effort = effort_of(request)
     if effort is None or quirks.reasoning == "none":
         return {}
     # Thinking cannot go with a forced call.
     wanted = effort != "none" and request.tool_choice.mode != "required"
     if quirks.reasoning == "budget":
-        thinking = {"type": "enabled", "budget_tokens": _BUDGETS.get(effort, _BUDGETS["high"])}
+        budget = request.reasoning_budget or _BUDGETS.get(effort, _BUDGETS["high"])
+        thinking = {"type": "enabled", "budget_tokens": budget}
         return _under_ceiling({"thinking": thinking}, limit) if wanted else {}
     # The newest models cannot turn thinking off, so the nearest to "none" is the lowest effort.
     level = {"output_config": {"effort": "low" if effort in ("none", "minimal") else effort}}

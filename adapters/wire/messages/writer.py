@@ -2,9 +2,9 @@
 
 import secrets
 
-from agentspec.adapters.wire import sse
+from agentspec.adapters.wire import sse, thinking
 from agentspec.adapters.wire.errors import STATUS_OF_KIND, raw_error
-from agentspec.adapters.wire.fields import Fields, present
+from agentspec.adapters.wire.fields import present
 from agentspec.adapters.wire.messages.blocks import PROTOCOL, write_block
 from agentspec.adapters.wire.messages.reader import REASONS, reason_of
 from agentspec.adapters.wire.protocol import late_path
@@ -23,8 +23,7 @@ _TOO_LONG = "prompt is too long"
 
 class MessagesWriter:
     def __init__(self, request: Request) -> None:
-        thinking = Fields(request.raw(PROTOCOL) or {}).child("thinking")
-        self._wants_thinking = thinking.text("type", "disabled") != "disabled"
+        self._wants_thinking = not thinking.is_hidden(request)
         self._head: Json = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
         self._head |= {"model": request.model, "stop_reason": None, "stop_sequence": None, "usage": _usage(Usage())}
         self._begun = self._refused = False

@@ -1,6 +1,6 @@
 """OpenAI's Responses."""
 
-from agentspec.adapters.wire import openai
+from agentspec.adapters.wire import extensions, openai
 from agentspec.adapters.wire.protocol import Codec
 from agentspec.adapters.wire.responses.items import PROTOCOL
 from agentspec.adapters.wire.responses.reader import ResponsesReader
@@ -15,7 +15,7 @@ CODEC = Codec(
     ResponsesReader,
     ResponsesWriter,
     lambda error: openai.write_error(error, PROTOCOL),
-    lacks=frozenset({"stop", "logit_bias", "presence_penalty", "frequency_penalty"}),
+    lacks=frozenset({"stop", "logit_bias", "presence_penalty", "frequency_penalty"}) | extensions.FIELDS,
     key_header=openai.KEY_HEADER,
     passed_headers=(*openai.PASSED_HEADERS, "x-openai-", "x-codex-"),
 )

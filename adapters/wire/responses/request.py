@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from agentspec.adapters.wire import openai
+from agentspec.adapters.wire import extensions, openai
 from agentspec.adapters.wire.fields import Fields, others, present, unknown_names
 from agentspec.adapters.wire.protocol import Target
 from agentspec.adapters.wire.quirks import quirks_of
@@ -18,6 +18,7 @@ _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
     *("model", "input", "instructions", "stream", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"),
     *("temperature", "top_p", "top_logprobs", "text", "reasoning", "include", "previous_response_id"),
     *("truncation", "max_tool_calls", "context_management", "client_metadata"),
+    *extensions.FIELDS,
 }
 _LOGPROBS = "message.output_text.logprobs"
 _SMALLEST_LIMIT = 16
@@ -52,11 +53,17 @@ def read_request(raw: Any) -> Request:
         stream=bool(body.get("stream", bool)),
         tools=tools,
         tool_choice=checked_choice(body, choice or ToolChoice(), tools),
-        sampling=Sampling(body.number("temperature", 0, 2), body.number("top_p", 0, 1)),
-        max_tokens=body.integer("max_output_tokens", 1),
+        sampling=Sampling(
+            temperature=body.number("temperature", 0, 2),
+            top_p=body.number("top_p", 0, 1),
+            min_p=extensions.read_min_p(body),
+            repetition_penalty=extensions.read_repetition_penalty(body),
+        ),
+        max_tokens=extensions.read_limit(body, "max_output_tokens", 1),
         logprobs=alternatives or (0 if _LOGPROBS in body.strings("include") else None),
         output=openai.read_output_format(output, output),
         reasoning_effort=body.child("reasoning").get("effort", str),
+        template_options=extensions.read_template_options(body),
         untranslatable=(*unknown_names(raw, _KNOWN_FIELDS), *openai.untranslatable_choice(body, choice)),
         native=Native(PROTOCOL, raw),
     )
