@@ -7,11 +7,12 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
+from agentspec.adapters.backends.local.clock import ConversationClock, date_fields, with_fixed_clock
 from agentspec.adapters.backends.local.formats import END_THINK, THINK, before_a_call, find_format
-from agentspec.adapters.backends.local.turns import template_tools, template_turns
+from agentspec.adapters.backends.local.turns import template_tools, template_turns, with_calls_as_text
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.core.errors import InvalidRequestError, SetupError
-from agentspec.core.messages import Message, Text
+from agentspec.core.messages import Message, Text, ToolCall, joined_text
 from agentspec.core.request import Probe, Request, Tool
 from agentspec.engine.checkpoint import Checkpoint
 
@@ -53,12 +54,25 @@ class Prompter:
         self.can_think = THINK in str(self._tokenizer.chat_template)
         markers = (self.form.opening, self.form.closing, THINK, END_THINK)
         self.vocabulary = Vocabulary(checkpoint.name, self._tokenizer.backend_tokenizer, shown=markers)
+        self._clock = ConversationClock()
+        self._shows_calls = True
+        self._shows_calls = self._renders_a_call()
+
+    def _renders_a_call(self) -> bool:
+        call = Message("assistant", (ToolCall("a", "probe", '{"key": "past_value"}'),))
+        request = Request("", (Message("user", (Text("Hello."),)),), tools=(Tool("probe", None, None),))
+        try:
+            return "past_value" in self.render(request, call)
+        except InvalidRequestError:
+            return True
 
     def prompt(self, request: Request) -> Prompt:
         text, begun = self.render(request), self._forced_call(request)
         thinking = text.rstrip().endswith(THINK)
         if begun and thinking:
             text, thinking = f"{text}\n{END_THINK}\n\n", False
+        elif begun and self.can_think and not text.rstrip().endswith(END_THINK):
+            text += f"{THINK}\n\n{END_THINK}\n\n"
         return Prompt(self.vocabulary.encode(text + begun), begun, thinking)
 
     def forked(self, request: Request, probe: Probe, so_far: list[int]) -> Prompt:
@@ -86,9 +100,15 @@ class Prompter:
         # Last, so that a change of format leaves the conversation cached.
         notes = [Message("user", (Text(note),)) for note in (request.postscript, _format_note(request)) if note]
         turns = template_turns([*request.messages, *notes, *filter(None, [reply])], tools, self.form)
-        options = dict(self.form.template_options)
-        if request.tool_choice.mode == "required" or request.reasoning_effort in ("none", "minimal"):
-            options["enable_thinking"] = False
+        if not self._shows_calls:
+            turns = [with_calls_as_text(turn, self.form) for turn in turns]
+        opening = next((joined_text(message.parts) for message in request.messages if message.role == "user"), "")
+        source = self._tokenizer.get_chat_template(tools=tools or None)
+        day = self._clock.day_of(hash((request.caller, opening)))
+        options: dict[str, Any] = {"chat_template": with_fixed_clock(source), "date_fields": date_fields(source, day)}
+        if request.reasoning_effort is not None:
+            options["enable_thinking"] = request.reasoning_effort not in ("none", "minimal")
+        options |= self.form.template_options
         try:
             text: str = self._tokenizer.apply_chat_template(
                 self.vocabulary.as_plain_text(turns),

@@ -84,6 +84,14 @@ def _as_text(turn: Json, names: dict[str, str], form: ToolFormat) -> Json:
     return {"role": "assistant", "content": "\n".join(filter(None, [turn["content"], calls]))}
 
 
+def with_calls_as_text(turn: Json, form: ToolFormat) -> Json:
+    """Write a turn's calls into its content as the model writes them, for a template that would leave them out."""
+    if "tool_calls" not in turn:
+        return turn
+    calls = [f"{form.lead_in}{_json(call['function'])}\n{form.closing}" for call in turn["tool_calls"]]
+    return {"role": "assistant", "content": "\n".join(filter(None, [turn["content"], *calls]))}
+
+
 def _one_call_each(turn: Json) -> list[Json]:
     return [turn | {"tool_calls": [call]} for call in turn.get("tool_calls", [])] or [turn]
 
