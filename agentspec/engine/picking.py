@@ -26,6 +26,8 @@ class Ask:
     draft: list[int] = field(default_factory=list)
     """As far as its first end token, after which no row is used."""
     grammar: Grammar | None = None
+    prompted: Ints | None = None
+    """The prompt's distinct tokens, if the sampler penalises them."""
 
     def written_before(self, row: int) -> Ints:
         return np.concatenate([self.written, np.array(self.draft[:row], np.int32)]) if row else self.written
@@ -54,7 +56,7 @@ def answers_on_host(runner: Runner, spans: list[Span], asks: list[Ask]) -> list[
 def answer_on_host(ask: Ask, rows: Floats) -> Answer:
     odds = [float(np.exp(row[token] - row.max())) for token, row in zip(ask.scored, rows, strict=False)]
     picks = (
-        ask.sampler.pick(row, ask.position + index, ask.written_before(index), ask.grammar)
+        ask.sampler.pick(row, ask.position + index, ask.written_before(index), ask.grammar, ask.prompted)
         for index, row in enumerate(rows[len(odds) :])
     )
     return Answer(odds, picks)

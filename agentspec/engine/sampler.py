@@ -37,10 +37,16 @@ class Sampler:
     banned_first: tuple[int, ...] = ()
     """Tokens that the reply may not begin with."""
     logprobs: int | None = None
+    min_p: float = 0
+    """Tokens that are less likely than this share of the likeliest are left out, after temperature."""
+    repetition_penalty: float = 1
+    """Divides the positive logits of tokens in the prompt or the reply, and multiplies their negative ones."""
 
-    def pick(self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None) -> Pick:
-        """`written` is the reply so far, for the penalties."""
-        scores = self._adjusted(logits, written)
+    def pick(
+        self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None, prompted: Ints | None = None
+    ) -> Pick:
+        """`written` is the reply so far and `prompted` has the prompt's tokens. Both are for the penalties."""
+        scores = self._adjusted(logits, written, prompted)
         token = self._choose(scores, position, attempt=0)
         # Checking one token is far cheaper than listing all that fit, and leaves a valid reply as it was.
         if grammar and not grammar.allows([token]):
@@ -76,10 +82,25 @@ class Sampler:
         tokens = np.concatenate([np.fromiter(changes, np.int32), repeated])
         return tokens, np.concatenate([list(changes.values()), -penalties], dtype=np.float32)
 
-    def _adjusted(self, logits: Floats, written: Ints) -> Floats:
-        if adjustments := self.adjustments(written):
-            np.add.at(logits := logits.copy(), *adjustments)
-        return logits
+    def repeats(self, written: Ints, prompted: Ints | None) -> Ints | None:
+        """The tokens to which `repetition_penalty` applies. One that comes twice is still penalised once."""
+        if self.repetition_penalty == 1:
+            return None
+        return written if prompted is None else np.concatenate([prompted, written])
+
+    def _adjusted(self, logits: Floats, written: Ints, prompted: Ints | None) -> Floats:
+        repeats = self.repeats(written, prompted)
+        adjustments = self.adjustments(written)
+        if repeats is None and adjustments is None:
+            return logits
+        scores = logits.copy()
+        if repeats is not None:
+            penalty = np.float32(self.repetition_penalty)
+            before = logits[repeats]
+            scores[repeats] = np.where(before > 0, before / penalty, before * penalty)
+        if adjustments is not None:
+            np.add.at(scores, *adjustments)
+        return scores
 
     def _choose(self, scores: Floats, position: int, attempt: int) -> int:
         best = int(scores.argmax())
@@ -89,6 +110,8 @@ class Sampler:
 
     def _draw(self, scores: Floats, uniform: float) -> int:
         weights = np.exp(scores / np.float32(self.temperature))
+        if self.min_p:
+            weights[weights < np.float32(self.min_p)] = 0  # the likeliest token weighs 1
         candidates = self._candidates(weights)
         cumulative = np.cumsum(weights if candidates is None else weights[candidates], dtype=np.float64)
         index = int(cumulative.searchsorted(uniform * cumulative[-1], side="right"))

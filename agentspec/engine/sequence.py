@@ -36,6 +36,7 @@ class Sequence:
         self.prompt_length = self.length = len(given)
         self.max_length = len(given) + max_tokens
         self._end_tokens = end_tokens
+        self._prompted = None if sampler.repetition_penalty == 1 else np.unique(given)
         self._tokens = np.concatenate([given, np.empty(max_tokens, np.int32)])
 
         self.computed = 0
@@ -78,7 +79,8 @@ class Sequence:
         scored = self._tokens[self.first_output + 1 :][: min(self.unscored, outputs)]
         reachable = list(takewhile(lambda token: token not in self._end_tokens, draft))
         written = self.tokens[self.prompt_length :]
-        return Ask(scored, outputs - len(scored), self.sampler, self.length, written, reachable, self.grammar)
+        picks = outputs - len(scored)
+        return Ask(scored, picks, self.sampler, self.length, written, reachable, self.grammar, self._prompted)
 
     def note_odds(self, odds: list[float]) -> None:
         self.odds += odds

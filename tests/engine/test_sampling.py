@@ -3,6 +3,8 @@ from itertools import product
 
 import numpy as np
 import pytest
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from agentspec.engine.arrays import no_ints
 from agentspec.engine.engine import Engine
@@ -22,6 +24,10 @@ LOGITS = np.log(CHANCES).astype(np.float32) + 7
         ({"temperature": 1, "top_p": 0.7}, CHANCES * [0, 1, 0, 1]),
         ({"temperature": 1, "top_p": 0}, [0, 1, 0, 0]),
         ({"temperature": 1, "top_k": 3}, CHANCES * [0, 1, 1, 1]),
+        ({"temperature": 1, "min_p": 0.4}, CHANCES * [0, 1, 0, 1]),
+        ({"temperature": 2, "min_p": 0.5}, CHANCES**0.5 * [0, 1, 1, 1]),
+        ({"temperature": 1, "min_p": 0.4, "top_p": 0.6}, [0, 1, 0, 0]),
+        ({"temperature": 2, "min_p": 1, "top_k": 3}, [0, 1, 0, 0]),
         ({"temperature": 1, "logit_bias": {1: -100}}, CHANCES * [1, 0, 1, 1]),
     ],
 )
@@ -40,6 +46,20 @@ def test_penalties_count_the_reply_so_far():
     twice = np.array([1, 1], np.int32)
     assert Sampler(presence_penalty=0.5).pick(LOGITS, 0, twice).token == 1
     assert Sampler(frequency_penalty=0.5).pick(LOGITS, 0, twice).token == 3
+
+
+@pytest.mark.parametrize("penalty", [0.7, 1.3, 2])
+@pytest.mark.parametrize("offset", [-9, 0, 9])
+def test_the_repetition_penalty_is_that_of_transformers(penalty, offset):
+    chance = np.random.default_rng(0)
+    for _ in range(50):
+        logits = chance.standard_normal(12, np.float32) + offset
+        tokens = chance.integers(0, 12, 10).astype(np.int32)
+        wanted = RepetitionPenaltyLogitsProcessor(float(penalty))(
+            torch.tensor(tokens[None], dtype=torch.long), torch.tensor(logits[None])
+        )
+        pick = Sampler(repetition_penalty=penalty).pick(logits, 0, tokens[5:], prompted=tokens[:5])
+        assert pick.token == wanted.argmax()
 
 
 def test_logprobs_are_the_models_own():

@@ -47,10 +47,13 @@ def random_ask(chance):
         logit_bias=one_of({}, {3: 5, 4: -np.inf}),
         banned_first=one_of((), tuple(range(100))),
         logprobs=one_of(None, 0, 5),
+        min_p=one_of(0, 0, 0.1, 1),
+        repetition_penalty=one_of(1, 1, 0.5, 3),
     )
     picks, scored, so_far = one_of(0, 1, 6, 32), one_of(0, 0, 3), one_of(0, 20)
     tokens = chance.integers(0, 9, 60).astype(np.int32)
-    return Ask(tokens[:scored], picks, sampler, 7, tokens[:so_far], tokens[20 : 19 + picks].tolist())
+    prompted = np.arange(5, SIZE, 2, dtype=np.int32)
+    return Ask(tokens[:scored], picks, sampler, 7, tokens[:so_far], tokens[20 : 19 + picks].tolist(), None, prompted)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -68,8 +71,10 @@ def test_any_mix_of_requests_gets_the_hosts_answers(seed):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_drafted_reply_under_a_grammar_is_the_hosts(tiny, temperature):
+    sampler = Sampler(temperature, seed=4, frequency_penalty=0.3, min_p=0.05, repetition_penalty=1.3)
+
     def sequence():
-        made = Sequence(prompt(0, 9), Sampler(temperature, seed=4, frequency_penalty=0.3), 60, [END])
+        made = Sequence(prompt(0, 9), sampler, 60, [END])
         made.grammar = grammar(r'\{"a": "[a-z]{20}", "b": [1-9]\}', r'\{"a": "[a-m]{4}"x')
         return made
 

@@ -29,6 +29,7 @@ from agentspec.engine.thread import EngineThread
 T = TypeVar("T")
 
 _HOPELESS_WINDOWS = 16
+_STRONGEST_PENALTY = 100
 
 
 class LocalBackend:
@@ -185,6 +186,10 @@ class LocalBackend:
         asked, size = request.sampling, self._checkpoint.vocabulary_size
         if strays := [token for token in asked.logit_bias if not 0 <= token < size]:
             raise InvalidRequestError(f"logit_bias names token {strays[0]}, and this model has {size}.", "logit_bias")
+        penalty = _given(asked.repetition_penalty, self._defaults.get("repetition_penalty") or 1)
+        if not 1 / _STRONGEST_PENALTY <= penalty <= _STRONGEST_PENALTY:
+            bounds = f"between {1 / _STRONGEST_PENALTY} and {_STRONGEST_PENALTY}"
+            raise InvalidRequestError(f"repetition_penalty must be {bounds}, and 1 is none.", "repetition_penalty")
         banned_first, banned = self._prompter.banned(request)
         return Sampler(
             temperature=_given(asked.temperature, self._defaults.get("temperature", 1)),
@@ -196,6 +201,8 @@ class LocalBackend:
             logit_bias=asked.logit_bias | dict.fromkeys(banned, -math.inf),
             banned_first=tuple(banned_first),
             logprobs=request.logprobs,
+            min_p=_given(asked.min_p, self._defaults.get("min_p") or 0),
+            repetition_penalty=penalty,
         )
 
 

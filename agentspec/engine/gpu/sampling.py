@@ -24,6 +24,7 @@ class _Row(NamedTuple):
     at: int
     sampler: Sampler
     uniforms: tuple[float, float]
+    repeats: Ints | None
     adjustments: tuple[Ints, Floats] | None
     allowed: NDArray[np.bool_] | None
 
@@ -69,6 +70,7 @@ def _rows(ask: Ask, first: int) -> list[_Row]:
             first + index,
             sampler,
             (0, 0) if sampler.greedy else sampler.uniforms(ask.position + index),
+            sampler.repeats(ask.written_before(index), ask.prompted),
             sampler.adjustments(ask.written_before(index)),
             masks[index] if index < len(masks) else None,
         )
@@ -98,7 +100,7 @@ def _picked(all_logits: torch.Tensor, rows: list[_Row], alternatives: int) -> to
     """For each row: the token, the best score, the token's logprob, the likeliest tokens, and their logprobs."""
     device = all_logits.device
     logits = all_logits.index_select(0, upload(np.array([row.at for row in rows]), device)).float()
-    scores = _adjusted(logits, rows)
+    scores = _adjusted(_with_repeats_penalised(logits, rows), rows)
     token, best = _choose(scores, rows, attempt=0)
     if held := [index for index, row in enumerate(rows) if row.allowed is not None]:
         allowed = upload(np.stack([row.allowed for row in rows if row.allowed is not None]), device)
@@ -118,6 +120,21 @@ def _picked(all_logits: torch.Tensor, rows: list[_Row], alternatives: int) -> to
     return torch.cat([column.double() for column in columns], 1)
 
 
+def _with_repeats_penalised(logits: torch.Tensor, rows: list[_Row]) -> torch.Tensor:
+    places = [
+        row.repeats.astype(np.int64) + index * logits.shape[1]
+        for index, row in enumerate(rows)
+        if row.repeats is not None
+    ]
+    if not places:
+        return logits
+    repeated = torch.zeros(logits.numel(), dtype=torch.bool, device=logits.device)
+    repeated.index_fill_(0, upload(np.concatenate(places), logits.device), True)
+    penalties = upload(np.array([[row.sampler.repetition_penalty] for row in rows], np.float32), logits.device)
+    penalised = torch.where(logits > 0, logits / penalties, logits * penalties)
+    return torch.where(repeated.view_as(logits), penalised, logits)
+
+
 def _adjusted(logits: torch.Tensor, rows: list[_Row]) -> torch.Tensor:
     adjusted = {index: row.adjustments for index, row in enumerate(rows) if row.adjustments}
     if not adjusted:
@@ -135,10 +152,13 @@ def _choose(scores: torch.Tensor, rows: list[_Row], attempt: int) -> tuple[torch
     size = scores.shape[1]
     settings = [
         (one.greedy, one.truncates, one.temperature or 1, one.top_p, min(one.top_k or size, size), uniforms[attempt])
-        for _, one, uniforms, _, _ in rows
+        for _, one, uniforms, *_ in rows
     ]
     greedy, truncates, temperature, top_p, top_k, uniform = upload(np.array(settings, float), scores.device).split(1, 1)
     weights = ((scores - best) / temperature.float()).exp()
+    if any(sampler.min_p for sampler in drawing):
+        min_p = upload(np.array([[row.sampler.min_p] for row in rows], np.float32), scores.device)
+        weights = weights.masked_fill(weights < min_p, 0)
     if not all(sampler.truncates for sampler in drawing):
         cumulative = weights.cumsum(1, dtype=torch.float64)
         token = torch.where(greedy > 0, token, _first_above(cumulative, uniform * cumulative[:, -1:]))
