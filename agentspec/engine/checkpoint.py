@@ -1,4 +1,4 @@
-"""A model's files, its shape, and whether we can run it."""
+"""A model's files and config, and whether we can run it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,22 +6,21 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.auto import modeling_auto
 from xxhash import xxh3_128
 
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json, object_or_none
-from agentspec.engine.gpu.geometry import Geometry
+from agentspec.engine.models import spec_of
+from agentspec.engine.models.rotation import ropes_of, short_window, yarn_window
+from agentspec.engine.models.spec import ModelSpec, NoSpecError
 
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-# The others rotate by the length of the pass, so a cached key would depend on when it was computed.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-_ELSEWHERE = 'Run it in another server, and name that as an upstream with kind = "openai".'
+ELSEWHERE = 'Run it in another server, and name that as an upstream with kind = "openai".'
+
+_UNSTATED_WINDOW = 32_768
+"""For a model that has no positions to run out of, such as a recurrent one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,21 +28,35 @@ class Checkpoint:
     name: str
     folder: Path
     config: Any
-    """transformers' config class for this architecture."""
+    """transformers' config of the language model. For one that also sees or hears, it is a part of `whole_config`."""
+    whole_config: Any
+    spec: ModelSpec | None
+    unspecified: str = ""
+    """Without a spec, the trait of the model that no spec can state."""
 
     @classmethod
     def open(cls, name: str, folder: Path) -> "Checkpoint":
-        """Reads config.json alone, so that a model can be refused before its weights are fetched."""
+        """Read config.json alone, so that a model can be refused before its weights are fetched."""
         written = read_json(folder / "config.json")
         if written is None:
             raise SetupError(f"{name} has no config.json. Give a model in the Hugging Face format (not GGUF or ONNX).")
         _check_architecture(name, written)
         try:
-            config = AutoConfig.from_pretrained(folder)
+            whole = AutoConfig.from_pretrained(folder)
         except Exception as error:  # transformers raises many kinds for a bad value
             raise SetupError(f"{name} has a config.json that transformers cannot read: {error}") from error
-        _check_options(name, config)
-        return cls(name, folder, config)
+        config = whole.get_text_config(decoder=True)
+        _check_options(name, whole, config)
+        try:
+            return cls(name, folder, config, whole, spec_of(config))
+        except NoSpecError as trait:
+            return cls(name, folder, config, whole, None, str(trait))
+
+    @property
+    def required_spec(self) -> ModelSpec:
+        if self.spec is None:
+            raise SetupError(f"{self.name} runs only on the general runner, since it has {self.unspecified}.")
+        return self.spec
 
     @property
     def digest(self) -> str:
@@ -60,29 +73,21 @@ class Checkpoint:
         return f"{digest.hexdigest()} {self.digest}"
 
     @property
-    def geometry(self) -> Geometry:
-        config, windows = self.config, tuple(map(self.sliding_window, range(self.layers)))
-        widths = config.hidden_size, config.intermediate_size
-        heads = config.num_attention_heads, self.kv_heads, self.head_dim
-        return Geometry(
-            *widths, *heads, self.vocabulary_size, config.rms_norm_eps, config.model_type == "qwen3", windows
-        )
-
-    @property
-    def layers(self) -> int:
-        return int(self.config.num_hidden_layers)
-
-    @property
-    def kv_heads(self) -> int:
-        return int(self.config.num_key_value_heads)
-
-    @property
-    def head_dim(self) -> int:
-        return int(getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads)
+    def stamp(self) -> str:
+        """Changes whenever one of the model's files does, and reads none of them."""
+        files = [self.folder / name for name in ("config.json", *self.weight_files())]
+        states = [path.stat() for path in files if path.exists()]
+        return str([(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states])
 
     @property
     def context_window(self) -> int:
-        return int(self.config.max_position_embeddings)
+        stated = getattr(self.config, "max_position_embeddings", None) or getattr(self.config, "max_seq_len", None)
+        return max(int(stated or _UNSTATED_WINDOW), yarn_window(self.config))
+
+    @property
+    def short_window(self) -> int | None:
+        """The length past which the model rotates a whole sequence by other angles, if there is one."""
+        return short_window(self.config)
 
     @property
     def vocabulary_size(self) -> int:
@@ -92,59 +97,28 @@ class Checkpoint:
     def generation(self) -> Json:
         return read_json(self.folder / "generation_config.json") or {}
 
-    @property
-    def embedding_size(self) -> int:
-        return int(self.config.vocab_size * self.config.hidden_size)
-
-    @property
-    def layer_parameters(self) -> int:
-        """In the matrices of all layers together."""
-        attention = 2 * (self.config.num_attention_heads + self.kv_heads) * self.head_dim
-        return int(self.layers * self.config.hidden_size * (attention + 3 * self.config.intermediate_size))
-
-    def sliding_window(self, layer: int) -> int | None:
-        if self.config.model_type == "llama":
-            return None
-        slides = self.config.model_type == "mistral" or self.config.layer_types[layer] == "sliding_attention"
-        window: int | None = self.config.sliding_window
-        return window if slides else None
-
-    def rotation(self) -> torch.Tensor:
-        """[position, cosines and then sines]"""
-        from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding  # slow to import
-
-        cosines, sines = LlamaRotaryEmbedding(self.config)(torch.empty(0), torch.arange(self.context_window)[None])
-        return torch.cat([cosines[0, :, : self.head_dim // 2], sines[0, :, : self.head_dim // 2]], dim=1)
-
     def weight_files(self) -> list[str]:
         index = read_json(self.folder / "model.safetensors.index.json")
         return sorted(set(index.get("weight_map", {}).values())) if index else ["model.safetensors"]
 
     def weights(self, prefix: str = "") -> dict[str, torch.Tensor]:
-        """The tensors whose names begin with `prefix`, mapped from disk and keyed by the rest of the name."""
+        """Map the tensors whose names begin with `prefix` from disk, and key them by the rest of the name."""
         tensors: dict[str, torch.Tensor] = {}
-        for name in self.weight_files():
-            try:
-                file = safe_open(self.folder / name, framework="pt")
-            except FileNotFoundError:
-                raise SetupError(f"{self.name} has no {name}. Only safetensors weights are read.") from None
-            except (SafetensorError, OSError) as error:
-                raise SetupError(f"{self.folder / name} is damaged ({error}). Fetch it again.") from error
+        for file in map(self._open, self.weight_files()):
             keys = file.keys()
-            tensors |= {key.removeprefix(prefix): file.get_tensor(key) for key in keys if key.startswith(prefix)}
+            for key in keys:
+                name = _text_model_name(key)
+                if name.startswith(prefix):
+                    tensors[name.removeprefix(prefix)] = file.get_tensor(key)
         return tensors
 
-    def check_weights(self) -> None:
-        """transformers would fill a missing tensor with random numbers."""
-        with torch.device("meta"):
-            expected = AutoModelForCausalLM.from_config(self.config)
-        found = self.weights()
-        for name, parameter in expected.named_parameters():
-            if name not in found:
-                raise SetupError(f"{self.name} lacks the tensor {name}, which its config.json implies.")
-            if found[name].shape != parameter.shape:
-                shapes = f"{list(found[name].shape)}, where its config.json implies {list(parameter.shape)}"
-                raise SetupError(f"{self.name} has a tensor {name} of shape {shapes}.")
+    def _open(self, name: str) -> Any:
+        try:
+            return safe_open(self.folder / name, framework="pt")
+        except FileNotFoundError:
+            raise SetupError(f"{self.name} has no {name}. Only safetensors weights are read.") from None
+        except (SafetensorError, OSError) as error:
+            raise SetupError(f"{self.folder / name} is damaged ({error}). Fetch it again.") from error
 
 
 def read_json(path: Path) -> Json | None:
@@ -156,23 +130,31 @@ def read_json(path: Path) -> Json | None:
     return value
 
 
+def _text_model_name(key: str) -> str:
+    """Give the name that a tensor would have if its language model had been saved alone."""
+    if key.startswith("model.language_model."):
+        return key.replace("language_model.", "", 1)
+    return key.removeprefix("language_model.")
+
+
 def _check_architecture(name: str, written: Json) -> None:
-    wanted = _ARCHITECTURES.get(str(written.get("model_type")))
-    stated = written.get("architectures") or [wanted or written.get("model_type")]
-    if wanted not in stated or wanted is None:
-        supported = ", ".join(_ARCHITECTURES.values())
-        raise SetupError(f"{name} is a {stated[0]}, and the local engine runs {supported}. {_ELSEWHERE}")
+    model_type = str(written.get("model_type"))
+    tables = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    writers = [table[model_type] for table in tables if model_type in table]
+    stated = written.get("architectures") or writers or [model_type]
+    if not any(one in writers for one in stated):
+        raise SetupError(
+            f"{name} is a {stated[0]}, which the installed transformers does not have as a decoder that writes text. "
+            f"{ELSEWHERE}"
+        )
     if quantization := written.get("quantization_config"):
         method = quantization.get("quant_method", "an unknown method")
         raise SetupError(f"{name} is quantized with {method}, which is not supported. Use the original weights.")
 
 
-def _check_options(name: str, config: Any) -> None:
-    rope = config.rope_parameters
-    for option, value, supported in [
-        ("hidden_act", config.hidden_act, ("silu",)),
-        ("rope_type", rope["rope_type"], _ROPE_TYPES),
-        ("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,)),
-    ]:
-        if value not in supported:
-            raise SetupError(f"{name} has {option} = {value!r}, which the local engine does not support. {_ELSEWHERE}")
+def _check_options(name: str, whole: Any, config: Any) -> None:
+    if whole.is_encoder_decoder:
+        raise SetupError(f"{name} is an encoder and a decoder, and the local engine runs decoders. {ELSEWHERE}")
+    for rope in ropes_of(config):
+        if rope.get("rope_type", "default") not in ("default", *ROPE_INIT_FUNCTIONS):
+            raise SetupError(f"{name} has rope_type = {rope['rope_type']!r}, which transformers does not know.")

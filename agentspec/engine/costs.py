@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from agentspec.engine.arrays import no_ints
 from agentspec.engine.picking import Ask, picker_of
-from agentspec.engine.runners.base import Runner, Span
+from agentspec.engine.runners.base import Recurrent, Runner, Span
 
 _SAMPLES_A_KIND = 5
 _KINDS_KEPT = 48
@@ -74,6 +74,8 @@ def measured_curve(runner: Runner, window: int) -> CostCurve:
     """A first curve, from a few passes. They write to the runner's slots, which must be unused."""
     wide, picker = runner.prefill_chunk >= _WIDE_CHUNK, picker_of(runner)
     far = min(_WIDE_PROBE_CONTEXT if wide else _PROBE_CONTEXT, window - 32)
+    if isinstance(runner, Recurrent):
+        far = 0  # it would have to read the whole context, to have a state there
     probes = [(1, 0), (4, 0), (16, 0), (2, 0), (8, 0), (1, far), (8, far), (1, 0), (4, 0)]
     if wide:
         probes += [(32, 0), (32, far), (min(128, window), 0), (min(512, window), 0)]

@@ -1,6 +1,7 @@
 """The step loop: schedule, draft, run one ragged pass, verify."""
 
 import logging
+import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from agentspec.engine.costs import CostCurve, Shape
 from agentspec.engine.drafting.base import Drafter
 from agentspec.engine.memory import KvMemory
 from agentspec.engine.picking import Picker, picker_of
-from agentspec.engine.runners.base import Runner, Span
+from agentspec.engine.runners.base import Recurrent, Runner, Span
 from agentspec.engine.sampler import Pick
 from agentspec.engine.scheduler import Scheduler, Turn
 from agentspec.engine.sequence import Ending, Sequence
@@ -63,7 +64,10 @@ class Engine:
         self._host = HostCache(host_blocks) if host_blocks and prefix_cache else None
         self._prefix_cache = prefix_cache
         self.curve = curve or CostCurve()
-        spills = prefix_cache and shelves
+        self._short_window: int = getattr(runner, "short_window", None) or sys.maxsize
+        self._recurrent = runner if isinstance(runner, Recurrent) else None
+        # Stored KV would be of no use without the recurrent state that goes with it.
+        spills = prefix_cache and shelves and not self._recurrent
         self._writer = Writer(runner, list(shelves)) if spills else None
         self._restorer = Restorer(runner, self.curve, list(shelves)) if spills else None
         self.reset()
@@ -74,7 +78,11 @@ class Engine:
             self._writer.flush(0)
             self._restorer.end_all()
         self.memory = KvMemory(
-            self._runner.capacity, prefix_cache=self._prefix_cache, writer=self._writer, host=self._host
+            self._runner.capacity,
+            prefix_cache=self._prefix_cache,
+            writer=self._writer,
+            host=self._host,
+            recurrent=self._recurrent,
         )
         self.scheduler = Scheduler(self.memory, self._runner.prefill_chunk, self._restorer)
 
@@ -91,6 +99,7 @@ class Engine:
         return not (self.scheduler.running or self.scheduler.waiting)
 
     def add(self, sequence: Sequence) -> None:
+        sequence.long = sequence.length > self._short_window
         self.scheduler.add(sequence)
         self._tell_writer()
 
@@ -143,7 +152,7 @@ class Engine:
         sampling = [turn.sequence for turn in turns if turn.samples]
         if self._drafter is None or not sampling:
             return {}
-        limits = {sequence: min(_MAX_DRAFT, sequence.max_length - sequence.length - 1) for sequence in sampling}
+        limits = {sequence: self._draft_limit(sequence) for sequence in sampling}
         shapes = {turn.sequence: Shape(turn.count, turn.sequence.computed, turn.samples) for turn in turns}
         try:
             drafts = self._drafter.drafts(limits, shapes)
@@ -154,6 +163,10 @@ class Engine:
             self.memory.grow(sequence, sequence.length + len(draft))
             del draft[len(sequence.slots) - sequence.length :]
         return drafts
+
+    def _draft_limit(self, sequence: Sequence) -> int:
+        limit = min(_MAX_DRAFT, sequence.max_length - sequence.length - 1)
+        return limit if sequence.long else min(limit, self._short_window - sequence.length)
 
     def _verify(self, sequence: Sequence, draft: list[int], by_row: Iterator[Pick]) -> Progress:
         """Take each row's pick in turn, for as long as the next row was computed on the token just picked."""
@@ -170,6 +183,8 @@ class Engine:
                 break
         if ending:
             self.scheduler.remove(sequence)
+        elif sequence.length > self._short_window and not sequence.long:
+            self.scheduler.start_again_as_long(sequence)
         return Progress(sequence, picks, len(draft), accepted, ending)
 
     def _fail(self, sequence: Sequence, error: Exception) -> Failure:
@@ -186,4 +201,6 @@ def _span(turn: Turn, draft: list[int]) -> Span:
     sequence = turn.sequence
     end = sequence.computed + turn.count
     tokens = np.concatenate([sequence.tokens[sequence.computed : end], np.array(draft, np.int32)])
-    return Span(tokens, sequence.slots[: end + len(draft)], outputs=max(0, end - sequence.first_output) + len(draft))
+    slots = sequence.slots[: end + len(draft)]
+    outputs = max(0, end - sequence.first_output) + len(draft)
+    return Span(tokens, slots, outputs, sequence.kv_scope, sequence.boundaries, sequence.long)

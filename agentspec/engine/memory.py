@@ -6,6 +6,7 @@ import numpy as np
 
 from agentspec.engine.arrays import Ints, no_ints
 from agentspec.engine.radix import Prefix, RadixCache
+from agentspec.engine.runners.base import Recurrent
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.slots import FreeSlots
 from agentspec.engine.spill.blocks import BLOCK
@@ -14,25 +15,40 @@ from agentspec.engine.spill.writer import Writer
 
 # Sequences grow by this many slots at a time, so that those decoding together do not interleave.
 GROWTH = 32
+_WORTH_A_STATE = 64
 
 
 class KvMemory:
     def __init__(
-        self, capacity: int, *, prefix_cache: bool = True, writer: Writer | None = None, host: HostCache | None = None
+        self,
+        capacity: int,
+        *,
+        prefix_cache: bool = True,
+        writer: Writer | None = None,
+        host: HostCache | None = None,
+        recurrent: Recurrent | None = None,
     ) -> None:
         self.capacity = capacity
         self.prefix_cache = prefix_cache
         self._free = FreeSlots(capacity)
         self._cache = RadixCache()
         self._writer, self._host = writer, host
+        self._recurrent = recurrent
 
     @property
     def available(self) -> int:
         return self._free.count + self._cache.evictable
 
     def attach(self, sequence: Sequence) -> None:
-        """Start from the longest cached prefix."""
-        prefix = self._cache.match(sequence.scope, sequence.tokens[: sequence.first_output])
+        """Start from the longest cached prefix. For a recurrent model, that ends at a saved state."""
+        prefix = self._cache.match(sequence.kv_scope, sequence.tokens[: sequence.first_output])
+        if self._recurrent:
+            cached = len(prefix.slots)
+            resumable = self._recurrent.resumable(sequence.kv_scope, sequence.tokens[:cached])
+            if cached - resumable >= _WORTH_A_STATE:
+                # Two prompts have parted here, so a third may too.
+                sequence.boundaries |= {cached}
+            prefix = self._cache.match(sequence.kv_scope, sequence.tokens[:resumable])
         self._share(sequence, prefix)
         sequence.slots, sequence.computed = prefix.slots, len(prefix.slots)
 
@@ -61,12 +77,12 @@ class KvMemory:
         if not self.prefix_cache:
             return
         computed, own = sequence.computed, sequence.slots
-        prefix = self._cache.insert(sequence.scope, sequence.tokens[:computed], own[:computed])
+        prefix = self._cache.insert(sequence.kv_scope, sequence.tokens[:computed], own[:computed])
         self._free.give_back(own[:computed][own[:computed] != prefix.slots])
         self._share(sequence, prefix)
         sequence.slots = np.concatenate([prefix.slots, own[computed:]])
         if self._writer and sequence.parent is None and (whole := computed // BLOCK * BLOCK) > sequence.offered:
-            self._writer.offer(sequence.scope, sequence.tokens[:whole], prefix.slots[:whole])
+            self._writer.offer(sequence.kv_scope, sequence.tokens[:whole], prefix.slots[:whole])
             sequence.offered = whole
 
     def release(self, sequence: Sequence) -> None:

@@ -3,21 +3,18 @@
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Literal
 
 import torch
 
 from agentspec.core.errors import SetupError
-from agentspec.engine import devices, machine
+from agentspec.engine import devices
 from agentspec.engine.checkpoint import Checkpoint
+from agentspec.engine.footprint import Footprint, footprint_of
+from agentspec.engine.general.states import BOUNDARY_BYTES
+from agentspec.engine.gpu.geometry import Geometry, unsupported_trait
 from agentspec.engine.gpu.paths import PATHS, Verdict, check_paths
-from agentspec.engine.gpu.weights import load_weights
 from agentspec.engine.kernels import kernels_built
-from agentspec.engine.runners.base import Runner
-from agentspec.engine.runners.gpu import GpuRunner
-from agentspec.engine.runners.weight_cache import PackedWeights, WeightCache
-from agentspec.engine.runners.weights import Track, packed_arrays
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +42,13 @@ class Wish:
 @dataclass(frozen=True, slots=True)
 class Plan:
     checkpoint: Checkpoint
+    footprint: Footprint
     device: torch.device
     why_there: str
     precision: Precision
     runner: RunnerKind
+    why_general: str
+    """What keeps the model from the tuned runners, if anything does."""
     fast_paths: Collection[str]
     capacity: int = 0
 
@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def slot_bytes(self) -> int:
-        return 2 * self.checkpoint.layers * self.checkpoint.kv_heads * self.checkpoint.head_dim * self._number_bytes
+        return self.footprint.kv * self._number_bytes
 
     @property
     def kv_bytes(self) -> int:
@@ -66,61 +66,40 @@ class Plan:
 
     @property
     def weight_bytes(self) -> int:
-        shared = self.runner != "tuned" and self.checkpoint.config.tie_word_embeddings
-        return self.step_bytes + (0 if shared else self.checkpoint.embedding_size * self._number_bytes)
+        sizes = self.footprint
+        # In int8 the general runner keeps its table of embeddings beside the packed head.
+        stored_once = sizes.tied and not (self.runner == "general" and self.precision == "int8")
+        table = 0 if stored_once else sizes.embedding * (4 if self.precision == "float32" else 2)
+        return self._matrix_bytes(sizes.matrices) + table + sizes.others * self._number_bytes
 
     @property
     def step_bytes(self) -> int:
-        """The weights that every pass reads: all but the table of embeddings."""
-        matrices = self.checkpoint.layer_parameters + self.checkpoint.embedding_size
-        return matrices * 17 // 16 if self.precision == "int8" else matrices * self._number_bytes
+        """The weights that a pass of one token reads."""
+        return self._matrix_bytes(self.footprint.step_matrices)
 
     @property
     def needed_bytes(self) -> int:
         """Beside the KV."""
-        rotation = 4 * self.checkpoint.context_window * self.checkpoint.head_dim
-        return self.weight_bytes + rotation + (_GPU_WORKING_BYTES if self.device.type == "cuda" else _WORKING_BYTES)
+        working = _GPU_WORKING_BYTES if self.device.type == "cuda" else _WORKING_BYTES
+        states = BOUNDARY_BYTES if self.footprint.recurrent else 0
+        return self.weight_bytes + 4 * self.footprint.angles + states + working
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry.of(self.checkpoint.required_spec)
 
     @property
     def _number_bytes(self) -> int:
+        """The size of a number in the KV, and of a weight that is not in int8."""
+        if self.precision == "int8":
+            return 2 if self.runner == "tuned" else 4
         return 4 if self.precision == "float32" else 2
 
+    def _matrix_bytes(self, numbers: int) -> int:
+        return numbers * 17 // 16 if self.precision == "int8" else numbers * self._number_bytes
+
     def check_paths(self) -> dict[str, Verdict]:
-        return check_paths(self.checkpoint.geometry, self.device, self.precision, self.fast_paths)
-
-    def load(self, threads: int | None = None, track: Track = iter, cache: WeightCache | None = None) -> Runner:
-        checkpoint = self.checkpoint
-        if self.runner == "gpu":
-            return self._load_on_gpu(track)
-        if self.runner == "general":
-            from agentspec.engine.runners.general import GeneralRunner  # slow to import
-
-            checkpoint.check_weights()
-            return GeneralRunner(checkpoint, self.capacity, self.device, getattr(torch, self.precision))
-        from agentspec.engine.runners.tuned import TunedRunner  # needs the compiled kernels
-
-        pack = partial(packed_arrays, checkpoint, self.precision == "int8", track)
-        weights = (
-            cache.load(checkpoint, self.precision, self.weight_bytes, pack)
-            if cache
-            else PackedWeights.in_memory(pack())
-        )
-        return TunedRunner(checkpoint, weights, self.capacity, threads=threads or machine.usable_cores())
-
-    def _load_on_gpu(self, track: Track) -> Runner:
-        model, dtype = self.checkpoint, getattr(torch, self.precision)
-        model.check_weights()
-        try:
-            paths, tied = self.check_paths(), model.config.tie_word_embeddings
-            weights = load_weights(
-                model.geometry, model.weights, model.rotation(), self.device, dtype, tied=tied, track=track
-            )
-            return GpuRunner(weights, self.capacity, paths, model.weights_digest)
-        except torch.OutOfMemoryError:
-            raise SetupError(
-                f"{self.device} ran out of memory while loading {model.name}. "
-                "Stop what else is using it, or set a lower kv_memory."
-            ) from None
+        return check_paths(self.geometry, self.device, self.precision, self.fast_paths)
 
 
 def make_plan(
@@ -149,23 +128,44 @@ def make_plans(wishes: Sequence[Wish]) -> list[Plan]:
 
 
 def _placed(wish: Wish, choice: devices.Choice) -> Plan:
-    device, precision = choice.device, wish.precision
-    runner: RunnerKind = "gpu" if device.type == "cuda" else "general"
-    if device.type == "cpu" and precision in ("auto", "int8", "float32"):
-        if kernels_built():
-            runner = "tuned"
-        else:
-            log.warning(
-                "The C kernels were not built, so %s runs on torch in float32, several times slower. "
-                "Install a C compiler and Python's headers, then reinstall agentspec-proxy with --no-cache-dir.",
-                wish.checkpoint.name,
+    device = choice.device
+    precision = _precision(wish, device)
+    why_general = _why_general(wish.checkpoint, device, precision)
+    runner: RunnerKind = "gpu" if device.type == "cuda" else "tuned"
+    if why_general:
+        runner = "general"
+    footprint = footprint_of(wish.checkpoint)
+    return Plan(wish.checkpoint, footprint, device, choice.why, precision, runner, why_general, wish.fast_paths)
+
+
+def _precision(wish: Wish, device: torch.device) -> Precision:
+    if device.type != "cpu":
+        if wish.precision == "int8":
+            raise SetupError(
+                f'precision = "int8" runs only on the CPU. Leave it out for {device}, or set device = "cpu".'
             )
-            precision = "float32"
-    if precision == "auto":
-        precision = "int8" if runner == "tuned" else "bfloat16" if devices.has_bfloat16(device) else "float16"
-    if precision == "int8" and runner != "tuned":
-        raise SetupError(f'precision = "int8" runs only on the CPU. Leave it out for {device}, or set device = "cpu".')
-    return Plan(wish.checkpoint, device, choice.why, precision, runner, wish.fast_paths)
+        if wish.precision == "auto":
+            return "bfloat16" if devices.has_bfloat16(device) else "float16"
+    elif wish.precision in ("auto", "int8", "float32") and not kernels_built():
+        log.warning(
+            "The C kernels were not built, so %s runs on torch in float32, several times slower. "
+            "Install a C compiler and Python's headers, then reinstall agentspec-proxy with --no-cache-dir.",
+            wish.checkpoint.name,
+        )
+        return "float32"
+    return "int8" if wish.precision == "auto" else wish.precision
+
+
+def _why_general(checkpoint: Checkpoint, device: torch.device, precision: Precision) -> str:
+    """Say why no tuned runner can take the model, or give an empty string if one can."""
+    if checkpoint.spec is None:
+        return f"no tuned runner has {checkpoint.unspecified}"
+    if device.type == "cuda":
+        trait = unsupported_trait(checkpoint.spec)
+        return f"the GPU runner does not take a model with {trait}" if trait else ""
+    if device.type != "cpu" or precision not in ("int8", "float32"):
+        return f"there are no kernels for {precision} on {device}"
+    return "" if kernels_built() else "the C kernels were not built"
 
 
 def _memory_of(plan: Plan) -> torch.device:

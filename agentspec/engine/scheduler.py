@@ -42,6 +42,14 @@ class Scheduler:
             self._admit()
             self.waiting.clear()
 
+    def start_again_as_long(self, sequence: Sequence) -> None:
+        """Have a running sequence read all its tokens again, with the model's long rotation."""
+        self.remove(sequence)
+        sequence.long = True
+        sequence.offered = 0
+        if sequence.parent is None:
+            self.waiting.appendleft(sequence)
+
     def remove(self, sequence: Sequence) -> None:
         """Does nothing for a sequence that has left already."""
         if sequence in self.running:
@@ -100,7 +108,7 @@ class Scheduler:
     def _gains_by_waiting(self, sequence: Sequence) -> bool:
         """Whether more of its prompt is being computed by another sequence, and is about to be cached."""
         return self._memory.prefix_cache and any(
-            other.scope == sequence.scope
+            other.kv_scope == sequence.kv_scope
             and other.computed < other.prompt_length
             and common_length(other.tokens, sequence.tokens[: sequence.first_output]) > sequence.computed
             for other in self.running

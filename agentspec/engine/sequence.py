@@ -44,6 +44,10 @@ class Sequence:
         self.slots = no_ints()
         """By position. The first are `shared` with the prefix cache; the rest are this sequence's own."""
         self.shared: Prefix | None = None
+        self.boundaries = _message_boundaries(given, end_tokens)
+        """The lengths at which a recurrent model's state is worth saving."""
+        self.long = False
+        """It has outgrown the model's short window, and its KV is of no use to a sequence that has not."""
         self.reused: int | None = None
         """How many prompt tokens were cached when it first ran."""
         self.offered = 0
@@ -64,6 +68,11 @@ class Sequence:
     @property
     def tokens(self) -> Ints:
         return self._tokens[: self.length]
+
+    @property
+    def kv_scope(self) -> str:
+        """Sequences share KV only within this."""
+        return f"{self.scope}\0long" if self.long else self.scope
 
     @property
     def pending(self) -> int:
@@ -94,3 +103,12 @@ class Sequence:
         if self.grammar:
             self.grammar.advance(token)
         return "length" if self.length == self.max_length else None
+
+
+def _message_boundaries(prompt: Ints, end_tokens: Collection[int]) -> frozenset[int]:
+    """Find where later prompts are likeliest to part from this one: after its first message, and its last two.
+
+    A repeat of the prompt goes on from just before its last token, and that serves a template without end tokens too.
+    """
+    ends = (np.flatnonzero(np.isin(prompt, list(end_tokens))) + 1).tolist()
+    return frozenset([*ends[:1], *ends[-2:], len(prompt) - 1])

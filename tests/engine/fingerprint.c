@@ -27,12 +27,13 @@ int main(void) {
     int32_t slots[ROWS];
     for (int i = 0; i < ROWS; i++) slots[i] = i + 3;
     for (int int8 = 0; int8 < 2; int8++) {
-        Linear linear = {ROWS, WIDTH, WIDTH / GROUP, WIDTH / TILE, WIDTH / 2, x, norm, 1e-5f, weights, int8 ? scales : NULL, NULL, SWIGLU, out};
+        Linear linear = {ROWS, WIDTH, WIDTH / GROUP, WIDTH / TILE, WIDTH / 2, x, norm, 1e-5f, weights, int8 ? scales : NULL, NULL, int8 ? SWIGLU : GEGLU, out};
         KERNELS.linear(pool, &linear);
         add_to_hash(out, ROWS * WIDTH / 2);
         Attention attention = {
             .rows = ROWS, .heads = HEADS, .kv_heads = 1, .head_dim = DIM, .capacity = SLOTS, .span_count = 1, .half = int8,
-            .qkv = x, .rotation = rotation, .keys = calloc(SLOTS * DIM, 4), .values = calloc(SLOTS * 2 * PAGE, 4),
+            .qkv = x, .soft_cap = int8 ? 0 : 0.5f, .rotated = DIM, .rotation = rotation,
+            .keys = calloc(SLOTS * DIM, 4), .values = calloc(SLOTS * 2 * PAGE, 4),
             .spans = &(Span){ROWS, ROWS, ROWS}, .slots = slots, .out = out,
         };
         KERNELS.attention(pool, &attention);

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from agentspec.core.errors import SetupError
 from agentspec.engine import machine, plan
 from agentspec.engine.hub import find_checkpoint
+from agentspec.engine.loading import load_runner
 from agentspec.engine.plan import Wish, make_plan, make_plans
 from agentspec.engine.runners.general import GeneralRunner
 from tests.support.models import save_tiny_model
@@ -26,12 +28,11 @@ def with_config(checkpoint, **changes):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "is a GPT2LMHeadModel"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "is a BertForMaskedLM"),
         ({"model_type": "novel", "architectures": None}, "is a novel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "is a LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
-        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type = 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "rope_type = 'novel'"),
         ({"hidden_size": "wide"}, "config.json that transformers cannot read"),
     ],
 )
@@ -53,7 +54,7 @@ def test_a_missing_model_is_named(tmp_path):
 def test_missing_or_damaged_weights_are_named(checkpoint, precision):
     path = checkpoint.folder / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    load = make_plan(checkpoint, "cpu", precision).load
+    load = partial(load_runner, make_plan(checkpoint, "cpu", precision))
 
     save_file(tensors | {"model.layers.1.mlp.up_proj.weight": torch.ones(3, 3)}, path)
     with pytest.raises(SetupError, match=r"layers\.1\.mlp\.up_proj\.weight"):
@@ -95,5 +96,5 @@ def test_a_device_that_is_not_there_is_named(checkpoint):
 
 def test_without_the_kernels_torch_runs_and_the_log_says_so(checkpoint, monkeypatch, caplog):
     monkeypatch.setattr(plan, "kernels_built", lambda: False)
-    assert isinstance(make_plan(checkpoint, "cpu").load(), GeneralRunner)
+    assert isinstance(load_runner(make_plan(checkpoint, "cpu")), GeneralRunner)
     assert "C kernels were not built" in caplog.text

@@ -6,14 +6,15 @@ import torch
 
 from agentspec.engine.engine import Engine
 from agentspec.engine.kernels import _native
+from agentspec.engine.kernels.packing import GROUP
 from agentspec.engine.runners.base import Span
-from agentspec.engine.runners.general import GeneralRunner
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
 from tests.support.models import (
     ARCHITECTURES,
     Scripted,
     finish,
+    general_runner,
     prompt,
     save_tiny_model,
     tuned_runner,
@@ -27,17 +28,24 @@ ACCELERATORS = [name for name in ("cuda", "mps") if getattr(torch, name).is_avai
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def tiny(request, tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp(request.param), request.param, max_shard_size="100KB")
+    """Its matrices are ones that int8 holds exactly. Rounding would make a random model's logits wander too far."""
+    model, checkpoint = save_tiny_model(tmp_path_factory.mktemp(request.param), request.param, max_shard_size="100KB")
+    for matrix in (one.data for one in model.parameters() if one.dim() > 1):
+        for group in matrix.split(GROUP, dim=-1):
+            step = group.abs().amax(-1, keepdim=True) / 127
+            group.copy_((group / step).round() * step)
+    model.save_pretrained(checkpoint.folder, max_shard_size="100KB")
+    return model, checkpoint
 
 
 @pytest.mark.parametrize("device", ["cpu", *ACCELERATORS])
 def test_the_general_runner_matches_transformers(tiny, device):
     model, checkpoint = tiny
-    assert worst_error(GeneralRunner(checkpoint, CAPACITY, torch.device(device), torch.float32), model) < 1e-4
+    assert worst_error(general_runner(checkpoint, CAPACITY, device=device), model) < 1e-4
 
 
 @pytest.mark.parametrize("instruction_set", _native.instruction_sets())
-@pytest.mark.parametrize(("int8", "tolerance"), [(False, 1e-4), (True, 0.06)])
+@pytest.mark.parametrize(("int8", "tolerance"), [(False, 1e-4), (True, 0.02)])
 def test_the_tuned_runner_matches_transformers(tiny, int8, tolerance, instruction_set):
     model, checkpoint = tiny
     runner = tuned_runner(checkpoint, CAPACITY, int8=int8, threads=2, instruction_set=instruction_set)
@@ -56,7 +64,7 @@ def test_the_engine_on_the_general_runner_writes_what_generate_does(tiny):
     model, checkpoint = tiny
     tokens = prompt(2, 300)
     sequence = Sequence(tokens, Sampler(), 20)
-    finish(Engine(GeneralRunner(checkpoint, CAPACITY, torch.device("cpu"), torch.float32)), sequence)
+    finish(Engine(general_runner(checkpoint, CAPACITY)), sequence)
     wanted = model.generate(torch.from_numpy(tokens)[None].long(), max_new_tokens=20, eos_token_id=None)
     assert written(sequence) == wanted[0, 300:].tolist()
 

@@ -5,20 +5,27 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentspec.engine.engine import Engine
 from agentspec.engine.hub import find_checkpoint
-from agentspec.engine.runners.general import GeneralRunner
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, block_keys
 from agentspec.engine.spill.writer import Writer
 from agentspec.state.shelves import DiskShelf, RedisShelf
 from agentspec.state.store import Retention
-from tests.support.models import ARCHITECTURES, HashRunner, SetCurve, finish, save_tiny_model, tuned_runner, written
+from tests.support.models import (
+    ARCHITECTURES,
+    HashRunner,
+    SetCurve,
+    finish,
+    general_runner,
+    save_tiny_model,
+    tuned_runner,
+    written,
+)
 from tests.support.proxy import eventually
 
 ROOMY = Retention(3600, 10**9)
@@ -68,7 +75,7 @@ def test_restored_kv_gives_the_same_logits(tmp_path, architecture, kind):
 
     def life(**request):
         if kind == "general":
-            runner = GeneralRunner(checkpoint, 700, torch.device("cpu"), torch.float32)
+            runner = general_runner(checkpoint, 700)
         else:
             runner = tuned_runner(checkpoint, 700, int8=kind == "int8")
         engine = engine_on(DiskShelf(tmp_path / "kv", ROOMY), runner=runner)

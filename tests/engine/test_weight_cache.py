@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from agentspec.engine.hub import find_checkpoint
+from agentspec.engine.loading import load_runner
 from agentspec.engine.plan import make_plan
 from agentspec.engine.runners.base import Span
-from agentspec.engine.runners.weight_cache import WeightCache
+from agentspec.engine.weights.cache import WeightCache
 from tests.support.models import save_tiny_model
 
 
@@ -23,7 +24,9 @@ def load(model, tmp_path):
     def load(precision="int8", folder=tmp_path / "weights"):
         packed = []
         plan = make_plan(find_checkpoint(str(tmp_path / "model")), "cpu", precision)
-        runner = plan.load(1, lambda layers: packed.append(1) or layers, WeightCache(folder, 3600) if folder else None)
+        runner = load_runner(
+            plan, 1, lambda layers: packed.append(1) or layers, WeightCache(folder, 3600) if folder else None
+        )
         tokens = np.arange(9, dtype=np.int32)
         return bool(packed), runner.identity, runner.forward([Span(tokens, tokens, 1)])[0].tolist()
 

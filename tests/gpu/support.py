@@ -88,6 +88,5 @@ def verdicts(*on):
 
 
 def gpu_runner(checkpoint, capacity, *on, dtype=torch.float32, capture=new_capture):
-    tied = checkpoint.config.tie_word_embeddings
-    weights = load_weights(checkpoint.geometry, checkpoint.weights, checkpoint.rotation(), DEVICE, dtype, tied=tied)
+    weights = load_weights(checkpoint, DEVICE, dtype)
     return GpuRunner(weights, capacity, verdicts(*on), checkpoint.weights_digest, capture)

@@ -15,12 +15,12 @@ from agentspec.engine.runners.base import Span
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
 from tests.gpu.support import DEVICE, DTYPES, ON_CARD, gpu_runner, needs_card, new_capture
-from tests.support.models import ARCHITECTURES, Scripted, finish, prompt, save_tiny_model, worst_error, written
+from tests.support.models import GPU_ARCHITECTURES, Scripted, finish, prompt, save_tiny_model, worst_error, written
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.08}
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", GPU_ARCHITECTURES)
 def test_on_torch_it_matches_transformers(architecture, tmp_path):
     model, checkpoint = save_tiny_model(tmp_path, architecture, max_shard_size="100KB")
     for dtype, tolerance in TOLERANCE.items():

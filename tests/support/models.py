@@ -1,6 +1,8 @@
 """Tiny random models, and a stand-in for a model where only the bookkeeping is under test."""
 
+import copy
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,9 +12,11 @@ from agentspec.engine.costs import CostCurve
 from agentspec.engine.drafting.controller import Controller, lookups
 from agentspec.engine.engine import Failure
 from agentspec.engine.hub import find_checkpoint
+from agentspec.engine.loading import load_runner
+from agentspec.engine.plan import make_plan
 from agentspec.engine.runners.base import Span
-from agentspec.engine.runners.weight_cache import PackedWeights
-from agentspec.engine.runners.weights import packed_arrays
+from agentspec.engine.weights.cache import PackedWeights
+from agentspec.engine.weights.packed import packed_arrays
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -27,6 +31,7 @@ SHAPE = {
     "max_position_embeddings": 1400,
     "bos_token_id": 1,
     "eos_token_id": 2,
+    "pad_token_id": 2,
 }
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -37,19 +42,41 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 128,
 }
 YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 350}
-ARCHITECTURES = {
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 1.1, 1.2],
+    "long_factor": [1.5, 3.0, 9.0],
+}
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 9, "sliding_window": 40}
+GPU_ARCHITECTURES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 48, "rope_parameters": YARN_ROPE}),
     "mistral": ("mistral", {"sliding_window": 70, "num_key_value_heads": 6}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
+    "phi3": ("phi3", {"sliding_window": 70}),
 }
+ARCHITECTURES = GPU_ARCHITECTURES | {
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}),
+    "phi4": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 700}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
+    ),
+}
+"""Those with a spec."""
 
 
 def save_tiny_model(folder, architecture="llama", shape=SHAPE, **saving):
-    model_type, options = ARCHITECTURES[architecture]
+    """`architecture` is a key of ARCHITECTURES, or a model type and its options."""
+    model_type, options = ARCHITECTURES[architecture] if isinstance(architecture, str) else architecture
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | options)).eval()
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(shape | options))
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         # Fresh norms are all 1 and biases all 0, which would hide a runner that ignores them.
         for name, parameter in model.named_parameters():
@@ -63,6 +90,12 @@ def tuned_runner(checkpoint, capacity, int8=True, threads=2, **options):
 
     weights = PackedWeights.in_memory(packed_arrays(checkpoint, int8, iter))
     return TunedRunner(checkpoint, weights, capacity, threads=threads, **options)
+
+
+def general_runner(checkpoint, capacity, precision="float32", device="cpu"):
+    """Loaded as the engine loads it, with the check against transformers."""
+    plan = make_plan(checkpoint, device, precision)
+    return load_runner(replace(plan, runner="general", capacity=capacity), threads=1)
 
 
 def prompt(seed, length):

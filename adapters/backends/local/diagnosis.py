@@ -7,7 +7,7 @@ from agentspec.adapters.backends.local.planning import plan_models
 from agentspec.config import LocalModel
 from agentspec.core.errors import SetupError
 from agentspec.core.findings import Finding
-from agentspec.engine import devices, kernels, machine
+from agentspec.engine import devices, machine
 from agentspec.engine.gpu.paths import PATHS
 from agentspec.engine.plan import Plan
 
@@ -41,7 +41,7 @@ def _examine(subject: str, plan: Plan) -> Iterator[Finding]:
     sizes = (
         f"{plan.weight_bytes / 1e9:.1f} GB of weights, KV for {plan.capacity:,} tokens ({plan.kv_bytes / 1e9:.1f} GB)"
     )
-    yield Finding("ok", subject, f"{place}: {sizes}")
+    yield Finding("ok", subject, f"{place}, on the {plan.runner} runner: {sizes}")
     if plan.runner == "gpu":
         for name, (on, why) in plan.check_paths().items():
             yield Finding("ok" if on else "note", subject, f"{'with' if on else 'without'} {PATHS[name]}: {why}")
@@ -51,11 +51,7 @@ def _examine(subject: str, plan: Plan) -> Iterator[Finding]:
         best = f"the {instruction_sets()[0]} kernels, the widest that this CPU runs"
         yield Finding("ok", subject, f"with {best}; {machine.usable_cores()} cores are usable")
     else:
-        unbuilt = plan.device.type == "cpu" and not kernels.kernels_built()
-        why = (
-            "the C kernels were not built" if unbuilt else f"there are no kernels for {plan.precision} on {plan.device}"
-        )
-        yield Finding("note", subject, f"with torch alone: {why}")
+        yield Finding("note", subject, f"with transformers' own classes, which are slower: {plan.why_general}")
 
 
 def _versioned(package: str) -> str:

@@ -18,11 +18,12 @@ from agentspec.engine.drafting.controller import Controller, lookups
 from agentspec.engine.drafting.small_model import LANES, SmallModel
 from agentspec.engine.engine import Engine
 from agentspec.engine.hub import fetch_weights
+from agentspec.engine.loading import load_runner
 from agentspec.engine.plan import Plan
 from agentspec.engine.runners.base import Runner
 from agentspec.engine.runners.gpu import GpuRunner
-from agentspec.engine.runners.weight_cache import WeightCache
 from agentspec.engine.spill.blocks import Shelf
+from agentspec.engine.weights.cache import WeightCache
 from agentspec.state.shelves import DiskShelf, RedisShelf
 from agentspec.state.store import Retention, Store
 
@@ -45,7 +46,7 @@ class LocalLoader:
         settings, plan, prompter = planned.settings, planned.plan, planned.prompter
         sources = [*lookups(), *self.small_model(planned)]
         runner = self.runner(plan, settings.threads)
-        curve = measured_curve(runner, plan.window)
+        curve = measured_curve(runner, min(plan.window, runner.capacity))
         drafter = Controller(curve, sources) if settings.speculate else None
         host_blocks = runner.host_blocks(planned.host_bytes) if isinstance(runner, GpuRunner) else None
         engine = Engine(
@@ -58,8 +59,9 @@ class LocalLoader:
         )
         history = ReplyHistory(self._store, prompter.vocabulary.digest, plan.checkpoint.vocabulary_size)
         log.info(
-            "Loaded: %s; context of %d tokens, KV for %d (%.2f GB); %s tool calls",
-            *(runner.description, plan.window, plan.capacity, plan.kv_bytes / 1e9, prompter.form.name),
+            "Loaded on the %s runner: %s; context of %d tokens, KV for %d (%.2f GB); %s tool calls",
+            *(plan.runner, runner.description, min(plan.window, runner.capacity), runner.capacity),
+            *(plan.kv_bytes / 1e9, prompter.form.name),
         )
         return LocalBackend(
             plan.checkpoint, prompter, engine, history if drafter else None, settings.max_queue, on_fault
@@ -72,13 +74,13 @@ class LocalLoader:
 
         fetch_weights(plan.checkpoint)
         log.info("Loading %s", plan.checkpoint.name)
-        return plan.load(threads, with_progress, self._weights)
+        return load_runner(plan, threads, with_progress, self._weights)
 
     def small_model(self, planned: Planned) -> list[Source]:
         """The draft model, if there is one."""
         if (plan := planned.draft) is None:
             return []
         runner, target = self.runner(plan, planned.settings.threads), planned.plan.checkpoint
-        curve = measured_curve(runner, plan.capacity // LANES)
+        curve = measured_curve(runner, runner.capacity // LANES)
         log.info("Loaded, to draft for %s", target.name)
         return [SmallModel(runner, curve, target.vocabulary_size, plan.checkpoint.vocabulary_size)]

@@ -10,6 +10,7 @@ from agentspec.config import LocalModel
 from agentspec.core.errors import SetupError
 from agentspec.engine import machine
 from agentspec.engine.drafting.small_model import LANE_SLOTS, LANES
+from agentspec.engine.footprint import footprint_of
 from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.plan import Plan, Wish, make_plans
 
@@ -62,7 +63,7 @@ def _draft_wish(name: str, target: Wish, vocabulary: Vocabulary) -> Wish:
         small = find_checkpoint(name)
     except SetupError as error:
         raise SetupError(f"draft_model: {error}") from None
-    if 2 * small.layer_parameters > target.checkpoint.layer_parameters:
+    if 2 * footprint_of(small).layer_matrices > footprint_of(target.checkpoint).layer_matrices:
         log.warning("draft_model %s is over half the size of the model, so it will hardly be used.", name)
     if not vocabulary.agrees_with(Vocabulary(small.name, read_tokenizer(small).backend_tokenizer)):
         raise SetupError(

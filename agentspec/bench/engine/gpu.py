@@ -28,6 +28,7 @@ from agentspec.engine.drafting.controller import Controller, lookups
 from agentspec.engine.gpu.transfer import wait_for
 from agentspec.engine.gpu.weights import random_weights
 from agentspec.engine.hub import fetch_weights, find_checkpoint
+from agentspec.engine.loading import load_runner
 from agentspec.engine.picking import Ask, picker_of
 from agentspec.engine.plan import Plan, make_plan
 from agentspec.engine.runners.base import Runner, Span
@@ -89,7 +90,7 @@ def measured(plan: Plan, files: dict[str, list[list[Json]]], sizes: Sizes, *, tr
     gc.collect()
     torch.cuda.empty_cache()
 
-    rig = Rig(runner := plan.load() if trained else _random_runner(plan), plan.window)
+    rig = Rig(runner := load_runner(plan) if trained else _random_runner(plan), plan.window)
     yield Row("Paths", runner.description, "", "", "")
     yield from _steps(rig, plan, sizes, read_seconds)
     for name, own in turns.items():
@@ -102,9 +103,7 @@ def measured(plan: Plan, files: dict[str, list[list[Json]]], sizes: Sizes, *, tr
 
 def _random_runner(plan: Plan) -> Runner:
     paths, checkpoint = plan.check_paths(), plan.checkpoint
-    weights = random_weights(
-        checkpoint.geometry, checkpoint.context_window, plan.device, getattr(torch, plan.precision)
-    )
+    weights = random_weights(plan.geometry, checkpoint.context_window, plan.device, getattr(torch, plan.precision))
     return GpuRunner(weights, plan.capacity, paths, lambda: "random")
 
 

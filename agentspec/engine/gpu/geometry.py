@@ -1,6 +1,8 @@
-"""A model's sizes, without its files."""
+"""A model's sizes without its files, and which specs the GPU runner takes."""
 
 from dataclasses import dataclass
+
+from agentspec.engine.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +19,41 @@ class Geometry:
     windows: tuple[int | None, ...]
     """Each layer's sliding window."""
 
+    @classmethod
+    def of(cls, spec: ModelSpec) -> "Geometry":
+        """Take the sizes of a spec in which `unsupported_trait` finds nothing."""
+        first = spec.layers[0]
+        return cls(
+            spec.width,
+            first.mlp.width,
+            spec.heads,
+            spec.kv_heads,
+            spec.head_dim,
+            spec.vocabulary,
+            spec.epsilon,
+            first.attention.head_norms,
+            tuple(layer.attention.window for layer in spec.layers),
+        )
+
     @property
     def group(self) -> int:
         """The query heads that share a KV head."""
         return self.heads // self.kv_heads
+
+
+def unsupported_trait(spec: ModelSpec) -> str | None:
+    """Name something in this spec that the GPU runner does not compute."""
+    attentions = [layer.attention for layer in spec.layers]
+    mlps = [layer.mlp for layer in spec.layers]
+    rotations = [one.rotation for one in attentions if one.rotation]
+    traits = {
+        "a mixture of experts": any(mlp.routing for mlp in mlps),
+        "a GELU gate": any(mlp.activation != "silu" for mlp in mlps),
+        "a soft cap": spec.logit_cap or any(one.soft_cap for one in attentions),
+        "norms on its layers' outputs": spec.names.attention_out_norm or spec.names.mlp_out_norm,
+        "scaled embeddings or scores": spec.embedding_scale != 1 or any(one.scale for one in attentions),
+        "LongRoPE": any(one.long_rotation for one in attentions),
+        "a partial rotation": any(2 * len(one.frequencies) != spec.head_dim for one in rotations),
+        "layers of unlike shapes": len({(layer.mlp, layer.attention.head_norms) for layer in spec.layers}) > 1,
+    }
+    return next((name for name, present in traits.items() if present), None)

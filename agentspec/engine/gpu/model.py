@@ -1,4 +1,4 @@
-"""The Llama family's layers over a slot pool, on Triton's kernels or torch's."""
+"""A spec's layers over a slot pool, on Triton's kernels or torch's."""
 
 import torch
 

@@ -1,16 +1,16 @@
 """A model's tensors on the device, with the matrices that share an input joined."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch.nn.functional import linear
 
+from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.gpu.geometry import Geometry
-
-Tensors = Callable[[str], Mapping[str, torch.Tensor]]
-"""Those whose names begin with a prefix, by the rest of the name."""
+from agentspec.engine.models import rotation
+from agentspec.engine.weights.source import Tensors
 
 
 class Projection(NamedTuple):
@@ -49,47 +49,45 @@ class Weights:
 
 
 def load_weights(
-    geometry: Geometry,
-    tensors: Tensors,
-    angles: torch.Tensor,
-    device: torch.device,
-    dtype: torch.dtype,
-    *,
-    tied: bool,
-    track: Callable[[range], Iterable[int]] = iter,
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, track: Callable[[range], Iterable[int]] = iter
 ) -> Weights:
-    angles = angles.to(device)
+    spec = checkpoint.required_spec
+    names = spec.names
+    # Angles of zero leave a head as it is, so a layer without rotation needs no kernel of its own.
+    still = rotation.Rotation((0.0,) * (spec.head_dim // 2))
+    rotations = [layer.attention.rotation or still for layer in spec.layers]
+    angles = {one: one.table(checkpoint.context_window).to(device) for one in set(rotations)}
 
-    def layer(own: Mapping[str, torch.Tensor]) -> Layer:
-        def joined(*names: str) -> Projection:
-            parts = ("weight", "bias") if f"{names[0]}.bias" in own else ("weight",)
-            return Projection(
-                *(torch.cat([own[f"{name}.{part}"] for name in names]).to(device, dtype) for part in parts)
-            )
+    def layer(index: int) -> Layer:
+        tensors = Tensors.of_layer(checkpoint, spec, index)
+
+        def joined(*modules: str) -> Projection:
+            weight, bias = tensors.matrix(*modules)
+            return Projection(weight.to(device, dtype), None if bias is None else bias.to(device, dtype))
 
         def norm(name: str) -> torch.Tensor:
-            return own[f"{name}.weight"].to(device, torch.float32)
+            return tensors.norm(name).to(device)
 
         norms = None
-        if geometry.head_norms:
-            query, key = norm("self_attn.q_norm"), norm("self_attn.k_norm")
-            norms = torch.cat([query.expand(geometry.heads, -1), key.expand(geometry.kv_heads, -1)])
+        if spec.layers[index].attention.head_norms:
+            query_norms = norm(names.query_norm).expand(spec.heads, -1)
+            key_norms = norm(names.key_norm).expand(spec.kv_heads, -1)
+            norms = torch.cat([query_norms, key_norms])
         return Layer(
-            norm("input_layernorm"),
-            joined("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-            Rotation(angles, norms, geometry.epsilon),
-            joined("self_attn.o_proj"),
-            norm("post_attention_layernorm"),
-            joined("mlp.gate_proj", "mlp.up_proj"),
-            joined("mlp.down_proj"),
+            norm(names.attention_norm),
+            joined(*names.qkv),
+            Rotation(angles[rotations[index]], norms, spec.epsilon),
+            joined(names.attention_out),
+            norm(names.mlp_norm),
+            joined(*names.gate_and_up),
+            joined(names.mlp_out),
         )
 
-    layers = [layer(tensors(f"model.layers.{index}.")) for index in track(range(len(geometry.windows)))]
-    embedding = tensors("model.embed_tokens.")["weight"].to(device, dtype)
-    head = embedding if tied else tensors("lm_head.")["weight"].to(device, dtype)
-    return Weights(
-        geometry, embedding, layers, tensors("model.norm.")["weight"].to(device, torch.float32), Projection(head)
-    )
+    layers = [layer(index) for index in track(range(len(spec.layers)))]
+    tensors = Tensors(checkpoint, spec)
+    embedding = tensors.embedding().to(device, dtype)
+    head = embedding if spec.tied else tensors.head().to(device, dtype)
+    return Weights(Geometry.of(spec), embedding, layers, tensors.final_norm().to(device), Projection(head))
 
 
 def random_weights(geometry: Geometry, positions: int, device: torch.device, dtype: torch.dtype) -> Weights:

@@ -15,11 +15,20 @@ from agentspec.engine.kernels.packing import Projection
 class AttentionLayer(NamedTuple):
     keys: NDArray[Any]
     values: NDArray[Any]
-    rotation: Floats
-    """[position, head_dim]: cosines, then sines."""
+    rotation: Floats | None
+    """[position, rotated dimensions]: cosines, then sines."""
     query_norm: Floats | None = None
     key_norm: Floats | None = None
     window: int = 0
+    scale: float = 0
+    """With 0, one over the root of head_dim."""
+    soft_cap: float = 0
+
+
+class Router(NamedTuple):
+    scores: Projection
+    used: int
+    renormalise: bool
 
 
 class Layer(NamedTuple):
@@ -28,6 +37,10 @@ class Layer(NamedTuple):
     attention_out: Projection
     gated: Projection
     mlp_out: Projection
+    attention_out_norm: Floats | None = None
+    mlp_out_norm: Floats | None = None
+    router: Router | None = None
+    """With one, `gated` and `mlp_out` hold every expert's weights."""
 
 
 class CpuKernels:

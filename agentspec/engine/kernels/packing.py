@@ -1,5 +1,6 @@
 """Weights in the layout that the C kernels read."""
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,13 +8,19 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import pad
 
-from agentspec.engine.arrays import Floats
+from agentspec.engine.arrays import Floats, Ints
 
 # As in csrc/kernels.h; the extension refuses arrays of any other shape.
 TILE, GROUP, PAGE = 32, 64, 32
 
 # Packing works on this many tiles at a time, so that its temporaries stay in cache.
 _TILES_AT_ONCE = 8
+
+
+class Gate(IntEnum):
+    NONE = 0
+    SILU = 1
+    GELU_TANH = 2
 
 
 class Projection(NamedTuple):
@@ -24,7 +31,7 @@ class Projection(NamedTuple):
     """The weights of an RMS norm that comes first."""
     inputs: int
     outputs: int
-    gated: bool = False
+    gate: Gate = Gate.NONE
 
 
 def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, int8: bool) -> Projection:
@@ -50,11 +57,36 @@ def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, int8: bool) -> Proj
 
 
 def pack_gated(
-    gate: torch.Tensor, up: torch.Tensor, gate_bias: torch.Tensor | None, up_bias: torch.Tensor | None, *, int8: bool
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    gate_bias: torch.Tensor | None,
+    up_bias: torch.Tensor | None,
+    *,
+    int8: bool,
+    activation: Gate = Gate.SILU,
 ) -> Projection:
-    """Pack silu(gate(x)) * up(x) as one matrix."""
+    """Pack activation(gate(x)) * up(x) as one matrix."""
     bias = None if gate_bias is None or up_bias is None else _interleave(gate_bias[:, None], up_bias[:, None])[:, 0]
-    return pack(_interleave(gate, up), bias, int8=int8)._replace(outputs=len(gate), gated=True)
+    return pack(_interleave(gate, up), bias, int8=int8)._replace(outputs=len(gate), gate=activation)
+
+
+def end_to_end(experts: list[Projection]) -> Projection:
+    """Join projections of one shape and without biases, as a layer with a router takes them."""
+    scales = [one.scales for one in experts if one.scales is not None]
+    weights = np.concatenate([one.weights for one in experts])
+    return experts[0]._replace(weights=weights, scales=np.concatenate(scales) if scales else None)
+
+
+def unpack_rows(packed: Projection, rows: Ints) -> Floats:
+    """Read back these rows of the matrix that `pack` was given, as they were rounded."""
+    tiles, groups, _ = packed.weights.shape
+    tile, lane = np.divmod(rows, TILE)
+    if packed.scales is None:
+        numbers = packed.weights.reshape(tiles, groups, GROUP, TILE)[tile, :, :, lane]
+    else:
+        pairs = packed.weights.reshape(tiles, groups, GROUP // 2, TILE, 2)[tile, :, :, lane]
+        numbers = pairs.reshape(len(rows), groups, GROUP) * packed.scales[tile, :, lane, None]
+    return np.ascontiguousarray(numbers.reshape(len(rows), -1)[:, : packed.inputs], np.float32)
 
 
 def _interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,11 @@ class Span:
     """Of the whole sequence so far. The last belong to `tokens`, and are written in this pass."""
     outputs: int
     """Logits are wanted for this many of the last rows."""
+    scope: str = ""
+    boundaries: frozenset[int] = frozenset()
+    """The lengths at which a recurrent model should save its state. Both of these are the sequence's."""
+    long: bool = False
+    """The sequence has outgrown the runner's `short_window`, which only a model with LongRoPE has."""
 
 
 class Runner(Protocol):
@@ -43,6 +48,15 @@ class Runner(Protocol):
 
     def write_kv(self, slots: Ints, data: NDArray[np.uint8], first: int) -> None:
         """Fills these slots with the tokens of such a copy, from its `first` on."""
+        ...
+
+
+@runtime_checkable
+class Recurrent(Protocol):
+    """A runner whose model has state beside its KV, so that KV alone does not let a sequence go on."""
+
+    def resumable(self, scope: str, tokens: Ints) -> int:
+        """Count the first of these tokens that a saved state has read."""
         ...
 
 

@@ -1,106 +1,95 @@
-"""transformers' own model classes over our slot pool: the path for any device, and the reference."""
+"""Any decoder class of transformers over our slots, on any device. It runs one sequence at a time."""
 
-from dataclasses import dataclass
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, AutoModelForCausalLM
 
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.runners.base import Span, by_span
+from agentspec.engine.general.cache import SlotCache, SlotPool, new_cache
+from agentspec.engine.runners.base import Span
 
-_ATTENTION = "agentspec_slots"
-
-
-@dataclass(frozen=True, slots=True)
-class _Pass:
-    cache: torch.Tensor
-    """[layer, keys or values, kv head, slot, dimension]"""
-    new_slots: torch.Tensor
-    sequences: list[tuple[int, torch.Tensor]]
-    """Each sequence's count of new rows, and all its slots."""
+# Raise it with any change to the pool's layout: stored KV must then be a miss.
+_LAYOUT = 2
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 class GeneralRunner:
-    def __init__(self, checkpoint: Checkpoint, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.capacity = capacity
-        self.description = f"{str(dtype).removeprefix('torch.')} weights, torch on {device}"
-        self.prefill_chunk = 256 if device.type == "cpu" else 2048
-        self._checkpoint, self._device = checkpoint, device
-        AttentionInterface.register(_ATTENTION, _attend)
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder, dtype=dtype, attn_implementation=_ATTENTION, use_safetensors=True
-        )
-        self._model = model.to(device).eval()
-        shape = (checkpoint.layers, 2, checkpoint.kv_heads, capacity, checkpoint.head_dim)
-        self._cache = torch.empty(shape, dtype=dtype, device=device)
-        self.slot_bytes = self._cache[:, :, :, 0].nbytes
+    def __init__(
+        self, checkpoint: Checkpoint, model: Any, precision: str, capacity: int, kv_bytes: int | None = None
+    ) -> None:
+        """`capacity` is lowered if that many tokens turn out to need more than `kv_bytes`."""
+        self._checkpoint = checkpoint
+        self._model = model
+        self._precision = precision
+        self._device = model.get_input_embeddings().weight.device
+        self._arguments = inspect.signature(model.forward).parameters
+        self.description = f"{precision} weights, transformers' {type(model).__name__} on {self._device}"
+        self.prefill_chunk = 256 if self._device.type == "cpu" else 2048
+        self.short_window = checkpoint.short_window
+
+        # One token shows what the model keeps.
+        self._pool = SlotPool(1)
+        self._layers = new_cache(checkpoint).layers
+        self._run(Span(np.zeros(1, np.int32), np.zeros(1, np.int32), 1), self._layers)
+        self.slot_bytes = max(1, self._pool.slot_bytes)
+        self.capacity = min(capacity, kv_bytes // self.slot_bytes) if kv_bytes else capacity
+        self._pool.resize(self.capacity)
 
     @cached_property
     def identity(self) -> str:
-        return f"general {self._cache.dtype} {self._device.type} {self._checkpoint.weights_digest()}"
+        return f"general {_LAYOUT} {self._precision} {self._device.type} {self._checkpoint.weights_digest()}"
 
-    @torch.inference_mode()
     def forward(self, spans: list[Span]) -> list[Floats]:
-        positions = [np.arange(len(span.slots) - len(span.tokens), len(span.slots)) for span in spans]
-        sequences = [(len(span.tokens), self._indexes(span.slots)) for span in spans]
-        new_slots = torch.cat([slots[-rows:] for rows, slots in sequences])
-        logits = self._model(
-            input_ids=self._indexes(np.concatenate([span.tokens for span in spans]))[None],
-            position_ids=self._indexes(np.concatenate(positions))[None],
-            logits_to_keep=self._indexes(_output_rows(spans)),
-            use_cache=False,
-            slot_pass=_Pass(self._cache, new_slots, sequences),
-        ).logits
-        return by_span(logits[0].float().cpu().numpy(), spans)
+        return [self._run(span, self._layers) for span in spans]
 
     def read_kv(self, slots: Ints) -> NDArray[np.uint8]:
-        return self._cache[:, :, :, self._indexes(slots)].flatten().view(torch.uint8).cpu().numpy()
+        return self._pool.read(self._indexes(slots))
 
     def write_kv(self, slots: Ints, data: NDArray[np.uint8], first: int) -> None:
-        tokens = torch.tensor(data).view(self._cache.dtype).view(*self._cache.shape[:3], -1, self._cache.shape[4])
-        self._cache[:, :, :, self._indexes(slots)] = tokens[:, :, :, first : first + len(slots)].to(self._device)
+        self._pool.write(self._indexes(slots), data, first)
 
-    def _indexes(self, numbers: Any) -> torch.Tensor:
+    @torch.no_grad()
+    def _run(self, span: Span, layers: list[Any]) -> Floats:
+        """Run one span. Any recurrent state in `layers` is brought up to its end."""
+        rows, length = len(span.tokens), len(span.slots)
+        cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
+        if cache_argument is None:
+            raise TypeError("it takes no cache of transformers' usual kind")
+        arguments = {cache_argument: SlotCache(layers, self._pool, self._indexes(span.slots), rows)}
+        optional = {
+            "position_ids": torch.arange(length - rows, length, device=self._device)[None],
+            "logits_to_keep": max(1, span.outputs),
+        }
+        arguments |= {name: value for name, value in optional.items() if name in self._arguments}
+        with ExitStack() as hooks:
+            if span.long:
+                hooks.enter_context(self._rotating_as_long())
+            logits = self._model(input_ids=self._indexes(span.tokens)[None], use_cache=True, **arguments).logits[0]
+        wanted: Floats = logits[len(logits) - span.outputs :].float().cpu().numpy()
+        return wanted
+
+    @contextmanager
+    def _rotating_as_long(self) -> Iterator[None]:
+        """LongRoPE goes by the highest position of a pass, so the first chunks of a long prompt show it one more."""
+        rotary = self._model.get_decoder().rotary_emb
+        rotate = rotary.forward
+
+        def with_far_position(hidden: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            far = position_ids.new_full((1, 1), self.short_window or 0)
+            return tuple(part[:, :-1] for part in rotate(hidden, torch.cat([position_ids, far], dim=1)))
+
+        rotary.forward = with_far_position
+        try:
+            yield
+        finally:
+            del rotary.forward
+
+    def _indexes(self, numbers: Ints) -> torch.Tensor:
         return torch.as_tensor(numbers, dtype=torch.long, device=self._device)
-
-
-def _output_rows(spans: list[Span]) -> list[int]:
-    ends = accumulate(len(span.tokens) for span in spans)
-    return [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.outputs, end)]
-
-
-def _attend(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: None,
-    *,
-    slot_pass: _Pass,
-    scaling: float,
-    sliding_window: int | None = None,
-    **unused: Any,
-) -> tuple[torch.Tensor, None]:
-    """Tensors come as [1, head, row, dimension], with all sequences' rows end to end."""
-    keys, values = slot_pass.cache[module.layer_idx]
-    keys[:, slot_pass.new_slots] = key[0]
-    values[:, slot_pass.new_slots] = value[0]
-    mixed = []
-    queries = torch.split(query, [rows for rows, _ in slot_pass.sequences], dim=2)
-    for own_query, (rows, slots) in zip(queries, slot_pass.sequences, strict=True):
-        positions = torch.arange(len(slots), device=slots.device)
-        distance = positions[-rows:, None] - positions
-        visible = (distance >= 0) & (distance < (sliding_window or len(slots)))
-        mixed.append(
-            scaled_dot_product_attention(
-                own_query, keys[None, :, slots], values[None, :, slots], visible, scale=scaling, enable_gqa=True
-            )
-        )
-    return torch.cat(mixed, dim=2).transpose(1, 2), None

@@ -1,4 +1,4 @@
-"""The Llama family on an NVIDIA card, by whichever fast paths are on."""
+"""A spec's forward pass on an NVIDIA card, by whichever fast paths are on."""
 
 from collections.abc import Callable
 from functools import cached_property

@@ -42,7 +42,7 @@ class HostCache:
 
     def restore(self, sequence: Sequence) -> None:
         """Fills as many of the sequence's next slots as it can."""
-        for key in block_keys("", sequence.scope, sequence.tokens)[sequence.computed // BLOCK :]:
+        for key in block_keys("", sequence.kv_scope, sequence.tokens)[sequence.computed // BLOCK :]:
             slots, first = rest_of_block(sequence)
             if key not in self._places or not len(slots):
                 break

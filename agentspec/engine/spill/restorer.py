@@ -55,7 +55,7 @@ class Restorer:
         shelves = [shelf for shelf in self._shelves if self._resting_until.get(shelf, 0) <= time.monotonic()]
         blocks = min(sequence.length // BLOCK, -(-sequence.first_output // BLOCK))
         if shelves and (wanted := min(blocks * BLOCK, sequence.first_output) - sequence.computed) > 0:
-            keys = block_keys(self._identity, sequence.scope, sequence.tokens)[sequence.computed // BLOCK : blocks]
+            keys = block_keys(self._identity, sequence.kv_scope, sequence.tokens)[sequence.computed // BLOCK : blocks]
             restore = _Restore(keys, shelves, _HEAD_START * self._computing(sequence, wanted), first_run)
             self._restores[sequence] = restore
             self._read_ahead(restore, 1)

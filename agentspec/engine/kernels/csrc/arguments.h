@@ -46,13 +46,13 @@ static bool is_tuple(Borrowed *call, PyObject *object, const char *name) {
     return !call->failed;
 }
 
-/* From packing.Projection. */
-static Linear read_projection(Borrowed *call, PyObject *projection, float epsilon, bool adds) {
+/* From packing.Projection. It holds this many matrices of one shape, end to end, and the result is the first. */
+static Linear read_projections(Borrowed *call, PyObject *projection, float epsilon, bool adds, int count) {
     PyObject *given[4];
     int gated;
     Linear spec = {.epsilon = epsilon};
     if (!is_tuple(call, projection, "projection") ||
-        !PyArg_ParseTuple(projection, "OOOOiip", &given[0], &given[1], &given[2], &given[3], &spec.inputs, &spec.outputs, &gated)) {
+        !PyArg_ParseTuple(projection, "OOOOiii", &given[0], &given[1], &given[2], &given[3], &spec.inputs, &spec.outputs, &gated)) {
         call->failed = true;
         return spec;
     }
@@ -60,16 +60,21 @@ static Linear read_projection(Borrowed *call, PyObject *projection, float epsilo
     Array scales = borrow(call, given[1], "scales", "f", 3, OPTIONAL);
     Array bias = borrow(call, given[2], "bias", "f", 1, OPTIONAL);
     Array norm = borrow(call, given[3], "norm", "f", 1, OPTIONAL);
-    Py_ssize_t tiles = weights.shape[0], groups = weights.shape[1], produced = gated ? TILE / 2 : TILE;
-    require(call, weights.shape[2] == GROUP * TILE && !(gated && adds), "weights");
+    Py_ssize_t all_tiles = weights.shape[0], tiles = all_tiles / count, groups = weights.shape[1], produced = gated ? TILE / 2 : TILE;
+    require(call, weights.shape[2] == GROUP * TILE && tiles * count == all_tiles, "weights");
+    require(call, gated == 0 || ((gated == 1 || gated == 2) && !adds), "gate");
     require(call, ((Py_ssize_t)spec.inputs + GROUP - 1) / GROUP == groups, "inputs");
     require(call, (spec.outputs + produced - 1) / produced == tiles, "outputs");
     require(call, !norm.data || norm.shape[0] == spec.inputs, "norm");
-    require(call, !scales.data || (scales.shape[0] == tiles && scales.shape[1] == groups && scales.shape[2] == TILE), "scales");
-    require(call, !bias.data || bias.shape[0] == tiles * TILE, "bias");
-    spec.groups = groups, spec.tiles = tiles, spec.epilogue = gated ? SWIGLU : adds ? ADD : STORE;
+    require(call, !scales.data || (scales.shape[0] == all_tiles && scales.shape[1] == groups && scales.shape[2] == TILE), "scales");
+    require(call, !bias.data || (count == 1 && bias.shape[0] == tiles * TILE), "bias");
+    spec.groups = groups, spec.tiles = tiles, spec.epilogue = gated == 1 ? SWIGLU : gated == 2 ? GEGLU : adds ? ADD : STORE;
     spec.weights = weights.data, spec.scales = scales.data, spec.bias = bias.data, spec.norm = norm.data;
     return spec;
+}
+
+static Linear read_projection(Borrowed *call, PyObject *projection, float epsilon, bool adds) {
+    return read_projections(call, projection, epsilon, adds, 1);
 }
 
 /* What a pass must stay within. */
@@ -82,13 +87,14 @@ static Attention read_attention(Borrowed *call, PyObject *layer, float epsilon, 
     PyObject *given[5];
     Attention spec = {.epsilon = epsilon};
     if (!is_tuple(call, layer, "attention") ||
-        !PyArg_ParseTuple(layer, "OOOOOi", &given[0], &given[1], &given[2], &given[3], &given[4], &spec.window)) {
+        !PyArg_ParseTuple(layer, "OOOOOiff", &given[0], &given[1], &given[2], &given[3], &given[4], &spec.window,
+                          &spec.scale, &spec.soft_cap)) {
         call->failed = true;
         return spec;
     }
     Array keys = borrow(call, given[0], "keys", "ef", 4, WRITE);
     Array values = borrow(call, given[1], "values", "ef", 4, WRITE);
-    Array rotation = borrow(call, given[2], "rotation", "f", 2, READ);
+    Array rotation = borrow(call, given[2], "rotation", "f", 2, OPTIONAL);
     Array query_norm = borrow(call, given[3], "query_norm", "f", 1, OPTIONAL);
     Array key_norm = borrow(call, given[4], "key_norm", "f", 1, OPTIONAL);
     if (call->failed) return spec;
@@ -100,26 +106,55 @@ static Attention read_attention(Borrowed *call, PyObject *layer, float epsilon, 
     require(call, qkv_width > 2 * kv_heads * dim && qkv_width % (kv_heads * dim) == 0, "qkv");
     require(call, !query_norm.data || query_norm.shape[0] == dim, "query_norm");
     require(call, !key_norm.data || key_norm.shape[0] == dim, "key_norm");
-    require(call, rotation.shape[1] == dim, "rotation");
+    require(call, rotation.shape[1] <= dim && rotation.shape[1] % 2 == 0, "rotation");
     require(call, spec.window >= 0, "window");
     if (capacity < limits->slots) limits->slots = capacity;
-    if (rotation.shape[0] < limits->positions) limits->positions = rotation.shape[0];
+    if (rotation.data && rotation.shape[0] < limits->positions) limits->positions = rotation.shape[0];
     spec.heads = qkv_width / dim - 2 * kv_heads, spec.kv_heads = kv_heads, spec.head_dim = dim;
     spec.capacity = capacity, spec.half = keys.format == 'e', spec.keys = keys.data, spec.values = values.data;
-    spec.rotation = rotation.data, spec.query_norm = query_norm.data, spec.key_norm = key_norm.data;
+    spec.rotation = rotation.data, spec.rotated = rotation.shape[1];
+    spec.query_norm = query_norm.data, spec.key_norm = key_norm.data;
     return spec;
+}
+
+/* From cpu.Router, or None. */
+static Router read_router(Borrowed *call, PyObject *given, float epsilon, int width) {
+    Router router = {0};
+    PyObject *scores;
+    int renormalise;
+    if (given == Py_None) return router;
+    if (!is_tuple(call, given, "router") || !PyArg_ParseTuple(given, "Oip", &scores, &router.used, &renormalise)) {
+        call->failed = true;
+        return router;
+    }
+    router.scores = read_projection(call, scores, epsilon, false);
+    router.renormalise = renormalise;
+    require(call, router.scores.inputs == width && router.used >= 1 && router.used <= router.scores.outputs, "router");
+    return router;
+}
+
+static const float *read_out_norm(Borrowed *call, PyObject *given, int width) {
+    Array norm = borrow(call, given, "norm", "f", 1, OPTIONAL);
+    require(call, !norm.data || norm.shape[0] == width, "norm");
+    return norm.data;
 }
 
 /* From cpu.Layer. */
 static Layer read_layer(Borrowed *call, PyObject *given, float epsilon, int width, Limits *limits) {
     Layer layer = {0};
-    require(call, PyTuple_Check(given) && PyTuple_Size(given) == 5, "layer");
+    require(call, PyTuple_Check(given) && PyTuple_Size(given) == 8, "layer");
     if (call->failed) return layer;
     layer.qkv = read_projection(call, PyTuple_GetItem(given, 0), epsilon, false);
     layer.attention = read_attention(call, PyTuple_GetItem(given, 1), epsilon, layer.qkv.outputs, limits);
+    layer.attention_out_norm = read_out_norm(call, PyTuple_GetItem(given, 5), width);
+    layer.mlp_out_norm = read_out_norm(call, PyTuple_GetItem(given, 6), width);
+    layer.router = read_router(call, PyTuple_GetItem(given, 7), epsilon, width);
+    if (call->failed) return layer;
+    int experts = layer.router.used ? layer.router.scores.outputs : 1;
     layer.attention_out = read_projection(call, PyTuple_GetItem(given, 2), epsilon, true);
-    layer.gated = read_projection(call, PyTuple_GetItem(given, 3), epsilon, false);
-    layer.mlp_out = read_projection(call, PyTuple_GetItem(given, 4), epsilon, true);
+    layer.gated = read_projections(call, PyTuple_GetItem(given, 3), epsilon, false, experts);
+    layer.mlp_out = read_projections(call, PyTuple_GetItem(given, 4), epsilon, true, experts);
+    require(call, !(layer.router.used && layer.mlp_out_norm), "layer");
     require(call, layer.qkv.inputs == width && layer.attention_out.outputs == width && layer.gated.inputs == width &&
                   layer.mlp_out.outputs == width && layer.mlp_out.inputs == layer.gated.outputs &&
                   layer.attention_out.inputs == layer.attention.heads * layer.attention.head_dim, "layer");

@@ -73,9 +73,10 @@ INLINE float *head_of(const Attention *spec, int row, int head) {
 }
 
 static void rotate(const Attention *spec, float *head, const float *norm, int position) {
-    int half = spec->head_dim / 2;
-    const float *cosines = spec->rotation + (size_t)position * spec->head_dim, *sines = cosines + half;
     if (norm) rms_normalise(head, norm, spec->epsilon, spec->head_dim, head);
+    if (!spec->rotation) return;
+    int half = spec->rotated / 2;
+    const float *cosines = spec->rotation + (size_t)position * spec->rotated, *sines = cosines + half;
     for (int i = 0; i < half; i++) {
         float low = head[i], high = head[half + i];
         head[i] = low * cosines[i] - high * sines[i];
@@ -219,6 +220,15 @@ static void score(const Attention *spec, const Softmax *state, int kv_head, cons
     }
 }
 
+/* Each of scores[0..end) becomes cap * tanh(score / cap). */
+static void cap_scores(float *scores, int end, float cap) {
+    for (int i = 0; i < end; i += LANES) {
+        floats x = load(scores + i) / cap, small = decay(-2 * larger(x, -x));
+        floats size = cap * (1 - small) / (1 + small);
+        store(scores + i, choose(x < 0, -size, size));
+    }
+}
+
 /* Turns one query's scores[0..end) into weights, of which only [from, to) may be above 0. */
 static void weigh(const Softmax *state, int query, int from, int to, int end, int width) {
     float *scores = state->scores + query * STRIDE;
@@ -259,6 +269,7 @@ static void attend_block(const AttentionJob *job, const Run *run, int kv_head, c
     score(spec, state, kv_head, run->slots + block, from, to);
     for (int query = 0; query < state->count; query++) {
         int position = run->position + query / job->group;
+        if (spec->soft_cap) cap_scores(state->scores + query * STRIDE, to, spec->soft_cap);
         weigh(state, query, most(0, first_visible(spec, position) - block), least(to, position + 1 - block), to, width);
     }
     for (int strip = 0; strip < job->strips; strip += 2) {
@@ -272,7 +283,7 @@ static void attend_block(const AttentionJob *job, const Run *run, int kv_head, c
 static void begin_unit(const AttentionJob *job, const Run *run, int kv_head, const Softmax *state) {
     const Attention *spec = &job->spec;
     memset(state->mixed, 0, state->count * job->strips * PAGE * sizeof(float));
-    float scale = 1 / sqrtf(spec->head_dim);
+    float scale = spec->scale ? spec->scale : 1 / sqrtf(spec->head_dim);
     for (int query = 0; query < state->count; query++) {
         int r = query / job->group;
         float *head = head_of(spec, run->first_row + r, kv_head * job->group + query % job->group);

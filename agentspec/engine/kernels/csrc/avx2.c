@@ -50,5 +50,5 @@ INLINE ints add_pair_products(pairs a, pairs b, ints sum) {
 #pragma clang attribute pop
 #endif
 
-const KernelSet avx2_kernels = {"avx2", linear, attention};
+const KernelSet avx2_kernels = {"avx2", linear, attention, rms_normalise};
 #endif

@@ -29,5 +29,5 @@ INLINE ints add_pair_products(pairs a, pairs b, ints sum) {
 #pragma clang attribute pop
 #endif
 
-const KernelSet avx512_kernels = {"avx512", linear, attention};
+const KernelSet avx512_kernels = {"avx512", linear, attention, rms_normalise};
 #endif

@@ -29,5 +29,5 @@ INLINE ints add_pair_products(pairs a, pairs b, ints sum) {
 #pragma clang attribute pop
 #endif
 
-const KernelSet avx512_vnni_kernels = {"avx512_vnni", linear, attention};
+const KernelSet avx512_vnni_kernels = {"avx512_vnni", linear, attention, rms_normalise};
 #endif

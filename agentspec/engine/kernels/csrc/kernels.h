@@ -20,7 +20,8 @@ enum {
     MAX_HEAD_DIM = 512,
 };
 
-typedef enum { STORE, ADD, SWIGLU } Epilogue;
+/* The last two multiply each value by its gate's SiLU, or by its GELU in the tanh form. */
+typedef enum { STORE, ADD, SWIGLU, GEGLU } Epilogue;
 
 typedef struct {
     int rows, inputs, groups, tiles, outputs;
@@ -28,7 +29,7 @@ typedef struct {
     const float *norm; /* [inputs]: RMS-normalise x first; or NULL */
     float epsilon;
     /* With scales: int8 [tiles][groups * GROUP / 2][TILE][2]. Without: float [tiles][groups * GROUP][TILE].
-     * For SWIGLU a tile is TILE / 2 gates, then their values. */
+     * With gates, a tile is TILE / 2 gates, then their values. */
     const void *weights;
     const float *scales; /* [tiles][groups][TILE], or NULL */
     const float *bias;   /* [tiles][TILE], or NULL */
@@ -48,7 +49,9 @@ typedef struct {
     float *qkv;                         /* [rows][heads + 2 * kv_heads][head_dim]; rotated in place */
     const float *query_norm, *key_norm; /* [head_dim], or NULL */
     float epsilon;
-    const float *rotation; /* [position][head_dim]: cosines, then sines */
+    float scale, soft_cap; /* of the scores; with 0, 1 / sqrt(head_dim) and no cap */
+    int rotated;           /* this many of a head's first dimensions are rotated */
+    const float *rotation; /* [position][rotated]: cosines, then sines; or NULL */
     void *keys;            /* [kv_heads][capacity / PAGE][head_dim][PAGE] */
     void *values;          /* [kv_heads][ceil(head_dim / PAGE)][capacity][PAGE] */
     const Span *spans;
@@ -56,11 +59,20 @@ typedef struct {
     float *out;           /* [rows that attend][heads][head_dim] */
 } Attention;
 
+/* Sends each row to the `used` experts that `scores` ranks highest. */
+typedef struct {
+    Linear scores;    /* without outputs in a layer that has no experts */
+    int used;
+    bool renormalise; /* the chosen experts' shares add up to 1 */
+} Router;
+
 /* Its parts lack what changes from pass to pass: the rows, and their inputs and outputs. */
 typedef struct {
     Linear qkv;
     Attention attention;
-    Linear attention_out, gated, mlp_out;
+    Linear attention_out, gated, mlp_out; /* the last two are the first expert's, and the other experts' follow them */
+    const float *attention_out_norm, *mlp_out_norm; /* [width]: applied before the residual is added; or NULL */
+    Router router;
 } Layer;
 
 typedef struct {
@@ -70,17 +82,26 @@ typedef struct {
     float *hidden; /* [rows][width]: embeddings. Afterwards its first rows hold the outputs' final states. */
 } Pass;
 
-/* One build of the kernels. Each returns false when out of memory. */
+/* One build of the kernels. The first two return false when out of memory. */
 typedef struct {
     const char *name;
     bool (*linear)(Pool *, const Linear *);
     bool (*attention)(Pool *, const Attention *);
+    void (*normalise)(const float *x, const float *weight, float epsilon, int width, float *out);
 } KernelSet;
+
+static inline bool project(const KernelSet *kernels, Pool *pool, Linear spec, int rows, const float *x, float *out) {
+    spec.rows = rows, spec.x = x, spec.out = out;
+    return rows == 0 || kernels->linear(pool, &spec);
+}
 
 extern const KernelSet portable_kernels;
 #if defined(__x86_64__)
 extern const KernelSet avx2_kernels, avx512_kernels, avx512_vnni_kernels;
 #endif
+
+/* Adds to each row of `hidden` what its experts make of it. */
+bool add_experts(const KernelSet *kernels, Pool *pool, const Layer *layer, int rows, float *hidden);
 
 bool run_layers(const KernelSet *kernels, Pool *pool, const Layer *layers, int count, const Pass *pass);
 

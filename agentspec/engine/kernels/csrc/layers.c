@@ -1,12 +1,29 @@
-/* A pass through every layer of a Llama-family model, as five fused operations a layer. */
+/* A pass through every layer of a model, as five fused operations for a plain layer. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "kernels.h"
 
-static bool project(const KernelSet *kernels, Pool *pool, Linear spec, int rows, const float *x, float *out) {
-    spec.rows = rows, spec.x = x, spec.out = out;
-    return rows == 0 || kernels->linear(pool, &spec);
+/* Adds the projection of x to `hidden`, after `norm` if there is one. */
+static bool project_onto(const KernelSet *kernels, Pool *pool, Linear spec, const float *norm, int rows, const float *x,
+                         float *hidden) {
+    if (!norm || rows == 0) return project(kernels, pool, spec, rows, x, hidden);
+    size_t width = spec.outputs;
+    float *change = malloc(rows * width * sizeof(float));
+    spec.epilogue = STORE;
+    bool had_memory = change && project(kernels, pool, spec, rows, x, change);
+    for (size_t at = 0; had_memory && at < rows * width; at += width) {
+        kernels->normalise(change + at, norm, spec.epsilon, width, change + at);
+        for (size_t i = at; i < at + width; i++) hidden[i] += change[i];
+    }
+    free(change);
+    return had_memory;
+}
+
+static bool add_mlp(const KernelSet *kernels, Pool *pool, const Layer *layer, int rows, float *scratch, float *hidden) {
+    if (layer->router.used) return add_experts(kernels, pool, layer, rows, hidden);
+    return project(kernels, pool, layer->gated, rows, hidden, scratch) &&
+           project_onto(kernels, pool, layer->mlp_out, layer->mlp_out_norm, rows, scratch, hidden);
 }
 
 /* Moves the rows that need logits to the front, and counts them. */
@@ -40,9 +57,9 @@ bool run_layers(const KernelSet *kernels, Pool *pool, const Layer *layers, int c
         had_memory = project(kernels, pool, layer->qkv, pass->rows, pass->hidden, attention.qkv) &&
                      kernels->attention(pool, &attention);
         int rows = attention.outputs_only ? keep_outputs(pass, layer->qkv.inputs) : pass->rows;
-        had_memory = had_memory && project(kernels, pool, layer->attention_out, rows, attention.out, pass->hidden) &&
-                     project(kernels, pool, layer->gated, rows, pass->hidden, scratch) &&
-                     project(kernels, pool, layer->mlp_out, rows, scratch, pass->hidden);
+        had_memory = had_memory &&
+                     project_onto(kernels, pool, layer->attention_out, layer->attention_out_norm, rows, attention.out, pass->hidden) &&
+                     add_mlp(kernels, pool, layer, rows, scratch, pass->hidden);
     }
     free(scratch);
     return had_memory;

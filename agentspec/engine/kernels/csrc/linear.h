@@ -105,19 +105,26 @@ INLINE void float_tile(const LinearJob *job, int tile, int block, const int rows
     }
 }
 
-INLINE floats silu(floats x) {
-    floats small = decay(-larger(x, -x));
-    return x * choose(x < 0, small, repeat(1)) / (1 + small);
+/* x times the sigmoid of z. */
+INLINE floats times_sigmoid(floats x, floats z) {
+    floats small = decay(-larger(z, -z));
+    return x * choose(z < 0, small, repeat(1)) / (1 + small);
+}
+
+INLINE floats activate(floats x, Epilogue epilogue) {
+    if (epilogue == SWIGLU) return times_sigmoid(x, x);
+    /* (1 + tanh(y)) / 2 is the sigmoid of 2y. */
+    return times_sigmoid(x, 1.5957691216f * (x + 0.044715f * x * x * x));
 }
 
 INLINE void finish_row(const Linear *spec, int tile, int row, float *restrict result) {
     if (spec->bias)
         for (int i = 0; i < TILE; i++) result[i] += spec->bias[tile * TILE + i];
     int produced = TILE;
-    if (spec->epilogue == SWIGLU) {
+    if (spec->epilogue == SWIGLU || spec->epilogue == GEGLU) {
         produced = TILE / 2;
         for (int i = 0; i < produced; i += LANES)
-            store(result + i, silu(load(result + i)) * load(result + produced + i));
+            store(result + i, activate(load(result + i), spec->epilogue) * load(result + produced + i));
     }
     float *out = spec->out + (size_t)row * spec->outputs + tile * produced;
     int count = least(produced, spec->outputs - tile * produced), i = 0;

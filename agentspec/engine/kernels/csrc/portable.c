@@ -61,4 +61,4 @@ INLINE ints add_pair_products(pairs a, pairs b, ints sum) {
 #include "attention.h"
 #include "linear.h"
 
-const KernelSet portable_kernels = {"portable", linear, attention};
+const KernelSet portable_kernels = {"portable", linear, attention, rms_normalise};

@@ -21,11 +21,14 @@ import numpy as np
 from xxhash import xxh3_128
 
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.runners.weights import Arrays, Named
+from agentspec.engine.weights.packed import Arrays, Named
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 1
+REFERENCE = "reference"
+"""The array of transformers' logits for the check at load. Its last digits vary by machine, so the digest omits it."""
+
+_FORMAT = 2
 _ALIGNMENT, _LENGTH_BYTES, _CHECKSUM_BYTES = 64, 8, 16
 _ABANDONED_SECONDS = 3600
 _DISK_LEFT_FREE = 10**9
@@ -40,8 +43,9 @@ class PackedWeights:
     @classmethod
     def in_memory(cls, named: Named) -> "PackedWeights":
         arrays, digest = {name: array.copy() for name, array in named}, xxh3_128()
-        for array in arrays.values():
-            digest.update(array.data)
+        for name, array in arrays.items():
+            if name != REFERENCE:
+                digest.update(array.data)
         return cls(arrays, digest.hexdigest())
 
 
@@ -53,7 +57,8 @@ class WeightCache:
         """`size`: about how many bytes `pack` gives."""
         source = Path(checkpoint.name).expanduser()
         model = os.fsencode(source.resolve()) if source.is_dir() else checkpoint.name.encode()
-        path, stamp = self._folder / f"{xxh3_128(model).hexdigest()}-{precision}.packed", _stamp(checkpoint)
+        path = self._folder / f"{xxh3_128(model).hexdigest()}-{precision}.packed"
+        stamp = f"{_FORMAT} {checkpoint.stamp}"
         if found := _mapped(path, stamp):
             with suppress(OSError):
                 path.touch()
@@ -85,15 +90,6 @@ class WeightCache:
                         path.unlink()
 
 
-def _stamp(checkpoint: Checkpoint) -> str:
-    """Changes whenever one of the model's files does."""
-    files = [checkpoint.folder / name for name in ("config.json", *checkpoint.weight_files())]
-    states = [
-        (one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in (path.stat() for path in files if path.exists())
-    ]
-    return f"{_FORMAT} {states}"
-
-
 def _write(file: BinaryIO, stamp: str, named: Named) -> None:
     checksum, digest, places = xxh3_128(), xxh3_128(), {}
 
@@ -103,7 +99,8 @@ def _write(file: BinaryIO, stamp: str, named: Named) -> None:
 
     for name, array in named:
         places[name] = (array.dtype.str, array.shape, file.tell())
-        digest.update(array.data)
+        if name != REFERENCE:
+            digest.update(array.data)
         add(array.data)
         add(bytes(-array.nbytes % _ALIGNMENT))
     index = json.dumps({"stamp": stamp, "digest": digest.hexdigest(), "arrays": places}).encode()

@@ -1,0 +1,61 @@
+"""Builds transformers' own class for a checkpoint."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from agentspec.core.errors import SetupError
+from agentspec.engine.checkpoint import ELSEWHERE, Checkpoint
+
+
+def empty_model(checkpoint: Checkpoint) -> Any:
+    """Build the model without memory for its weights."""
+    try:
+        with torch.device("meta"):
+            return _auto_class(checkpoint).from_config(checkpoint.whole_config)
+    except Exception as error:  # transformers raises many kinds, such as for a library that is missing
+        raise SetupError(f"transformers cannot build {checkpoint.name}: {_first_line(error)} {ELSEWHERE}") from error
+
+
+def load_model(checkpoint: Checkpoint, dtype: torch.dtype | str) -> Any:
+    checkpoint.weights()  # names a file that is missing or damaged
+    try:
+        model, report = _auto_class(checkpoint).from_pretrained(
+            checkpoint.folder,
+            dtype=dtype,
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except Exception as error:
+        raise SetupError(f"transformers cannot load {checkpoint.name}: {_first_line(error)}") from error
+    # transformers has filled these with random numbers.
+    for name in sorted(report["missing_keys"]):
+        raise missing_tensor(checkpoint, name)
+    for name, found, wanted in sorted(report["mismatched_keys"]):
+        raise misshapen_tensor(checkpoint, name, found, wanted)
+    if getattr(checkpoint.config, "attn_logit_softcapping", None):
+        # The default, torch's fused attention, leaves the cap out without a word.
+        model.set_attn_implementation("eager")
+    return model.eval().requires_grad_(False)
+
+
+def missing_tensor(checkpoint: Checkpoint, name: str) -> SetupError:
+    return SetupError(f"{checkpoint.name} lacks the tensor {name}, which its config.json implies.")
+
+
+def misshapen_tensor(checkpoint: Checkpoint, name: str, found: torch.Size, wanted: torch.Size) -> SetupError:
+    shapes = f"{list(found)}, where its config.json implies {list(wanted)}"
+    return SetupError(f"{checkpoint.name} has a tensor {name} of shape {shapes}.")
+
+
+def _auto_class(checkpoint: Checkpoint) -> Any:
+    if checkpoint.whole_config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return AutoModelForCausalLM
+    return AutoModelForImageTextToText
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0]

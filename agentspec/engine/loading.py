@@ -1,0 +1,96 @@
+"""Makes the runner that a plan names, and checks it against transformers before it is used."""
+
+import torch
+
+from agentspec.core.errors import SetupError
+from agentspec.engine import machine, trust
+from agentspec.engine.arrays import Floats
+from agentspec.engine.gpu.weights import load_weights
+from agentspec.engine.plan import Plan
+from agentspec.engine.runners.base import Runner
+from agentspec.engine.runners.gpu import GpuRunner
+from agentspec.engine.weights.cache import REFERENCE, PackedWeights, WeightCache
+from agentspec.engine.weights.packed import Named, Track, packed_arrays
+
+
+def load_runner(
+    plan: Plan, threads: int | None = None, track: Track = iter, cache: WeightCache | None = None
+) -> Runner:
+    threads = threads or machine.usable_cores()
+    try:
+        if plan.runner == "tuned":
+            return _tuned(plan, threads, track, cache)
+        if plan.runner == "gpu":
+            return _gpu(plan, track)
+        with trust.refusing(plan.checkpoint):
+            return _general(plan, threads)
+    except torch.OutOfMemoryError:
+        raise SetupError(
+            f"{plan.device} ran out of memory while loading {plan.checkpoint.name}. "
+            "Stop what else is using it, or set a lower kv_memory."
+        ) from None
+
+
+def _tuned(plan: Plan, threads: int, track: Track, cache: WeightCache | None) -> Runner:
+    from agentspec.engine.runners.tuned import TunedRunner  # needs the compiled kernels
+
+    checkpoint = plan.checkpoint
+
+    def pack() -> Named:
+        # First, because it also names any tensor that is missing or misshapen.
+        yield REFERENCE, _reference(plan)
+        yield from packed_arrays(checkpoint, plan.precision == "int8", track)
+
+    if cache:
+        weights = cache.load(checkpoint, plan.precision, plan.weight_bytes, pack)
+    else:
+        weights = PackedWeights.in_memory(pack())
+    runner = TunedRunner(checkpoint, weights, plan.capacity, threads=threads)
+    trust.check_runner(checkpoint, runner, weights.arrays[REFERENCE], trust.allowed_error(plan.precision))
+    return runner
+
+
+def _gpu(plan: Plan, track: Track) -> Runner:
+    checkpoint = plan.checkpoint
+    paths = plan.check_paths()
+    wanted = _reference(plan)
+    weights = load_weights(checkpoint, plan.device, getattr(torch, plan.precision), track)
+    runner = GpuRunner(weights, plan.capacity, paths, checkpoint.weights_digest)
+    trust.check_runner(checkpoint, runner, wanted, trust.allowed_error(plan.precision))
+    return runner
+
+
+def _reference(plan: Plan) -> Floats:
+    from agentspec.engine.reference import logits_from_disk  # slow to import
+
+    with trust.refusing(plan.checkpoint):
+        return trust.sampled(logits_from_disk(plan.checkpoint, trust.probe_tokens(plan.checkpoint), plan.device))
+
+
+def _general(plan: Plan, threads: int) -> Runner:
+    # Slow to import.
+    from agentspec.engine.general.int8 import pack_in_place
+    from agentspec.engine.general.loading import load_model
+    from agentspec.engine.reference import plain_logits
+    from agentspec.engine.runners.general import GeneralRunner
+    from agentspec.engine.runners.recurrent import RecurrentRunner
+
+    checkpoint = plan.checkpoint
+    int8 = plan.precision == "int8"
+    model = load_model(checkpoint, "auto" if int8 else getattr(torch, plan.precision)).to(plan.device)
+    tokens = trust.probe_tokens(checkpoint)
+    wanted = trust.sampled(plain_logits(model, tokens, plan.device))
+    allowed = trust.allowed_error(plan.precision)
+    if int8:
+        from agentspec.engine.kernels.cpu import CpuKernels  # needs the compiled kernels
+
+        pack_in_place(model, CpuKernels(threads, epsilon=0))
+        rounded = trust.sampled(plain_logits(model, tokens))
+        trust.check_logits(checkpoint, rounded, wanted, allowed)
+        # With the rounding on both sides, the cache can be held to the strict limit.
+        wanted = rounded
+        allowed = trust.allowed_error("float32")
+    runner_class = RecurrentRunner if plan.footprint.recurrent else GeneralRunner
+    runner = runner_class(checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes)
+    trust.check_runner(checkpoint, runner, wanted, allowed)
+    return runner

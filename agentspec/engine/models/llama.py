@@ -1,0 +1,10 @@
+"""Llama, and the many models in its format, such as SmolLM2."""
+
+from typing import Any
+
+from agentspec.engine.models.decoder import alike, decoder, whole_rotation
+from agentspec.engine.models.spec import Attention, ModelSpec
+
+
+def spec(config: Any) -> ModelSpec:
+    return decoder(config, alike(config, Attention(whole_rotation(config))))

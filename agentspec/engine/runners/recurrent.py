@@ -1,0 +1,75 @@
+"""The general runner for models with recurrent layers, such as Qwen3.5 and LFM2."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from agentspec.engine.arrays import Floats, Ints
+from agentspec.engine.checkpoint import Checkpoint
+from agentspec.engine.general.cache import new_cache
+from agentspec.engine.general.states import SavedState, SavedStates
+from agentspec.engine.runners.base import Span
+from agentspec.engine.runners.general import GeneralRunner
+
+_LONGEST_REPLAY = 16
+"""A few tokens cost little to read again beside a draft. More than this get a pass of their own, and a state."""
+_STATES_A_SEQUENCE = 3
+"""The one that a pass began from, one after its replay, and one at its end."""
+
+
+class RecurrentRunner(GeneralRunner):
+    """Each span starts from the last state saved before it, and first reads again the tokens in between.
+
+    So the state from before a draft serves if the draft is rejected, and a lost state costs only time.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, model: Any, precision: str, capacity: int, kv_bytes: int | None = None
+    ) -> None:
+        super().__init__(checkpoint, model, precision, capacity, kv_bytes)
+        self._states = SavedStates(_bytes_in(self._layers))
+        self._token_in_slot = np.zeros(self.capacity, np.int32)
+
+    def resumable(self, scope: str, tokens: Ints) -> int:
+        state = self._states.latest(scope, tokens)
+        return len(state.tokens) if state else 0
+
+    def forward(self, spans: list[Span]) -> list[Floats]:
+        logits = [self._resume(span) for span in spans]
+        # One sequence's worth is spare, for a reply that has just ended.
+        self._states.trim_working(_STATES_A_SEQUENCE * (len(spans) + 1))
+        return logits
+
+    def _resume(self, span: Span) -> Floats:
+        length = len(span.slots)
+        first_new = length - len(span.tokens)
+        self._token_in_slot[span.slots[first_new:]] = span.tokens
+        tokens = self._token_in_slot[span.slots]
+        state = self._states.latest(span.scope, tokens[:first_new])
+        start = len(state.tokens) if state else 0
+
+        ends = {length, *(boundary for boundary in span.boundaries if start < boundary < length)}
+        if first_new - start > _LONGEST_REPLAY:
+            ends.update(range(first_new, start, -self.prefill_chunk))
+        logits = []
+        for end in sorted(ends):
+            layers = copy.deepcopy(state.layers) if state else new_cache(self._checkpoint).layers
+            outputs = max(0, end - max(start, length - span.outputs))
+            piece = replace(span, tokens=tokens[start:end], slots=span.slots[:end], outputs=outputs)
+            logits.append(self._run(piece, layers))
+            state = SavedState(span.scope, tokens[:end], layers)
+            if end in span.boundaries:
+                self._states.add_boundary(state)
+            elif end >= first_new:
+                self._states.add_working(state)
+            start = end
+        return np.concatenate(logits)
+
+
+def _bytes_in(layers: list[Any]) -> int:
+    held = tree_leaves([vars(layer) for layer in layers])
+    return sum(one.nbytes for one in held if isinstance(one, torch.Tensor))

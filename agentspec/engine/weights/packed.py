@@ -1,0 +1,108 @@
+"""A checkpoint's tensors, packed for the C kernels and named."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from agentspec.engine.arrays import Floats, Ints
+from agentspec.engine.checkpoint import Checkpoint
+from agentspec.engine.kernels.packing import Gate, Projection, end_to_end, pack, pack_gated, unpack_rows
+from agentspec.engine.models.rotation import Rotation
+from agentspec.engine.models.spec import Layer, Mlp, ModelSpec, Names
+from agentspec.engine.weights.source import Matrix, Tensors
+
+Arrays = Mapping[str, NDArray[Any]]
+Named = Iterator[tuple[str, NDArray[Any]]]
+Track = Callable[[range], Iterable[int]]
+
+_GATES = {"silu": Gate.SILU, "gelu_tanh": Gate.GELU_TANH}
+
+
+def packed_arrays(checkpoint: Checkpoint, int8: bool, track: Track) -> Named:
+    spec = checkpoint.required_spec
+    for index in track(range(len(spec.layers))):
+        # Opened for each layer, so that the mapped originals do not pile up in memory.
+        tensors = Tensors.of_layer(checkpoint, spec, index)
+        for name, array in _layer(tensors, spec.layers[index], spec.names, int8):
+            yield f"{index}.{name}", array
+    tensors = Tensors(checkpoint, spec)
+    yield from _named("head", pack(tensors.head(), None, int8=int8), tensors.final_norm())
+    if not spec.tied:
+        embedding = tensors.embedding()
+        # numpy has no bfloat16, so its bits are kept.
+        yield "embedding", (embedding.view(torch.uint16) if embedding.dtype == torch.bfloat16 else embedding).numpy()
+    for rotation, name in rotation_names(spec).items():
+        yield name, rotation.table(checkpoint.context_window).numpy()
+
+
+def rotation_names(spec: ModelSpec) -> dict[Rotation, str]:
+    """Name each of the model's rotations. Layers that rotate alike share a table."""
+    names: dict[Rotation, str] = {}
+    for layer in spec.layers:
+        for rotation in filter(None, [layer.attention.rotation, layer.attention.long_rotation]):
+            names.setdefault(rotation, f"rotation.{len(names)}")
+    return names
+
+
+def projection(arrays: Arrays, name: str) -> Projection:
+    inputs, outputs, gate = arrays[f"{name}.shape"].tolist()
+    scales, bias, norm = (arrays.get(f"{name}.{part}") for part in ("scales", "bias", "norm"))
+    return Projection(arrays[f"{name}.weights"], scales, bias, norm, inputs, outputs, Gate(gate))
+
+
+def embedded(arrays: Arrays, head: Projection, tokens: Ints) -> Floats:
+    """Look up these tokens' embeddings. A tied model has them in its head."""
+    if "embedding" not in arrays:
+        return unpack_rows(head, tokens)
+    rows = arrays["embedding"][tokens]
+    return (rows.astype(np.uint32) << 16).view(np.float32) if rows.dtype == np.uint16 else rows.astype(np.float32)
+
+
+def _layer(tensors: Tensors, layer: Layer, names: Names, int8: bool) -> Named:
+    yield from _named("qkv", pack(*tensors.matrix(*names.qkv), int8=int8), tensors.norm(names.attention_norm))
+    if layer.attention.head_norms:
+        yield "query_norm", tensors.norm(names.query_norm).numpy()
+        yield "key_norm", tensors.norm(names.key_norm).numpy()
+    yield from _named("attention_out", pack(*tensors.matrix(names.attention_out), int8=int8))
+    if names.attention_out_norm:
+        yield "attention_out_norm", tensors.norm(names.attention_out_norm).numpy()
+    yield from _mlp(tensors, layer.mlp, names, int8)
+    if names.mlp_out_norm:
+        yield "mlp_out_norm", tensors.norm(names.mlp_out_norm).numpy()
+
+
+def _mlp(tensors: Tensors, mlp: Mlp, names: Names, int8: bool) -> Named:
+    norm = tensors.norm(names.mlp_norm)
+    if mlp.routing is None:
+        yield from _named("gated", _gated(tensors.matrix(*names.gate_and_up), mlp, int8), norm)
+        yield from _named("mlp_out", pack(*tensors.matrix(names.mlp_out), int8=int8))
+        return
+    # It is small, and a rounded score would send tokens to other experts.
+    yield from _named("router", pack(*tensors.matrix(names.router), int8=False), norm)
+    gated, outs = [], []
+    for number in range(mlp.routing.experts):
+        gate_and_up, out = tensors.expert(number)
+        gated.append(_gated(gate_and_up, mlp, int8))
+        outs.append(pack(*out, int8=int8))
+    yield from _named("gated", end_to_end(gated), norm)
+    yield from _named("mlp_out", end_to_end(outs))
+
+
+def _gated(joined: Matrix, mlp: Mlp, int8: bool) -> Projection:
+    gate, up = joined.weight.chunk(2)
+    gate_bias, up_bias = (None, None) if joined.bias is None else joined.bias.chunk(2)
+    return pack_gated(gate, up, gate_bias, up_bias, int8=int8, activation=_GATES[mlp.activation])
+
+
+def _named(name: str, packed: Projection, norm: torch.Tensor | None = None) -> Named:
+    parts = {
+        "shape": np.array([packed.inputs, packed.outputs, packed.gate], np.int32),
+        "norm": None if norm is None else norm.numpy(),
+        "bias": packed.bias,
+        "scales": packed.scales,
+        "weights": packed.weights,
+    }
+    return ((f"{name}.{part}", array) for part, array in parts.items() if array is not None)

@@ -1,0 +1,58 @@
+"""A checkpoint's tensors, found by the part that they play in its spec."""
+
+from typing import NamedTuple
+
+import torch
+
+from agentspec.engine.checkpoint import Checkpoint
+from agentspec.engine.models.spec import ModelSpec
+
+
+class Matrix(NamedTuple):
+    weight: torch.Tensor
+    """[outputs, inputs]"""
+    bias: torch.Tensor | None = None
+
+
+class Tensors:
+    """The tensors under one prefix. They are mapped from disk, and leave memory when this is dropped."""
+
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, prefix: str = "") -> None:
+        self._tensors = checkpoint.weights(prefix)
+        self._spec = spec
+
+    @classmethod
+    def of_layer(cls, checkpoint: Checkpoint, spec: ModelSpec, index: int) -> "Tensors":
+        return cls(checkpoint, spec, f"model.layers.{index}.")
+
+    def norm(self, name: str) -> torch.Tensor:
+        return self._tensors[f"{name}.weight"].float() + self._spec.norm_offset
+
+    def matrix(self, *names: str) -> Matrix:
+        """Join the outputs of these modules, which share an input."""
+        weight = torch.cat([self._tensors[f"{name}.weight"] for name in names])
+        if f"{names[0]}.bias" not in self._tensors:
+            return Matrix(weight)
+        return Matrix(weight, torch.cat([self._tensors[f"{name}.bias"] for name in names]))
+
+    def expert(self, number: int) -> tuple[Matrix, Matrix]:
+        """Give one expert's gates and values joined, and its output matrix."""
+        gate_and_up, out = expert_matrices(self._tensors, self._spec.names.experts, number)
+        return Matrix(gate_and_up), Matrix(out)
+
+    def embedding(self) -> torch.Tensor:
+        return self._tensors["model.embed_tokens.weight"]
+
+    def final_norm(self) -> torch.Tensor:
+        return self.norm("model.norm")
+
+    def head(self) -> torch.Tensor:
+        return self.embedding() if self._spec.tied else self._tensors["lm_head.weight"]
+
+
+def expert_matrices(tensors: dict[str, torch.Tensor], experts: str, number: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Find an expert's two matrices. A checkpoint has a module for each expert, or all stacked in one."""
+    if f"{experts}.gate_up_proj" in tensors:
+        return tensors[f"{experts}.gate_up_proj"][number], tensors[f"{experts}.down_proj"][number]
+    gate, up, out = (tensors[f"{experts}.{number}.{name}_proj.weight"] for name in ("gate", "up", "down"))
+    return torch.cat([gate, up]), out
