@@ -26,7 +26,24 @@ def _device_name(value: str) -> str:
     return value
 
 
-ToolFormatName = Literal["smollm2", "hermes", "llama3", "mistral"]
+ToolFormatName = Literal[
+    "deepseek_v3",
+    "deepseek_v3_1",
+    "deepseek_v4",
+    "function_tags",
+    "gemma4",
+    "harmony",
+    "hermes",
+    "inkling",
+    "key_value_tags",
+    "lfm2",
+    "llama3",
+    "mistral",
+    "mistral_args",
+    "muse",
+    "olmo3",
+    "smollm2",
+]
 FastPath = Literal["attention", "fused", "graphs", "sampling", "host_cache"]
 
 
@@ -79,7 +96,7 @@ class LocalModel(Model):
     threads: int | None = Field(default=None, ge=1, le=1024)
     """Threads of the CPU kernels. By default, one for each physical core."""
     tool_format: ToolFormatName | None = None
-    """`"smollm2"`, `"hermes"`, `"llama3"` or `"mistral"`. By default the chat template shows which."""
+    """One of the [formats of tool calls](local-chat.md#tool-calls). By default the chat template shows which."""
 
 
 class RemoteModel(Model):

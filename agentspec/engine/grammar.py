@@ -10,34 +10,34 @@ class Grammar:
 
     def __init__(self, *ways: list[LLMatcher]) -> None:
         """A text fits if it fits every matcher of some way."""
-        self._ways = list(ways)
+        self.ways = list(ways)
 
     def allows(self, tokens: list[int]) -> bool:
-        return any(all(_allows(matcher, tokens) for matcher in way) for way in self._ways)
+        return any(all(_allows(matcher, tokens) for matcher in way) for way in self.ways)
 
     def next_tokens(self) -> NDArray[np.bool_]:
-        by_way = [np.all([_next_tokens(matcher) for matcher in way], axis=0) for way in self._ways]
+        by_way = [np.all([_next_tokens(matcher) for matcher in way], axis=0) for way in self.ways]
         return np.asarray(np.any(by_way, axis=0))
 
     def along(self, draft: list[int]) -> list[NDArray[np.bool_]]:
         """The next tokens here and after each drafted one, as far as the draft fits. It stays where it stands."""
-        masks, ways, advanced = [self.next_tokens()], self._ways, []
+        masks, ways, advanced = [self.next_tokens()], self.ways, []
         for token in draft:
             if not masks[-1][token]:
                 break
             self.advance(token)
-            advanced += [matcher for way in self._ways for matcher in way]
+            advanced += [matcher for way in self.ways for matcher in way]
             masks.append(self.next_tokens())
         for matcher in advanced:
             matcher.rollback(1)
             _check(matcher)
-        self._ways = ways
+        self.ways = ways
         return masks
 
     def advance(self, token: int) -> None:
-        if len(self._ways) > 1:
-            self._ways = [way for way in self._ways if all(_allows(matcher, [token]) for matcher in way)]
-        for way in self._ways:
+        if len(self.ways) > 1:
+            self.ways = [way for way in self.ways if all(_allows(matcher, [token]) for matcher in way)]
+        for way in self.ways:
             for matcher in way:
                 matcher.consume_token(token)
                 _check(matcher)

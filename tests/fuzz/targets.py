@@ -99,7 +99,7 @@ def tool_text(data):
     for form in FORMATS:
         results = []
         for pieces in ([text], text):
-            parser = ReplyParser(form, ("ls", "cat"))
+            parser = ReplyParser(form, dict.fromkeys(("ls", "cat")))
             events = [event for piece in pieces for event in parser.feed(piece)] + parser.close()
             parts = fold([*events, Finish("stop", Usage())]).parts
             results.append([parser.cut_off, *((type(part), getattr(part, "name", 0), text_of(part)) for part in parts)])

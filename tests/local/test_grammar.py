@@ -131,7 +131,7 @@ def test_reasoning_may_spell_anything_and_comes_before_the_answer(families, tmp_
     assert families["hermes"].allows(REQUESTS["answer"], f'<think>{thought}{{"ok": true}}')
     assert not families["hermes"].allows(REQUESTS["answer"], f"<think>{thought}No.")
     assert not families["smollm2"].allows(REQUESTS["answer"], f'<think>{thought}{{"ok": true}}')
-    opened = Family("hermes", "<tool_call>{{ messages[-1].content }}<think>", tmp_path)
+    opened = Family("hermes", "<tool_call>{{ messages }}<think>", tmp_path)
     assert opened.allows(REQUESTS["answer"], f'{thought}{{"ok": true}}')
     assert not opened.allows(REQUESTS["answer"], '{"ok": true}')
 

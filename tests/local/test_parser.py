@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentspec.adapters.backends.local.formats import FORMATS, find_format
+from agentspec.adapters.backends.local.formats import FORMATS, format_named
 from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.adapters.backends.local.stops import StopScanner
 from agentspec.core.events import Delta, End, Finish, Start, Usage
@@ -17,7 +17,7 @@ LS_JSON, CAT_JSON = '{"name": "ls", "arguments": {}}', '{"name": "cat", "argumen
 
 def parse(form, pieces, tools=("ls", "cat"), **options):
     """Text as itself, reasoning in a list, a call as a pair, and "cut" after a call that did not end."""
-    parser = ReplyParser(find_format("", form), tools, **options)
+    parser = ReplyParser(format_named(form), dict.fromkeys(tools), **options)
     events = [event for piece in pieces for event in parser.feed(piece)] + parser.close()
     streamed = ""
     for event in events:
@@ -90,15 +90,13 @@ values = st.recursive(
 )
 
 
-@given(st.sampled_from(FORMATS), st.dictionaries(strings, values, max_size=3))
+@given(st.sampled_from([form for form in FORMATS if form.whole_objects]), st.dictionaries(strings, values, max_size=3))
 def test_any_arguments_come_back_as_written(form, arguments):
-    call = json.dumps({"name": "cat", form.arguments_key: arguments})
-    text = form.lead_in + call + "]" * form.lead_in.endswith("[") + form.closing
-    assert parse(form.name, text) == [("cat", json.dumps(arguments))]
+    assert parse(form.name, form.write([("cat", arguments)])) == [("cat", json.dumps(arguments, ensure_ascii=False))]
 
 
 def test_arguments_stream_before_the_call_is_complete():
-    parser = ReplyParser(find_format("", "hermes"), ["cat"])
+    parser = ReplyParser(format_named("hermes"), {"cat": None})
     start, delta = parser.feed('<tool_call>\n{"name": "cat", "arguments": {"p": "/ho')
     assert (start.part.name, delta) == ("cat", Delta('{"p": "/ho'))
 

@@ -36,7 +36,8 @@ def test_nothing_in_a_history_with_parallel_calls_is_lost(prompters, form):
     results = (ToolResult("a", (Text("third"),)), ToolResult("b", (Text("fourth"),)), Text("fifth"))
     history = (*ASK, Message("assistant", calls), Message("user", results))
     text = prompters[form].render(Request("m", history, tools=TOOLS))
-    places = [text.index(word) for word in ("Be brief.", "café", "first", "second", "third", "fourth", "fifth")]
+    calls_and_results = ("first", "third", "second") if form == "llama3" else ("first", "second", "third")
+    places = [text.index(word) for word in ("Be brief.", "café", *calls_and_results, "fourth", "fifth")]
     assert places == sorted(places)
     assert "Read a file." in text
 
@@ -55,7 +56,7 @@ def test_tool_choice_begins_the_call_for_the_model(prompters, form):
 
 def test_reasoning_can_be_turned_off_or_opened_by_the_template(prompters, tmp_path):
     assert prompters["hermes"].render(Request("m", ASK, reasoning_effort="none")).endswith("<think></think>")
-    opened = prompter_with("{{ messages[-1].content }}<think>", tmp_path)
+    opened = prompter_with("{{ messages }}<think>", tmp_path)
     assert transcribed(opened, Request("m", ASK), "Hm.</think>Yes.").parts == (Reasoning("Hm."), Text("Yes."))
 
 
@@ -99,15 +100,16 @@ def test_sentencepiece_tokens_are_spelled_out():
     tokenizer = Tokenizer(models.BPE(pieces, [("▁", "a")], byte_fallback=True))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer.add_special_tokens(["[TOOL_CALLS]", AddedToken("</s>", normalized=True)])
-    vocabulary = Vocabulary("m", tokenizer, shown=["[TOOL_CALLS]"])
+    vocabulary = Vocabulary("m", tokenizer, markup="[TOOL_CALLS]")
     spelled = b"".join(map(vocabulary.visible_spelling, vocabulary.encode("aé a[TOOL_CALLS]</s>")))
     assert spelled.decode() == " aé a[TOOL_CALLS]"
     assert tokenizer.token_to_id("</s>") not in vocabulary.encode(vocabulary.as_plain_text("a</s>"))
 
 
 def test_a_template_that_objects_is_quoted(tmp_path):
+    picky = "{{ raise_exception('no thanks') if 'café' in messages[-1].content else messages }}"
     with pytest.raises(InvalidRequestError, match="refuses these messages: no thanks"):
-        prompter_with("{{ raise_exception('no thanks') }}", tmp_path).prompt(Request("m", ASK))
+        prompter_with(picky, tmp_path).prompt(Request("m", ASK))
 
 
 def test_a_base_model_is_refused(tmp_path):

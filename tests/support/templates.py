@@ -1,7 +1,10 @@
 """Each family of tool format, on the small model's tokenizer."""
 
+import json
 import shutil
-from dataclasses import replace
+from types import SimpleNamespace
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from agentspec.adapters.backends.local.prompt import Prompter
 from agentspec.adapters.backends.local.transcriber import Transcriber
@@ -46,15 +49,48 @@ def prompter_with(template, folder):
         shutil.copy(checkpoint.folder / name, folder)
     if template is not None:
         (folder / "chat_template.jinja").write_text(template)
-    return Prompter(replace(checkpoint, folder=folder))
+    return Prompter(SimpleNamespace(name="small", folder=folder, config=checkpoint.config, generation={}))
 
 
-def transcribed(prompter, request, text):
+def save_byte_tokenizer(folder, template, special=(), added=()):
+    """A tokenizer with a token for each byte, and for these markers."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: number for number, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<bos>", "<eos>", *special])
+    tokenizer.add_tokens(list(added))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<bos>", "eos_token": "<eos>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def prompter_in(folder, tool_format=None):
+    return Prompter(SimpleNamespace(name="tiny", folder=folder, config=None, generation={}), tool_format)
+
+
+def byte_prompter(template, folder, special=(), added=(), tool_format=None):
+    save_byte_tokenizer(folder, template, special, added)
+    return prompter_in(folder, tool_format)
+
+
+def follows(grammar, tokens):
+    """Whether the grammar allows these tokens. It is left after the last that it does."""
+    for token in tokens:
+        if not grammar.allows([token]):
+            return False
+        grammar.advance(token)
+    return True
+
+
+def transcribed(prompter, request, text, ending="end_token"):
     """The reply, had the model written this text, or these tokens, as one accepted block."""
     prompt = prompter.prompt(request)
     transcriber = Transcriber(request, prompt, prompter)
     tokens = prompter.vocabulary.encode(text) if isinstance(text, str) else text
-    picks = [Pick(token) for token in [*tokens, min(prompter.end_tokens)]]
+    picks = [Pick(token) for token in tokens]
+    if ending == "end_token":
+        picks.append(Pick(min(prompter.end_tokens)))
     sequence = Sequence(prompt.tokens, Sampler(), len(picks))
-    events = transcriber.read(Progress(sequence, picks, len(picks) - 1, len(picks) - 1, "end_token"))
+    events = transcriber.read(Progress(sequence, picks, len(picks) - 1, len(picks) - 1, ending))
     return fold([*events, Finish(transcriber.reason, transcriber.usage)])

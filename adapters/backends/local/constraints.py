@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from agentspec.adapters.backends.local.budget import BudgetedGrammar
 from agentspec.adapters.backends.local.formats import ToolFormat
+from agentspec.adapters.backends.local.notations import JsonObject, to_json
 from agentspec.adapters.backends.local.prompt import Prompt, Prompter
 from agentspec.adapters.backends.local.reply_grammar import ReplyShape, reply_grammar, reply_ways
 from agentspec.adapters.backends.local.schemas import Rules
@@ -23,8 +25,8 @@ from agentspec.engine.grammar import Grammar
 log = logging.getLogger(__name__)
 
 _GRAMMARS_KEPT = 32
-_VALUE = "\0"
-"""Stands for what the model chooses. JSON text holds no such character."""
+_VALUE = "\ufdd1"
+"""A noncharacter, which stands for what the model chooses."""
 
 
 class Constraints:
@@ -42,14 +44,19 @@ class Constraints:
             for tool in request.tools
             if isinstance(tool, Tool) and choice.mode != "none" and choice.name in (None, tool.name)
         }
-        if not tools and output is None:
+        prompter = self._prompter
+        if not tools and output is None and prompt.budget is None:
             return None
         answer = None if output is None else {"type": "object"} if output.schema is None else output.schema
-        shape = [tools, answer, bool(prompt.begun), self._prompter.can_think, prompt.thinking]
+        shape = [tools, answer, prompt.must_call, prompter.can_think, prompt.thinking]
         ways, fixed_text = self._compiled(request.caller, json.dumps(shape), bool(output and output.strict))
         grammar = Grammar(*([matcher.deep_copy() for matcher in way] for way in ways))
         for token in self._tokenizer.greedy_tokenize(prompt.begun):
+            if not grammar.allows([token]):
+                raise InvalidRequestError("The last assistant message does not fit the request's schemas.", "messages")
             grammar.advance(token)
+        if prompt.budget is not None:
+            grammar = BudgetedGrammar(grammar, prompt, prompter.form.thought, prompter.vocabulary)
         return grammar, fixed_text
 
     def _compile(self, caller: str, described: str, strict: bool) -> tuple[list[list[LLMatcher]], Ints]:
@@ -92,9 +99,12 @@ class _Spellings:
 
 
 def _fixed_text(shape: ReplyShape, form: ToolFormat) -> Iterator[str]:
-    ending = "]" * form.lead_in.endswith("[") + "\n" * form.lead_in.endswith("\n") + form.closing
     for name, parameters in shape.tools.items():
-        yield f'{form.call_start} {_json(name)}, "{form.arguments_key}": {_outline(parameters, 4)}}}{ending}'
+        arguments = _outline(parameters, 4)
+        if not isinstance(form.notation, JsonObject):
+            properties = (parameters or {}).get("properties")
+            arguments = form.notation.write(dict.fromkeys(properties if isinstance(properties, dict) else (), _VALUE))
+        yield form.lead_in + form.head(name) + arguments + form.tail + form.lead_out
     if shape.answer is not None:
         yield _outline(shape.answer, 4)
 
@@ -104,13 +114,9 @@ def _outline(schema: Any, depth: int) -> str:
     if not (depth and isinstance(schema, dict)):
         return _VALUE
     if isinstance(properties := schema.get("properties"), dict):
-        return f"{{{', '.join(f'{_json(key)}: {_outline(one, depth - 1)}' for key, one in properties.items())}}}"
+        return f"{{{', '.join(f'{to_json(key)}: {_outline(one, depth - 1)}' for key, one in properties.items())}}}"
     if isinstance(choices := schema.get("enum"), list):
-        return f"{_VALUE} ".join(map(_json, choices[:20]))
+        return f"{_VALUE} ".join(map(to_json, choices[:20]))
     if schema.get("type") == "array":
         return f"[{_outline(schema.get('items'), depth - 1)}]"
     return f'"{_VALUE}"' if schema.get("type") == "string" else _VALUE
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -1,74 +1,298 @@
-"""How each family of models writes tool calls. A new family is a new row."""
+"""How each family of models writes reasoning and tool calls. A new family is a new row.
 
-from collections.abc import Mapping
+White space in a row is what the family's template writes. A reply may have more or less of it there.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from agentspec.adapters.backends.local.notations import JsonObject, Keywords, Notation, Tags, to_json
+from agentspec.core.jsontext import Json
 from agentspec.core.request import Probe
 
 THINK, END_THINK = "<think>", "</think>"
+NAME = "{name}"
+FENCE = "```"
+
+
+@dataclass(frozen=True, slots=True)
+class Thought:
+    """The markers around reasoning."""
+
+    opening: str
+    closing: str
+    padding: str = ""
+    """Follows the opening, and comes before the closing."""
+    after: str = ""
+    """Comes between the closing and the answer."""
+
+    @property
+    def ending(self) -> str:
+        return self.padding + self.closing + self.after
+
+    def write(self, reasoning: str) -> str:
+        return self.opening + self.padding + reasoning + self.ending
+
+
+# The first applies unless a template has another's markers.
+THOUGHTS = (
+    Thought(THINK, END_THINK, padding="\n", after="\n\n"),
+    Thought("[THINK]", "[/THINK]"),
+    Thought("<|channel>thought", "<channel|>", padding="\n"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Channels:
+    """A reply is a series of messages. The header of each says whether it is reasoning, text or a call."""
+
+    start: str
+    end: str
+    text_headers: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class ToolFormat:
+    """Calls are written as `lead_in`, then a head, the arguments and `tail` for each, then `lead_out`."""
+
     name: str
     template_mark: str
-    """Found in the chat templates of this family."""
+    """Shows this family in a template that writes no past calls."""
     opening: str
-    """What announces calls in a reply."""
-    closing: str = ""
-    lead_in: str = ""
-    """What the model writes up to a call's first brace."""
-    arguments_key: str = "arguments"
+    """The marker that announces calls in a reply."""
+    lead_in: str
+    heads: tuple[str, ...]
+    """Each way to write what comes before the arguments. The first is the usual one."""
+    tail: str = ""
+    lead_out: str = ""
+    separator: str | None = None
+    """Between the calls of a list. Without it, each call has a `lead_in` and a `lead_out` of its own."""
+    gap: str = ""
+    """Between calls that are not in a list."""
+    notation: Notation = field(default_factory=JsonObject)
+    short_lead_in: str | None = None
+    """What is left of `lead_in` when the model forgets the marker."""
     unannounced: bool = False
-    """A reply that starts with a call to a known tool needs no `opening`."""
-    instructions: str | None = None
-    """For templates that ignore tools: we then write the tools, calls and results into the messages."""
-    one_call_a_turn: bool = False
-    alternating: bool = False
-    """Apart from calls and results there are only user and assistant turns, one after the other."""
-    id_length: int | None = None
-    template_options: Mapping[str, object] = field(default_factory=dict)
+    """The model writes its calls without the marker, even beside an answer in JSON."""
+    thought: Thought = THOUGHTS[0]
+    channels: Channels | None = None
+
+    @property
+    def whole_objects(self) -> bool:
+        """Whether a call is one JSON object that holds its name and its arguments."""
+        return self.heads[0].startswith('{"name"')
+
+    @property
+    def closing(self) -> str:
+        """The marker that ends calls, if there is one."""
+        return self.lead_out.lstrip("]\n")
+
+    @property
+    def lead_ins(self) -> list[str]:
+        return [self.lead_in, self.short_lead_in] if self.short_lead_in else [self.lead_in]
 
     @property
     def call_start(self) -> str:
         """Up to the name. It ends where tokenizers end a token, so the model sees what it would have written itself."""
-        return f'{self.lead_in}{{"name":'
+        return (self.lead_in + self.heads[0].split(NAME)[0]).rstrip(' "')
+
+    @property
+    def markup(self) -> str:
+        """All the fixed text that a reply may hold."""
+        pieces = [self.opening, self.write([(NAME, {"a": "b"})] * 2), *self.heads, self.thought.write("")]
+        return "\n".join([*pieces, *(self.channels.text_headers if self.channels else ())])
+
+    def head(self, name: str) -> str:
+        return self.heads[0].replace(NAME, to_json(name)[1:-1] if self.whole_objects else name)
+
+    def write(self, calls: Iterable[tuple[str, Json]]) -> str:
+        """Return these names and arguments as the model would write them."""
+        written = [self.head(name) + self.notation.write(arguments) + self.tail for name, arguments in calls]
+        if self.separator is not None:
+            return self.lead_in + self.separator.join(written) + self.lead_out
+        return self.gap.join(self.lead_in + call + self.lead_out for call in written)
 
 
-_SMOLLM2_INSTRUCTIONS = """\
-You can call these functions:
-<tools>{tools}</tools>
+_OBJECT = ('{"name": "{name}", "arguments": ',)
+_PYTHON = Keywords("=", ", ")
+_DEEPSEEK = "<｜tool▁calls▁begin｜>"  # noqa: RUF001
+_DEEPSEEK_CALL, _DEEPSEEK_SEP = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"  # noqa: RUF001
+_DEEPSEEK_CALL_END, _DEEPSEEK_END = "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"  # noqa: RUF001
+_DSML = "｜DSML｜"  # noqa: RUF001
+_HARMONY_HEADS = tuple(
+    f"{recipient}{content_type}<|message|>"
+    for channel in ("commentary", "analysis")
+    for recipient in (f"<|channel|>{channel} to=functions.{NAME}", f" to=functions.{NAME}<|channel|>{channel}")
+    for content_type in (" <|constrain|>json", " json", " code", "")
+)
 
-To call functions, reply in exactly this format, with no other text:
-<tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>"""
-
-# The first row whose mark is in the template applies, so the last one takes every template without tools.
+# Where several rows fit a template, the first applies.
 FORMATS = (
-    # These templates also drop the system message whenever a tool result comes last.
-    ToolFormat("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", lead_in="[TOOL_CALLS][", alternating=True, id_length=9),
-    ToolFormat("hermes", "<tool_call>", "<tool_call>", "</tool_call>", lead_in="<tool_call>\n"),
+    ToolFormat(
+        "function_tags",
+        template_mark="<function=",
+        opening="<tool_call>",
+        lead_in="<tool_call>\n<function=",
+        short_lead_in="<function=",
+        heads=("{name}>\n",),
+        notation=Tags("<parameter=", ">", "</parameter>\n", padding="\n"),
+        tail="</function>",
+        lead_out="\n</tool_call>",
+        gap="\n",
+    ),
+    ToolFormat(
+        "key_value_tags",
+        template_mark="<arg_key>",
+        opening="<tool_call>",
+        lead_in="<tool_call>",
+        heads=("{name}\n",),
+        notation=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+        tail="</tool_call>",
+        gap="\n",
+    ),
+    ToolFormat(
+        "mistral_args",
+        template_mark="[ARGS]",
+        opening="[TOOL_CALLS]",
+        lead_in="[TOOL_CALLS]",
+        heads=("{name}[ARGS]",),
+        thought=THOUGHTS[1],
+    ),
+    ToolFormat("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", "[TOOL_CALLS][", _OBJECT, "}", "]", separator=", "),
+    ToolFormat("hermes", "<tool_call>", "<tool_call>", "<tool_call>\n", _OBJECT, "}", "\n</tool_call>", gap="\n"),
     ToolFormat(
         "llama3",
-        "ipython",
-        "<|python_tag|>",
-        arguments_key="parameters",
+        template_mark="ipython",
+        opening="<|python_tag|>",
+        lead_in="",
+        heads=('{"name": "{name}", "parameters": ',),
+        tail="}",
+        separator="; ",
         unannounced=True,
-        one_call_a_turn=True,
-        # Llama 3.2 would print today's date, and a prompt must depend on the request alone.
-        template_options={"date_string": "26 Jul 2024"},
     ),
     ToolFormat(
-        "smollm2", "", "<tool_call>", "</tool_call>", lead_in="<tool_call>[", instructions=_SMOLLM2_INSTRUCTIONS
+        "gemma4",
+        template_mark="<|tool_call>",
+        opening="<|tool_call>",
+        lead_in="<|tool_call>call:",
+        heads=("{name}{",),
+        notation=Keywords(":", ",", quote='<|"|>'),
+        tail="}",
+        lead_out="<tool_call|>",
+        thought=THOUGHTS[2],
     ),
+    ToolFormat(
+        "lfm2",
+        template_mark="<|tool_call_start|>",
+        opening="<|tool_call_start|>",
+        lead_in="<|tool_call_start|>[",
+        heads=("{name}(",),
+        notation=_PYTHON,
+        tail=")",
+        separator=", ",
+        lead_out="]<|tool_call_end|>",
+    ),
+    ToolFormat(
+        "olmo3",
+        template_mark="<function_calls>",
+        opening="<function_calls>",
+        lead_in="<function_calls>",
+        heads=("{name}(",),
+        notation=_PYTHON,
+        tail=")",
+        separator="\n",
+        lead_out="</function_calls>",
+    ),
+    ToolFormat(
+        "deepseek_v3",
+        template_mark=f"{FENCE}json",
+        opening=_DEEPSEEK,
+        lead_in=_DEEPSEEK,
+        heads=(f"{_DEEPSEEK_CALL}function{_DEEPSEEK_SEP}{NAME}\n{FENCE}json\n",),
+        tail=f"\n{FENCE}{_DEEPSEEK_CALL_END}",
+        separator="\n",
+        lead_out=_DEEPSEEK_END,
+    ),
+    ToolFormat(
+        "deepseek_v3_1",
+        template_mark=_DEEPSEEK,
+        opening=_DEEPSEEK,
+        lead_in=_DEEPSEEK,
+        heads=(f"{_DEEPSEEK_CALL}{NAME}{_DEEPSEEK_SEP}",),
+        tail=_DEEPSEEK_CALL_END,
+        separator="",
+        lead_out=_DEEPSEEK_END,
+    ),
+    ToolFormat(
+        "deepseek_v4",
+        template_mark=_DSML,
+        opening=f"<{_DSML} calls>",
+        lead_in=f"<{_DSML} calls>",
+        heads=(f'\n<{_DSML} invoke name="{NAME}">\n',),
+        notation=Tags(
+            f'<{_DSML} parameter name="',
+            '" string="true">',
+            f"</{_DSML} parameter>\n",
+            after_json_key='" string="false">',
+        ),
+        tail=f"</{_DSML} invoke>",
+        separator="",
+        lead_out=f"\n</{_DSML} calls>",
+    ),
+    ToolFormat(
+        "harmony",
+        template_mark="<|channel|>",
+        opening="",
+        lead_in="",
+        heads=_HARMONY_HEADS,
+        gap="<|end|><|start|>assistant",
+        thought=Thought("<|channel|>analysis<|message|>", "<|end|>", after="<|start|>assistant"),
+        channels=Channels(
+            "<|start|>assistant",
+            "<|end|>",
+            (
+                "<|channel|>final<|message|>",
+                "<|channel|>final <|constrain|>json<|message|>",
+                "<|channel|>commentary<|message|>",
+            ),
+        ),
+    ),
+    ToolFormat(
+        "inkling",
+        template_mark="<|content_invoke_tool_json|>",
+        opening="",
+        lead_in="",
+        heads=('{name}<|content_invoke_tool_json|>{"name":"{name}","args":',),
+        tail="}",
+        gap="<|end_message|><|message_model|>",
+        thought=Thought("<|content_thinking|>", "<|end_message|>", after="<|message_model|>"),
+        channels=Channels("<|message_model|>", "<|end_message|>", ("<|content_text|>",)),
+    ),
+    ToolFormat(
+        "muse",
+        template_mark="<atem:invoke",
+        opening="",
+        lead_in="",
+        heads=(' to={name}<|message|><atem:function_calls>\n<atem:invoke name="{name}">\n',),
+        notation=Tags('<atem:parameter name="', '">', "</atem:parameter>\n"),
+        tail="</atem:invoke>\n</atem:function_calls>",
+        gap="<|eom|><|start|>assistant",
+        thought=Thought(" to=self<|message|>", "<|eom|>", after="<|start|>assistant"),
+        channels=Channels("<|start|>assistant", "<|eom|>", (" to=user<|message|>",)),
+    ),
+    # Also for every template that knows no tools.
+    ToolFormat("smollm2", "<tool_call>", "<tool_call>", "<tool_call>[", _OBJECT, "}", "]</tool_call>", separator=", "),
 )
 
 
-def find_format(template: str, name: str | None = None) -> ToolFormat:
-    return next(row for row in FORMATS if (row.name == name if name else row.template_mark in template))
+def format_named(name: str) -> ToolFormat:
+    return next(row for row in FORMATS if row.name == name)
 
 
-def before_a_call(probe: Probe) -> str:
-    """What ends the reasoning or the text of a reply in progress."""
+def before_a_call(probe: Probe, form: ToolFormat) -> str:
+    """Return what ends the reasoning or the text of a reply in progress."""
     if probe.reasoning and not probe.text:
-        return f"\n{END_THINK}\n\n"
+        return form.thought.ending
+    if form.channels:
+        return form.gap if probe.text else ""
     return "" if probe.text.endswith("\n") else "\n"

@@ -1,22 +1,18 @@
-"""Reads reasoning, text and tool calls out of what a local model writes.
+"""Reads reasoning, text and tool calls out of what a local model writes, as it writes.
 
-This is an ordinary recursive-descent parser whose methods pause, as generators, when they reach the end
-of the text so far. No decision is made on partial input, so it cannot matter where the text was split.
+transformers has a reply parser too, but it gives a call's arguments only once the call is over.
 """
 
-import json
-from collections.abc import Collection, Generator
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Iterable
 
-from agentspec.adapters.backends.local.formats import END_THINK, THINK, ToolFormat
+from agentspec.adapters.backends.local.calls import Schemas, call_reader
+from agentspec.adapters.backends.local.cursor import Cursor, Paused
+from agentspec.adapters.backends.local.formats import Channels, ToolFormat
 from agentspec.adapters.backends.local.parts import PartWriter
-from agentspec.core.events import Event
-from agentspec.core.jsontext import is_unfinished, loads
-from agentspec.core.messages import Reasoning, Text, ToolCall, new_call_id
-
-T = TypeVar("T")
-Paused = Generator[None, None, T]
+from agentspec.adapters.backends.local.stops import StopScanner
+from agentspec.core.events import End, Event
+from agentspec.core.jsontext import object_or_none
+from agentspec.core.messages import Reasoning, Text, ToolCall
 
 _TEXT, _REASONING = Text(""), Reasoning("")
 
@@ -25,213 +21,191 @@ class ReplyParser:
     def __init__(
         self,
         form: ToolFormat,
-        tools: Collection[str],
+        tools: Schemas,
         *,
         thinking: bool = False,
         single_call: bool = False,
         json_answer: bool = False,
+        stops: Iterable[str] = (),
+        begun: str = "",
     ) -> None:
-        """`thinking`: the prompt has opened the reasoning already. With no `tools`, calls stay text, as
-        they do inside a `json_answer`."""
-        self.calls = 0
+        """`thinking`: the prompt has opened the reasoning already. With no `tools`, calls stay text, as they do
+        inside a `json_answer`. `stops` apply to text alone. `begun` is the start of the reply, which the prompt
+        holds: its text is not given out again."""
         self.done = False
         """Nothing more will be read."""
-        self.calling = False
-        """The text so far stops inside the markup of calls."""
-        self._abandoned = False
-        self._form, self._tools, self._single_call, self._json_answer = form, tools, single_call, json_answer
-        self._text, self._at, self._ended = "", 0, False
+        self.reasoning_end = 0
+        """The number of characters fed, as far as the end of the reasoning."""
+        self._form = form
+        self._tools = tools
+        self._json_answer = json_answer
+        self._stops = StopScanner(stops)
+        self._given = len(begun)
+        self._finished = False
+        self._cursor = Cursor()
+        self._cursor.text = begun
         self._out = PartWriter()
+        self._calls = call_reader(self._cursor, self._out, form, tools, single_call)
         self._steps = self._reply(thinking)
+
+    @property
+    def calls(self) -> int:
+        return self._calls.count
+
+    @property
+    def calling(self) -> bool:
+        """The text so far stops inside the markup of calls."""
+        return self._calls.inside and (not self._form.channels or self.calls > 0)
 
     @property
     def cut_off(self) -> bool:
         """The text so far stops inside a call."""
-        return self._abandoned or isinstance(self._out.open, ToolCall)
+        return self._calls.abandoned or isinstance(self._out.open, ToolCall)
+
+    @property
+    def stop(self) -> str | None:
+        """The stop string that ended the reply."""
+        return self._stops.found
 
     def feed(self, text: str) -> list[Event]:
-        self._text += text
+        self._cursor.text += text
         next(self._steps, None)
         return self._out.take()
 
-    def close(self) -> list[Event]:
-        self._ended = True
+    def close(self, finished: bool = True) -> list[Event]:
+        """`finished`: the model ended the reply itself."""
+        self._cursor.ended = True
+        self._finished = finished
         next(self._steps, None)
         if not isinstance(self._out.open, ToolCall):
             self._out.end()
         return self._out.take()
 
+    @property
+    def _over(self) -> bool:
+        return self._calls.done or self.stop is not None
+
     def _reply(self, thinking: bool) -> Paused[None]:
-        if thinking or (yield from self._take(THINK)):
-            yield from self._reasoning()
-        if self._tools and self._form.unannounced and (yield from self._at_known_call()):
-            yield from self._calls(announced=False)
-            self.calling = False
-        while not self.done and (yield from self._peek()):
-            start = self._at
-            if self._tools and (yield from self._take(self._form.opening)):
-                self.calling = True
-                if not (yield from self._calls(announced=True)):
-                    self._out.write_as(_TEXT, self._text[start : self._at])
-                self.calling = False
-            else:
-                yield from self._copy_as(_TEXT)
-                self._tools = () if self._json_answer else self._tools
+        if self._form.channels:
+            yield from self._messages(self._form.channels, thinking)
+        else:
+            yield from self._plain_reply(thinking)
+        self._release_text()
         self.done = True
 
-    def _reasoning(self) -> Paused[None]:
-        yield from self._skip_space()
-        while (yield from self._peek()) and not (yield from self._take(END_THINK)):
-            yield from self._copy_as(_REASONING)
+    def _plain_reply(self, thinking: bool) -> Paused[None]:
+        cursor = self._cursor
+        if thinking or (yield from cursor.take_markup(self._form.thought.opening)):
+            yield from self._reasoning()
+            yield from cursor.skip_space()
+        if self._tools and (self._form.unannounced or not self._json_answer):
+            yield from self._calls.bare()
+        answering = False
+        while not self._over and (yield from cursor.peek()):
+            start = cursor.at
+            if self.calls and not answering:
+                yield from cursor.skip_space()
+                start = cursor.at
+            if (yield from self._space_that_stops()):
+                return
+            if self._tools and not (answering and self._json_answer) and (yield from self._at_calls()):
+                answering = False
+                continue
+            yield from cursor.next()
+            self._write_text(start)
+            answering = True
+
+    def _messages(self, channels: Channels, thinking: bool) -> Paused[None]:
+        cursor = self._cursor
+        while not self._over and (yield from cursor.peek()):
+            cursor.ran_out = False
+            if thinking or (yield from cursor.take_markup(self._form.thought.opening)):
+                yield from self._reasoning()
+            elif (yield from cursor.take_any(channels.text_headers)):
+                yield from self._text_until(channels.end)
+            elif cursor.ran_out:
+                return
+            elif not (yield from self._calls.announced()):
+                yield from self._text_until(channels.end)
+            if self._over:
+                return
+            thinking = False
+            cursor.ran_out = False
+            yield from cursor.take(channels.end)
+            if not (yield from cursor.take(channels.start)) and cursor.ran_out:
+                return
+
+    def _text_until(self, end: str) -> Paused[None]:
+        cursor = self._cursor
+        while not self._over and (yield from cursor.peek()) and not (yield from cursor.looking_at(end)):
+            cursor.at += 1
+            self._write_text(cursor.at - 1)
+        self._release_text()
         self._out.end()
-        yield from self._skip_space()
 
-    def _at_known_call(self) -> Paused[bool]:
-        """Whether an object begins here with a tool's name. The grammar takes hold on the same words."""
-        start, found = self._at, False
-        yield from self._take("[")
-        typed = ["{", '"type"', ":", '"function"', ","]
-        if (yield from self._take_all(*typed)) or (yield from self._take("{")):
-            for name in self._tools:
-                found = found or (yield from self._take_all('"name"', ":", json.dumps(name, ensure_ascii=False)))
-        self._at = start
-        return found
-
-    def _calls(self, announced: bool) -> Paused[bool]:
-        """Read one call or a list of them. If there is none, nothing is consumed."""
-        start, before = self._at, self.calls
-        listed = yield from self._take("[")
-        while (yield from self._call(announced)):
-            if self._single_call:
-                self.done = True
+    def _space_that_stops(self) -> Paused[bool]:
+        """Consume white space, which is held in case a call follows. A stop string in it ends the reply at once."""
+        cursor = self._cursor
+        start = cursor.at
+        while (yield from cursor.peek()).isspace():
+            cursor.at += 1
+            if start >= self._given and self._stops.would_stop(cursor.since(start)):
+                self._write_text(start)
                 return True
-            _ = (yield from self._take(",")) or (yield from self._take(";"))
-        if self._abandoned:
-            return True
-        closed = listed and (yield from self._take("]"))
-        if self.calls == before and not (closed and announced):
-            self._at = start
-            return False
-        while (yield from self._take("}")) or (yield from self._take("]")):
-            pass
-        if self._form.closing and not (yield from self._take(self._form.closing)):
-            cut_off = self._ended and self._form.closing.startswith(self._text[self._at :].lstrip())
-            self._at = len(self._text) if cut_off else self._at
-        if self.calls > before:
-            yield from self._skip_space()
-        return True
+        return False
 
-    def _call(self, announced: bool) -> Paused[bool]:
-        start, name, written = self._at, None, False
-        # Unannounced, an object with only a name is more likely an answer than a call.
-        arguments = "{}" if announced else None
-        opened = yield from self._take("{")
-        while opened and (key := (yield from self._key())) is not None:
-            holds_arguments = key in ("arguments", "parameters", "args", "input")
-            if holds_arguments and name and not written and (yield from self._peek()) == "{":
-                self._start_call(name)
-                if (yield from self._value(streamed=True)) is not None:
-                    self._out.end()
-                written = True
-            elif (value := (yield from self._value())) is None:
+    def _at_calls(self) -> Paused[bool]:
+        """Read the calls that begin here, if any do."""
+        start = self._cursor.at
+        if not (yield from self._cursor.take_any([self._form.opening, *filter(None, [self._form.short_lead_in])])):
+            return False
+        self._cursor.at = start
+        self._release_text()
+        return (yield from self._calls.announced())
+
+    def _reasoning(self) -> Paused[None]:
+        cursor = self._cursor
+        yield from cursor.skip_space()
+        while (yield from cursor.peek()) and not (yield from cursor.take(self._form.thought.closing)):
+            if (yield from self._at_last_calls()):
                 break
-            elif key == "name" and not written:
-                name = _string(value) if announced or _string(value) in self._tools else None
-            elif holds_arguments:
-                arguments = "{}" if value == "null" else _string(value) or value
-            yield from self._take(",")
-        closed = opened and (yield from self._take("}"))
-        if closed and name and arguments and not written:
-            self._start_call(name)
-            self._out.write(arguments)
-            self._out.end()
-        elif not written:
-            # The first words of a call are of no use to anyone as text.
-            self._abandoned = announced and opened and self._ended and is_unfinished(self._text[start:])
-            self._at = len(self._text) if self._abandoned else start
+            start = cursor.at
+            yield from cursor.skip_space()
+            cursor.at = max(cursor.at, start + 1)
+            if cursor.at > self._given:
+                self._out.write_as(_REASONING, cursor.since(max(start, self._given)))
+        self._out.end()
+        self.reasoning_end = cursor.at - self._given
+
+    def _at_last_calls(self) -> Paused[bool]:
+        """Whether all that is left of the reply is whole calls.
+
+        Then the model has forgotten to close its reasoning. A call with anything after it was only thought about.
+        """
+        if not self._tools or self._form.channels:
             return False
-        return True
+        cursor = self._cursor
+        start = cursor.at
+        trial = PartWriter()
+        calls = call_reader(cursor, trial, self._form, self._tools)
+        while not calls.done and (yield from calls.announced()):
+            pass
+        last = False
+        if calls.count and not calls.abandoned:
+            yield from cursor.skip_space()
+            last = not (yield from cursor.peek()) and self._finished
+        cursor.at = start
+        ended = [event.part for event in trial.take() if isinstance(event, End)]
+        return last and len(ended) == calls.count and all(map(self._is_usable, ended))
 
-    def _start_call(self, name: str) -> None:
-        self.calls, self.calling = self.calls + 1, True
-        self._out.start(ToolCall(new_call_id(), name, ""))
+    def _is_usable(self, call: object) -> bool:
+        return isinstance(call, ToolCall) and call.name in self._tools and object_or_none(call.arguments) is not None
 
-    def _key(self) -> Paused[str | None]:
-        start = self._at
-        if (yield from self._take('"')):
-            self._at -= 1
-            key = _string((yield from self._value()) or "")
-            if key is not None and (yield from self._take(":")):
-                yield from self._skip_space()
-                return key
-        self._at = start
-        return None
+    def _write_text(self, start: int) -> None:
+        if text := self._stops.feed(self._cursor.since(max(start, self._given))):
+            self._out.write_as(_TEXT, text)
 
-    def _value(self, streamed: bool = False) -> Paused[str | None]:
-        """The text of a JSON value, found by its brackets and quotes alone. None if the reply ends inside it."""
-        start, depth, quoted, escaped = self._at, 0, False, False
-        while char := (yield from self._peek()):
-            if not quoted:
-                # A model that forgets a brace still ends its call with the closing tag.
-                if (depth == 0 and char in ",}]") or (yield from self._at_closing()):
-                    return self._text[start : self._at].rstrip()
-                depth += (char in "{[") - (char in "}]")
-            self._at += 1
-            if streamed:
-                self._out.write(char)
-            if char == '"' and not escaped:
-                quoted = not quoted
-            escaped = quoted and char == "\\" and not escaped
-            if depth == 0 and not quoted and char in '"}]':
-                return self._text[start : self._at]
-        return None
-
-    def _at_closing(self) -> Paused[bool]:
-        return bool(self._form.closing) and (yield from self._looking_at(self._form.closing))
-
-    def _copy_as(self, kind: Text | Reasoning) -> Paused[None]:
-        """Copy one character, or one run of white space."""
-        start = self._at
-        yield from self._skip_space()
-        self._at = max(self._at, start + 1)
-        self._out.write_as(kind, self._text[start : self._at])
-
-    def _take(self, word: str) -> Paused[bool]:
-        """Consume white space and then `word`, or nothing."""
-        start = self._at
-        yield from self._skip_space()
-        found = yield from self._looking_at(word)
-        self._at = self._at + len(word) if found else start
-        return found
-
-    def _take_all(self, *words: str) -> Paused[bool]:
-        start = self._at
-        for word in words:
-            if not (yield from self._take(word)):
-                self._at = start
-                return False
-        return True
-
-    def _looking_at(self, word: str) -> Paused[bool]:
-        while (ahead := self._text[self._at : self._at + len(word)]) != word:
-            if self._ended or not word.startswith(ahead):
-                return False
-            yield
-        return True
-
-    def _skip_space(self) -> Paused[None]:
-        while (yield from self._peek()).isspace():
-            self._at += 1
-
-    def _peek(self) -> Paused[str]:
-        """The next character, or "" at the end of the reply."""
-        while self._at == len(self._text) and not self._ended:
-            yield
-        return self._text[self._at : self._at + 1]
-
-
-def _string(json_text: str) -> str | None:
-    with suppress(ValueError):
-        if isinstance(value := loads(json_text), str):
-            return value
-    return None
+    def _release_text(self) -> None:
+        """Write the text that was held because it might have begun a stop string."""
+        if text := self._stops.flush():
+            self._out.write_as(_TEXT, text)

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from agentspec.adapters.backends.local.prompt import Prompter, read_tokenizer
+from agentspec.adapters.backends.local.prompt import Prompter
+from agentspec.adapters.backends.local.tokenizer import read_tokenizer
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.config import LocalModel
 from agentspec.core.errors import SetupError

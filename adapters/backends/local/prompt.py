@@ -1,150 +1,186 @@
 """A request as the tokens that a model continues."""
 
-import json
+import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
-from jinja2 import TemplateError
-from transformers import AutoTokenizer
-
-from agentspec.adapters.backends.local.clock import ConversationClock, date_fields, with_fixed_clock
-from agentspec.adapters.backends.local.formats import END_THINK, THINK, before_a_call, find_format
-from agentspec.adapters.backends.local.turns import template_tools, template_turns, with_calls_as_text
+from agentspec.adapters.backends.local.clock import ConversationClock
+from agentspec.adapters.backends.local.formats import ToolFormat, before_a_call, format_named
+from agentspec.adapters.backends.local.probing import FALLBACK, TemplateProbe
+from agentspec.adapters.backends.local.renderer import Renderer
+from agentspec.adapters.backends.local.template import Template, TemplateRefusalError, shared_start
+from agentspec.adapters.backends.local.thinking import wants_thinking
+from agentspec.adapters.backends.local.tokenizer import check_round_trip, read_tokenizer, template_sources
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
-from agentspec.core.errors import InvalidRequestError, SetupError
-from agentspec.core.messages import Message, Text, ToolCall, joined_text
+from agentspec.core.errors import SetupError
+from agentspec.core.messages import Message, ToolCall, joined_text
 from agentspec.core.request import Probe, Request, Tool
 from agentspec.engine.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     tokens: list[int]
-    begun: str
-    """The start of the reply, written for the model to force a tool call."""
-    thinking: bool
+    begun: str = ""
+    """The start of the reply, with which the tokens end: a prefill, or the first words of a required call."""
+    thinking: bool = False
     """The template has opened the reasoning."""
-
-
-def read_tokenizer(checkpoint: Checkpoint) -> Any:
-    if not (checkpoint.folder / "tokenizer.json").is_file():
-        raise SetupError(f"{checkpoint.name} has no tokenizer.json. Save its tokenizer with transformers.")
-    try:
-        return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    except Exception as error:  # tokenizers raises a bare Exception
-        raise SetupError(f"{checkpoint.name} has a tokenizer that cannot be read: {error}") from error
+    must_call: bool = False
+    budget: int | None = None
+    """The most tokens of reasoning."""
 
 
 class Prompter:
     def __init__(self, checkpoint: Checkpoint, tool_format: str | None = None) -> None:
-        self._tokenizer = read_tokenizer(checkpoint)
-        if not self._tokenizer.chat_template:
-            raise SetupError(f"{checkpoint.name} has no chat template. Use the model's Instruct or Chat version.")
+        tokenizer = read_tokenizer(checkpoint)
+        sources = template_sources(checkpoint, tokenizer)
+        try:
+            probes = {source: TemplateProbe(Template(source, tokenizer.special_tokens_map)) for source in sources}
+        except TemplateRefusalError as error:
+            raise SetupError(f"{checkpoint.name} has a chat template that fails on a plain chat: {error}") from error
+        for_tools = probes[sources[1]]
+        form = (
+            format_named(tool_format) if tool_format else _format_of(checkpoint.name, for_tools, tokenizer.get_vocab())
+        )
+        self.form = for_tools.with_thought(form)
+        thought = self.form.thought
+        self.can_think = any(thought.opening in source or thought.closing in source for source in sources)
+
+        samples = "\n".join(probe.sample() for probe in probes.values())
+        self.vocabulary = Vocabulary(checkpoint.name, tokenizer.backend_tokenizer, self.form.markup, samples)
+        check_round_trip(checkpoint.name, self.vocabulary)
         stated = (
             checkpoint.generation.get("eos_token_id"),
-            checkpoint.config.eos_token_id,
-            self._tokenizer.eos_token_id,
+            getattr(checkpoint.config, "eos_token_id", None),
+            tokenizer.eos_token_id,
         )
         self.end_tokens: set[int] = {
             token for one in stated for token in (one if isinstance(one, list) else [one]) if token is not None
         }
+        # Many configs name only the end of a document, and a model that is not stopped writes the user's turn too.
+        for text in for_tools.after_replies():
+            self.end_tokens.update(self.vocabulary.role_markers_in(text)[:1])
         if not self.end_tokens:
             raise SetupError(f"{checkpoint.name} has no token that ends a reply. Set eos_token_id in its config.json.")
-        self.form = find_format(str(self._tokenizer.chat_template), tool_format)
-        self.can_think = THINK in str(self._tokenizer.chat_template)
-        markers = (self.form.opening, self.form.closing, THINK, END_THINK)
-        self.vocabulary = Vocabulary(checkpoint.name, self._tokenizer.backend_tokenizer, shown=markers)
-        self._clock = ConversationClock()
-        self._shows_calls = True
-        self._shows_calls = self._renders_a_call()
 
-    def _renders_a_call(self) -> bool:
-        call = Message("assistant", (ToolCall("a", "probe", '{"key": "past_value"}'),))
-        request = Request("", (Message("user", (Text("Hello."),)),), tools=(Tool("probe", None, None),))
-        try:
-            return "past_value" in self.render(request, call)
-        except InvalidRequestError:
-            return True
+        renderers = {source: Renderer(probe, self.form, self.vocabulary) for source, probe in probes.items()}
+        self._without_tools = renderers[sources[0]]
+        self._with_tools = renderers[sources[1]]
+        self._clock = ConversationClock()
 
     def prompt(self, request: Request) -> Prompt:
-        text, begun = self.render(request), self._forced_call(request)
-        thinking = text.rstrip().endswith(THINK)
-        if begun and thinking:
-            text, thinking = f"{text}\n{END_THINK}\n\n", False
-        elif begun and self.can_think and not text.rstrip().endswith(END_THINK):
-            text += f"{THINK}\n\n{END_THINK}\n\n"
-        return Prompt(self.vocabulary.encode(text + begun), begun, thinking)
+        if prefill := _prefill(request):
+            return self._continued(replace(request, messages=request.messages[:-1]), prefill)
+        text = self.render(request)
+        wanted = wants_thinking(request)
+        must_call = request.tool_choice.mode == "required"
+        if must_call and not (wanted and self.can_think):
+            begun = self._forced_call(request)
+            return Prompt(self.vocabulary.encode(self._past_reasoning(text) + begun), begun, must_call=True)
+        if wanted is False and self._is_thinking(text):
+            text += self.form.thought.ending
+        budget = self._budget(request, text)
+        return Prompt(self.vocabulary.encode(text), "", self._is_thinking(text), must_call, budget)
 
     def forked(self, request: Request, probe: Probe, so_far: list[int]) -> Prompt:
         """`so_far`: the tokens of a prompt and of its reply in progress."""
+        bridge = before_a_call(probe, self.form)
+        if self._is_thinking(self.vocabulary.decode(so_far[-16:])):
+            bridge = self.form.thought.ending
         begun = self.form.call_start
-        tokens = so_far + self.vocabulary.encode(before_a_call(probe)) + self.vocabulary.encode(begun)
-        return Prompt(tokens, begun, thinking=False)
+        tokens = so_far + self.vocabulary.encode_within(bridge) + self.vocabulary.encode_within(begun)
+        return Prompt(tokens, begun, must_call=True)
 
     def with_reply(self, request: Request, reply: Message) -> tuple[list[int], list[int]]:
         """The tokens of a prompt, and those by which the model would give this reply at once and stop."""
-        request = replace(request, reasoning_effort="none")
-        prompt, whole = self.render(request), self.render(request, reply)
-        shared = next(
-            (at for at, pair in enumerate(zip(prompt, whole, strict=False)) if pair[0] != pair[1]), len(prompt)
-        )
-        written = self.vocabulary.encode(whole[shared:])
+        unthinking = replace(request, reasoning_effort="none")
+        prompt = self.render(unthinking)
+        whole = self.render(unthinking, reply)
+        shared = shared_start(prompt, whole)
+        written = self.vocabulary.encode(whole[len(shared) :])
         end = next((at for at, token in enumerate(written, 1) if token in self.end_tokens), len(written))
-        return self.vocabulary.encode(whole[:shared]), written[:end]
+        if shared == prompt and self._is_past_reasoning(prompt):
+            # Some templates say at the top whether to think. The request's own prompt is the one that is cached.
+            shared = self._past_reasoning(self.render(request))
+        return self.vocabulary.encode(shared), written[:end]
 
     def render(self, request: Request, reply: Message | None = None) -> str:
-        # Also under tool_choice "none": the prefix stays cached, and the sampler keeps calls out.
-        tools = template_tools(request.tools)
-        if tools and "[ARGS]" in str(self._tokenizer.chat_template):
-            raise InvalidRequestError("This model writes tool calls with [ARGS], which is not supported.", "tools")
-        # Last, so that a change of format leaves the conversation cached.
-        notes = [Message("user", (Text(note),)) for note in (request.postscript, _format_note(request)) if note]
-        turns = template_turns([*request.messages, *notes, *filter(None, [reply])], tools, self.form)
-        if not self._shows_calls:
-            turns = [with_calls_as_text(turn, self.form) for turn in turns]
         opening = next((joined_text(message.parts) for message in request.messages if message.role == "user"), "")
-        source = self._tokenizer.get_chat_template(tools=tools or None)
         day = self._clock.day_of(hash((request.caller, opening)))
-        options: dict[str, Any] = {"chat_template": with_fixed_clock(source), "date_fields": date_fields(source, day)}
-        if request.reasoning_effort is not None:
-            options["enable_thinking"] = request.reasoning_effort not in ("none", "minimal")
-        options |= self.form.template_options
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                self.vocabulary.as_plain_text(turns),
-                tools=self.vocabulary.as_plain_text(tools) if tools and self.form.instructions is None else None,
-                add_generation_prompt=reply is None,
-                tokenize=False,
-                **options,
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InvalidRequestError(
-                f"The model's chat template refuses these messages: {error}", "messages"
-            ) from error
-        return text
+        renderer = self._with_tools if request.tools else self._without_tools
+        return renderer.render(request, day, reply)
 
     def banned(self, request: Request) -> tuple[list[int], list[int]]:
         """The tokens that would begin a forbidden call: as a reply's first, and anywhere."""
-        if request.tool_choice.mode != "none" or not request.tools or request.output:
+        if request.tool_choice.mode != "none" or not request.tools or request.output or self.form.channels:
             return [], []
-        opening = self.vocabulary.encode(self.form.opening)
-        return self.vocabulary.encode(self.form.call_start)[:1], opening if len(opening) == 1 else []
+        opening = self.vocabulary.encode_within(self.form.opening)
+        first = self.vocabulary.encode(self.form.call_start)[:1]
+        if self.can_think and first == self.vocabulary.encode(self.form.thought.opening)[:1]:
+            first = []
+        return first, opening if len(opening) == 1 else []
+
+    def _continued(self, request: Request, prefill: Message) -> Prompt:
+        """The prompt for a reply whose start the client has written."""
+        thought = self.form.thought
+        text = self.render(request)
+        begun = joined_text(prefill.parts)
+        if self._is_thinking(text):
+            text = text[: text.rindex(thought.opening)] + (
+                "" if begun.startswith(thought.opening) else thought.write("")
+            )
+        elif not begun.startswith(thought.opening) and wants_thinking(request) is not False:
+            text = self._past_reasoning(text)
+        header = self.form.channels.text_headers[0] if self.form.channels else ""
+        tokens = self.vocabulary.encode(text + header + self.vocabulary.as_plain_text(begun, keep_markup=True))
+        return Prompt(tokens, header + begun, budget=request.reasoning_budget or None)
+
+    def _budget(self, request: Request, text: str) -> int | None:
+        if self._is_past_reasoning(text) and not self.form.channels:
+            return None
+        if wants_thinking(request) is not False:
+            return request.reasoning_budget or None
+        # The template has no way to say so. If the model begins to think, it is stopped at once.
+        return 0 if self.can_think or self.vocabulary.has_token(self.form.thought.opening) else None
+
+    def _is_thinking(self, text: str) -> bool:
+        return text.rstrip().endswith(self.form.thought.opening)
+
+    def _is_past_reasoning(self, text: str) -> bool:
+        return text.rstrip().endswith(self.form.thought.closing)
+
+    def _past_reasoning(self, text: str) -> str:
+        """Return a prompt after which the model answers at once."""
+        thought = self.form.thought
+        if self._is_thinking(text):
+            return text + thought.ending
+        if self.can_think and not self._is_past_reasoning(text) and not self.form.channels:
+            return text + thought.write("")
+        return text
 
     def _forced_call(self, request: Request) -> str:
         """The start of a required call, as far as it is fixed."""
-        if request.tool_choice.mode != "required":
-            return ""
-        tools = [tool.name for tool in request.tools if isinstance(tool, Tool)]
-        name, *others = [request.tool_choice.name] if request.tool_choice.name else tools or [""]
-        named = f' {json.dumps(name, ensure_ascii=False)}, "{self.form.arguments_key}":'
-        return self.form.call_start + ("" if others or not name else named)
+        names = [tool.name for tool in request.tools if isinstance(tool, Tool)]
+        if request.tool_choice.name:
+            names = [request.tool_choice.name]
+        if len(names) != 1:
+            return self.form.call_start
+        return (self.form.lead_in + self.form.head(names[0])).rstrip()
 
 
-def _format_note(request: Request) -> str | None:
-    """A model that is held to a schema without seeing it has to guess what the keys are for."""
-    if request.output is None or request.tool_choice.mode == "required":
+def _format_of(name: str, probe: TemplateProbe, tokens: dict[str, int]) -> ToolFormat:
+    form = probe.call_format(tokens.__contains__)
+    if form is None and probe.shows_tools:
+        log.warning("%s writes tool calls in a format that is not known, so it is asked for JSON calls.", name)
+    return form or FALLBACK
+
+
+def _prefill(request: Request) -> Message | None:
+    """Return the last message, if the model is to continue it."""
+    if "prefill" not in request.untranslatable or len(request.messages) < 2:
         return None
-    lead = "When you give your answer, write it" if request.tools else "Write your answer"
-    if request.output.schema is None:
-        return f"{lead} as a JSON object."
-    return f"{lead} as JSON that fits this schema:\n{json.dumps(request.output.schema, ensure_ascii=False)}"
+    last = request.messages[-1]
+    if last.role != "assistant" or any(isinstance(part, ToolCall) for part in last.parts):
+        return None
+    return last

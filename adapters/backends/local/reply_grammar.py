@@ -1,10 +1,12 @@
 """The grammar of a whole reply. Whatever `parser.py` would read as a call, it holds to a tool's schema."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from agentspec.adapters.backends.local.argument_grammar import arguments_and_tail, json_arguments
 from agentspec.adapters.backends.local.enforceable import SPACE
-from agentspec.adapters.backends.local.formats import END_THINK, THINK, ToolFormat
-from agentspec.adapters.backends.local.schemas import PUNCTUATION, Rules, literal, quoted
+from agentspec.adapters.backends.local.formats import FENCE, Channels, ToolFormat
+from agentspec.adapters.backends.local.schemas import PUNCTUATION, Rules, literal, quoted, spaced
 from agentspec.core.jsontext import Json
 
 _ANY_SPACE = r"/[\s\x1c-\x1f]*/"
@@ -22,6 +24,10 @@ class ReplyShape:
     thinking: bool = False
     """The prompt has opened the reasoning."""
 
+    @property
+    def free(self) -> bool:
+        return self.answer is None and not self.must_call
+
 
 def reply_ways(shape: ReplyShape, form: ToolFormat) -> list[list[ReplyShape]]:
     """The ways of a `Grammar`. One grammar cannot choose between an answer and a call that both begin with a brace."""
@@ -32,38 +38,98 @@ def reply_ways(shape: ReplyShape, form: ToolFormat) -> list[list[ReplyShape]]:
 
 
 def reply_grammar(shape: ReplyShape, form: ToolFormat, rules: Rules) -> str:
-    free = shape.answer is None
-    lines = [PUNCTUATION, "TEXT: /(?s:.*)/", f"SPACE: /{SPACE}/", f"thought[lazy]: TEXT {literal(END_THINK)}"]
-    ways = [] if shape.must_call else ["TEXT" if shape.answer is None else rules.in_order(shape.answer)]
-    if shape.tools:
-        ways += _calls(shape, form, rules, lines)
-    lines.append(f"body: {'' if free else 'SPACE '}({' | '.join(ways)})")
-    lines.append(f"reasoning: thought body{' | TEXT' if free else ''}")
-    if shape.thinking:
-        lines.append("start: reasoning")
-    elif free:
-        lines += [f"think[lazy]: {_ANY_SPACE} {literal(THINK)}", "start: body | think reasoning"]
+    lines = [PUNCTUATION, "TEXT: /(?s:.*)/", f"SPACE: /{SPACE}/"]
+    lines.append(f"thought[lazy]: TEXT {literal(form.thought.closing)}")
+    if form.channels:
+        lines += _messages(shape, form, form.channels, rules)
     else:
-        lines.append(f"start: body{f' | SPACE {literal(THINK)} reasoning' if shape.may_think else ''}")
+        lines += _plain_reply(shape, form, rules)
     return "\n".join([*lines, *rules.lines, ""])
 
 
-def _takes_nothing(schema: Json) -> bool:
-    return schema.get("properties") == {} and not any(map(schema.get, ("required", "anyOf", "oneOf", "allOf", "$ref")))
+def _plain_reply(shape: ReplyShape, form: ToolFormat, rules: Rules) -> list[str]:
+    lines: list[str] = []
+    ways = [] if shape.must_call else ["TEXT" if shape.answer is None else rules.in_order(shape.answer)]
+    if shape.tools:
+        calls = _object_calls if form.whole_objects else _named_calls
+        ways += calls(shape, form, rules, lines)
+        lines.append(f"after_calls: {'TEXT | calls' if shape.free else 'SPACE calls?'}")
+    lines.append(f"body: {'' if shape.free else 'SPACE '}({' | '.join(ways)})")
+    lines.append(f"reasoning: thought body{' | TEXT' if shape.free else ''}")
+    opening = literal(form.thought.opening)
+    if shape.thinking:
+        lines.append("start: reasoning")
+    elif shape.free:
+        lines += [f"think[lazy]: {_ANY_SPACE} {opening}", "start: body | think reasoning"]
+    else:
+        lines.append(f"start: body{f' | SPACE {opening} reasoning' if shape.may_think else ''}")
+    return lines
 
 
-def _calls(shape: ReplyShape, form: ToolFormat, rules: Rules, lines: list[str]) -> list[str]:
-    """The ways in which a reply can be calls. Their rules are added to `lines`."""
-    tails = {}
+def _messages(shape: ReplyShape, form: ToolFormat, channels: Channels, rules: Rules) -> list[str]:
+    """At most one message of reasoning, and then those of text and calls."""
+    start = literal(channels.start)
+    end = literal(channels.end)
+    headers = rules.terminal(" | ".join(map(spaced, channels.text_headers)))
+    ways = []
+    if shape.free:
+        text = rules.terminal(f"TEXT {end}", lazy=True)
+        ways.append(f"{headers} (TEXT | {text} ({start} body)?)")
+    elif shape.answer is not None and not shape.must_call:
+        ways.append(f"{headers} SPACE {rules.in_order(shape.answer)} {end}?")
+    lines = []
+    if shape.tools:
+        ways.append("calls")
+        lines.append(
+            f"calls: {_named_call(shape, form, rules)} ({end} ({start} {'body' if shape.free else 'calls'})?)?"
+        )
+    opening = rules.terminal(spaced(form.thought.opening))
+    lines.append(f"body: {' | '.join(ways)}")
+    lines.append(f"start: thought {start} body" if shape.thinking else f"start: ({opening} thought {start})? body")
+    return lines
+
+
+def _for_each_tool(shape: ReplyShape, rules: Rules, rule_for: Callable[[Json | None], str]) -> dict[str, str]:
+    by_name = {}
     for name, parameters in shape.tools.items():
-        schema: Json = {"type": "object"} | (parameters or {"properties": {}})
         known = len(rules.unenforced)
-        arguments = rules.any_order(({"additionalProperties": False} if _takes_nothing(schema) else {}) | schema)
+        by_name[name] = rule_for(parameters)
         rules.unenforced[known:] = [f"in {name}, {problem}" for problem in rules.unenforced[known:]]
-        tails[name] = rules.add(f"COMMA ARGUMENTS COLON {arguments} CLOSE_OBJECT")
+    return by_name
+
+
+def _named_call(shape: ReplyShape, form: ToolFormat, rules: Rules) -> str:
+    calls = []
+    for name, rest in _for_each_tool(shape, rules, lambda schema: arguments_and_tail(schema, form, rules)).items():
+        head = rules.terminal(" | ".join(spaced(head, name) for head in form.heads))
+        calls.append(f"{head} {rest}")
+    return rules.add(" | ".join(calls))
+
+
+def _named_calls(shape: ReplyShape, form: ToolFormat, rules: Rules, lines: list[str]) -> list[str]:
+    """The ways in which a reply can be calls that have their names in markup. Their rules are added to `lines`."""
+    calls = call = _named_call(shape, form, rules)
+    if form.separator is not None:
+        separator = rules.terminal(spaced(form.separator)) if form.separator.strip() else ""
+        calls = f"{call} ({separator} {call})*"
+    if shape.free:
+        lead_ins = " | ".join(spaced(lead_in, space=_ANY_SPACE) for lead_in in form.lead_ins)
+        lead_in = rules.terminal(f"TEXT ({lead_ins})", lazy=True)
+    else:
+        lead_in = rules.terminal(" | ".join(map(spaced, form.lead_ins)))
+    lead_out = rules.terminal(spaced(form.lead_out)) if form.lead_out else ""
+    if form.short_lead_in:
+        lead_out = "" if shape.free else f"{lead_out}?"
+    lines.append(f"calls: {lead_in} {calls} {lead_out} after_calls")
+    return ["calls"]
+
+
+def _object_calls(shape: ReplyShape, form: ToolFormat, rules: Rules, lines: list[str]) -> list[str]:
+    """The ways in which a reply can be calls that are JSON objects. Their rules are added to `lines`."""
+    arguments = _for_each_tool(shape, rules, lambda schema: json_arguments(schema, rules))
+    tails = {name: rules.add(f"COMMA ARGUMENTS COLON {rule} CLOSE_OBJECT") for name, rule in arguments.items()}
     named = " | ".join(f"{quoted(name)} {tail}" for name, tail in tails.items())
-    free = shape.answer is None and not shape.must_call
-    before = "TEXT " if free else ""
+    before = "TEXT " if shape.free else ""
     after = f"SPACE {literal(form.closing)} after_calls" if form.closing else "SPACE"
     lines += [
         f"ARGUMENTS: {quoted('arguments')} | {quoted('parameters')}",
@@ -73,15 +139,15 @@ def _calls(shape: ReplyShape, form: ToolFormat, rules: Rules, lines: list[str]) 
         f'bare_start[lazy]: {before}{literal(form.opening)} {_ANY_SPACE} "{{"',
         f'more_calls: (/{SPACE}[,;]{SPACE}/ "{{" call)*',
         f'calls: list_start call (COMMA "{{" call)* CLOSE_ARRAY {after} | bare_start call more_calls {after}',
-        f"after_calls: {'TEXT | calls' if free else 'SPACE calls?'}",
     ]
-    if not form.unannounced:
-        return ["calls"]
-    if shape.must_call:
-        return ["calls", '"{" call more_calls SPACE']
-    ways, typed = ["calls"], f" {_ANY_SPACE} ".join([quoted("type"), '":"', quoted("function"), '","'])
-    for index, (name, tail) in enumerate(tails.items()):
-        pieces = [r"/\[?/", '"{"', f"({typed})?", quoted("name"), '":"', quoted(name)]
-        lines.append(f"unannounced_{index}[lazy]: {_ANY_SPACE} {f' {_ANY_SPACE} '.join(pieces)}")
-        ways.append(f"unannounced_{index} {tail} more_calls (CLOSE_ARRAY | SPACE)")
+    if not shape.free:
+        return ["calls", '"{" call more_calls SPACE'] if form.unannounced and shape.must_call else ["calls"]
+    ways = ["calls"]
+    typed = f" {_ANY_SPACE} ".join([quoted("type"), '":"', quoted("function"), '","'])
+    closings = " | ".join(literal(closing) for closing in (FENCE, form.closing) if closing)
+    ending = rules.terminal(f'SPACE ("]" SPACE)? (({closings}) SPACE)?')
+    for name, tail in tails.items():
+        pieces = [f"/({FENCE}(json)?)?/", r"/\[?/", '"{"', f"({typed})?", quoted("name"), '":"', quoted(name)]
+        start = rules.terminal(" ".join(f"{_ANY_SPACE} {piece}" for piece in pieces), lazy=True)
+        ways.append(f"{start} {tail} more_calls {ending}")
     return ways

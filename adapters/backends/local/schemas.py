@@ -13,6 +13,7 @@ from agentspec.adapters.backends.local.enforceable import (
     lists_keys,
     problem_in,
 )
+from agentspec.adapters.backends.local.formats import NAME
 from agentspec.core.jsontext import Json
 
 PUNCTUATION = rf"""
@@ -28,7 +29,9 @@ PLAIN_KEY: /"[^"\\\x00-\x1f]*"/
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/[^/"]+")')
 _RECORD_KEYWORDS = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
 _NULL = {"type": "null"}
-_DEEPEST, _MOST_KEYS = 12, 64
+_DEEPEST = 12
+MOST_KEYS = 64
+"""As many as a rule's parameter has bits."""
 
 
 class Rules:
@@ -51,20 +54,53 @@ class Rules:
         """Keys come in the schema's order, so that a field for reasoning can come before the answer."""
         return self._compiled(enforceable(schema, self.unenforced))
 
+    def terminal(self, body: str, lazy: bool = False) -> str:
+        """A lazy one ends as early as it can."""
+        key = f"{body} {lazy}"
+        if key not in self._by_body:
+            name = self._new_name("lazy" if lazy else "TERMINAL")
+            self._by_body[key] = name
+            self.lines.append(f"{name}[lazy]: {body}" if lazy else f"{name}: {body}")
+        return self._by_body[key]
+
     def any_order(self, schema: Json) -> str:
         """llguidance fixes the order of keys, so a model that wrote a later one first would lose the earlier."""
-        schema = enforceable(schema, self.unenforced)
+        schema = self.enter(schema)
         if _OTHER_REFERENCE.search(json.dumps(schema)):
             return self._compiled(schema)
-        self._definitions, self._defined = {key: schema[key] for key in DEFINITIONS if key in schema}, {}
-        return self._value(schema, _DEEPEST)
+        return self.value(schema)
 
-    def _value(self, schema: Any, depth: int) -> str:
+    def enter(self, schema: Json) -> Json:
+        """Return what can be enforced of a schema. Until the next one, references are to its definitions."""
+        schema = enforceable(schema, self.unenforced)
+        self._definitions = {key: schema[key] for key in DEFINITIONS if key in schema}
+        self._defined = {}
+        return schema
+
+    def value(self, schema: Any, depth: int = _DEEPEST) -> str:
+        """The rule for a part of the schema that was last entered, as JSON."""
         if not isinstance(schema, dict):
             return self._compiled({})
         if depth and (rule := self._container(schema, depth - 1)):
             return rule
         return self._compiled(schema | self._definitions if '"$ref"' in json.dumps(schema) else schema)
+
+    def unordered(self, members: dict[str, str], schema: Json, comma: str, end: str, other: str | None = None) -> str:
+        """The rule for an object's members in any order, and then its `end`. `other` is a member with any other key.
+
+        A parameter's bits record which keys have been written.
+        """
+        rest = self._new_name("rest")
+        rules = list(members.values())
+        firsts = [f"{one} {rest}::{1 << bit:#x}" for bit, one in enumerate(rules)]
+        further = [f"{comma} {one} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, one in enumerate(rules)]
+        if other:
+            firsts.append(f"{other} {rest}::0x0")
+            further.append(f"{comma} {other} {rest}::_")
+        required = [f"bit_set({bit})" for bit, key in enumerate(members) if key in schema.get("required", ())]
+        ending = f"{end} %if {_all_of(required)}" if required else end
+        self.lines.append(f"{rest}::_ : {' | '.join([ending, *further])}")
+        return self.add(" | ".join(firsts if required else [*firsts, end]))
 
     def _container(self, schema: Any, depth: int) -> str | None:
         """None unless it is a plain array or record, a reference to a record, or one of those or null."""
@@ -72,7 +108,7 @@ class Rules:
             return self._record(schema, depth)
         match schema:
             case {"type": "array", "items": dict(items), **others} if not others:
-                item = self._value(items, depth)
+                item = self.value(items, depth)
                 return self.add(f"OPEN_ARRAY ({item} (COMMA {item})*)? CLOSE_ARRAY")
             case {"$ref": str(path), **others} if not others:
                 return self._reference(path, depth)
@@ -90,21 +126,13 @@ class Rules:
         return self._defined.get(path)
 
     def _record(self, schema: Json, depth: int) -> str:
-        """A parameter's bits record which keys have been written."""
-        keys, rest = list(schema["properties"]), self._new_name("rest")
-        members = [self.add(f"{quoted(key)} COLON {self._value(schema['properties'][key], depth)}") for key in keys]
-        firsts = [f"{one} {rest}::{1 << bit:#x}" for bit, one in enumerate(members)]
-        further = [f"COMMA {one} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, one in enumerate(members)]
+        properties = schema["properties"]
+        members = {key: self.add(f"{quoted(key)} COLON {self.value(one, depth)}") for key, one in properties.items()}
+        other = None
         if (extra := schema.get("additionalProperties", False)) is not False:
-            other_key = self._new_name("KEY")
-            self.lines.append(f"{other_key}: PLAIN_KEY & ~({' | '.join(map(quoted, keys))})")
-            member = self.add(f"{other_key} COLON {self._value(extra, depth)}")
-            firsts.append(f"{member} {rest}::0x0")
-            further.append(f"COMMA {member} {rest}::_")
-        required = [f"bit_set({bit})" for bit, key in enumerate(keys) if key in schema.get("required", ())]
-        ending = f"CLOSE_OBJECT %if {_all_of(required)}" if required else "CLOSE_OBJECT"
-        self.lines.append(f"{rest}::_ : {' | '.join([ending, *further])}")
-        return self.add(" | ".join(f"OPEN_OBJECT {first}" for first in firsts + ([] if required else ["CLOSE_OBJECT"])))
+            other_key = self.terminal(f"PLAIN_KEY & ~({' | '.join(map(quoted, properties))})")
+            other = self.add(f"{other_key} COLON {self.value(extra, depth)}")
+        return self.add(f"OPEN_OBJECT {self.unordered(members, schema, 'COMMA', 'CLOSE_OBJECT', other)}")
 
     def _compiled(self, schema: Json) -> str:
         if (problem := problem_in(schema := closed(schema))) is None:
@@ -128,6 +156,11 @@ def quoted(text: str) -> str:
     return literal(json.dumps(text, ensure_ascii=False))
 
 
+def spaced(markup: str, name: str = "", space: str = f"/{SPACE}/") -> str:
+    """The terminal for a format's fixed text, with any `space` before each word."""
+    return " ".join(f"{space} {literal(word.replace(NAME, name))}" for word in markup.split())
+
+
 def _all_of(conditions: list[str]) -> str:
     half = len(conditions) // 2
     return f"and({_all_of(conditions[:half])}, {_all_of(conditions[half:])})" if half else conditions[0]
@@ -135,4 +168,4 @@ def _all_of(conditions: list[str]) -> str:
 
 def _is_record(schema: Any) -> bool:
     plain = isinstance(schema, dict) and schema.keys() <= _RECORD_KEYWORDS
-    return plain and lists_keys(schema) and len(schema["properties"]) <= _MOST_KEYS
+    return plain and lists_keys(schema) and len(schema["properties"]) <= MOST_KEYS

@@ -26,6 +26,9 @@ class StopScanner:
         self._held = text[sure:]
         return text[:sure]
 
+    def would_stop(self, text: str) -> bool:
+        return any(stop in self._held + text for stop in self._stops)
+
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held

@@ -1,21 +1,45 @@
-"""A conversation as the plain turns that a chat template takes."""
+"""A conversation as the plain turns that a chat template takes, fitted so that the template loses none of it."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
 
 from agentspec.adapters.backends.local.formats import ToolFormat
+from agentspec.adapters.backends.local.notations import to_json
 from agentspec.core.jsontext import Json, object_or_none
-from agentspec.core.messages import (
-    Message,
-    Opaque,
-    Reasoning,
-    ToolCall,
-    ToolResult,
-    joined_text,
-    result_content,
-)
+from agentspec.core.messages import Message, Opaque, Reasoning, ToolCall, ToolResult, joined_text, result_content
 from agentspec.core.request import Tool
+
+_INSTRUCTIONS = """\
+You can call these functions:
+<tools>{tools}</tools>
+
+To call functions, reply in exactly this format, with no other text:
+{example}"""
+_FILLER = "..."
+"""Stands in for a turn that a template insists on. Some refuse an empty one."""
+_SHORT_ID = 9
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What a template shows of a conversation. The rest is written into the text of turns that it does show."""
+
+    system: bool = True
+    late_system: bool = True
+    """A system message after the first turn, in its place."""
+    tools: bool = True
+    calls: bool = True
+    results: bool = True
+    parallel_calls: bool = True
+    text_with_calls: bool = True
+    reasoning: bool = True
+    content_as_parts: bool = False
+    arguments_as_text: bool = False
+    strict: bool = False
+    """The user speaks first, roles alternate, and a call's id has nine characters."""
 
 
 def template_tools(tools: Iterable[Tool | Opaque]) -> list[Json]:
@@ -27,97 +51,203 @@ def template_tools(tools: Iterable[Tool | Opaque]) -> list[Json]:
     return described
 
 
-def template_turns(messages: Iterable[Message], tools: list[Json], form: ToolFormat) -> list[Json]:
-    turns = [turn for message in messages for turn in _turns(message, form)]
-    if form.instructions is not None:
-        names = {call["id"]: call["function"]["name"] for turn in turns for call in turn.get("tool_calls", [])}
-        turns = [_as_text(turn, names, form) for turn in turns]
-        if tools:
-            leading = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
-            turns.insert(leading, {"role": "system", "content": form.instructions.format(tools=_json(tools))})
-    if form.one_call_a_turn:
-        turns = [single for turn in turns for single in _one_call_each(turn)]
-    if not form.alternating:
-        return _merged(turns)
-    return list(_alternated(_merged([turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns])))
+def plain_turns(messages: Iterable[Message]) -> list[Json]:
+    turns = [turn for message in messages for turn in _turns(message)]
+    names = {}
+    for turn in turns:
+        names |= {call["id"]: call["function"]["name"] for call in turn.get("tool_calls", [])}
+        if turn["role"] == "tool":
+            turn["name"] = names.get(turn["tool_call_id"], "function")
+    return turns
 
 
-def _turns(message: Message, form: ToolFormat) -> Iterator[Json]:
+def fitted_turns(turns: list[Json], tools: list[Json], traits: Traits, form: ToolFormat) -> list[Json]:
+    if tools and not traits.tools:
+        turns = _with_instructions(turns, tools, form)
+    if not traits.calls:
+        turns = [_with_calls_as_text(turn, form) for turn in turns]
+    if not traits.reasoning:
+        turns = [_with_reasoning_as_text(turn, form) for turn in turns]
+    if not traits.results:
+        turns = [_result_as_text(turn) for turn in turns]
+    if not traits.text_with_calls:
+        turns = [one for turn in turns for one in _text_then_calls(turn)]
+    if not traits.parallel_calls:
+        turns = list(_one_call_a_turn(turns))
+    turns = _merged(list(_with_shown_roles(turns, traits)), traits)
+    if traits.strict:
+        turns = [_with_short_ids(turn) for turn in _alternated(turns)]
+    if traits.arguments_as_text:
+        turns = [_with_arguments_as_text(turn) for turn in turns]
+    if traits.content_as_parts:
+        turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+    return turns
+
+
+def with_simple_types(schema: Any) -> Any:
+    """Return tools or a schema in which each parameter has one type and a description, as many templates assume."""
+    if isinstance(schema, list):
+        return [with_simple_types(one) for one in schema]
+    if not isinstance(schema, dict):
+        return schema
+    simple = {key: with_simple_types(value) for key, value in schema.items()}
+    if simple.get("type") == "object":
+        simple.setdefault("properties", {})
+    if isinstance(schema.get("properties"), dict):
+        simple["properties"] = {key: _simple_parameter(one) for key, one in schema["properties"].items()}
+    if "items" in schema:
+        simple["items"] = _simple_parameter(schema["items"])
+    return simple
+
+
+def _simple_parameter(schema: Any) -> Json:
+    """What a simple type cannot say goes into the description."""
+    schema = schema if isinstance(schema, dict) else {}
+    description = str(schema.get("description", ""))
+    if isinstance(schema.get("type"), str):
+        return dict(with_simple_types(schema | {"description": description}))
+    rest = {key: value for key, value in schema.items() if key != "description"}
+    choices = schema.get("anyOf") or schema.get("oneOf") or []
+    types = schema.get("type") or [one.get("type") for one in choices if isinstance(one, dict)]
+    kind = next((one for one in types if isinstance(one, str) and one != "null"), "object")
+    return {"type": kind, "description": f"{description} Schema: {to_json(rest)}".lstrip()}
+
+
+def _turns(message: Message) -> Iterator[Json]:
     results = [part for part in message.parts if isinstance(part, ToolResult)]
     for result in results:
-        yield {
-            "role": "tool",
-            "tool_call_id": _call_id(result.call_id, form),
-            "content": joined_text(result_content(result)),
-        }
+        yield {"role": "tool", "tool_call_id": result.call_id, "content": joined_text(result_content(result))}
     if len(results) == len(message.parts) > 0:
         return
     turn: Json = {"role": message.role, "content": joined_text(message.parts)}
     if reasoning := "\n".join(part.text for part in message.parts if isinstance(part, Reasoning)):
-        turn["reasoning_content"] = reasoning
-    if calls := [_call(part, form) for part in message.parts if isinstance(part, ToolCall)]:
+        turn["reasoning_content"] = turn["thinking"] = reasoning
+    if calls := [_call(part) for part in message.parts if isinstance(part, ToolCall)]:
         turn["tool_calls"] = calls
     yield turn
 
 
-def _call(call: ToolCall, form: ToolFormat) -> Json:
+def _call(call: ToolCall) -> Json:
     # Parsed, so that they are spaced the way the model writes them, however the client re-encoded them.
     arguments = object_or_none(call.arguments or "{}")
-    function = {"name": call.name, "arguments": call.arguments if arguments is None else arguments}
-    return {"id": _call_id(call.id, form), "type": "function", "function": function}
+    if arguments is None:
+        arguments = {"invalid_json": call.arguments}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def _call_id(given: str, form: ToolFormat) -> str:
-    if form.id_length is None:
-        return given
-    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[: form.id_length]
+def _without(turn: Json, *keys: str) -> Json:
+    return {key: value for key, value in turn.items() if key not in keys}
 
 
-def _as_text(turn: Json, names: dict[str, str], form: ToolFormat) -> Json:
-    if turn["role"] == "tool":
-        # Plain words: given tags, SmolLM2 writes tags of its own in place of an answer.
-        name = names.get(turn["tool_call_id"], "The function")
-        return {"role": "user", "content": f"{name} returned:\n{turn['content']}"}
+def without_reasoning(turn: Json) -> Json:
+    return _without(turn, "reasoning_content", "thinking")
+
+
+def _with_instructions(turns: list[Json], tools: list[Json], form: ToolFormat) -> list[Json]:
+    example = form.write([("function_name", {"argument_name": "value"})])
+    instructions = {"role": "system", "content": _INSTRUCTIONS.format(tools=to_json(tools), example=example)}
+    leading = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    return [*turns[:leading], instructions, *turns[leading:]]
+
+
+def _with_calls_as_text(turn: Json, form: ToolFormat) -> Json:
     if "tool_calls" not in turn:
         return turn
-    calls = form.opening + _json([call["function"] for call in turn["tool_calls"]]) + form.closing
-    return {"role": "assistant", "content": "\n".join(filter(None, [turn["content"], calls]))}
+    calls = form.write((call["function"]["name"], call["function"]["arguments"]) for call in turn["tool_calls"])
+    return _without(turn, "tool_calls") | {"content": "\n".join(filter(None, [turn["content"], calls]))}
 
 
-def with_calls_as_text(turn: Json, form: ToolFormat) -> Json:
-    """Write a turn's calls into its content as the model writes them, for a template that would leave them out."""
-    if "tool_calls" not in turn:
+def _with_reasoning_as_text(turn: Json, form: ToolFormat) -> Json:
+    if "reasoning_content" not in turn:
         return turn
-    calls = [f"{form.lead_in}{_json(call['function'])}\n{form.closing}" for call in turn["tool_calls"]]
-    return {"role": "assistant", "content": "\n".join(filter(None, [turn["content"], *calls]))}
+    return without_reasoning(turn) | {"content": form.thought.write(turn["reasoning_content"]) + turn["content"]}
 
 
-def _one_call_each(turn: Json) -> list[Json]:
-    return [turn | {"tool_calls": [call]} for call in turn.get("tool_calls", [])] or [turn]
+def _result_as_text(turn: Json) -> Json:
+    # Plain words: given tags, SmolLM2 writes tags of its own in place of an answer.
+    if turn["role"] != "tool":
+        return turn
+    return {"role": "user", "content": f"{turn['name']} returned:\n{turn['content']}"}
 
 
-def _merged(turns: list[Json]) -> list[Json]:
-    """Neighbours of one role become one turn: many templates insist that roles alternate."""
-    groups: list[list[Json]] = []
+def _text_then_calls(turn: Json) -> list[Json]:
+    if not ("tool_calls" in turn and turn["content"]):
+        return [turn]
+    return [{"role": "assistant", "content": turn["content"]}, turn | {"content": ""}]
+
+
+def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:
+    """Each call comes just before its result, since such a template knows no ids."""
+    waiting: dict[str, Json] = {}
+    for at, turn in enumerate(turns):
+        if turn["role"] == "tool" and turn["tool_call_id"] in waiting:
+            yield {"role": "assistant", "content": "", "tool_calls": [waiting.pop(turn["tool_call_id"])]}
+        if len(turn.get("tool_calls", [])) < 2:
+            yield turn
+            continue
+        results = takewhile(lambda later: later["role"] == "tool", turns[at + 1 :])
+        later_ids = [result["tool_call_id"] for result in results][1:]
+        first, *others = sorted(turn["tool_calls"], key=lambda call: call["id"] in later_ids)
+        yield turn | {"tool_calls": [first]}
+        for call in others:
+            if call["id"] in later_ids and call["id"] not in waiting:
+                waiting[call["id"]] = call
+            else:
+                yield {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _with_shown_roles(turns: list[Json], traits: Traits) -> Iterator[Json]:
+    """A system message that the template would drop or move becomes the user's, in place, to keep the cache."""
+    shown = traits.system
     for turn in turns:
-        mergeable = groups and turn["role"] in ("system", "user") and groups[-1][0]["role"] == turn["role"]
-        if mergeable:
-            groups[-1].append(turn)
+        if turn["role"] != "system":
+            shown = traits.system and traits.late_system
+        yield turn | {"role": "user"} if turn["role"] == "system" and not shown else turn
+
+
+def _merged(turns: list[Json], traits: Traits) -> list[Json]:
+    """Neighbours of one role become one turn: many templates insist that roles alternate."""
+    roles = ("system", "user", "assistant") if traits.strict else ("system", "user")
+    merged: list[Json] = []
+    for turn in turns:
+        last = merged[-1] if merged else {}
+        apart = "tool_calls" in last or ("tool_calls" in turn and not traits.text_with_calls)
+        if turn["role"] in roles and turn["role"] == last.get("role") and not apart:
+            merged[-1] = last | turn | {"content": f"{last['content']}\n\n{turn['content']}"}
         else:
-            groups.append([turn])
-    return [group[0] | {"content": "\n\n".join(turn["content"] for turn in group)} for group in groups]
+            merged.append(turn)
+    return merged
 
 
 def _alternated(turns: list[Json]) -> Iterator[Json]:
-    """Adds an empty turn wherever the other side has not spoken."""
-    last = "assistant"
+    """Add a turn wherever the other side has not spoken. Calls and results count for neither side."""
+    last = None
     for turn in turns:
-        if turn["role"] != "tool" and "tool_calls" not in turn:
+        if last is None and turn["role"] in ("assistant", "tool"):
+            last = "user"
+            yield {"role": "user", "content": _FILLER}
+        if turn["role"] in ("user", "assistant") and "tool_calls" not in turn:
             if turn["role"] == last:
-                yield {"role": "user" if last == "assistant" else "assistant", "content": ""}
+                yield {"role": "user" if last == "assistant" else "assistant", "content": _FILLER}
             last = turn["role"]
+            turn = turn | {"content": turn["content"] or _FILLER}
         yield turn
+    if last is None:
+        yield {"role": "user", "content": _FILLER}
 
 
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _with_short_ids(turn: Json) -> Json:
+    if "tool_calls" in turn:
+        return turn | {"tool_calls": [call | {"id": _short_id(call["id"])} for call in turn["tool_calls"]]}
+    return turn | {"tool_call_id": _short_id(turn["tool_call_id"])} if turn["role"] == "tool" else turn
+
+
+def _short_id(given: str) -> str:
+    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:_SHORT_ID]
+
+
+def _with_arguments_as_text(turn: Json) -> Json:
+    def encoded(call: Json) -> Json:
+        return call | {"function": call["function"] | {"arguments": to_json(call["function"]["arguments"])}}
+
+    return turn | {"tool_calls": list(map(encoded, turn["tool_calls"]))} if "tool_calls" in turn else turn

@@ -2,12 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Collection
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cache, cached_property
 from typing import Any
 
 from tokenizers import Tokenizer, pre_tokenizers
 
+from agentspec.adapters.backends.local.notations import markers_in
 from agentspec.core.errors import SetupError
 
 # A noncharacter, which Unicode reserves for a program's own use.
@@ -17,8 +18,11 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Vocabulary:
-    def __init__(self, name: str, tokenizer: Tokenizer, shown: Collection[str] = ()) -> None:
-        """Control tokens have no text in a reply, except those in `shown`."""
+    def __init__(self, name: str, tokenizer: Tokenizer, markup: str = "", template: str = "") -> None:
+        """Control tokens have no text in a reply, except those in its `markup`.
+
+        Any marker in the `template`'s text counts as a role marker, whether or not the tokenizer calls it special.
+        """
         self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -28,22 +32,28 @@ class Vocabulary:
 
         added = tokenizer.get_added_tokens_decoder()
         controls = {number: token.content for number, token in added.items() if token.special}
-        self._controls = re.compile("|".join(map(re.escape, controls.values())) or "(?!)")
-        self._hidden = {number for number, text in controls.items() if text not in shown}
-        self._hidden_controls = re.compile("|".join(re.escape(controls[number]) for number in self._hidden) or "(?!)")
+        self._controls = controls.keys()
+        self._hidden = {number for number, text in controls.items() if text not in markup}
+        self._hidden_controls = _any_of(controls[number] for number in self._hidden)
+        shaped = [token.content for token in added.values() if markers_in(token.content) == [token.content]]
+        roles = {text for text in shaped if text in template and text not in markup} | set(controls.values())
+        self._role_markers = _any_of(roles)
+        self._markers = _any_of(roles | {text for text in shaped if text in markup})
 
         decoder = repr(tokenizer.decoder)
         self.spaced_start = "ByteLevel" not in decoder
         """SentencePiece begins a text with a space that is not part of it."""
         if self.spaced_start and "▁" not in decoder:
             raise SetupError(f"{name} has a tokenizer that is neither byte-level BPE nor SentencePiece: {decoder}")
-        alphabet = _byte_alphabet()
         self._bytes = {
-            number: _sentencepiece_bytes(piece) if self.spaced_start else bytes(map(alphabet.__getitem__, piece))
+            number: _sentencepiece_bytes(piece) if self.spaced_start else _byte_level_bytes(piece)
             for piece, number in tokenizer.get_vocab(with_added_tokens=False).items()
             if number not in added
         }
-        self._bytes |= {number: token.content.encode() for number, token in added.items()}
+        for number, token in added.items():
+            # Gemma's runs of spaces are added tokens, in SentencePiece's spelling.
+            spaces = self.spaced_start and set(token.content) == {"▁"}
+            self._bytes[number] = _sentencepiece_bytes(token.content) if spaces else token.content.encode()
 
     @property
     def digest(self) -> str:
@@ -54,13 +64,27 @@ class Vocabulary:
         shared = (self._bytes.keys() & other._bytes.keys()) - self._hidden - other._hidden
         return all(self._bytes[token] == other._bytes[token] for token in shared)
 
-    def as_plain_text(self, value: Any) -> Any:
-        """A copy of a JSON value in which no string can spell a control token, and so forge a turn."""
+    def as_plain_text(self, value: Any, keep_markup: bool = False) -> Any:
+        """Return a copy of a JSON value in which no string can spell a marker, and so forge a turn.
+
+        `keep_markup` spares the markers of reasoning and calls that are not control tokens.
+        """
         if isinstance(value, str):
-            return self._controls.sub(_broken, value)
+            return (self._role_markers if keep_markup else self._markers).sub(_broken, value)
         if isinstance(value, dict):
-            return {self.as_plain_text(key): self.as_plain_text(item) for key, item in value.items()}
-        return [self.as_plain_text(item) for item in value] if isinstance(value, list) else value
+            return dict(self.as_plain_text([[key, item] for key, item in value.items()], keep_markup))
+        return [self.as_plain_text(item, keep_markup) for item in value] if isinstance(value, list) else value
+
+    def role_markers_in(self, text: str) -> list[int]:
+        """Return the tokens of a text that mark turns, and are no part of a reply."""
+        markers = (self._tokenizer.token_to_id(marker) for marker in self._role_markers.findall(text))
+        return [token for token in markers if token in self._hidden or token not in self._controls]
+
+    def has_token(self, text: str) -> bool:
+        return self._tokenizer.token_to_id(text) is not None
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.spelling, tokens)).decode(errors="replace")
 
     def encode(self, text: str) -> list[int]:
         # The batch form releases the GIL.
@@ -94,6 +118,10 @@ class Vocabulary:
         return b"" if token in self._hidden else self.spelling(token)
 
 
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
 def _broken(control: re.Match[str]) -> str:
     return control[0][0] + _BREAK + control[0][1:]
 
@@ -103,6 +131,14 @@ def _sentencepiece_bytes(piece: str) -> bytes:
     return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
 
 
+def _byte_level_bytes(piece: str) -> bytes:
+    try:
+        return bytes(map(_byte_alphabet().__getitem__, piece))
+    except KeyError:  # the decoder takes such a piece as plain text
+        return piece.encode()
+
+
+@cache
 def _byte_alphabet() -> dict[str, int]:
     """Byte-level BPE spells printable bytes as themselves, and the others in order from U+0100."""
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]

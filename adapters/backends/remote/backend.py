@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from agentspec.adapters.backends.local.formats import find_format
+from agentspec.adapters.backends.local.formats import format_named
 from agentspec.adapters.backends.remote import probes
 from agentspec.adapters.backends.remote.keys import UpstreamKey
 from agentspec.adapters.backends.remote.limits import Limits
@@ -72,7 +72,7 @@ class RemoteBackend:
         """Only while there is room, since a real request may need the place."""
         events: list[Event] = []
         if self._limits.has_room:
-            form = find_format("", self._settings.tool_format)
+            form = format_named(self._settings.tool_format)
             body = dumps(probes.continuing(self._written(request), request, probe, form))
             async with aclosing(self._attempt(request, body)) as batches:
                 events = probes.read([event async for batch in batches for event in batch], request, form)

@@ -1,6 +1,6 @@
 """A fork's probe on a Chat Completions server that can continue an assistant turn: vLLM, SGLang or llama.cpp."""
 
-from agentspec.adapters.backends.local.formats import THINK, ToolFormat, before_a_call
+from agentspec.adapters.backends.local.formats import ToolFormat, before_a_call
 from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.adapters.wire.fields import others
 from agentspec.core.errors import UpstreamError
@@ -28,10 +28,11 @@ def streamed(body: Json) -> Json:
 
 def continuing(body: Json, request: Request, probe: Probe, form: ToolFormat) -> Json:
     """The tools stay as they are, so that the server's prefix cache hits. llama.cpp streams no logprobs with tools."""
-    reasoning = f"{THINK}\n{probe.reasoning.lstrip()}" if probe.reasoning else ""
+    thought = form.thought
+    reasoning = thought.opening + thought.padding + probe.reasoning.lstrip() if probe.reasoning else ""
     if reasoning and probe.text:
-        reasoning = reasoning.rstrip("\n") + before_a_call(Probe(probe.reasoning, ""))
-    begun = {"role": "assistant", "content": reasoning + probe.text + before_a_call(probe) + form.call_start}
+        reasoning = reasoning.rstrip("\n") + thought.ending
+    begun = {"role": "assistant", "content": reasoning + probe.text + before_a_call(probe, form) + form.call_start}
     return others(body, _NOT_FOR_A_PROBE) | {
         "messages": [*body["messages"], begun],
         "continue_final_message": True,
@@ -51,5 +52,6 @@ def read(answer: list[Event], request: Request, form: ToolFormat) -> list[Event]
     if not tokens:
         raise UpstreamError("The server gave no log probabilities.")
     text = b"".join(token.token.encode() if token.utf8 is None else token.utf8 for token in tokens)
-    parser = ReplyParser(form, [tool.name for tool in request.tools if isinstance(tool, Tool)], single_call=True)
+    tools = {tool.name: tool.parameters for tool in request.tools if isinstance(tool, Tool)}
+    parser = ReplyParser(form, tools, single_call=True)
     return [Logprobs(tokens), *parser.feed(form.call_start + text.decode(errors="replace")), *parser.close()]

@@ -1,0 +1,173 @@
+"""Learns how a chat template behaves, by giving it small conversations and reading what comes out."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from agentspec.adapters.backends.local.formats import FORMATS, THOUGHTS, ToolFormat, format_named
+from agentspec.adapters.backends.local.parser import ReplyParser
+from agentspec.adapters.backends.local.template import Template, TemplateRefusalError, shared_start
+from agentspec.adapters.backends.local.turns import Traits, fitted_turns, plain_turns, template_tools
+from agentspec.core.events import End
+from agentspec.core.jsontext import Json, object_or_none
+from agentspec.core.messages import Message, Reasoning, Role, Text, ToolCall, ToolResult
+from agentspec.core.request import Tool
+
+FALLBACK = format_named("smollm2")
+
+_KEEPING_REASONING = {
+    "preserve_thinking": True,
+    "keep_past_thinking": True,
+    "clear_thinking": False,
+    "drop_thinking": False,
+    "truncate_history_thinking": False,
+}
+"""The variables by which templates can be told not to take the reasoning out of earlier turns."""
+
+
+def _said(role: Role, text: str) -> Message:
+    return Message(role, (Text(text),))
+
+
+def _result(call: ToolCall, text: str) -> Message:
+    return Message("tool", (ToolResult(call.id, (Text(text),)),))
+
+
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
+_TOOLS = template_tools([Tool("lookup", "ProbeTool", _SCHEMA)])
+_CALL = ToolCall("callfirst", "lookup", '{"key": "ProbeCall"}')
+_OTHER_CALL = ToolCall("callother", "lookup", '{"key": "ProbeOther"}')
+_SYSTEM = _said("system", "ProbeSystem")
+_ASK = _said("user", "ProbeAsk")
+_ANSWER = _said("assistant", "ProbeAnswer")
+_AGAIN = _said("user", "ProbeAgain")
+_CALLING = Message("assistant", (_CALL,))
+_RESULT = _result(_CALL, "ProbeResult")
+_THOUGHT = Reasoning("ProbeThought")
+
+
+class TemplateProbe:
+    def __init__(self, template: Template) -> None:
+        """Raises TemplateRefusalError unless the template shows a plain conversation."""
+        self.template = template
+        self._traits = Traits()
+        if not self._shows([_ASK, _ANSWER, _AGAIN], "ProbeAsk", "ProbeAnswer", "ProbeAgain"):
+            self._traits = Traits(content_as_parts=True)
+        if not self._shows([_ASK, _ANSWER, _AGAIN], "ProbeAsk", "ProbeAnswer", "ProbeAgain"):
+            template.render(plain_turns([_ASK, _ANSWER, _AGAIN]))
+            raise TemplateRefusalError("it leaves messages out")
+        if "ProbeCall" not in self._calling() or "'key': " in self._calling():
+            as_text = replace(self._traits, arguments_as_text=True)
+            if "ProbeCall" in self.render([_ASK, _CALLING, _RESULT], traits=as_text):
+                self._traits = as_text
+
+    def render(
+        self,
+        messages: list[Message] | None = None,
+        options: Mapping[str, Any] | None = None,
+        *,
+        traits: Traits | None = None,
+        for_reply: bool = True,
+    ) -> str:
+        """Return the text for a conversation that has a tool, or "" if the template refuses it."""
+        turns = fitted_turns(plain_turns(messages or [_ASK]), _TOOLS, traits or self._traits, FALLBACK)
+        with suppress(TemplateRefusalError):
+            return self.template.render(turns, _TOOLS, options, for_reply=for_reply)
+        return ""
+
+    @property
+    def shows_tools(self) -> bool:
+        return self._shows([_ASK], "ProbeTool") and self._shows([_SYSTEM, _ASK], "ProbeTool")
+
+    def call_format(self, has_token: Callable[[str], bool]) -> ToolFormat | None:
+        """Return the format of the template's calls. None if it has none, or one that is not known."""
+        if "ProbeCall" in self._calling():
+            readers = [form for form in FORMATS if self._writes_calls_in(form)]
+            exact = [form for form in readers if form.lead_in and form.lead_in in self._calling()]
+            return max(exact, key=lambda form: len(form.lead_in), default=next(iter(readers), None))
+        source = self.template.source
+        mentioned = [form for form in FORMATS if form.template_mark in source and form.opening in source]
+        in_vocabulary = [form for form in FORMATS if self.shows_tools and has_token(form.template_mark)]
+        return next(iter(mentioned or in_vocabulary), None)
+
+    def with_thought(self, form: ToolFormat) -> ToolFormat:
+        """Return the format with the markers of reasoning that this template has."""
+        mentioned = [thought for thought in THOUGHTS if thought.closing in self.template.source]
+        if form.channels or not mentioned:
+            return form
+        thought = mentioned[0]
+        # A template that writes an empty thought shows how the model goes on after one.
+        _, closed, after = self.render(options={"enable_thinking": False}).rpartition(thought.closing)
+        if closed and not after.strip():
+            thought = replace(thought, after=after)
+        return replace(form, thought=thought)
+
+    def traits(self, form: ToolFormat, thinking_on: Mapping[str, Any]) -> Traits:
+        calls = "ProbeCall" in self._calling() and self._writes_calls_in(form)
+        knows_tools = calls or form.name != FALLBACK.name
+        base = replace(self._traits, calls=calls, tools=knows_tools and self.shows_tools)
+        if not (knows_tools and self._shows([_ASK, _CALLING, _RESULT], "ProbeResult", traits=base)):
+            base = replace(base, results=False)
+        if not (calls or base.tools or "tool" in self.template.source):
+            base = replace(base, results=False)
+
+        def shows(messages: list[Message], *words: str) -> bool:
+            return self._shows(messages, *words, traits=base)
+
+        late = [_SYSTEM, _ASK, _ANSWER, _said("system", "ProbeLate"), _AGAIN]
+        parallel = [_ASK, Message("assistant", (_CALL, _OTHER_CALL)), _RESULT, _result(_OTHER_CALL, "ProbeSecond")]
+        talking = Message("assistant", (_THOUGHT, Text("ProbeText"), _CALL))
+        reasoned = self.render([_ASK, Message("assistant", (_THOUGHT, _CALL)), _RESULT], thinking_on, traits=base)
+        return replace(
+            base,
+            system=shows([_SYSTEM, _ASK], "ProbeSystem") and shows([_SYSTEM, _ASK, _CALLING, _RESULT], "ProbeSystem"),
+            late_system=shows(late, "ProbeSystem", "ProbeAnswer", "ProbeLate", "ProbeAgain"),
+            parallel_calls=shows(parallel, "ProbeCall", "ProbeOther", "ProbeResult", "ProbeSecond"),
+            text_with_calls=shows([_ASK, talking, _RESULT, _ANSWER, _AGAIN], "ProbeText", "ProbeCall"),
+            reasoning="ProbeThought" in reasoned or form.thought.closing not in self.template.source,
+        )
+
+    def keeping_reasoning(self) -> dict[str, bool]:
+        """Return the variables that stop this template from rewriting earlier turns, which would cost the cache."""
+        return {name: value for name, value in _KEEPING_REASONING.items() if name in self.template.source}
+
+    def after_replies(self) -> list[str]:
+        """Return what the template writes between a reply and whatever comes next. A turn's end is in there."""
+        cases = [
+            (self.render([_ASK, _ANSWER], for_reply=False), "ProbeAnswer"),
+            (self.render([_ASK, _ANSWER, _AGAIN]).partition("ProbeAgain")[0], "ProbeAnswer"),
+            (self._calling().partition("ProbeResult")[0], "ProbeCall"),
+        ]
+        return [text.partition(reply)[2] for text, reply in cases]
+
+    def sample(self) -> str:
+        """Return text that has all the template's markers, even those that it puts together from pieces."""
+        conversations = ([_SYSTEM, _ASK, _ANSWER, _AGAIN], [_ASK, _ANSWER, _AGAIN], [_ASK, _CALLING, _RESULT])
+        return "\n".join([self.template.source, *map(self.render, conversations)])
+
+    def _calling(self) -> str:
+        return self.render([_ASK, _CALLING, _RESULT]).partition("ProbeAsk")[2]
+
+    def _shows(self, messages: list[Message], *words: str, traits: Traits | None = None) -> bool:
+        """Whether the words come out, and in this order."""
+        text = self.render(messages, traits=traits)
+        places = [text.find(word) for word in words]
+        return min(places) >= 0 and places == sorted(places)
+
+    def _writes_calls_in(self, form: ToolFormat) -> bool:
+        """Whether the parser reads back the call that the template writes."""
+        text = self._calling()
+        if form.channels:
+            start = text.find(form.channels.start)
+            text = text[start + len(form.channels.start) :] if start >= 0 else ""
+        elif form.unannounced:
+            opened = len(shared_start(text, self.render().partition("ProbeAsk")[2]))
+            text = text[text.find("{") if form.template_mark in self.template.source else opened :]
+        else:
+            text = text[text.find(form.opening) :] if form.opening in text else ""
+        parser = ReplyParser(form, {"lookup": _SCHEMA})
+        parts = [event.part for event in parser.feed(text) if isinstance(event, End)]
+        calls = [(part.name, object_or_none(part.arguments)) for part in parts if isinstance(part, ToolCall)]
+        wanted: tuple[str, Json] = ("lookup", {"key": "ProbeCall"})
+        return calls[:1] == [wanted]

@@ -1,0 +1,56 @@
+"""Reads a checkpoint's tokenizer and chat templates, and checks that they can be trusted."""
+
+import json
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+from agentspec.adapters.backends.local.vocabulary import Vocabulary
+from agentspec.core.errors import SetupError
+from agentspec.engine.checkpoint import Checkpoint
+
+_SAMPLE = 'Hello there, it is 12:45.\n\n    {"path": "a_b.txt"}'
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> Any:
+    """Return the tokenizer that tokenizer.json describes.
+
+    `AutoTokenizer` would build the class that the config names around the file's vocabulary. Where that class is
+    wrong, as in DeepSeek-R1-Distill-Llama, the result loses every space and gives no error.
+    """
+    if not (checkpoint.folder / "tokenizer.json").is_file():
+        raise SetupError(f"{checkpoint.name} has no tokenizer.json. Save its tokenizer with transformers.")
+    try:
+        return PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise SetupError(f"{checkpoint.name} has a tokenizer that cannot be read: {error}") from error
+
+
+def check_round_trip(name: str, vocabulary: Vocabulary) -> None:
+    back = vocabulary.decode(vocabulary.encode(_SAMPLE))
+    if back.removeprefix(" ") != _SAMPLE:
+        raise SetupError(f"{name} has a tokenizer that does not give text back: {_SAMPLE!r} comes out as {back!r}.")
+
+
+def template_sources(checkpoint: Checkpoint, tokenizer: Any) -> tuple[str, str]:
+    """Return the chat template for requests without tools, and the one for requests with them."""
+    found = tokenizer.chat_template or _processor_template(checkpoint)
+    named = found if isinstance(found, dict) else {"default": found}
+    plain = named.get("default") or named.get("tool_use")
+    if not found:
+        raise SetupError(f"{checkpoint.name} has no chat template. Use the model's Instruct or Chat version.")
+    if not isinstance(plain, str):
+        raise SetupError(f"{checkpoint.name} has no chat template named default or tool_use, only {', '.join(named)}.")
+    return plain, named.get("tool_use") or plain
+
+
+def _processor_template(checkpoint: Checkpoint) -> Any:
+    """Models that also read images may keep their template here alone."""
+    path = checkpoint.folder / "chat_template.json"
+    if not path.is_file():
+        return None
+    try:
+        found = json.loads(path.read_bytes())["chat_template"]
+        return {one["name"]: one["template"] for one in found} if isinstance(found, list) else found
+    except (ValueError, KeyError, TypeError) as error:
+        raise SetupError(f"{checkpoint.name} has a chat_template.json that cannot be read: {error!r}") from error

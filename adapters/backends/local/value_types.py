@@ -1,0 +1,58 @@
+"""The types that a JSON Schema allows, for notations that spell each type in a way of its own."""
+
+from typing import Any
+
+from agentspec.core.jsontext import Json
+
+_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_DEEPEST = 8
+
+
+def type_of(value: Any) -> str:
+    return _TYPES[type(value)]
+
+
+def branches(schema: Any, root: Json, depth: int = _DEEPEST) -> list[Json]:
+    """Return schemas of one type each, which between them allow all that this one does."""
+    if not (depth and isinstance(schema, dict)):
+        schema = {}
+    if isinstance(schema.get("$ref"), str):
+        return branches(_referred_to(schema["$ref"], root), root, depth - 1)
+    for keyword in ("anyOf", "oneOf", "allOf"):
+        choices = schema.get(keyword)
+        if isinstance(choices, list) and choices and (keyword != "allOf" or len(choices) == 1):
+            shared = {key: value for key, value in schema.items() if key != keyword}
+            merged = [shared | choice if isinstance(choice, dict) else shared for choice in choices]
+            return [branch for choice in merged for branch in branches(choice, root, depth - 1)]
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    if isinstance(values, list) and values:
+        kinds = dict.fromkeys(map(type_of, values))
+        return [{"type": kind, "enum": [value for value in values if type_of(value) == kind]} for kind in kinds]
+    stated = schema.get("type")
+    named = [kind for kind in _TYPES.values() if kind in (stated if isinstance(stated, list) else [stated])]
+    return [schema | {"type": kind} for kind in named or _TYPES.values()]
+
+
+def types_of_parameter(key: str, parameters: Json | None) -> set[str]:
+    root = parameters or {}
+    properties = root.get("properties")
+    schema = root.get("additionalProperties")
+    if isinstance(properties, dict):
+        schema = properties.get(key, schema)
+    types = {branch["type"] for branch in branches(schema, root)}
+    return types | {"integer"} if "number" in types else types
+
+
+def _referred_to(path: str, root: Any) -> Any:
+    start, *steps = path.split("/")
+    for step in steps:
+        root = root.get(step) if isinstance(root, dict) else None
+    return root if start == "#" else None

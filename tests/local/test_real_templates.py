@@ -1,0 +1,108 @@
+"""Every chat template that the installed `trl` package carries, on a tokenizer of bytes and that template's markers."""
+
+import json
+import re
+from dataclasses import replace
+from importlib.metadata import distribution
+
+import pytest
+
+from agentspec.adapters.backends.local.constraints import Constraints
+from agentspec.adapters.backends.local.template import shared_start
+from agentspec.core.messages import Message, Reasoning, Text, ToolCall, ToolResult
+from agentspec.core.request import Request, Tool, ToolChoice
+from tests.support.templates import byte_prompter, follows, transcribed
+
+PATHS = sorted(distribution("trl").locate_file("trl/chat_templates").glob("*.jinja"))
+CONTROL_TOKEN = r"<[|\uff5c][^<>\s'\"]+>|<[^<>\s'\"]+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</assistant>|<[/\\]s>"
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "path": {"type": "string", "description": "Where."},
+        "code": {"type": "string"},
+        "lines": {"type": ["integer", "null"]},
+        "exact": {"type": "boolean"},
+        "tags": {"type": "array", "items": {"type": "string"}},
+        "range": {"anyOf": [{"type": "object", "properties": {"end": {"type": "number"}}}, {"type": "null"}]},
+    },
+    "required": ["path"],
+}
+ARGUMENTS = {"path": "a b/é.txt", "code": "007", "lines": 20, "exact": True, "tags": ["x", "y"], "range": {"end": 1.5}}
+TOOLS = (Tool("read_file", "DescribedRead", SCHEMA), Tool("read", "DescribedOther", None))
+
+
+def said(role, text):
+    return Message(role, (Text(text),))
+
+
+def call(number, arguments):
+    return ToolCall(f"call_{number:024}", "read_file", arguments)
+
+
+def result(number, text):
+    return ToolResult(call(number, "").id, (Text(text),))
+
+
+# Legal in a protocol, and wrong for many templates.
+AWKWARD = (
+    said("system", "Word01"),
+    said("system", "Word02"),
+    said("assistant", "Word03"),
+    said("user", "Word04"),
+    said("user", "Word05"),
+    Message("assistant", (Reasoning("Hm."), Text("Word06"), call(1, '{"path": "Word07"}'), call(2, '{"Word08'))),
+    Message("user", (result(1, "Word09"), result(2, "Word10"), Text("Word11"))),
+    said("assistant", "Word12"),
+    said("assistant", "Word13"),
+    said("system", "Word14"),
+    said("user", "Word15"),
+    Message("assistant", (call(3, '{"path": "Word16"}'),)),
+    Message("tool", (result(3, "Word17"),)),
+)
+
+
+def load(path, folder):
+    source = path.read_text()
+    # LFM2's first templates write no calls, so only its tokenizer tells their format.
+    calls = ["<|tool_call_start|>", "<|tool_call_end|>"] if path.stem.startswith("lfm2") else []
+    return byte_prompter(source, folder, sorted({*re.findall(CONTROL_TOKEN, source), *calls}))
+
+
+def written_by_template(prompter, request, reply):
+    """The tokens by which the template says that a model gives this reply."""
+    prompt = prompter.render(request)
+    whole = prompter.render(request, reply)
+    form = prompter.form
+    start = len(shared_start(prompt, whole))
+    if not form.channels:
+        start = whole.rindex(form.opening if form.lead_in else '{"name"')
+    tokens = prompter.vocabulary.encode(whole[start:])
+    return tokens[: next((at for at, token in enumerate(tokens) if token in prompter.end_tokens), None)]
+
+
+def test_the_package_has_its_templates():
+    assert len(PATHS) >= 100
+
+
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
+def test_a_template_loses_nothing_and_its_calls_are_read_back(path, tmp_path, caplog):
+    prompter = load(path, tmp_path)
+    assert "not known" not in caplog.text
+
+    for tools in (TOOLS, ()):
+        text = prompter.render(Request("m", AWKWARD, tools=tools))
+        assert sorted(set(re.findall(r"Word\d\d", text))) == [f"Word{number:02}" for number in range(1, 18)]
+        assert ("DescribedRead" in text and "DescribedOther" in text) == bool(tools)
+
+    request = Request("m", (said("user", "Read it."),), tools=TOOLS, reasoning_effort="none")
+    tokens = written_by_template(prompter, request, Message("assistant", (call(1, json.dumps(ARGUMENTS)),)))
+    reply = transcribed(prompter, request, tokens)
+    assert [(part.name, json.loads(part.arguments)) for part in reply.parts] == [("read_file", ARGUMENTS)]
+    assert reply.finish.reason == "tool_calls"
+
+    constraints = Constraints(prompter, 512)
+    required = replace(request, tool_choice=ToolChoice("required", "read_file"))
+    prompt = prompter.prompt(required)
+    rest = prompter.form.write([("read_file", ARGUMENTS)]).removeprefix(prompt.begun)
+    grammar, _ = constraints.of(required, prompt)
+    assert follows(grammar, prompter.vocabulary.encode(rest)) and grammar.allows([min(prompter.end_tokens)])
