@@ -1,10 +1,10 @@
-"""What int8 weights cost in perplexity, on recorded conversations.
+"""The tuned runner's perplexity in int8 against transformers' in float32, on recorded conversations.
 
-python -m tests.perplexity MODEL EPISODES.jsonl...
+python -m tests.perplexity MODEL EPISODES.jsonl... [--episodes 3] [--tokens 2048]
 """
 
+import argparse
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,40 +14,53 @@ from agentspec.adapters.backends.local.prompt import Prompter
 from agentspec.adapters.wire import chat
 from agentspec.engine.hub import fetch_weights, find_checkpoint
 from agentspec.engine.machine import usable_cores
+from agentspec.engine.reference import logits_from_disk
 from agentspec.engine.runners.base import Span
 from tests.support.models import tuned_runner
 
-EPISODES, TOKENS, CHUNK = 3, 2048, 256
+CHUNK = 256
 
 
 def perplexities(checkpoint, texts):
-    """Of lists of tokens, in float32 and then in int8."""
-    runners = (tuned_runner(checkpoint, TOKENS, int8=int8, threads=usable_cores()) for int8 in (False, True))
-    return [float(np.exp(np.mean([loss for text in texts for loss in losses(one, text)]))) for one in runners]
+    """Of lists of tokens, by transformers and then by the tuned runner."""
+    reference = [losses(logits_from_disk(checkpoint, np.int32(text[:-1])), text[1:]) for text in texts]
+    runner = tuned_runner(checkpoint, max(map(len, texts)), threads=usable_cores())
+    tuned = [chunk for text in texts for chunk in chunked_losses(runner, text)]
+    return [float(torch.cat(one).mean().exp()) for one in (reference, tuned)]
 
 
-def losses(runner, text):
+def losses(logits, targets):
+    return torch.nn.functional.cross_entropy(torch.from_numpy(logits), torch.tensor(targets), reduction="none")
+
+
+def chunked_losses(runner, text):
     tokens, slots = np.int32(text), np.arange(len(text), dtype=np.int32)
     for start in range(0, len(text) - 1, CHUNK):
         end = min(start + CHUNK, len(text) - 1)
         (logits,) = runner.forward([Span(tokens[start:end], slots[:end], end - start)])
-        targets = torch.tensor(text[start + 1 : end + 1])
-        yield from torch.nn.functional.cross_entropy(torch.from_numpy(logits), targets, reduction="none").tolist()
+        yield losses(logits, text[start + 1 : end + 1])
 
 
-def main(model, *files):
-    checkpoint = find_checkpoint(model)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--episodes", type=int, default=3, help="of each file, evenly spaced")
+    parser.add_argument("--tokens", type=int, default=2048, help="of each episode")
+    options = parser.parse_args()
+    checkpoint = find_checkpoint(options.model)
     fetch_weights(checkpoint)
     prompter = Prompter(checkpoint)
-    for file in files:
-        lines = Path(file).read_text().splitlines()
-        episodes = [json.loads(line) for line in lines[:: max(1, len(lines) // EPISODES)][:EPISODES]]
-        requests = [chat.CODEC.read_request({"model": model, "messages": one["messages"]}) for one in episodes]
+    for file in options.files:
+        lines = file.read_text().splitlines()
+        episodes = map(json.loads, lines[:: max(1, len(lines) // options.episodes)][: options.episodes])
+        requests = [chat.CODEC.read_request({"model": options.model, "messages": one["messages"]}) for one in episodes]
         # The ends of the episodes, because their openings repeat one system prompt.
-        texts = [prompter.prompt(request).tokens[-TOKENS:] for request in requests]
+        texts = [prompter.prompt(request).tokens[-options.tokens :] for request in requests]
         full, packed = perplexities(checkpoint, texts)
-        print(f"{file}: {sum(map(len, texts))} tokens, float32 {full:.4f}, int8 {packed:.4f}, {packed / full - 1:+.2%}")
+        figures = f"transformers {full:.4f}, tuned int8 {packed:.4f}, {packed / full - 1:+.2%}"
+        print(f"{file}: {sum(map(len, texts))} tokens, {figures}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -48,7 +48,7 @@ class Checkpoint:
         config = whole.get_text_config(decoder=True)
         _check_options(name, whole, config)
         try:
-            return cls(name, folder, config, whole, spec_of(config))
+            return cls(name, folder, config, whole, spec_of(whole))
         except NoSpecError as trait:
             return cls(name, folder, config, whole, None, str(trait))
 
@@ -149,7 +149,9 @@ def _check_architecture(name: str, written: Json) -> None:
         )
     if quantization := written.get("quantization_config"):
         method = quantization.get("quant_method", "an unknown method")
-        raise SetupError(f"{name} is quantized with {method}, which is not supported. Use the original weights.")
+        # gpt-oss is published in no other form.
+        if (model_type, method) != ("gpt_oss", "mxfp4"):
+            raise SetupError(f"{name} is quantized with {method}, which is not supported. Use the original weights.")
 
 
 def _check_options(name: str, whole: Any, config: Any) -> None:

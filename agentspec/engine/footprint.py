@@ -21,6 +21,8 @@ class Footprint:
     """For one token."""
     others: int = 0
     """The numbers that stay floats."""
+    stacked: int = 0
+    """Those of the matrices that transformers copies into memory, in 16 bits, before they can be packed."""
     angles: int = 0
     """In the tables of rotations."""
     recurrent: bool = False
@@ -72,15 +74,17 @@ def _of_modules(checkpoint: Checkpoint) -> Footprint:
         step_matrices=in_linears + sum(one[:used].numel() for one in experts),
         embedding=table.numel(),
         tied=any(one is table for one in linears),
-        kv=max(1, attending * _kv_width(config)),
+        kv=max(1, attending * max(map(_kv_width, config.per_layer_config))),
         others=sum(one.numel() for one in model.parameters() if id(one) not in counted),
+        stacked=in_experts,
         recurrent=is_recurrent(layers),
     )
 
 
-def _kv_width(config: Any) -> int:
+def _kv_width(layer: Any) -> int:
     """Estimate the numbers in one layer's key and value. The runner finds the true count, and keeps to its budget."""
-    layer = config.per_layer_config[0]
+    if rank := getattr(layer, "kv_lora_rank", None):
+        return int(rank + getattr(layer, "qk_rope_head_dim", 0))
     heads = getattr(layer, "num_attention_heads", None) or 1
     head_dim = getattr(layer, "head_dim", None) or getattr(layer, "hidden_size", 1024) // heads
     return int(2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_dim)

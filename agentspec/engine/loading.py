@@ -86,7 +86,7 @@ def _general(plan: Plan, threads: int) -> Runner:
 
         pack_in_place(model, CpuKernels(threads, epsilon=0))
         rounded = trust.sampled(plain_logits(model, tokens))
-        trust.check_logits(checkpoint, rounded, wanted, allowed)
+        trust.check_rounding(checkpoint, rounded, wanted)
         # With the rounding on both sides, the cache can be held to the strict limit.
         wanted = rounded
         allowed = trust.allowed_error("float32")

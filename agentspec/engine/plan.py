@@ -15,6 +15,7 @@ from agentspec.engine.general.states import BOUNDARY_BYTES
 from agentspec.engine.gpu.geometry import Geometry, unsupported_trait
 from agentspec.engine.gpu.paths import PATHS, Verdict, check_paths
 from agentspec.engine.kernels import kernels_built
+from agentspec.engine.runners.base import SMALLEST_CACHE
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,6 @@ Precision = Literal["auto", "int8", "float32", "bfloat16", "float16"]
 RunnerKind = Literal["tuned", "gpu", "general"]
 
 _WORKING_BYTES, _GPU_WORKING_BYTES = 500_000_000, 1_500_000_000
-_SMALLEST_CACHE = 256
 _WINDOWS_KEPT, _GPU_WINDOWS_KEPT = 4, 32
 _DEFAULT_KV_BYTES = 4_000_000_000
 _GPU_SHARE = 0.85
@@ -82,7 +82,8 @@ class Plan:
         """Beside the KV."""
         working = _GPU_WORKING_BYTES if self.device.type == "cuda" else _WORKING_BYTES
         states = BOUNDARY_BYTES if self.footprint.recurrent else 0
-        return self.weight_bytes + 4 * self.footprint.angles + states + working
+        unpacked = self.footprint.stacked if self.precision == "int8" else 0
+        return self.weight_bytes + 4 * self.footprint.angles + states + unpacked + working
 
     @property
     def geometry(self) -> Geometry:
@@ -175,14 +176,14 @@ def _memory_of(plan: Plan) -> torch.device:
 def _capacity(plan: Plan, kv_bytes: int | None, free: int, others: list[Plan], shared: int) -> int:
     """`shared`: what has gone to those of the others that have no budget of their own."""
     name, slot, on_card = plan.checkpoint.name, plan.slot_bytes, plan.device.type == "cuda"
-    taken = sum(other.needed_bytes + (other.kv_bytes or _SMALLEST_CACHE * other.slot_bytes) for other in others)
+    taken = sum(other.needed_bytes + (other.kv_bytes or SMALLEST_CACHE * other.slot_bytes) for other in others)
     spare = free - taken - plan.needed_bytes
-    if spare < _SMALLEST_CACHE * slot:
+    if spare < SMALLEST_CACHE * slot:
         beside = f", of which other models need {_gigabytes(taken)}" * bool(others)
         remedy = ', or remove precision = "float32"' * (plan.precision == "float32")
         remedy += ', or set device = "cpu", or run it on vLLM or SGLang as an upstream of kind "openai"' * on_card
         raise SetupError(
-            f"{name} needs {_gigabytes(plan.needed_bytes + _SMALLEST_CACHE * slot)} in {plan.precision}, "
+            f"{name} needs {_gigabytes(plan.needed_bytes + SMALLEST_CACHE * slot)} in {plan.precision}, "
             f"and {plan.device} has {_gigabytes(max(free, 0))} free{beside}. Choose a smaller model{remedy}."
         )
     if kv_bytes is None:
@@ -194,16 +195,16 @@ def _capacity(plan: Plan, kv_bytes: int | None, free: int, others: list[Plan], s
         else:
             wanted, share = min(_WINDOWS_KEPT * window, max(window, _DEFAULT_KV_BYTES // slot)), 0.5
         affordable = int(share * (spare + shared) - shared) // token_bytes
-        return max(_SMALLEST_CACHE, min(wanted, affordable))
+        return max(SMALLEST_CACHE, min(wanted, affordable))
     if kv_bytes > spare:
         raise SetupError(
             f"kv_memory is {_gigabytes(kv_bytes)}, and {plan.device} has {_gigabytes(spare)} free "
             f"beside the weights of {name}{' and the other models' * bool(others)}. Lower kv_memory."
         )
-    if kv_bytes < _SMALLEST_CACHE * slot:
+    if kv_bytes < SMALLEST_CACHE * slot:
         raise SetupError(
             f"kv_memory holds only {kv_bytes // slot} tokens of {name}. "
-            f'Raise it to "{-(-_SMALLEST_CACHE * slot // 10**6)}MB" or more.'
+            f'Raise it to "{-(-SMALLEST_CACHE * slot // 10**6)}MB" or more.'
         )
     return kv_bytes // slot
 

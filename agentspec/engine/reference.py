@@ -58,12 +58,13 @@ class _LinearInFloat32(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not nn.functional.linear or kwargs:
             return func(*args, **(kwargs or {}))
-        return func(*(one if one is None else one.float() for one in args)).to(args[0].dtype)
+        widened: list[Any] = [one if one is None else one.float() for one in args]
+        return func(*widened).to(args[0].dtype)
 
 
 def _stored(checkpoint: Checkpoint, stored: dict[str, torch.Tensor], name: str, wanted: nn.Parameter) -> torch.Tensor:
     module, _, own_name = name.rpartition(".")
-    if name == "lm_head.weight" and checkpoint.required_spec.tied:
+    if name == "lm_head.weight" and name not in stored and checkpoint.required_spec.tied:
         name = "model.embed_tokens.weight"
     try:
         if wanted.dim() == 3:

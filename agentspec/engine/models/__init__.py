@@ -8,6 +8,7 @@ from agentspec.engine.models.spec import ModelSpec, NoSpecError
 
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "gemma2": gemma2.spec,
+    "gemma3": gemma3.spec,
     "gemma3_text": gemma3.spec,
     "llama": llama.spec,
     "mistral": mistral.spec,
@@ -23,4 +24,4 @@ def spec_of(config: Any) -> ModelSpec:
     """Describe the model of this config, or raise `NoSpecError`."""
     if config.model_type not in FAMILIES:
         raise NoSpecError(f"the architecture {config.model_type}")
-    return FAMILIES[config.model_type](config)
+    return FAMILIES[config.model_type](config.get_text_config(decoder=True))

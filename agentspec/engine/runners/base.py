@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from agentspec.engine.arrays import Floats, Ints
 
+SMALLEST_CACHE = 256
+"""No runner is given fewer slots."""
+
 
 @dataclass(frozen=True, slots=True)
 class Span:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.general.cache import SlotCache, SlotPool, new_cache
-from agentspec.engine.runners.base import Span
+from agentspec.engine.runners.base import SMALLEST_CACHE, Span
 
 # Raise it with any change to the pool's layout: stored KV must then be a miss.
 _LAYOUT = 2
@@ -21,9 +21,7 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 class GeneralRunner:
-    def __init__(
-        self, checkpoint: Checkpoint, model: Any, precision: str, capacity: int, kv_bytes: int | None = None
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: Any, precision: str, capacity: int, kv_bytes: int) -> None:
         """`capacity` is lowered if that many tokens turn out to need more than `kv_bytes`."""
         self._checkpoint = checkpoint
         self._model = model
@@ -39,7 +37,7 @@ class GeneralRunner:
         self._layers = new_cache(checkpoint).layers
         self._run(Span(np.zeros(1, np.int32), np.zeros(1, np.int32), 1), self._layers)
         self.slot_bytes = max(1, self._pool.slot_bytes)
-        self.capacity = min(capacity, kv_bytes // self.slot_bytes) if kv_bytes else capacity
+        self.capacity = min(capacity, max(SMALLEST_CACHE, kv_bytes // self.slot_bytes))
         self._pool.resize(self.capacity)
 
     @cached_property
@@ -62,15 +60,13 @@ class GeneralRunner:
         cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
         if cache_argument is None:
             raise TypeError("it takes no cache of transformers' usual kind")
-        arguments = {cache_argument: SlotCache(layers, self._pool, self._indexes(span.slots), rows)}
+        arguments: dict[str, Any] = {cache_argument: SlotCache(layers, self._pool, self._indexes(span.slots), rows)}
         optional = {
             "position_ids": torch.arange(length - rows, length, device=self._device)[None],
             "logits_to_keep": max(1, span.outputs),
         }
         arguments |= {name: value for name, value in optional.items() if name in self._arguments}
-        with ExitStack() as hooks:
-            if span.long:
-                hooks.enter_context(self._rotating_as_long())
+        with self._rotating_as_long() if span.long else nullcontext():
             logits = self._model(input_ids=self._indexes(span.tokens)[None], use_cache=True, **arguments).logits[0]
         wanted: Floats = logits[len(logits) - span.outputs :].float().cpu().numpy()
         return wanted

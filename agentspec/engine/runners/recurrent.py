@@ -27,9 +27,7 @@ class RecurrentRunner(GeneralRunner):
     So the state from before a draft serves if the draft is rejected, and a lost state costs only time.
     """
 
-    def __init__(
-        self, checkpoint: Checkpoint, model: Any, precision: str, capacity: int, kv_bytes: int | None = None
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: Any, precision: str, capacity: int, kv_bytes: int) -> None:
         super().__init__(checkpoint, model, precision, capacity, kv_bytes)
         self._states = SavedStates(_bytes_in(self._layers))
         self._token_in_slot = np.zeros(self.capacity, np.int32)
