@@ -57,7 +57,17 @@ def build_catalog(config: Config, store: Store) -> Catalog:
         backends |= _local(local, config, store, faults.add)
     if has_policies:
         backends = with_policies(config, backends, store)
-    return Catalog(backends, config.default, config.models, faults)
+    answered_by = {name: _models_answering(name, config) for name in config.models}
+    return Catalog(backends, config.default, config.models, faults, answered_by)
+
+
+def _models_answering(name: str, config: Config) -> set[str]:
+    """A weak model is not among them: a request that is too long for it goes to the strong one."""
+    entry = config.models[name]
+    if not isinstance(entry, Composite):
+        return {name}
+    members = [member for role, member in entry.members.items() if role != "weak"]
+    return {model for member in members for model in _models_answering(member, config)}
 
 
 def build_prefetcher(config: Config, store: Store, catalog: Catalog, loop: AbstractEventLoop) -> "Prefetcher":
@@ -110,7 +120,9 @@ def remote_backend(name: str, entry: RemoteModel) -> RemoteBackend:
 
 def _remote(name: str, entry: RemoteModel, store: Store) -> Backend:
     codec = _CODECS[entry.kind]
-    destination = Destination(name, codec.name, codec.lacks, entry.url, entry.model, frozenset(entry.drop))
+    destination = Destination(
+        name, codec.name, codec.lacks, entry.url, entry.model, frozenset(entry.drop), entry.server
+    )
     return Fitted(Metered(remote_backend(name, entry), entry), destination, store)
 
 

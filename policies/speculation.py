@@ -156,6 +156,7 @@ class Speculation:
         work = turn.works["draft"]
         work.outcome = ACCEPTED if path == ACCEPTED else "unreviewed"
         yield self._announced(turn, path)
+        yield Head(prompt=prompt)
         for part in draft.parts:
             yield from whole_part(part)
         # Agents compact on usage, so it describes the conversation and not the sum of the attempts.

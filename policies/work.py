@@ -71,9 +71,12 @@ class Work:
     @property
     def prompt(self) -> Usage:
         """Its input as it would have been for the conversation alone."""
-        tokens = max(0, self.usage.input_tokens - self.added_tokens)
-        cached = min(self.usage.cached_tokens, tokens)
-        return Usage(tokens, 0, cached, min(self.usage.cache_write_tokens, tokens - cached))
+        return self.without_postscript(self.usage)
+
+    def without_postscript(self, usage: Usage) -> Usage:
+        tokens = max(0, usage.input_tokens - self.added_tokens)
+        cached = min(usage.cached_tokens, tokens)
+        return Usage(tokens, 0, cached, min(usage.cache_write_tokens, tokens - cached))
 
     @property
     def attempt(self) -> Attempt:

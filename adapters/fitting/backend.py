@@ -4,17 +4,18 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
+from agentspec.adapters.fitting.choices import all_choices
 from agentspec.adapters.fitting.destination import Destination
 from agentspec.adapters.fitting.features import translatable
 from agentspec.adapters.fitting.history import with_legal_ids, with_paired_results
 from agentspec.adapters.fitting.reasoning import ReasoningLedger
 from agentspec.adapters.fitting.tools import ToolMap
 from agentspec.adapters.wire import thinking
-from agentspec.core.backend import Backend, Score, count_tokens, embed, score
-from agentspec.core.errors import UpstreamError
+from agentspec.core.backend import Backend, Score, context_window, count_tokens, embed, score
+from agentspec.core.errors import InvalidRequestError, UpstreamError
 from agentspec.core.events import Aside, End, Event, Finish
 from agentspec.core.messages import Message
-from agentspec.core.request import Embedding, Request
+from agentspec.core.request import Completion, Embedding, Request
 from agentspec.state.store import Store
 
 
@@ -22,7 +23,25 @@ class Fitted:
     def __init__(self, inner: Backend, destination: Destination, store: Store) -> None:
         self._inner, self._destination, self._store = inner, destination, store
 
-    async def stream(self, request: Request) -> AsyncGenerator[Event]:
+    def stream(self, request: Request) -> AsyncGenerator[Event]:
+        return self._complete(request, request.completion) if request.completion else self._reply(request)
+
+    async def _complete(self, request: Request, completion: Completion) -> AsyncGenerator[Event]:
+        to = self._destination
+        if to.protocol == "messages":
+            problem = f"{to.name!r} is a Messages upstream, which has no plain completions. Use /v1/chat/completions."
+            raise InvalidRequestError(problem, "model")
+        if to.protocol != "local":
+            events = self._inner.stream(request)
+        elif request.max_tokens == 0:
+            raise InvalidRequestError("max_tokens must be at least 1 on a local model.", "max_tokens")
+        else:
+            events = all_choices(self._inner, translatable(request, to), completion)
+        async with aclosing(events):
+            async for event in events:
+                yield event
+
+    async def _reply(self, request: Request) -> AsyncGenerator[Event]:
         fitted, tools, reasoning = await self._fit(request)
         async with aclosing(self._inner.stream(fitted)) as events:
             async for written in events:
@@ -45,6 +64,9 @@ class Fitted:
     async def score(self, request: Request, reply: Message) -> Score | None:
         fitted, tools, _ = await self._fit(request)
         return await score(self._inner, fitted, tools.lowered_message(reply))
+
+    async def context_window(self, model: str) -> int | None:
+        return await context_window(self._inner, model)
 
     async def embed(self, request: Embedding) -> bytes | None:
         return await embed(self._inner, request)

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+from agentspec.adapters.wire import extensions
 from agentspec.adapters.wire.quirks import quirks_of
+from agentspec.adapters.wire.servers import server_of
+from agentspec.config.models import ServerName
 from agentspec.core.request import Request
 
 _CALL_IDS = {"messages": r"[a-zA-Z0-9_-]+", "responses": r"\S{1,64}", "local": r".+"}
@@ -18,6 +21,13 @@ class Destination:
     model: str | None = None
     """None stands for the name that the client used."""
     drop: frozenset[str] = frozenset()
+    server: ServerName | None = None
+
+    def lacks_for(self, request: Request) -> frozenset[str]:
+        """What the protocol cannot say, and what this model's provider would refuse."""
+        if self.protocol == "chat" and server_of(self.server, self.address, self.model or request.model) == "provider":
+            return self.lacks | extensions.FIELDS
+        return self.lacks
 
     def translates(self, request: Request) -> bool:
         return request.raw(self.protocol) is None

@@ -17,7 +17,8 @@ _PROTOCOL_NAMES = {"chat": "Chat Completions", "responses": "Responses", "messag
 
 
 def translatable(request: Request, to: Destination) -> Request:
-    lost = [*request.untranslatable, *(name for name in _settings_used(request) if name in to.lacks)]
+    lacks = to.lacks_for(request)
+    lost = [*request.untranslatable, *(name for name in _settings_used(request) if name in lacks)]
     if to.protocol == "local":
         lost = [name for name in lost if name != "prefill"]
 

@@ -20,12 +20,38 @@ STATUS_OF_KIND = {
     "timeout_error": 504,
     "overloaded_error": 529,
 }
+STATUS_OF_SERVER_KIND = {
+    # llama.cpp
+    "exceed_context_size_error": 400,
+    "server_error": 500,
+    "not_supported_error": 501,
+    "unavailable_error": 503,
+    # vLLM and SGLang
+    "BadRequestError": 400,
+    "NotFoundError": 404,
+    "InternalServerError": 500,
+    "NotImplementedError": 501,
+    # Text Generation Inference
+    "validation": 422,
+    "overloaded": 429,
+}
 _STATUS_OF_CODE = {"rate_limit_exceeded": 429, "insufficient_quota": 429, "invalid_prompt": 400, "server_error": 500}
 _OVERFLOW = re.compile(
     r"context[ _](length|window|size|limit)|prompt is too long|input is too long|maximum model length"
-    r"|exceeds the maximum number of tokens|maximum prompt length",
+    r"|exceeds the maximum number of tokens|maximum prompt length|prompt too long"
+    r"|tokens\) exceeds the maximum allowed length"  # SGLang
+    r"|`inputs` (tokens \+ `max_new_tokens` must be|must have less than)",  # Text Generation Inference
     re.IGNORECASE,
 )
+# Where a request has no limit, older vLLM takes the room that is left for one, and refuses it if there is none.
+_NO_ROOM = re.compile(r"max_tokens must be at least 1, got (0|-[2-9]|-\d\d)")
+# A model that does not fit in memory is often blamed on its context size. Compacting would not help.
+_CANNOT_LOAD = re.compile(r"(failed|unable) to (load|allocate)|error loading|out of memory", re.IGNORECASE)
+
+
+def is_error(body: Json) -> bool:
+    """Whether a reply or an event is an error. Older vLLM and SGLang do not wrap one in a field."""
+    return bool(body.get("error")) or body.get("object") == "error"
 
 
 def read_error(
@@ -36,10 +62,11 @@ def read_error(
     inner = outer.get("error") or outer if isinstance(outer, dict) else outer
     details: Json = inner if isinstance(inner, dict) else {"message": inner}
     message = str(details.get("message") or details.get("detail") or inner or f"The upstream answered {status}.")
-    code, kind, param = details.get("code"), str(details.get("type")), details.get("param")
+    code, param = details.get("code"), details.get("param")
+    kind = str(details.get("type") or (outer.get("error_type") if isinstance(outer, dict) else None))
     stated = int(str(code)) if re.fullmatch(r"[45]\d\d", str(code)) else None
-    implied = stated or _STATUS_OF_CODE.get(str(code)) or STATUS_OF_KIND.get(kind)
-    if (status or implied or 400) in (400, 413, 422, 500) and _OVERFLOW.search(f"{code} {message}"):
+    implied = stated or _STATUS_OF_CODE.get(str(code)) or STATUS_OF_KIND.get(kind) or STATUS_OF_SERVER_KIND.get(kind)
+    if (status or implied or 400) in (400, 413, 422, 500) and _is_overflow(f"{kind} {code} {message}"):
         status, code = 400, CONTEXT_OVERFLOW
     well_formed = isinstance(body, dict) and isinstance(body.get("error"), dict) and "message" in body["error"]
     return ApiError(
@@ -50,6 +77,10 @@ def read_error(
         headers=headers,
         native=Native(protocol, body) if well_formed else None,
     )
+
+
+def _is_overflow(text: str) -> bool:
+    return bool(_OVERFLOW.search(text) or _NO_ROOM.search(text)) and not _CANNOT_LOAD.search(text)
 
 
 def raw_error(error: ApiError, protocol: str) -> Json:

@@ -1,8 +1,11 @@
 """The request fields that vLLM, SGLang and llama.cpp add to the providers' protocols."""
 
-import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from agentspec.adapters.wire.fields import Fields
+from agentspec.adapters.wire import thinking
+from agentspec.adapters.wire.fields import Fields, others, present
+from agentspec.adapters.wire.servers import Server
 from agentspec.core.jsontext import Json
 from agentspec.core.request import Request
 
@@ -11,11 +14,28 @@ NO_LIMIT = -1
 
 _TEMPLATE_FIELD = "chat_template_kwargs"
 _PENALTY_FIELDS = ("repetition_penalty", "repeat_penalty")
-FIELDS = frozenset({_TEMPLATE_FIELD, "min_p", *_PENALTY_FIELDS})
-"""Read from clients of every protocol. Only a local model or a Chat Completions upstream takes them in translation."""
+SAMPLING_FIELDS = ("min_p", *_PENALTY_FIELDS)
+FIELDS = frozenset({_TEMPLATE_FIELD, *SAMPLING_FIELDS})
+"""Read from clients of every protocol. In translation they go to a local model, or to a server of open models."""
 
 BUDGET_FIELDS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
 """vLLM's name for a reasoning budget, and llama.cpp's two. SGLang's is `custom_params.thinking_budget`."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Dialect:
+    penalty_field: str
+    budget_field: str | None
+    early_usage: bool
+    """It can count the prompt in a stream's first chunk."""
+
+
+_DIALECTS = {
+    "vllm": _Dialect("repetition_penalty", "thinking_token_budget", early_usage=True),
+    # SGLang's budget needs a logit processor, which a client has to send as pickled code.
+    "sglang": _Dialect("repetition_penalty", None, early_usage=True),
+    "llama.cpp": _Dialect("repeat_penalty", "thinking_budget_tokens", early_usage=False),
+}
 
 
 def read_template_options(body: Fields) -> Json:
@@ -31,8 +51,8 @@ def read_repetition_penalty(body: Fields) -> float | None:
         penalty: float | None = body.get(name, int, float)
         if penalty is None:
             continue
-        if not 0 < penalty < math.inf:
-            raise body.error(name, f"must be above 0, not {penalty}")
+        if penalty < 0:
+            raise body.error(name, f"must not be negative, and is {penalty}")
         return penalty
     return None
 
@@ -50,7 +70,34 @@ def read_reasoning_budget(body: Fields) -> int | None:
     return min((budget for budget in budgets if budget is not None), default=None)
 
 
-def as_sent(request: Request) -> Json:
+def without_no_limit(body: Json, names: Iterable[str]) -> Json:
+    """Leave out a limit of -1, which only llama.cpp takes, and which means the same as none."""
+    return others(body, [name for name in names if body.get(name) == NO_LIMIT])
+
+
+def write(request: Request, server: Server) -> Json:
+    """The extra fields of a request that is translated to Chat Completions."""
+    if server == "provider":
+        return {}
+    if server == "unknown":
+        return _as_sent(request)
+    dialect = _DIALECTS[server]
+    sampling = request.sampling
+    thinks = thinking.is_on(request)
+    switches = {} if thinks is None else dict.fromkeys(thinking.TEMPLATE_SWITCHES, thinks)
+    body = present(min_p=sampling.min_p, top_k=sampling.top_k)
+    if sampling.repetition_penalty is not None:
+        body[dialect.penalty_field] = sampling.repetition_penalty
+    if switches or request.template_options:
+        body[_TEMPLATE_FIELD] = {**switches, **request.template_options}
+    if thinks and request.reasoning_budget and dialect.budget_field:
+        body[dialect.budget_field] = request.reasoning_budget
+    if dialect.early_usage and request.stream and request.raw("messages") is not None:
+        body["stream_options"] = {"continuous_usage_stats": True}  # for message_start
+    return body
+
+
+def _as_sent(request: Request) -> Json:
     """The client's own `FIELDS`, under the names that it gave them."""
     if request.native is None:
         return {}
@@ -59,5 +106,5 @@ def as_sent(request: Request) -> Json:
 
 def names_used(request: Request) -> list[str]:
     """The client's `FIELDS` that ask for something: a penalty of 1, a `min_p` of 0 and no options do not."""
-    sent = as_sent(request)
+    sent = _as_sent(request)
     return [name for name, value in sent.items() if value and not (name in _PENALTY_FIELDS and value == 1)]

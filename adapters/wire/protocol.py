@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from agentspec.adapters.wire.servers import Server
 from agentspec.core.errors import ApiError
 from agentspec.core.events import Event, Finish
 from agentspec.core.jsontext import Json
@@ -45,6 +46,7 @@ class Target:
 
     model: str
     max_tokens: int | None = None
+    server: Server = "unknown"
 
     def limit(self, asked: int | None) -> int | None:
         return min(filter(None, (asked, self.max_tokens)), default=None)

@@ -1,7 +1,12 @@
-"""How much a request wants its model to think, for protocols that take only a level of effort."""
+"""Whether and how much a request wants its model to think, whichever way its client said so."""
 
 from agentspec.adapters.wire.fields import Fields
 from agentspec.core.request import Request
+
+OPENING_TAG = "<think>"
+CLOSING_TAG = "</think>"
+TEMPLATE_SWITCHES = ("enable_thinking", "thinking")
+"""The variables by which chat templates turn thinking on and off. DeepSeek's and Kimi's read the second."""
 
 
 def effort_for(budget: int) -> str:
@@ -15,16 +20,34 @@ def effort_for(budget: int) -> str:
 
 def effort_of(request: Request) -> str | None:
     """The effort that the client named, or else the one that its budget stands for."""
-    if request.reasoning_effort is not None or request.reasoning_budget is None:
-        return request.reasoning_effort
     if request.reasoning_budget == 0:
         return "none"
+    if request.reasoning_effort is not None or request.reasoning_budget is None:
+        return request.reasoning_effort
     return effort_for(request.reasoning_budget)
+
+
+def is_on(request: Request) -> bool | None:
+    """Whether the model should think. None leaves it to the chat template."""
+    switch = _template_switch(request)
+    if switch is not None:
+        return switch
+    if is_hidden(request):
+        return False
+    effort = effort_of(request)
+    return None if effort is None else effort not in ("none", "minimal")
 
 
 def is_hidden(request: Request) -> bool:
     """Whether the client would not be shown reasoning: a Messages client gets it only if it asked for it."""
     body = request.raw("messages")
-    if body is None or request.template_options.get("enable_thinking"):
+    if body is None or _template_switch(request):
         return False
     return Fields(body).child("thinking").text("type", "disabled") == "disabled"
+
+
+def _template_switch(request: Request) -> bool | None:
+    for name in TEMPLATE_SWITCHES:
+        if request.template_options.get(name) is not None:
+            return bool(request.template_options[name])
+    return None

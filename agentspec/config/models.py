@@ -44,6 +44,8 @@ ToolFormatName = Literal[
     "olmo3",
     "smollm2",
 ]
+ServerName = Literal["vllm", "sglang", "llama.cpp"]
+ThinkTags = Literal["auto", "split", "opened", "off"]
 FastPath = Literal["attention", "fused", "graphs", "sampling", "host_cache"]
 
 
@@ -121,6 +123,18 @@ class RemoteModel(Model):
     """Requests open at once."""
     tool_format: ToolFormatName = "hermes"
     """How a [fork](prefetch.md#the-fork) opens a call for this model. The choices are as above."""
+    server: ServerName | None = None
+    """With kind `"openai"`: `"vllm"`, `"sglang"` or `"llama.cpp"`. Thinking and sampling settings are then sent in
+    [that server's own fields](protocols.md#vllm-sglang-and-llamacpp)."""
+    think_tags: ThinkTags = "auto"
+    """With kind `"openai"`: how to read [`<think>` tags in a reply](protocols.md#think-tags-in-a-reply). `"auto"`,
+    `"split"`, `"opened"` or `"off"`."""
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        if self.kind != "openai" and (self.server or self.think_tags != "auto"):
+            raise ValueError('it takes server and think_tags only with kind = "openai"')
+        return self
 
     @model_validator(mode="after")
     def _has_one_key(self) -> Self:

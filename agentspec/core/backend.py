@@ -31,6 +31,13 @@ class Embedder(Protocol):
         ...
 
 
+@runtime_checkable
+class WindowReporter(Protocol):
+    async def context_window(self, model: str) -> int | None:
+        """The most tokens of prompt and reply together, or None if this model cannot say."""
+        ...
+
+
 @value
 class Score:
     odds: tuple[float, ...]
@@ -55,3 +62,7 @@ async def count_tokens(backend: Backend, request: Request) -> int | None:
 
 async def embed(backend: Backend, request: Embedding) -> bytes | None:
     return await backend.embed(request) if isinstance(backend, Embedder) else None
+
+
+async def context_window(backend: Backend, model: str) -> int | None:
+    return await backend.context_window(model) if isinstance(backend, WindowReporter) else None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from agentspec.core.backend import Backend
+from agentspec.core.backend import Backend, context_window
 from agentspec.core.errors import ApiError, suggestion
 
 
@@ -23,8 +23,13 @@ class Catalog:
         default: str | None = None,
         names: Iterable[str] = (),
         faults: Collection[str] = (),
+        answered_by: Mapping[str, Collection[str]] | None = None,
     ) -> None:
-        """`backends` has each after those that it is made of. `names` is the order in which globs are tried."""
+        """`backends` has each after those that it is made of. `names` is the order in which globs are tried.
+
+        `answered_by` has, for a policy, the models that must be able to take any of its requests.
+        """
+        self._answered_by = answered_by or {}
         self._backends = {name: backends[name] for name in names or backends}
         self._closing = list(reversed(list(backends.values())))
         self._default = default
@@ -48,6 +53,13 @@ class Catalog:
             message = f"No model is named {name!r}. {suggestion(name, list(self._backends))}"
             raise ApiError(message, 404, code="model_not_found", param="model")
         return self._backends[entry]
+
+    async def context_window(self, name: str) -> int | None:
+        """The longest conversation that this name can take, if all the models that answer for it can say."""
+        self.find(name)
+        entry = self.entry_for(name) or name
+        windows = [await context_window(self._backends[one], name) for one in self._answered_by.get(entry, [entry])]
+        return None if None in windows else min(filter(None, windows))
 
     async def aclose(self) -> None:
         for backend in self._closing:

@@ -23,6 +23,8 @@ class Head(FromWire):
     """What an upstream says about the reply as a whole. A later one adds to it."""
 
     headers: Mapping[str, str] = field(default_factory=dict)
+    prompt: "Usage | None" = None
+    """The prompt's tokens, where they are known before the reply."""
 
 
 @value

@@ -8,6 +8,7 @@ NESTING = 200
 """That of the quick JSON parser, which cannot be changed."""
 MESSAGES = 100_000
 TOOLS = 2048
+CHOICES = 2048
 SCHEMA_BYTES = 2**20
 UPSTREAM_EVENT_BYTES = 64 * 2**20
 OPEN_REQUESTS = 4096

@@ -67,6 +67,18 @@ class Probe:
 
 
 @value
+class Completion:
+    """Texts to continue as they are, without a chat template."""
+
+    prompts: tuple[str | tuple[int, ...], ...]
+    """Each is a text or its tokens."""
+    copies: int = 1
+    """How many choices each prompt gets."""
+    echo: bool = False
+    """Each choice begins with its prompt."""
+
+
+@value
 class Credential:
     """A key as a client sent it."""
 
@@ -121,3 +133,5 @@ class Request(FromWire):
     """The most tokens of reasoning. 0 turns thinking off, as does an effort of "none" or "minimal"."""
     template_options: Mapping[str, Any] = field(default_factory=dict)
     """Variables for the model's chat template. They win over the effort and the budget."""
+    completion: Completion | None = None
+    """A plain completion has this in place of messages."""

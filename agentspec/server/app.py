@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 
@@ -10,7 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from agentspec.adapters.wire import chat, messages, responses
+from agentspec.adapters.wire import chat, completions, messages, responses
+from agentspec.adapters.wire.fields import present
 from agentspec.core.catalog import Catalog
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import Json, dumps
@@ -52,11 +54,11 @@ def create_app(
     async def models(request: Request) -> Response:
         names = catalog.names
         page = {"has_more": False, "first_id": names[0] if names else None, "last_id": names[-1] if names else None}
-        return _json({"object": "list", "data": [_model(name) for name in names], **page})
+        described = await asyncio.gather(*(_model(catalog, name) for name in names))
+        return _json({"object": "list", "data": described, **page})
 
     async def model(request: Request) -> Response:
-        catalog.find(request.path_params["name"])
-        return _json(_model(request.path_params["name"]))
+        return _json(await _model(catalog, request.path_params["name"]))
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
@@ -70,6 +72,7 @@ def create_app(
 
     posts = [
         ("/chat/completions", chat.CODEC, handlers.complete),
+        ("/completions", completions.CODEC, handlers.complete),
         ("/responses", responses.CODEC, handlers.respond),
         ("/messages", messages.CODEC, handlers.complete),
         ("/messages/count_tokens", messages.CODEC, handlers.count_tokens),
@@ -105,7 +108,9 @@ def _json(body: Json, status: int = 200) -> Response:
     return Response(dumps(body), status, media_type="application/json")
 
 
-def _model(name: str) -> Json:
-    """In OpenAI's form and Anthropic's at once."""
+async def _model(catalog: Catalog, name: str) -> Json:
+    """Describe a model in the forms of OpenAI, vLLM and Anthropic at once."""
+    window = await catalog.context_window(name)
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
-    return {"id": name, "object": "model", "created": 0, "owned_by": "agentspec"} | anthropic
+    limits = present(max_model_len=window, max_input_tokens=window)
+    return {"id": name, "object": "model", "created": 0, "owned_by": "agentspec"} | anthropic | limits

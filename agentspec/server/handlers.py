@@ -75,12 +75,14 @@ class Handlers:
         exchange.span.note(
             finish=finish.reason, **_path_in(exchange), **{name: getattr(finish.usage, name) for name in _COUNTS}
         )
-        if self._recorder and finish.reason in ("stop", "tool_calls"):
+        if self._recorder and finish.reason in ("stop", "tool_calls") and not request.completion:
             self._recorder.record(request, parts)
 
     def _events(self, request: Request) -> AsyncGenerator[Event]:
         backend = self._catalog.find(request.model)
-        return self._tools.watched(backend, request) if self._tools else backend.stream(request)
+        if self._tools and not request.completion:
+            return self._tools.watched(backend, request)
+        return backend.stream(request)
 
     async def _whole(self, exchange: Exchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd) -> Answer:
         written: list[Event] = []
@@ -150,6 +152,6 @@ def _decoded(exchange: Exchange, body: Any) -> Request:
         credential=credential,
         headers=passed,
         query=query,
-        client_reads=reads,
+        client_reads={} if request.completion else reads,
         span=exchange.span,
     )

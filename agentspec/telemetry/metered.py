@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 from agentspec.config import LocalModel, RemoteModel
-from agentspec.core.backend import Backend, Score, count_tokens, embed, score
+from agentspec.core.backend import Backend, Score, context_window, count_tokens, embed, score
 from agentspec.core.errors import ApiError
 from agentspec.core.events import Delta, End, Event, Finish, Usage
 from agentspec.core.messages import Message, Part, Text
@@ -56,6 +56,9 @@ class Metered:
     async def count_tokens(self, request: Request) -> int | None:
         return await count_tokens(self._inner, request)
 
+    async def context_window(self, model: str) -> int | None:
+        return await context_window(self._inner, model)
+
     async def embed(self, request: Embedding) -> bytes | None:
         return await embed(self._inner, request)
 
@@ -85,7 +88,9 @@ class Metered:
             span.note(cost=cost_of(usage, self._entry, span.label))
         if self._with_content:
             postscript = [Message("user", (Text(request.postscript),))] if request.postscript else []
-            span.note(input=conventions.messages_text([*request.messages, *postscript]))
+            prompts = request.completion.prompts if request.completion else ()
+            plain = [Message("user", (Text(str(prompt)),)) for prompt in prompts]
+            span.note(input=conventions.messages_text([*request.messages, *postscript, *plain]))
             span.note(
                 output=conventions.messages_text([Message("assistant", tuple(call.reply))], call.finish or "error")
             )

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 
 from agentspec.core.errors import ApiError
-from agentspec.core.events import Event, Finish
+from agentspec.core.events import Event, Finish, Head
 from agentspec.core.jsontext import Json, dumps, loads
 from agentspec.core.messages import ToolCall
 from agentspec.core.request import Request
@@ -42,6 +42,7 @@ class VerdictJudge:
         postscript = _PROMPT.format(steps=steps, draft=dumps(_quoted(draft)).decode(), code=code)
         work = turn.begin("review", self._strong, replace(turn.request, postscript=postscript))
         reader = VerdictReader(code, draft, turn.request)
+        count: list[Event] = []
         try:
             async with work.streamed() as events:
                 async for event in events:
@@ -49,8 +50,12 @@ class VerdictJudge:
                     work.outcome = reader.verdict or work.outcome
                     if reader.verdict == UNUSABLE:
                         return
-                    for one in shown:
-                        yield one
+                    if isinstance(event, Head) and event.prompt:
+                        count = [Head(prompt=work.without_postscript(event.prompt))]
+                    if shown:  # any event would announce a replacement, so the count waits for one
+                        for one in [*count, *shown]:
+                            yield one
+                        count = []
         except ApiError as error:
             # The postscript may be what it refuses, or what overflows. If not, an ordinary turn fails the same way.
             if reader.verdict == REPLACED or error.status not in (400, 413, 422):

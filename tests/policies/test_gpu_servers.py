@@ -17,12 +17,12 @@ from tests.support.proxy import serving_here
 from tests.support.upstream import chunk
 
 PAGE = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
-# The fields of both servers' ChatCompletionRequest that we have a use for. SGLang ignores the last.
+# The fields of both servers' ChatCompletionRequest that we have a use for. SGLang ignores add_generation_prompt.
 FIELDS = {
     *("model", "messages", "stream", "stream_options", "max_tokens", "max_completion_tokens", "stop", "seed", "n"),
     *("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs"),
     *("top_logprobs", "tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort", "user"),
-    *("continue_final_message", "add_generation_prompt"),
+    *("continue_final_message", "add_generation_prompt", "chat_template_kwargs"),
 }
 CLIENTS_OWN = {"request_id", "min_tokens"}
 
@@ -30,8 +30,9 @@ CLIENTS_OWN = {"request_id", "min_tokens"}
 def violations(body):
     last, tools, continuing = body["messages"][-1], body.get("tools"), body.get("continue_final_message")
     constrained = "response_format" in body or body.get("tool_choice", "auto") not in ("auto", "none")
+    vllms_own = set() if body["model"] == "weak" else {"thinking_token_budget"}
     rules = {
-        "unknown fields": set(body) - FIELDS - (set() if continuing else CLIENTS_OWN),
+        "unknown fields": set(body) - FIELDS - vllms_own - (set() if continuing else CLIENTS_OWN),
         "stream_options without a stream": "stream_options" in body and not body.get("stream"),
         "top_logprobs without logprobs": body.get("top_logprobs") and not body.get("logprobs"),
         "an empty list of tools": tools == [],

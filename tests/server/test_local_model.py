@@ -9,12 +9,15 @@ import httpx
 import openai
 import pydantic
 import pytest
+from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.agents import AGENTS
 from tests.support.models import SMALL_MODEL
 from tests.support.proxy import serving
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's view of /completions
 
 CONFIG = f"""
 [models.fast]
@@ -38,6 +41,7 @@ kv_memory = "24MB"
 """
 POEM = "The tide comes in, the tide goes out, the gulls complain and wheel about, the harbour lights come on."
 COPY = [{"role": "user", "content": f"Repeat this sentence exactly: {POEM}"}]
+MILD = {"min_p": 0.02, "repetition_penalty": 1.05}
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [
     {"type": "function", "function": {"name": "get_weather", "description": "Weather now.", "parameters": PARAMETERS}}
@@ -75,10 +79,16 @@ def text(reply):
     return reply.choices[0].message.content
 
 
-def test_float32_writes_what_transformers_does(client):
-    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+@pytest.fixture(scope="module")
+def reference():
+    return AutoTokenizer.from_pretrained(SMALL_MODEL), AutoModelForCausalLM.from_pretrained(
+        SMALL_MODEL, dtype="float32"
+    )
+
+
+def test_float32_writes_what_transformers_does(client, reference):
+    tokenizer, model = reference
     prompt = tokenizer.apply_chat_template(COPY, add_generation_prompt=True, return_tensors="pt")
-    model = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype="float32")
     tokens = model.generate(**prompt, max_new_tokens=30, do_sample=False)[0, prompt["input_ids"].shape[1] :]
 
     reply = ask(client, model="exact")
@@ -86,7 +96,7 @@ def test_float32_writes_what_transformers_does(client):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (prompt["input_ids"].shape[1], len(tokens))
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_p": 0.9, "seed": 4}])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_p": 0.9, "seed": 4, "extra_body": MILD}])
 def test_reuse_drafts_and_batching_change_neither_text_nor_logprobs(client, sampling):
     conversations = [[{"role": "user", "content": f"{COPY[0]['content']} Verse {n}."}] for n in range(4)]
     plain = [ask(client, messages, "plain", logprobs=True, **sampling) for messages in conversations]
@@ -98,6 +108,81 @@ def test_reuse_drafts_and_batching_change_neither_text_nor_logprobs(client, samp
     for replies, expected in [(fast, True), (plain, False)]:
         assert any(reply.usage.completion_tokens_details.accepted_prediction_tokens for reply in replies) == expected
         assert any(reply.usage.prompt_tokens_details.cached_tokens for reply in replies) == expected
+
+
+def test_min_p_and_the_repetition_penalty_take_effect(client):
+    plain = text(ask(client, max_tokens=12))
+    assert text(ask(client, max_tokens=12, temperature=2, extra_body={"min_p": 1})) == plain
+    assert text(ask(client, max_tokens=12, extra_body={"repeat_penalty": 2})) != plain
+    with pytest.raises(openai.BadRequestError, match="repetition_penalty must be between"):
+        ask(client, extra_body={"repetition_penalty": 0})
+
+
+def test_a_plain_completion_is_what_transformers_writes(client, reference):
+    tokenizer, model = reference
+    prompt = tokenizer(POEM[:36], return_tensors="pt")
+    tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False, repetition_penalty=1.3)[0].tolist()
+    given = prompt["input_ids"][0].tolist()
+
+    options = {"model": "exact", "temperature": 0, "extra_body": {"repetition_penalty": 1.3}}
+    reply = client.completions.create(prompt=POEM[:36], **options)
+    assert reply.choices[0].text == tokenizer.decode(tokens[len(given) :], skip_special_tokens=True)
+    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (len(given), len(tokens))
+    echoed = client.completions.create(prompt=given, echo=True, **options)
+    assert echoed.choices[0].text == POEM[:36] + reply.choices[0].text
+
+
+def test_a_completions_choices_are_those_of_single_requests_streamed_or_not(client):
+    prompts, options = ["One, two,", "Red, green,"], {"model": "fast", "max_tokens": 5, "logprobs": 2}
+    singles = [client.completions.create(prompt=one, seed=seed, **options) for one in prompts for seed in (7, 8)]
+    whole = client.completions.create(prompt=prompts, n=2, seed=7, **options)
+    Completion.model_validate(whole.to_dict(), strict=True)
+    assert [(one.text, one.logprobs) for one in whole.choices] == [
+        (one.choices[0].text, one.choices[0].logprobs) for one in singles
+    ]
+    assert whole.usage.prompt_tokens == singles[0].usage.prompt_tokens + singles[2].usage.prompt_tokens
+    assert whole.usage.completion_tokens == sum(one.usage.completion_tokens for one in singles)
+
+    texts = [""] * 4
+    for chunk in client.completions.create(prompt=prompts, n=2, seed=7, stream=True, **options):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == [one.text for one in whole.choices]
+
+
+def test_a_completion_ends_at_a_stop_string(client):
+    options = {"model": "fast", "prompt": "1, 2, 3,", "temperature": 0}
+    (choice,) = client.completions.create(max_tokens=-1, stop=[", 7"], **options).choices
+    assert (choice.text, choice.finish_reason) == (" 4, 5, 6", "stop")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"prompt": ""}, "prompt is empty"),
+        ({"prompt": [[1], [10**30]]}, "prompt names token"),
+        ({"prompt": ["Hello", "word " * 9000]}, "maximum context length"),
+        ({"max_tokens": 0}, "max_tokens must be at least 1"),
+        ({"suffix": "!", "best_of": 2, "echo": True, "logprobs": 0}, "suffix, best_of, echo.logprobs cannot be"),
+    ],
+)
+def test_a_completion_that_cannot_be_written_is_told_why(client, fields, words):
+    with pytest.raises(openai.BadRequestError, match=words):
+        client.completions.create(**{"model": "fast", "prompt": "Hello"} | fields)
+
+
+def test_message_start_counts_the_prompt_and_what_was_cached(proxy):
+    sdk = proxy.anthropic(uuid.uuid4().hex)
+    for is_cached in (False, True):
+        first, *_, ending, _ = sdk.messages.create(model="fast", messages=COPY, max_tokens=2, stream=True)
+        early, late = first.message.usage, ending.usage
+        assert (early.input_tokens, early.cache_read_input_tokens) == (late.input_tokens, late.cache_read_input_tokens)
+        assert (early.input_tokens > 0, early.cache_read_input_tokens > 0) == (True, is_cached)
+
+
+def test_a_model_tells_the_window_that_it_enforces(client):
+    window = client.models.retrieve("exact").max_model_len
+    with pytest.raises(openai.BadRequestError, match=f"maximum context length is {window} tokens"):
+        client.completions.create(model="exact", prompt=[1] * window)
 
 
 def test_seeds_differ_and_no_seed_is_random(client):

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from typing import TypeVar
 
+from agentspec.adapters.backends.local.completion import CompletionTranscriber, prompt_tokens
 from agentspec.adapters.backends.local.constraints import Constraints
 from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
 from agentspec.adapters.backends.local.phases import Phases
@@ -16,9 +17,9 @@ from agentspec.adapters.backends.local.transcriber import Transcriber
 from agentspec.core.backend import Score
 from agentspec.core.errors import ApiError, ContextOverflowError, DeviceLostError, InvalidRequestError, QueueFullError
 from agentspec.core.estimate import estimate_tokens
-from agentspec.core.events import Attempt, Event, Finish, Usage
+from agentspec.core.events import Attempt, Event, Finish, Head, Usage
 from agentspec.core.messages import Message
-from agentspec.core.request import Probe, Request
+from agentspec.core.request import Completion, Probe, Request
 from agentspec.core.spans import Span
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.engine import Engine, Failure, Progress
@@ -59,7 +60,8 @@ class LocalBackend:
 
     async def _in_queue(self, request: Request) -> AsyncGenerator[Event]:
         with self._place():
-            async with aclosing(self._reply(request)) as events:
+            events = self._complete(request, request.completion) if request.completion else self._reply(request)
+            async with aclosing(events):
                 async for event in events:
                     yield event
 
@@ -79,12 +81,17 @@ class LocalBackend:
         if self._history:
             sequence.earlier_replies = await self._history.of(request.caller)
         transcriber = Transcriber(request, prompt, self._prompter)
+        # A long prefill outlasts the wait for a stream's headers, so the count goes ahead of it.
+        yield Head(prompt=Usage(sequence.prompt_length))
         if request.trunk:
             self._trunks[request.trunk] = (sequence, transcriber)
         try:
             async with aclosing(self._run(sequence, request.span)) as steps:
                 while transcriber.reason is None:
-                    for event in transcriber.read(await anext(steps)):
+                    progress = await anext(steps)
+                    if sequence.reused and not transcriber.usage.output_tokens:
+                        yield Head(prompt=Usage(sequence.prompt_length, cached_tokens=sequence.reused))
+                    for event in transcriber.read(progress):
                         yield event
         finally:
             self._trunks.pop(request.trunk, None)
@@ -96,6 +103,24 @@ class LocalBackend:
             raise ApiError(f"{self._checkpoint.name} {problem}.", 500)
         attempt = Attempt(self._checkpoint.name, transcriber.usage, time.perf_counter() - started)
         yield Finish(transcriber.reason, transcriber.usage, (attempt,), transcriber.stop_sequence)
+
+    async def _complete(self, request: Request, completion: Completion) -> AsyncGenerator[Event]:
+        started = time.perf_counter()
+        (prompt,) = completion.prompts
+        if self._is_hopeless(request):
+            raise self._overflow(f"about {estimate_tokens(request)}")
+        vocabulary = self._prompter.vocabulary
+        tokens = await asyncio.to_thread(prompt_tokens, prompt, vocabulary, self._checkpoint.vocabulary_size)
+        sequence = self._plain_sequence(request, tokens)
+        transcriber = CompletionTranscriber(request, len(tokens), vocabulary)
+        for event in transcriber.echo(prompt) if completion.echo else ():
+            yield event
+        async with aclosing(self._run(sequence, request.span)) as steps:
+            while transcriber.reason is None:
+                for event in transcriber.read(await anext(steps)):
+                    yield event
+        attempt = Attempt(self._checkpoint.name, transcriber.usage, time.perf_counter() - started)
+        yield Finish(transcriber.reason, transcriber.usage, (attempt,))
 
     async def _probe(self, request: Request, probe: Probe) -> AsyncGenerator[Event]:
         """A second sequence on the reply's own KV. Whatever it writes becomes the reply's draft."""
@@ -119,6 +144,9 @@ class LocalBackend:
         if self._is_hopeless(request):
             return None
         return len((await asyncio.to_thread(self._prompter.prompt, request)).tokens)
+
+    async def context_window(self, model: str) -> int | None:
+        return self.window
 
     async def score(self, request: Request, reply: Message) -> Score | None:
         if self._is_hopeless(request):
@@ -164,16 +192,17 @@ class LocalBackend:
         return prompt, self._sequence(request, prompt)
 
     def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
-        room = self.window - len(prompt.tokens)
-        if room < 1:
-            raise self._overflow(str(len(prompt.tokens)))
-        max_tokens = min(request.max_tokens or room, room)
-        sequence = Sequence(
-            prompt.tokens, self._sampler(request), max_tokens, self._prompter.end_tokens, request.caller
-        )
+        sequence = self._plain_sequence(request, prompt.tokens)
         if constraint := self._constraints.of(request, prompt):
             sequence.grammar, sequence.fixed_text = constraint
         return sequence
+
+    def _plain_sequence(self, request: Request, tokens: list[int]) -> Sequence:
+        room = self.window - len(tokens)
+        if room < 1:
+            raise self._overflow(str(len(tokens)))
+        max_tokens = min(request.max_tokens or room, room)
+        return Sequence(tokens, self._sampler(request), max_tokens, self._prompter.end_tokens, request.caller)
 
     def _overflow(self, length: str) -> ContextOverflowError:
         limited = self.window < self._checkpoint.context_window

@@ -4,12 +4,12 @@ import codecs
 from bisect import bisect_left
 from dataclasses import replace
 
+from agentspec.adapters.backends.local.logprobs import logprobs_of
 from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.adapters.backends.local.prompt import Prompt, Prompter
-from agentspec.core.events import Event, FinishReason, Logprobs, TokenLogprob, Usage
+from agentspec.core.events import Event, FinishReason, Usage
 from agentspec.core.request import Request, Tool
 from agentspec.engine.engine import Progress
-from agentspec.engine.sampler import Pick
 
 
 class Transcriber:
@@ -46,8 +46,7 @@ class Transcriber:
         picks = progress.picks[:-1] if progress.ending == "end_token" else progress.picks
         used = len(progress.picks)
         for count, pick in enumerate(picks, 1):
-            if pick.logprob is not None:
-                events.append(self._logprobs(pick, pick.logprob))
+            events += logprobs_of(pick, self._vocabulary)
             text = self._text(pick.token)
             self._offsets.append(self._offsets[-1] + len(text))
             events += self._parser.feed(text)
@@ -94,11 +93,3 @@ class Transcriber:
             spelling = spelling.removeprefix(b" ")
         self._at_start = False
         return self._utf8.decode(spelling)
-
-    def _logprobs(self, pick: Pick, logprob: float) -> Logprobs:
-        alternatives = tuple(self._described(*alternative) for alternative in pick.alternatives)
-        return Logprobs((replace(self._described(pick.token, logprob), alternatives=alternatives),))
-
-    def _described(self, token: int, logprob: float) -> TokenLogprob:
-        spelling = self._vocabulary.spelling(token)
-        return TokenLogprob(spelling.decode(errors="backslashreplace"), logprob, spelling)

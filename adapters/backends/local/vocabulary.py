@@ -91,6 +91,14 @@ class Vocabulary:
         (encoding,) = self._tokenizer.encode_batch_fast([_SURROGATES.sub("\ufffd", text)], add_special_tokens=False)
         return list(encoding.ids)
 
+    def encode_document(self, text: str) -> list[int]:
+        """Encode a text that has no template, after the tokens with which the model expects a text to begin."""
+        (encoding,) = self._tokenizer.encode_batch_fast([_SURROGATES.sub("\ufffd", text)], add_special_tokens=True)
+        tokens = list(encoding.ids)
+        # The text may spell the first of them itself.
+        doubled = len(tokens) > 1 and encoding.special_tokens_mask[0] and tokens[0] == tokens[1]
+        return tokens[1:] if doubled else tokens
+
     def encode_within(self, text: str) -> list[int]:
         """As plain text in the middle of a reply, where SentencePiece adds no space."""
         tokens = self.encode(self._hidden_controls.sub(_broken, text))

@@ -1,21 +1,27 @@
 """A remote model as a backend."""
 
+import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from agentspec.adapters.backends.local.formats import format_named
 from agentspec.adapters.backends.remote import probes
+from agentspec.adapters.backends.remote.corrections import Corrections
 from agentspec.adapters.backends.remote.keys import UpstreamKey
 from agentspec.adapters.backends.remote.limits import Limits
 from agentspec.adapters.backends.remote.retries import Retries
+from agentspec.adapters.backends.remote.think_tags import ThinkSplitter, splitter_for
 from agentspec.adapters.backends.remote.transport import ConnectionLostError, Response, Transport
-from agentspec.adapters.wire import sse
+from agentspec.adapters.backends.remote.windows import window_in
+from agentspec.adapters.wire import completions, sse
 from agentspec.adapters.wire.errors import read_error
 from agentspec.adapters.wire.fields import others
 from agentspec.adapters.wire.protocol import Codec, ReplyReader, Target
+from agentspec.adapters.wire.servers import Server, server_of
 from agentspec.config import RemoteModel
 from agentspec.core.errors import ApiError, InvalidRequestError, UpstreamError
 from agentspec.core.events import Aside, Attempt, Delta, End, Event, Finish, Head, Usage
@@ -26,6 +32,8 @@ _NOT_COUNTED = ("max_tokens", "stream", "stop_sequences", "temperature", "top_p"
 _HEADERS = {"content-type": "application/json", "user-agent": "agentspec"}
 _NO_SUCH_ROUTE = (404, 405, 501)
 """Many compatible servers have only the main one."""
+_LISTING_SECONDS = 2
+_LISTING_KEPT_SECONDS = 30
 
 
 def _is_content(event: Event) -> bool:
@@ -37,6 +45,9 @@ class RemoteBackend:
         self._name, self._codec, self._settings, self._key = name, codec, settings, UpstreamKey(codec, api_key)
         self._transport = Transport(settings.url, settings.timeout)
         self._limits = Limits(name, settings.requests_per_minute, settings.max_concurrency, settings.max_queue)
+        self._system_messages: dict[str, int] = {}
+        self._listing: list[Json] = []
+        self._listed_at = -math.inf
 
     def stream(self, request: Request) -> AsyncGenerator[Event]:
         return self._probe(request, request.probe) if request.probe else self._reply(request)
@@ -45,18 +56,23 @@ class RemoteBackend:
         started, written = time.perf_counter(), self._written(request)
         if request.trunk:
             written = probes.streamed(written)
-        body, retries = dumps(written), Retries(self._settings.retries if request.retry else 0)
+        corrections = Corrections(request, written, self._system_messages)
+        retries = Retries(self._settings.retries if request.retry else 0)
         while True:
             # Nothing goes out before the first content, so until then a failure can be retried unseen.
             held: list[Event] | None = []
+            splitter = self._splitter(request)
             try:
-                async with aclosing(self._attempt(request, body)) as batches:
+                async with aclosing(self._attempt(request, dumps(corrections.body))) as batches:
                     async for events in batches:
+                        if splitter is not None:
+                            events = splitter.split(events)
                         if held is not None:
                             held += events
                             if not any(map(_is_content, events)):
                                 continue
                             events, held = held, None
+                            corrections.remember()
                         for event in events:
                             if isinstance(event, Finish):
                                 attempt = Attempt(written["model"], event.usage, time.perf_counter() - started)
@@ -66,14 +82,16 @@ class RemoteBackend:
             except ApiError as error:
                 if held is None:
                     raise
-                await retries.wait_or_raise(error)
+                if not (self._codec.name == "chat" and corrections.correct(error)):
+                    await retries.wait_or_raise(error)
 
     async def _probe(self, request: Request, probe: Probe) -> AsyncGenerator[Event]:
         """Only while there is room, since a real request may need the place."""
         events: list[Event] = []
         if self._limits.has_room:
             form = format_named(self._settings.tool_format)
-            body = dumps(probes.continuing(self._written(request), request, probe, form))
+            written = Corrections(request, self._written(request), self._system_messages).body
+            body = dumps(probes.continuing(written, request, probe, form))
             async with aclosing(self._attempt(request, body)) as batches:
                 events = probes.read([event async for batch in batches for event in batch], request, form)
         for event in [*events, Finish("stop", Usage())]:
@@ -102,28 +120,55 @@ class RemoteBackend:
     async def list_models(self) -> list[str] | None:
         """Costs nothing, and needs a valid key. None if the server has no such list."""
         try:
-            async with self._send("/models", None, self._key, None) as response:
-                models = (object_or_none(await response.rest()) or {}).get("data")
+            models = await self._models()
         except ApiError as error:
             if error.status in _NO_SUCH_ROUTE:
                 return None
             raise
-        return (
-            [str(model.get("id")) for model in models if isinstance(model, dict)] if isinstance(models, list) else None
-        )
+        return None if models is None else [str(model.get("id")) for model in models]
+
+    async def context_window(self, model: str) -> int | None:
+        """Ask the server's own list. One that is down, slow or closed to the proxy's key tells nothing."""
+        if self._server(model) == "provider":
+            return None
+        if time.monotonic() - self._listed_at > _LISTING_KEPT_SECONDS:
+            try:
+                async with asyncio.timeout(_LISTING_SECONDS):
+                    self._listing = await self._models() or []
+            except (ApiError, TimeoutError):
+                self._listing = []
+            self._listed_at = time.monotonic()
+        return window_in(self._listing, self._settings.model or model)
 
     async def aclose(self) -> None:
         await self._transport.aclose()
 
+    async def _models(self) -> list[Json] | None:
+        async with self._send("/models", None, self._key, None) as response:
+            models = (object_or_none(await response.rest()) or {}).get("data")
+        return [model for model in models if isinstance(model, dict)] if isinstance(models, list) else None
+
+    def _server(self, model: str) -> Server:
+        return server_of(self._settings.server, self._settings.url, self._settings.model or model)
+
+    def _codec_for(self, request: Request | None) -> Codec:
+        return completions.CODEC if request is not None and request.completion else self._codec
+
+    def _splitter(self, request: Request) -> ThinkSplitter | None:
+        if self._codec_for(request).name != "chat":
+            return None
+        return splitter_for(request, self._settings.think_tags, self._settings.model or request.model)
+
     def _written(self, request: Request) -> Json:
-        target = Target(self._settings.model or request.model, self._settings.max_tokens)
-        return others(self._codec.write_request(request, target), self._settings.drop)
+        target = Target(self._settings.model or request.model, self._settings.max_tokens, self._server(request.model))
+        return others(self._codec_for(request).write_request(request, target), self._settings.drop)
 
     async def _attempt(self, request: Request, body: bytes) -> AsyncGenerator[list[Event]]:
-        reader, key, last = self._codec.reply_reader(), self._key_for(request), None
+        codec = self._codec_for(request)
+        reader, key, last = codec.reply_reader(), self._key_for(request), None
         try:
-            async with self._send(self._codec.path, body, key, request) as response:
-                yield [Head(response.headers if request.raw(self._codec.name) is not None else {})]
+            async with self._send(codec.path, body, key, request) as response:
+                yield [Head(response.headers if request.raw(codec.name) is not None else {})]
                 async with aclosing(self._read(response, reader, key)) as batches:
                     async for events in batches:
                         if events and isinstance(events[-1], Finish):
@@ -177,19 +222,22 @@ class RemoteBackend:
     async def _send(
         self, path: str, body: bytes | None, key: UpstreamKey, request: Request | None
     ) -> AsyncIterator[Response]:
-        headers, query = dict(self._codec.default_headers), ""
-        if request is not None and request.raw(self._codec.name) is not None:
+        codec = self._codec_for(request)
+        headers, query = dict(codec.default_headers), ""
+        if request is not None and request.raw(codec.name) is not None:
             headers, query = headers | dict(request.headers), request.query
         if request is not None:
             headers |= request.span.headers
         headers |= _HEADERS | key.headers
-        async with self._limits.turn(), self._transport.send(path, query, headers, body) as response:
+        # The limits are on a model's work, which a GET is not.
+        turn = nullcontext() if body is None else self._limits.turn()
+        async with turn, self._transport.send(path, query, headers, body) as response:
             response.headers = {
                 name: key.removed_from(text.encode()).decode() for name, text in response.headers.items()
             }
             if response.status >= 400:
                 problem = _error_body(key.removed_from(await response.rest(), is_reply=False))
-                raise read_error(self._codec.name, problem, response.status, response.headers)
+                raise read_error(codec.name, problem, response.status, response.headers)
             if response.status >= 300:
                 raise UpstreamError("The upstream redirected the request. Set base_url to its final address.")
             yield response

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentspec.adapters.wire import openai
 from agentspec.adapters.wire.chat.request import PROTOCOL, REASONING_FIELDS, read_reasoning
-from agentspec.adapters.wire.errors import read_error
+from agentspec.adapters.wire.errors import is_error, read_error
 from agentspec.adapters.wire.fields import Fields, others
 from agentspec.adapters.wire.sequencer import Lane, Sequencer
 from agentspec.core.errors import UpstreamError
@@ -71,13 +71,16 @@ class ChatReader:
         return self._out.finish(finish, stated=self._reason is not None)
 
     def _read(self, chunk: Fields) -> None:
-        if chunk.raw.get("error") or chunk.raw.get("object") == "error":
+        if is_error(chunk.raw):
             raise read_error(PROTOCOL, chunk.raw)
         if (head := others(chunk.raw, _CHUNK_FIELDS)) != self._head:
             self._head = head
             self._out.add(Head(native=Native(PROTOCOL, head)))
         if chunk.raw.get("usage"):
-            self._usage = _read_usage(chunk.child("usage"))
+            counted = self._usage.input_tokens
+            self._usage = read_usage(chunk.child("usage"))
+            if self._usage.input_tokens != counted and not self._out.lanes:
+                self._out.add(Head(prompt=self._usage))
         for choice in chunk.children("choices"):
             if choice.raw.get("index"):
                 self._out.aside(None, Native(PROTOCOL, choice.raw))
@@ -169,7 +172,7 @@ class ChatReader:
         return lane if repeated or lane.doubtful else None
 
 
-def _read_usage(usage: Fields) -> Usage:
+def read_usage(usage: Fields) -> Usage:
     prompt, output = usage.child("prompt_tokens_details"), usage.child("completion_tokens_details")
     accepted = output.integer("accepted_prediction_tokens") or 0
     return Usage(
@@ -177,7 +180,7 @@ def _read_usage(usage: Fields) -> Usage:
         output_tokens=usage.integer("completion_tokens") or 0,
         cached_tokens=prompt.integer("cached_tokens") or usage.integer("prompt_cache_hit_tokens") or 0,
         cache_write_tokens=prompt.integer("cache_write_tokens") or 0,
-        reasoning_tokens=output.integer("reasoning_tokens") or 0,
+        reasoning_tokens=output.integer("reasoning_tokens") or usage.integer("reasoning_tokens") or 0,
         drafted_tokens=accepted + (output.integer("rejected_prediction_tokens") or 0),
         accepted_tokens=accepted,
         native=Native(PROTOCOL, usage.raw),

@@ -4,9 +4,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from agentspec.adapters.wire import extensions, openai
+from agentspec.adapters.wire.chat.system_messages import with_leading_merged
 from agentspec.adapters.wire.fields import Fields, others, present, unknown_names
 from agentspec.adapters.wire.protocol import Target
 from agentspec.adapters.wire.quirks import Quirks, quirks_of
+from agentspec.adapters.wire.thinking import CLOSING_TAG, OPENING_TAG
 from agentspec.adapters.wire.tools import checked_choice, provider_tool
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import (
@@ -29,10 +31,12 @@ from agentspec.core.wire import Native
 
 PROTOCOL = "chat"
 REASONING_FIELDS = ("reasoning_content", "reasoning")
+INLINE_REASONING = Reasoning("", native=Native(PROTOCOL, {"inline": True}))
+"""Reasoning that came between tags in the text, and so goes back to its server that way."""
+LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
 
-_LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
 _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
-    *("model", "messages", "stream", "tools", "tool_choice", "parallel_tool_calls", "stop", *_LIMIT_FIELDS),
+    *("model", "messages", "stream", "tools", "tool_choice", "parallel_tool_calls", "stop", *LIMIT_FIELDS),
     *("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "logit_bias"),
     *("logprobs", "top_logprobs", "response_format", "reasoning_effort", "n", "modalities", "prediction", "verbosity"),
     *(*extensions.FIELDS, *extensions.BUDGET_FIELDS, "custom_params"),
@@ -57,7 +61,7 @@ def read_request(raw: Any) -> Request:
         stream=bool(body.get("stream", bool)),
         tools=tools,
         tool_choice=checked_choice(body, choice or ToolChoice(), tools),
-        sampling=_read_sampling(body),
+        sampling=read_sampling(body),
         max_tokens=read_max_tokens(body),
         stop=body.strings("stop"),
         logprobs=(body.integer("top_logprobs", 0, 20) or 0) if body.get("logprobs", bool) else None,
@@ -152,7 +156,7 @@ def _read_tool(tool: Fields) -> Tool | Opaque:
     )
 
 
-def _read_sampling(body: Fields) -> Sampling:
+def read_sampling(body: Fields) -> Sampling:
     biases = body.child("logit_bias")
     if strays := [token for token in biases.raw if not (token.isdecimal() and len(token) < 10)]:
         raise body.error("logit_bias", f"must have token numbers as keys, not {strays[0]!r}")
@@ -171,8 +175,10 @@ def _read_sampling(body: Fields) -> Sampling:
 
 def write_request(request: Request, target: Target) -> Json:
     raw, quirks = request.raw(PROTOCOL), quirks_of(target.model)
-    body = _translated_settings(request, target) if raw is None else dict(raw)
+    body = _translated_settings(request, target) if raw is None else extensions.without_no_limit(raw, LIMIT_FIELDS)
     messages = list(_write_messages(request.messages))
+    if raw is None:
+        messages = with_leading_merged(messages)
     if quirks.signs_calls:
         messages = [_vouched_for(message, quirks) if message.get("tool_calls") else message for message in messages]
     body |= {"model": target.model, "messages": openai.with_postscript(messages, request, quirks, "text")}
@@ -182,7 +188,7 @@ def write_request(request: Request, target: Target) -> Json:
         kind = body["tool_choice"]["type"]
         body["tool_choice"] = body["tool_choice"] | {kind: {"name": name}}
     if limit := target.limit(request.max_tokens):
-        body |= dict.fromkeys([name for name in _LIMIT_FIELDS if body.get(name)] or [quirks.limit_field], limit)
+        body |= dict.fromkeys([name for name in LIMIT_FIELDS if body.get(name)] or [quirks.limit_field], limit)
     if body.get("stream"):
         body["stream_options"] = Fields(body).child("stream_options").raw | {"include_usage": True}
     return body
@@ -210,7 +216,7 @@ def _translated_settings(request: Request, target: Target) -> Json:
         top_logprobs=request.logprobs or None,
         reasoning_effort=openai.effort(request, quirks),
     )
-    body |= openai.write_tool_choice(request) | extensions.as_sent(request)
+    body |= openai.write_tool_choice(request) | extensions.write(request, target.server)
     if output is not None:
         with_schema = {"type": "json_schema", "json_schema": openai.write_schema(output)}
         body["response_format"] = {"type": "json_object"} if output.schema is None else with_schema
@@ -256,7 +262,9 @@ def _write_message(message: Message, raw: Json | None) -> Json:
     else:
         written = others(raw, REASONING_FIELDS)
     for part in message.parts:
-        if isinstance(part, Reasoning):
+        if isinstance(part, Reasoning) and _is_inline(part) and isinstance(written.get("content"), str):
+            written["content"] = f"{OPENING_TAG}\n{part.text}\n{CLOSING_TAG}\n\n{written['content']}"
+        elif isinstance(part, Reasoning):
             name = reasoning_field(part)
             written[name] = written.get(name, "") + part.text
     if calls := [write_call(part) for part in message.parts if isinstance(part, ToolCall)]:
@@ -264,6 +272,10 @@ def _write_message(message: Message, raw: Json | None) -> Json:
         if raw is None and not written["content"]:
             written["content"] = None
     return written
+
+
+def _is_inline(part: Reasoning) -> bool:
+    return part.raw(PROTOCOL) == INLINE_REASONING.raw(PROTOCOL)
 
 
 def reasoning_field(part: Reasoning) -> str:

@@ -52,7 +52,7 @@ class ChatWriter:
             else:
                 message |= raw["delta"]
                 choices[0] |= others(raw, ("delta", "finish_reason"))
-        return {**self._head, "object": "chat.completion", "choices": choices, "usage": _usage(reply.finish.usage)}
+        return {**self._head, "object": "chat.completion", "choices": choices, "usage": write_usage(reply.finish.usage)}
 
     def event(self, event: Event) -> bytes:
         match event:
@@ -78,7 +78,7 @@ class ChatWriter:
             case Finish():
                 last = self._chunk({}, _reason(event), **late_path(event))
                 if self._with_usage:
-                    last += self._frame([], usage=_usage(event.usage))
+                    last += self._frame([], usage=write_usage(event.usage))
                 return last + b"data: [DONE]\n\n"
         return b""
 
@@ -130,7 +130,7 @@ def _logprobs(tokens: Sequence[TokenLogprob]) -> Json | None:
     return {"content": openai.write_logprobs(tokens), "refusal": None} if tokens else None
 
 
-def _usage(usage: Usage) -> Json:
+def write_usage(usage: Usage) -> Json:
     totals = {
         "prompt_tokens": usage.input_tokens,
         "completion_tokens": usage.output_tokens,

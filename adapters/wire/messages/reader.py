@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from agentspec.adapters.wire.errors import read_error
+from agentspec.adapters.wire.errors import is_error, read_error
 from agentspec.adapters.wire.fields import Fields, others, present
 from agentspec.adapters.wire.messages.blocks import PROTOCOL, read_block
 from agentspec.adapters.wire.sequencer import Lane, Sequencer
@@ -38,7 +38,7 @@ class MessagesReader:
 
     def whole(self, body: Any) -> list[Event]:
         message = Fields(body)
-        if message.raw.get("error"):
+        if is_error(message.raw):
             raise read_error(PROTOCOL, body)
         self._begin(message)
         self._ending = {"delta": {name: value for name, value in body.items() if name.startswith("stop_")}}
@@ -67,7 +67,7 @@ class MessagesReader:
                 return self._finish()
             case "ping":
                 pass
-            case kind if kind == "error" or event.raw.get("error"):
+            case kind if kind == "error" or is_error(event.raw):
                 raise read_error(PROTOCOL, event.raw)
             case _:
                 self._out.aside(None, Native(PROTOCOL, event.raw))
@@ -80,7 +80,8 @@ class MessagesReader:
 
     def _begin(self, message: Fields) -> None:
         self._usage = dict(message.child("usage").raw)
-        self._out.add(Head(native=Native(PROTOCOL, others(message.raw, ["content"]))))
+        prompt = _read_usage(message.child("usage"))
+        self._out.add(Head(prompt=prompt, native=Native(PROTOCOL, others(message.raw, ["content"]))))
         for index, block in enumerate(message.children("content")):
             self._out.close(self._open(index, block))
 

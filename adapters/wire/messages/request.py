@@ -96,7 +96,8 @@ def _read_effort(body: Fields) -> str | None:
         case "disabled":
             return "none"
         case "enabled":
-            return effort or effort_for(_read_budget(thinking) or 0)
+            budget = _read_budget(thinking)
+            return effort or ("high" if budget is None else effort_for(budget))
         case "adaptive":
             return effort or "medium"
     return effort
@@ -117,6 +118,8 @@ def write_request(request: Request, target: Target) -> Json:
         body |= _translated_settings(request, quirks, limit) | _translated_conversation(request.messages)
     else:
         body = raw | {"model": target.model, "messages": list(_own_messages(request.messages, quirks))}
+        if raw.get("max_tokens") == extensions.NO_LIMIT:
+            body["max_tokens"] = target.max_tokens or quirks.default_max_tokens
         if request.max_tokens and (ceiling := target.max_tokens) and ceiling < request.max_tokens:
             body = _under_ceiling(body, ceiling)
     if request.tools:
@@ -247,7 +250,7 @@ def _thinking(request: Request, quirks: Quirks, limit: int) -> Json:
     wanted = effort != "none" and request.tool_choice.mode != "required"
     if quirks.reasoning == "budget":
         budget = request.reasoning_budget or _BUDGETS.get(effort, _BUDGETS["high"])
-        thinking = {"type": "enabled", "budget_tokens": budget}
+        thinking = {"type": "enabled", "budget_tokens": max(budget, _BUDGETS["minimal"])}
         return _under_ceiling({"thinking": thinking}, limit) if wanted else {}
     # The newest models cannot turn thinking off, so the nearest to "none" is the lowest effort.
     level = {"output_config": {"effort": "low" if effort in ("none", "minimal") else effort}}

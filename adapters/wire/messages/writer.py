@@ -1,9 +1,10 @@
 """Writes a Messages reply to a client."""
 
 import secrets
+from dataclasses import replace
 
 from agentspec.adapters.wire import sse, thinking
-from agentspec.adapters.wire.errors import STATUS_OF_KIND, raw_error
+from agentspec.adapters.wire.errors import STATUS_OF_KIND, STATUS_OF_SERVER_KIND, raw_error
 from agentspec.adapters.wire.fields import present
 from agentspec.adapters.wire.messages.blocks import PROTOCOL, write_block
 from agentspec.adapters.wire.messages.reader import REASONS, reason_of
@@ -19,6 +20,8 @@ _STOP_REASONS = {reason: name for name, reason in reversed(REASONS.items())}
 _ERROR_KINDS = {status: kind for kind, status in STATUS_OF_KIND.items()} | {503: "overloaded_error"}
 # Claude Code compacts its history when it sees these words.
 _TOO_LONG = "prompt is too long"
+# With these, Anthropic says that the prompt fits and the limit does not. Claude Code then lowers the limit.
+_LIMIT_TOO_HIGH = "`max_tokens` exceed context limit"
 
 
 class MessagesWriter:
@@ -57,6 +60,8 @@ class MessagesWriter:
                 return signature + self._in_block({"type": "content_block_stop"})
             case Head():
                 self._head |= event.raw(PROTOCOL) or {}
+                if event.prompt is not None and event.raw(PROTOCOL) is None:
+                    self._head["usage"] = _usage(replace(event.prompt, output_tokens=0, reasoning_tokens=0))
             case Aside() if raw := event.raw(PROTOCOL):
                 return self._in_block(raw) if "index" in raw else self._frame(raw)
             case Finish():
@@ -132,8 +137,11 @@ def _usage(usage: Usage) -> Json:
 
 def write_error(error: ApiError) -> Json:
     kind = _ERROR_KINDS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    if raw := raw_error(error, PROTOCOL):
-        return {"type": "error"} | raw
-    unrecognisable = error.code == CONTEXT_OVERFLOW and _TOO_LONG not in error.message
-    message = f"{_TOO_LONG}: {error.message}" if unrecognisable else error.message
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    raw = raw_error(error, PROTOCOL)
+    details = {"type": kind, "message": error.message} | raw.get("error", {})
+    # vLLM and llama.cpp speak this protocol too, but keep their own words for errors.
+    if str(details["type"]) in STATUS_OF_SERVER_KIND:
+        details["type"] = kind
+    if error.code == CONTEXT_OVERFLOW and _TOO_LONG not in error.message and _LIMIT_TOO_HIGH not in error.message:
+        details |= {"type": kind, "message": f"{_TOO_LONG}: {error.message}"}
+    return {"type": "error"} | raw | {"error": details}

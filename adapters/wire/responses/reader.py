@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from agentspec.adapters.wire import openai
-from agentspec.adapters.wire.errors import read_error
+from agentspec.adapters.wire.errors import is_error, read_error
 from agentspec.adapters.wire.fields import Fields, others
 from agentspec.adapters.wire.responses.items import PROTOCOL, read_item
 from agentspec.adapters.wire.sequencer import Lane, Sequencer
@@ -50,7 +50,7 @@ class ResponsesReader:
                 return self._finish(event.child("response"), kind.removeprefix("response."))
             case "response.function_call_arguments.done" | "response.custom_tool_call_input.done":
                 pass  # clients may take it as leave to run the call, so it is written anew when the call ends
-            case "error":
+            case _ if kind == "error" or is_error(event.raw):
                 raise read_error(PROTOCOL, event.raw)
             case _:
                 self._read_other(event, kind)

@@ -18,7 +18,7 @@ _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
     *("model", "input", "instructions", "stream", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"),
     *("temperature", "top_p", "top_logprobs", "text", "reasoning", "include", "previous_response_id"),
     *("truncation", "max_tool_calls", "context_management", "client_metadata"),
-    *extensions.FIELDS,
+    *("top_k", *extensions.FIELDS, *extensions.BUDGET_FIELDS),
 }
 _LOGPROBS = "message.output_text.logprobs"
 _SMALLEST_LIMIT = 16
@@ -56,6 +56,7 @@ def read_request(raw: Any) -> Request:
         sampling=Sampling(
             temperature=body.number("temperature", 0, 2),
             top_p=body.number("top_p", 0, 1),
+            top_k=body.integer("top_k"),
             min_p=extensions.read_min_p(body),
             repetition_penalty=extensions.read_repetition_penalty(body),
         ),
@@ -63,6 +64,7 @@ def read_request(raw: Any) -> Request:
         logprobs=alternatives or (0 if _LOGPROBS in body.strings("include") else None),
         output=openai.read_output_format(output, output),
         reasoning_effort=body.child("reasoning").get("effort", str),
+        reasoning_budget=extensions.read_reasoning_budget(body),
         template_options=extensions.read_template_options(body),
         untranslatable=(*unknown_names(raw, _KNOWN_FIELDS), *openai.untranslatable_choice(body, choice)),
         native=Native(PROTOCOL, raw),
@@ -94,6 +96,7 @@ def write_request(request: Request, target: Target) -> Json:
     # The message that came from `instructions` goes back there with the rest of the body.
     items = [item for message in request.messages if message.raw(PROTOCOL) != {} for item in write_items(message)]
     body = _translated_settings(request, target) if raw is None else others(raw, ["previous_response_id"])
+    body = extensions.without_no_limit(body, ["max_output_tokens"])
     body |= {
         "model": target.model,
         "input": openai.with_postscript(items, request, quirks_of(target.model), "input_text"),

@@ -25,7 +25,9 @@ class Scripted(Sampler):
 
     token_at: Callable[[int], int] = field(default=int)
 
-    def pick(self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None) -> Pick:
+    def pick(
+        self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None, prompted: Ints | None = None
+    ) -> Pick:
         """The grammar follows the script, so it would refuse many of the model's own picks."""
         return Pick(int(logits.argmax()))
 

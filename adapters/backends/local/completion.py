@@ -1,0 +1,77 @@
+"""A plain completion: the prompt has no chat template, and the reply is text, whatever it looks like."""
+
+import codecs
+from dataclasses import replace
+
+from agentspec.adapters.backends.local.logprobs import logprobs_of
+from agentspec.adapters.backends.local.stops import StopScanner
+from agentspec.adapters.backends.local.vocabulary import Vocabulary
+from agentspec.core.errors import InvalidRequestError
+from agentspec.core.events import Delta, End, Event, FinishReason, Start, Usage
+from agentspec.core.messages import Text
+from agentspec.core.request import Request
+from agentspec.engine.engine import Progress
+
+
+def prompt_tokens(prompt: str | tuple[int, ...], vocabulary: Vocabulary, size: int) -> list[int]:
+    """Tokenize a prompt, or check one that is tokens already. `size` is the number of tokens that the model has."""
+    tokens = vocabulary.encode_document(prompt) if isinstance(prompt, str) else list(prompt)
+    if not tokens:
+        raise InvalidRequestError("prompt is empty, and this model has no token that begins a text.", "prompt")
+    for token in tokens:
+        if not 0 <= token < size:
+            raise InvalidRequestError(f"prompt names token {token}, and this model has {size}.", "prompt")
+    return tokens
+
+
+class CompletionTranscriber:
+    def __init__(self, request: Request, prompt_length: int, vocabulary: Vocabulary) -> None:
+        self.reason: FinishReason | None = None
+        """Set once the reply is over."""
+        self.usage = Usage(input_tokens=prompt_length)
+        self._vocabulary = vocabulary
+        self._stops = StopScanner(request.stop)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._written: list[str] = []
+
+    def echo(self, prompt: str | tuple[int, ...]) -> list[Event]:
+        if isinstance(prompt, str):
+            return self._write(prompt)
+        return self._write(self._utf8.decode(b"".join(map(self._vocabulary.spelling, prompt))))
+
+    def read(self, progress: Progress) -> list[Event]:
+        """Read a token at a time, so that a stop inside an accepted draft cuts where it would without one."""
+        events: list[Event] = []
+        picks = progress.picks[:-1] if progress.ending == "end_token" else progress.picks
+        used = len(progress.picks)
+        for count, pick in enumerate(picks, 1):
+            events += logprobs_of(pick, self._vocabulary)
+            text = self._utf8.decode(self._vocabulary.visible_spelling(pick.token))
+            events += self._write(self._stops.feed(text))
+            if self._stops.found is not None:
+                used = count
+                break
+        self.usage = replace(
+            self.usage,
+            output_tokens=self.usage.output_tokens + used,
+            cached_tokens=progress.sequence.reused or 0,
+            drafted_tokens=self.usage.drafted_tokens + progress.drafted,
+            accepted_tokens=self.usage.accepted_tokens + min(used, progress.accepted),
+        )
+        if self._stops.found is not None or progress.ending:
+            events += self._close(progress)
+        return events
+
+    def _close(self, progress: Progress) -> list[Event]:
+        events = self._write(self._stops.feed(self._utf8.decode(b"", final=True)) + self._stops.flush())
+        self.reason = "length" if self._stops.found is None and progress.ending == "length" else "stop"
+        if self._written:
+            events.append(End(Text("".join(self._written))))
+        return events
+
+    def _write(self, text: str) -> list[Event]:
+        if not text:
+            return []
+        opening: list[Event] = [] if self._written else [Start(Text(""))]
+        self._written.append(text)
+        return [*opening, Delta(text)]

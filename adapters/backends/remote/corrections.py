@@ -1,0 +1,71 @@
+"""Changes to a Chat Completions request that its server has refused for a reason that the proxy can remove."""
+
+import re
+
+from agentspec.adapters.wire import extensions
+from agentspec.adapters.wire.chat.request import LIMIT_FIELDS, PROTOCOL
+from agentspec.adapters.wire.chat.system_messages import with_at_most
+from agentspec.adapters.wire.fields import others
+from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError
+from agentspec.core.jsontext import Json
+from agentspec.core.request import Request
+
+_REFUSALS = (400, 422, 500)
+"""llama.cpp answers 500 when a chat template raises."""
+_MISPLACED_SYSTEM = re.compile(
+    r"system (message|role|prompt)s?\b.{0,40}\b(beginning|first|start|not (supported|allowed))"
+    r"|(only (one|a single)|multiple|more than one) system|first message .{0,20}system|roles must alternate"
+    r"|only .{0,20}user,? .{0,20}roles are supported|unexpected (message )?role|last role .{0,60}got system",
+    re.IGNORECASE,
+)
+_LIMIT_COUNTED = re.compile(r"is too large|(in|for) the (completion|output)|[1-9]\d* output tokens|max_new_tokens")
+_MOST_REMEMBERED = 256
+
+
+class Corrections:
+    """For one request. `known` outlives it, and says how many system messages each of the upstream's models takes."""
+
+    def __init__(self, request: Request, body: Json, known: dict[str, int]) -> None:
+        self._request = request
+        self._known = known
+        self._model = body["model"]
+        self._system_messages = known.get(self._model)
+        self.body = body
+        if self._system_messages is not None and "messages" in body:
+            self.body = body | {"messages": with_at_most(self._system_messages, body["messages"])}
+
+    def correct(self, error: ApiError) -> bool:
+        """Change `body` so that it escapes this error, and say whether that was possible."""
+        if error.status not in _REFUSALS or "messages" not in self.body:
+            return False
+        before = self.body
+        if error.code == CONTEXT_OVERFLOW:
+            self._leave_limit_to_server(error)
+        elif _MISPLACED_SYSTEM.search(error.message):
+            self._reduce_system_messages()
+        elif self._request.raw(PROTOCOL) is None:
+            # vLLM takes a budget only if it was started with a reasoning parser.
+            self.body = others(before, [name for name in extensions.BUDGET_FIELDS if name in error.message])
+        return self.body != before
+
+    def remember(self) -> None:
+        """The server took `body`, so later requests can start from what it needed."""
+        if self._system_messages is not None and len(self._known) < _MOST_REMEMBERED:
+            self._known[self._model] = self._system_messages
+
+    def _leave_limit_to_server(self, error: ApiError) -> None:
+        """Drop a limit that the server counts against the window, so that the reply gets the room that is left.
+
+        A client of another protocol did not choose its limit for this server, and compacting would not help it.
+        """
+        native = self._request.native
+        if native is not None and native.protocol != PROTOCOL and _LIMIT_COUNTED.search(error.message):
+            self.body = others(self.body, LIMIT_FIELDS)
+
+    def _reduce_system_messages(self) -> None:
+        for allowed in (1, 0):
+            messages = with_at_most(allowed, self.body["messages"])
+            if messages != self.body["messages"]:
+                self.body = self.body | {"messages": messages}
+                self._system_messages = allowed
+                return

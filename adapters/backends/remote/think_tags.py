@@ -1,0 +1,193 @@
+"""Reasoning that a server leaves in a reply's text, between <think> tags, because it has no parser for it."""
+
+import logging
+import re
+from functools import lru_cache
+from typing import Literal
+
+from agentspec.adapters.wire import thinking
+from agentspec.adapters.wire.chat.request import INLINE_REASONING, PROTOCOL
+from agentspec.adapters.wire.sequencer import Lane, Sequencer
+from agentspec.adapters.wire.servers import is_closed
+from agentspec.adapters.wire.thinking import CLOSING_TAG, OPENING_TAG
+from agentspec.config.models import ThinkTags
+from agentspec.core.events import Delta, End, Event, Finish, Start
+from agentspec.core.messages import Reasoning, Text, ToolResult, joined_text
+from agentspec.core.request import Request
+
+log = logging.getLogger(__name__)
+
+Opened = Literal["yes", "likely", "possibly", "no"]
+"""Whether the chat template has written the opening tag. A reply is held while that is in doubt."""
+
+_ALWAYS_OPENED = re.compile(r"deepseek-r1|qwq|-thinking", re.IGNORECASE)
+_GAP = re.compile(r"\A(\s*\n|\s+)")
+"""Between the reasoning and the answer. The indentation of the answer's first line is not part of it."""
+_BEFORE_A_QUOTED_TAG = (" ", "`", "'", '"', "(", "[", "*")
+
+
+def splitter_for(request: Request, setting: ThinkTags, model: str) -> "ThinkSplitter | None":
+    """Make the splitter for one reply, or None where the reply is to stay as it is."""
+    # A verdict is read by the proxy, whatever the client speaks.
+    passed_through = request.raw(PROTOCOL) is not None and request.postscript is None
+    # A closed model writes the tags only for a client that has asked for them.
+    if setting == "off" or (setting == "auto" and (passed_through or is_closed(model))):
+        return None
+    return ThinkSplitter(request, _opened(request, setting, model), model)
+
+
+def _opened(request: Request, setting: ThinkTags, model: str) -> Opened:
+    # A server's grammar for a schema or a forced call may leave no room to think.
+    free = request.output is None and request.tool_choice.mode != "required"
+    if free and setting == "opened":
+        # A server may not have been told to stop thinking, so that case is left to the reply to show.
+        return "possibly" if thinking.is_on(request) is False else "yes"
+    if free and _ALWAYS_OPENED.search(model):
+        return "likely"
+    return "possibly" if _is_awaited_whole(request) else "no"
+
+
+def _is_awaited_whole(request: Request) -> bool:
+    """A draft, which has no protocol of its own, is held until its end. A fork reads a reply as it comes."""
+    return request.trunk is None and (not request.stream or request.native is None)
+
+
+class ThinkSplitter:
+    """Turns the first part of one reply, if that is text, into reasoning and text. All later tags are text."""
+
+    def __init__(self, request: Request, opened: Opened, model: str) -> None:
+        self._request = request
+        self._opened = opened
+        self._model = model
+        self._state: Literal["waiting", "opening", "unsure", "reasoning", "gap", "text", "done"] = "waiting"
+        self._held = ""
+        self._searched = 0
+        self._out = Sequencer()
+        self._lane: Lane | None = None
+
+    def split(self, events: list[Event]) -> list[Event]:
+        if self._is_done:
+            return events
+        cut_short = any(isinstance(event, Finish) and event.reason == "length" for event in events)
+        for event in events:
+            if self._is_done or not isinstance(event, Start | Delta | End):
+                self._out.add(event)
+            elif isinstance(event, Delta):
+                self._feed(event.text)
+            elif isinstance(event, End):
+                self._close(cut_short)
+            elif type(event.part) is Text:
+                self._state = "opening"
+            else:  # the server has parsed the reasoning itself, or there is none
+                self._state = "done"
+                self._out.add(event)
+        return self._out.take()
+
+    @property
+    def _is_done(self) -> bool:
+        return self._state == "done"
+
+    def _feed(self, text: str) -> None:
+        self._held += text
+        if self._state == "opening":
+            self._read_opening()
+        if self._state == "unsure":
+            self._look_for_lone_closing()
+        if self._state == "reasoning":
+            self._read_reasoning()
+        if self._state == "gap" and self._held.strip():
+            self._held = _GAP.sub("", self._held)
+            self._state = "text"
+        if self._state == "text":
+            self._write(Text(""), self._take(len(self._held)))
+
+    def _read_opening(self) -> None:
+        start = self._held.lstrip()
+        if start.startswith(OPENING_TAG):
+            self._held = start.removeprefix(OPENING_TAG)
+            self._state = "reasoning"
+        elif OPENING_TAG.startswith(start) or CLOSING_TAG.startswith(start):
+            return
+        elif self._opened == "yes" or start.startswith(CLOSING_TAG):
+            self._state = "reasoning"
+        else:
+            self._state = "text" if self._opened == "no" else "unsure"
+
+    def _look_for_lone_closing(self) -> None:
+        at = self._held.find(CLOSING_TAG, self._searched)
+        if at < 0:
+            self._searched = max(0, len(self._held) - len(CLOSING_TAG))
+        elif self._opened == "likely" or self._ends_reasoning(self._held[:at]):
+            self._state = "reasoning"
+        else:
+            self._state = "text"
+
+    def _ends_reasoning(self, before: str) -> bool:
+        """Whether a closing tag after this text is the model's own, and not one that its answer speaks of."""
+        if OPENING_TAG in before or before.endswith(_BEFORE_A_QUOTED_TAG) or before.count("```") % 2:
+            return False
+        if self._request.output is not None and before.lstrip().startswith(("{", "[")):
+            return False
+        return not _mentions_tags(self._request)
+
+    def _read_reasoning(self) -> None:
+        if self._lane is None:
+            self._held = self._held.lstrip()
+        thought, closing, rest = self._held.partition(CLOSING_TAG)
+        if closing:
+            self._write(INLINE_REASONING, thought.rstrip())
+            self._end_part()
+            self._held = rest
+            self._state = "gap"
+            return
+        # What may be the start of the tag waits, and so does the white space before it.
+        at = thought.rfind("<")
+        if at >= 0 and CLOSING_TAG.startswith(thought[at:]):
+            thought = thought[:at]
+        self._write(INLINE_REASONING, self._take(len(thought.rstrip())))
+
+    def _close(self, cut_short: bool) -> None:
+        if self._state == "reasoning" or (self._state == "unsure" and self._opened == "likely" and cut_short):
+            self._write(INLINE_REASONING, self._held.rstrip())
+        elif self._state != "gap" and self._held.strip() != CLOSING_TAG:
+            self._write(Text(""), self._held)
+        if self._opened == "no" and self._lane is not None and len(self._out.lanes) == 1:
+            before, closing, _ = self._lane.text.partition(CLOSING_TAG)
+            if closing and self._ends_reasoning(before):
+                _suggest_setting(self._model)
+        self._end_part()
+        self._state = "done"
+
+    def _take(self, length: int) -> str:
+        taken = self._held[:length]
+        self._held = self._held[length:]
+        return taken
+
+    def _write(self, kind: Text | Reasoning, text: str) -> None:
+        if not text:
+            return
+        if self._lane is None:
+            self._lane = self._out.open(len(self._out.lanes), kind)
+        self._out.write(self._lane, text)
+
+    def _end_part(self) -> None:
+        if self._lane is not None:
+            self._out.close(self._lane)
+            self._lane = None
+
+
+def _mentions_tags(request: Request) -> bool:
+    """Whether a user or a tool has shown the model a tag, which its answer may then repeat."""
+    parts = [part for message in request.messages if message.role in ("user", "tool") for part in message.parts]
+    results = [inner for part in parts if isinstance(part, ToolResult) for inner in part.content]
+    return "think>" in joined_text([*parts, *results])
+
+
+@lru_cache(maxsize=64)
+def _suggest_setting(model: str) -> None:
+    """Log it once for each model."""
+    log.warning(
+        "%r closed a <think> tag that it had not opened, so its reasoning was streamed as text. "
+        'Start its server with a reasoning parser, or set think_tags = "opened" in its entry.',
+        model[:200],
+    )

@@ -1,0 +1,31 @@
+"""What sort of server is behind a Chat Completions address, which decides the extra fields that it can be sent."""
+
+import re
+from functools import lru_cache
+from typing import Literal
+from urllib.parse import urlsplit
+
+from agentspec.config.models import ServerName
+
+Server = ServerName | Literal["provider", "unknown"]
+"""A provider refuses fields that it does not know. An unknown server gets those that the client itself sent."""
+
+_PROVIDER_HOSTS = re.compile(
+    r"(^|\.)(openai\.com|anthropic\.com|openai\.azure\.com|googleapis\.com|mistral\.ai|groq\.com|cerebras\.ai)$"
+)
+_CLOSED_MODELS = re.compile(r"(^|[:/.-])((chat)?gpt-\d|claude-|gemini-)|(^|[:/])o\d\b", re.IGNORECASE)
+
+
+@lru_cache(maxsize=256)
+def server_of(named: ServerName | None, url: str, model: str) -> Server:
+    """The server that the config names, or else what the address and the model's name show."""
+    if named is not None:
+        return named
+    if _PROVIDER_HOSTS.search(urlsplit(url).hostname or "") or is_closed(model):
+        return "provider"
+    return "unknown"
+
+
+def is_closed(model: str) -> bool:
+    """Whether the name is that of a model which only its maker serves."""
+    return _CLOSED_MODELS.search(model) is not None
