@@ -4,6 +4,7 @@ from agentspec.config import Price
 from agentspec.policies.drafter import TOO_LONG
 from agentspec.policies.governor import Governor
 from agentspec.policies.judges.judge import ACCEPTED, REJECTED, REPLACED, UNUSABLE
+from agentspec.policies.payoff import baseline_of
 from agentspec.policies.savings import Appraiser, Saving, wasted
 from agentspec.policies.turn import Turn
 from agentspec.policies.work import Member
@@ -23,13 +24,16 @@ class Books:
         return await self._ledger.total_today(self._name, _CHARGED)
 
     def enter(self, turn: Turn) -> None:
-        if (work := turn.strong_work) and work.measured:
-            self._governor.note_strong(work.usage, work.seconds, full_turn=work.outcome in ("used", REPLACED))
+        # After a score the answer finds its prompt cached, so only the score shows how fast a prompt is read.
+        for work in turn.works.values():
+            if work.role != "draft" and work.measured and work.outcome != UNUSABLE:
+                self._governor.note_strong(work.usage, work.seconds, full_turn=work.outcome in ("used", REPLACED))
         # In shadow mode, turns are spoken for by their sample.
         savings = {} if turn.reason == "shadow" else self._appraiser.live(turn, self._governor.read_agreement)
         agreed = None if turn.verdict is None else turn.verdict == ACCEPTED
         if turn.plan and "draft" in turn.works and turn.reason != TOO_LONG:
             observed = {name: saving.saved for name, saving in savings.items()}
+            observed |= {baseline_of(name): saving.alone for name, saving in savings.items()}
             self._governor.note_turn(turn.plan.kind, observed | ({} if agreed is None else {"accepted": agreed}))
         self._close(turn, {"turns": 1}, savings if self._mode == "live" else {}, agreed)
 

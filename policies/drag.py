@@ -16,6 +16,11 @@ class Drag:
         if gap > _SAME_STEP_SECONDS:
             self._seconds, self._steps = self._seconds * _KEEP + gap, self._steps * _KEEP + 1
 
+    @property
+    def usual_step(self) -> float:
+        """The seconds of a step with no probe beside it, or 0 until one has been seen."""
+        return self._seconds / self._steps if self._steps else 0
+
     def excess(self, gap: float) -> float:
         """May be negative, so that noise cancels out."""
-        return gap - self._seconds / self._steps if self._steps and gap > _SAME_STEP_SECONDS else 0
+        return gap - self.usual_step if self._steps and gap > _SAME_STEP_SECONDS else 0

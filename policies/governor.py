@@ -11,17 +11,23 @@ from agentspec.state.shared import SharedRecord
 Decision = Literal["draft", "retry", "losing", "timing"]
 
 _KEEP_OF_READS = 0.9
+_TRUSTED_FROM = 2 / 3
+"""The share of reads that must have been accepted, counting one rejection in advance. Three in a row reach it."""
 
 
 class Governor(Payoff):
-    def __init__(self, name: str, record: SharedRecord, measure: str | None) -> None:
+    def __init__(self, name: str, record: SharedRecord, measure: str | None, *, cautious: bool = False) -> None:
+        """`cautious`: time the strong model before the first draft, and hold reads until they have earned trust."""
         super().__init__(f"Drafting in {name!r}", record, measure)
+        self._cautious = cautious and measure is not None
         self._first_timings, self._later_timings = Sampler(0.25), Sampler(0.005)
         self._drafted = 0
 
     def decide(self, kind: str) -> Decision:
         if self._measure is None:
             return "draft"
+        if self._cautious and not self.pace.known:
+            return "timing"
         if (outlook := self.outlook(kind)) != "pays":
             return outlook
         self._drafted += 1
@@ -40,6 +46,12 @@ class Governor(Payoff):
         agreed, judged = (accepted.get(name, 0) + reads.get(name, 0) for name in ("sum", "weight"))
         prior = (agreed + 1) / (judged + 1)
         return float((reads.get("sum", 0) + PRIOR_WEIGHT * prior) / (reads.get("weight", 0) + PRIOR_WEIGHT))
+
+    @property
+    def trusts_reads(self) -> bool:
+        """Whether a read may go out unreviewed."""
+        reads = self._record.value.get("reads", {})
+        return not self._cautious or bool(reads.get("sum", 0) / (reads.get("weight", 0) + 1) >= _TRUSTED_FROM)
 
     def note_strong(self, usage: Usage, seconds: float, *, full_turn: bool) -> None:
         self._record.edit(lambda value: Pace(value.setdefault("pace", {})).learn(usage, seconds, full_turn=full_turn))

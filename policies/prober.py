@@ -110,9 +110,19 @@ class Prober:
             return
         self._chances, self._due_at_tokens = self._chances + 1, tokens + self._settings.probe_every
         kind = f"probe {self._chances} {situation_of(self._request.messages)}"
-        if self._payoff.outlook(kind) != "losing":
+        if not self._are_tools_too_quick() and self._payoff.outlook(kind) != "losing":
             self.probes.append(sounding := Sounding(kind, self._request.span.child("probe", self._settings.model)))
             self.tasks.append(asyncio.create_task(self._probe(sounding, Probe(self._reasoning, self._text))))
+
+    def _are_tools_too_quick(self) -> bool:
+        """A hit saves no more than its tool takes, and reading a probe's opening holds the reply up by about a step."""
+        if not self._settings.governor:
+            return False
+        reads = self._request.client_reads.values()
+        too_quick = all(seconds is not None and seconds < self._drag.usual_step for seconds in reads)
+        if too_quick:
+            self._payoff.note_ruled_out("turns with quick tools", "Each read takes less than one step of the model.")
+        return too_quick
 
     async def _probe(self, sounding: Sounding, probe: Probe) -> None:
         settings = self._settings

@@ -9,6 +9,7 @@ class Sampler:
     def __init__(self, share: float) -> None:
         self._share, self._place = share, 0.0
 
-    def picks(self) -> bool:
+    def picks(self, at_most: float = 1) -> bool:
+        """`at_most` lowers the share for this turn."""
         self._place = (self._place + _GOLDEN) % 1
-        return self._place < self._share
+        return self._place < min(self._share, at_most)

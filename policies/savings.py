@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from agentspec.core.events import Usage
-from agentspec.policies.judges.judge import ACCEPTED, REPLACED
+from agentspec.policies.judges.judge import ACCEPTED, REJECTED, REPLACED
 from agentspec.policies.pace import Pace
 from agentspec.policies.turn import Turn
 from agentspec.policies.work import Member, Work
@@ -31,6 +31,7 @@ class Appraiser:
             alone = _spent([last])
         elif last and turn.verdict != ACCEPTED:
             alone = self._estimated(turn, replace(self._prompt(turn), output_tokens=last.usage.output_tokens))
+            alone |= _known(seconds=_seconds_after_a_score(turn))
         else:
             draft = turn.works["draft"].usage
             written = draft.output_tokens - draft.reasoning_tokens + self._pace.reasoning_tokens
@@ -77,6 +78,17 @@ def wasted(turn: Turn) -> dict[str, Saving]:
         name: Saving(-spent, 0)
         for name, spent in _spent(work for role, work in turn.works.items() if role in roles).items()
     }
+
+
+def _seconds_after_a_score(turn: Turn) -> float | None:
+    """Measures an ordinary turn whose draft a score rejected: the answer, and the prefill that it took over."""
+    review = turn.works["review"]
+    answer = turn.works.get("answer")
+    computed = review.usage.input_tokens - review.usage.cached_tokens
+    if answer is None or review.finish or turn.verdict != REJECTED or computed <= 0:
+        return None
+    taken_over = max(0, answer.usage.cached_tokens - review.usage.cached_tokens)
+    return answer.seconds + review.seconds * min(1, taken_over / computed)
 
 
 def _net(turn: Turn, credit: Amounts, alone: Amounts, roles: list[str] | None = None) -> dict[str, Saving]:

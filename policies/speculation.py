@@ -51,7 +51,10 @@ class Speculation:
         # With other models, the old estimates would mislead.
         estimates = SharedRecord(store, "estimates", f"{name} {weak.entry.model} {strong.entry.model} {settings.judge}")
         measure = {"latency": "seconds", "cost": "cost"}[settings.optimize]
-        self._governor = Governor(name, estimates, measure if settings.governor else None)
+        # A model that scores is local. It checks a read for the price of that read's tokens, and a check after
+        # the reply would use the same processors. But a wasted draft costs it about a whole turn.
+        cautious = settings.judge == "score"
+        self._governor = Governor(name, estimates, measure if settings.governor else None, cautious=cautious)
         self._books = Books(name, settings.mode, strong, self._governor, ledger)
         self._auditor = Auditor(name, settings, rules, self._drafter, self._judge, self._books)
 
@@ -132,7 +135,10 @@ class Speculation:
     async def _from_draft(self, turn: Turn, draft: Draft) -> AsyncGenerator[Event]:
         """A whole reply, or nothing if the strong model has to take an ordinary turn."""
         assert turn.plan is not None
-        route = turn.route = self._rules.route(turn.request, turn.plan, draft)
+        route = self._rules.route(turn.request, turn.plan, draft)
+        if route.reads and not self._governor.trusts_reads:
+            route = replace(route, unreviewed_path=None)
+        turn.route = route
         if route.unreviewed_path:
             draft = turn.unreviewed = replace(draft, text="") if route.reads else draft
             for event in self._released(turn, draft, route.unreviewed_path, turn.works["draft"].prompt):

@@ -20,6 +20,7 @@ from agentspec.core.request import Request, Tool
 from agentspec.policies.building import with_policies
 from agentspec.policies.governor import Governor
 from agentspec.policies.pace import Pace
+from agentspec.policies.payoff import baseline_of
 from agentspec.state.shared import SharedRecord
 from agentspec.state.store import StoreUnavailableError
 
@@ -184,3 +185,30 @@ async def play(folder, script, max_steps):
                 results = tuple(ToolResult(part.id, ()) for part in parts if isinstance(part, ToolCall))
                 history += (Message("assistant", parts), Message("user", results or TASK.parts))
                 unreviewed = 0 if asked else unreviewed + 1
+
+
+@pytest.mark.parametrize(
+    ("savings", "decision"),
+    [([-3, -2, -3], "losing"), ([-3, -2], "draft"), ([-0.5, -0.5, -0.5], "draft"), ([-20, 1, 1], "draft")],
+    ids=["costly", "too few", "cheap", "one unlucky try"],
+)
+async def test_tries_that_clearly_lose_more_than_a_turn_stop_early(tmp_path, savings, decision):
+    store = open_store(Config(state_dir=str(tmp_path)))
+    governor = Governor("agent", SharedRecord(store, "estimates", "agent"), "seconds")
+    for saved in savings:
+        governor.note_turn("kind", {"seconds": saved, baseline_of("seconds"): 3})
+    assert (governor.decide("kind"), governor.decide("another kind")) == (decision, decision)
+    await governor.aclose()
+    await store.aclose()
+
+
+@pytest.mark.parametrize(("loss", "retries"), [(0.1, 50), (1, 20), (30, 10)])
+async def test_the_more_a_try_loses_the_more_rarely_it_is_repeated(tmp_path, loss, retries):
+    store = open_store(Config(state_dir=str(tmp_path)))
+    governor = Governor("agent", SharedRecord(store, "estimates", "agent"), "seconds")
+    for _ in range(10):
+        governor.note_turn("kind", {"seconds": -loss, baseline_of("seconds"): 1})
+    decisions = [governor.decide("kind") for _ in range(2000)]
+    assert decisions.count("retry") == pytest.approx(retries, abs=2)
+    await governor.aclose()
+    await store.aclose()

@@ -155,6 +155,16 @@ def test_probes_that_never_pay_stop(start, model):
     assert len(server.probes) == 8
 
 
+@pytest.mark.parametrize(("seconds", "governor", "probes"), [(0, True, 0), (60, True, 1), (0, False, 1)])
+def test_tools_that_are_quicker_than_a_step_are_not_probed_for(start, model, seconds, governor, probes):
+    server, proxy = Server(model, *["A-1"] * 3), start(governor=governor, max_probes=1)
+    server.patience = 0.1
+    stream(proxy)  # which shows how long a step takes
+    server.probes.clear()
+    stream(proxy, {"x-agentspec-reads": json.dumps({"get_order": seconds})})
+    assert len(server.probes) == probes
+
+
 def test_a_failure_after_a_guess_keeps_its_status(start, model, config):
     Server(model, "A-1", before_the_call=lambda: "fail")
     tools = {"get_order": agentspec.tool(lambda id: id, name="get_order", read_only=True)}

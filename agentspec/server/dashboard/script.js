@@ -189,9 +189,9 @@ function showGuesses({ guesses }) {
 function showStops({ stops, undrafted }) {
   fill(
     "stops",
-    stops.map(({ activity, kind, measure, loss, tries }) => make(
+    stops.map(({ activity, kind, measure, loss, tries, why }) => make(
       ".stop", `${activity}: ${kind}`,
-      make("small", `It lost ${(measure === "cost" ? dollars : duration)(loss)} a try, with ${count(tries)} tried here. One turn in 40 tries again.`),
+      make("small", why ?? `It lost ${(measure === "cost" ? dollars : duration)(loss)} a try, with ${count(tries)} tried here. At most one turn in 40 tries again.`),
     )),
     !stops.length && make("p", "Nothing is turned off."),
     undrafted.length && note("Turns that used no draft: " + undrafted.map(({ reason, turns }) => `${reason} (${count(turns)})`).join(", ")),
