@@ -8,9 +8,11 @@ from agentspec.config.models import Settings, variable_name, web_address
 from agentspec.config.policies import ReadRules
 
 Source = Literal["fork", "stream", "patterns", "weak"]
+ClientFeature = Literal["elicitation", "sampling", "roots"]
 Variable = Annotated[str, AfterValidator(variable_name)]
 
 _SOURCES: tuple[Source, ...] = ("fork", "stream", "patterns", "weak")
+_CLIENT_FEATURES: tuple[ClientFeature, ...] = ("elicitation", "sampling")
 
 
 class PrefetchSettings(Settings):
@@ -47,6 +49,12 @@ class McpServer(Settings):
     """Count its `readOnlyHint`."""
     read_only: ReadRules = Field(default_factory=list)
     """Names, globs and [rules](review.md#which-calls-are-reads), by its own names for its tools."""
+    wait_seconds: float = Field(default=8, gt=0, le=600)
+    """How long it may [hold up the others](mcp.md#when-a-server-fails) while it starts or gives a list."""
+    client_features: list[ClientFeature] = Field(default_factory=lambda: list(_CLIENT_FEATURES))
+    """What a handshake tells it that [clients can do](mcp.md#sampling-elicitation-and-roots). May add `"roots"`."""
+    handshake: bool = False
+    """Speak 2025-11-25 or older to it, even if it knows 2026-07-28."""
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:

@@ -84,7 +84,7 @@ def create_app(
         Route("/v1/models/{name:path}", model),
         Route("/v1/health", health),
         *(monitoring.routes if monitoring else []),
-        *([Route("/v1/mcp", tools, methods=["POST"])] if tools else []),
+        *(_mcp_routes(tools) if tools else []),
     ]
 
     async def refuse(request: Request, error: Exception) -> Response:
@@ -96,12 +96,21 @@ def create_app(
         assert isinstance(error, ApiError)
         return refusal(request.scope, error)
 
-    return Starlette(
+    app = Starlette(
         routes=routes,
         middleware=[Middleware(Door, access or Access())],
         lifespan=lifespan,
         exception_handlers={HTTPException: refuse, ApiError: refuse},
     )
+    app.state.before_drain = [tools.end_streams] if tools else []
+    return app
+
+
+def _mcp_routes(tools: ToolFront) -> list[Route]:
+    async def status(request: Request) -> Response:
+        return _json(tools.status())
+
+    return [Route("/v1/mcp", tools, methods=["POST", "GET", "DELETE"]), Route("/v1/mcp/status", status)]
 
 
 def _json(body: Json, status: int = 200) -> Response:

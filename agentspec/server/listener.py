@@ -8,8 +8,10 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
+from typing import cast
 
 import uvicorn
+from starlette.applications import Starlette
 from starlette.types import ASGIApp
 
 from agentspec.core.errors import SetupError
@@ -27,6 +29,11 @@ class _Server(uvicorn.Server):
         """Ctrl-C stops at once. SIGTERM lets open requests finish first."""
         self.config.timeout_graceful_shutdown = 1 if sig == signal.SIGINT else _DRAIN_SECONDS
         super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for callback in cast(Starlette, self.config.app).state.before_drain:
+            callback()
+        await super().shutdown(sockets)
 
     async def on_tick(self, counter: int) -> bool:
         # A failed request's traceback is a cycle that holds its body, and the collector counts objects, not bytes.

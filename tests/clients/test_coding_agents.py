@@ -107,6 +107,7 @@ def test_under_review_a_shell_read_runs_and_a_rejected_write_does_not(
 @pytest.mark.parametrize("agent", [claude_code, codex])
 def test_an_mcp_read_starts_before_the_model_asks(upstream, project, tmp_path, agent):
     shop, early = Shop(tmp_path), []
+    missed = int(agent is codex)  # the first guess, since only a call shows what Codex puts in _meta
 
     def script(call):
         names = [tool["function"]["name"] for tool in call.body.get("tools", [])]
@@ -115,7 +116,7 @@ def test_an_mcp_read_starts_before_the_model_asks(upstream, project, tmp_path, a
         if (tool := next((name for name in names if "get_order" in name), None)) is None:
             return calling(("ToolSearch", {"query": "select:mcp__agentspec__get_order", "max_results": 1}))(call)
         # The same call each time, which is a pattern by the third.
-        early.append(done == 2 and eventually(lambda: len(shop.calls) == 3, 10))
+        early.append(done == 2 and eventually(lambda: len(shop.calls) == 3 + missed, 10))
         return calling((tool, {"id": "A-1"}))(call)
 
     upstream.script = script
@@ -136,4 +137,4 @@ def test_an_mcp_read_starts_before_the_model_asks(upstream, project, tmp_path, a
         agent(project, proxy, *options[agent])
     assert early == [False, False, True]
     assert json.dumps(upstream.received).count("get_order of A-1 is open") >= 3
-    assert shop.calls.count("get_order A-1") <= 4
+    assert shop.calls.count("get_order A-1") <= 4 + missed

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mcp import MCPError
 from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
 from mcp.types import ToolAnnotations
 
 shop, cancelled = MCPServer("shop", instructions="Be kind.", log_level="ERROR"), set()
@@ -17,9 +18,17 @@ def note(line):
 
 
 @shop.tool(annotations=ToolAnnotations(read_only_hint=True))
-def get_order(id: str) -> str:
+async def get_order(id: str, context: Context) -> str:
     """Finds an order."""
     state = "cancelled" if id in cancelled else "open"
+    tenant = (context.request_context.meta or {}).get("example.com/tenant")
+    if tenant:
+        state += f" for {tenant}"
+    if id == "A-7":
+        try:
+            state = (await context.session.elicit_form("Show it?", {"type": "object", "properties": {}})).action
+        except MCPError:
+            state = "withheld"
     note(f"get_order {id}")
     return f"get_order of {id} is {state}"
 

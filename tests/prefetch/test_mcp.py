@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from mcp import Client, MCPError
+from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 
 from agentspec.bench.processes import started
@@ -26,6 +26,7 @@ class Shop:
         self.log = folder / "shop.log"
         self.log.touch()
         self.stdio = f'command = "{sys.executable}"\nargs = ["{SERVER}"]\nenv = {{ SHOP_LOG = "{self.log}" }}\n'
+        self.stdio += "wait_seconds = 60\n"
 
     @property
     def calls(self):
@@ -61,8 +62,8 @@ async def connected(proxy, key="key", **options):
         yield client
 
 
-async def text(client, tool, order):
-    return (await client.call_tool(tool, {"id": order})).content[0].text
+async def text(client, tool, order, meta=None):
+    return (await client.call_tool(tool, {"id": order}, meta=meta)).content[0].text
 
 
 def turn(proxy, model, client, order, *calls, wait=lambda: None, history=()):
@@ -83,6 +84,38 @@ async def test_a_trusted_read_starts_early_and_is_used_once_by_its_own_caller(se
             assert await text(asker, "get_order", "A-2") == "get_order of A-2 is open"
             counts.append(len(shop.calls))
     assert counts == [2, 2, 3]
+
+
+async def test_a_guess_answers_only_a_call_with_the_same_meta_and_never_asks_the_user(serve, model, shop):
+    async def accept(context, params):
+        return types.ElicitResult(action="accept", content={})
+
+    def guess(order):
+        turn(proxy, model, client, order, wait=lambda: shop.sees(f"get_order {order}"))
+        assert shop.calls.count(f"get_order {order}") == 1
+
+    t1 = {"example.com/tenant": "t1"}
+    proxy = serve(f"[mcp.shop]\n{shop.stdio}trusted = true\nhandshake = true\n[prefetch]\ngovernor = false\n")
+    async with connected(proxy, elicitation_callback=accept) as client:
+        turn(proxy, model, client, "A-1")
+        guess("A-2")
+        assert await text(client, "get_order", "A-2", t1) == "get_order of A-2 is open for t1"
+
+        guess("A-3")  # now under t1, like the last call
+        labels = {"progressToken": 1, "claudecode/toolUseId": "toolu_1", "traceparent": "00-1-1-01"}
+        assert await text(client, "get_order", "A-3", {"example.com/tenant": "t2"}) == "get_order of A-3 is open for t2"
+        assert await text(client, "get_order", "A-3") == "get_order of A-3 is open"
+        assert await text(client, "get_order", "A-3", t1 | labels) == "get_order of A-3 is open for t1"
+        assert shop.calls.count("get_order A-3") == 3
+
+        codex = {"x-codex-turn-metadata": {"turn_id": "1"}}
+        await text(client, "get_order", "A-1", codex | {"callId": "1", "itemId": "1"})
+        guess("A-4")
+        await text(client, "get_order", "A-4", codex | {"callId": "2", "itemId": "2"})
+        assert shop.calls.count("get_order A-4") == 1
+
+        guess("A-7")
+        assert await text(client, "get_order", "A-7", codex) == "get_order of A-7 is accept"
 
 
 @pytest.mark.parametrize(("setting", "early"), [("", False), ('read_only = ["get_*"]', True)])

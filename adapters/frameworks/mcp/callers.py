@@ -1,15 +1,18 @@
 """Prefetching for the callers of the proxy: it follows their model's replies, and answers their MCP calls."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import AbstractContextManager, aclosing
 from contextvars import Context
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from mcp import types
+from mcp.shared.inbound import mcp_param_headers, x_mcp_header_map
 
-from agentspec.adapters.frameworks.mcp.directory import Directory, Fronted
+from agentspec.adapters.frameworks.mcp.directory import Directory, Fronted, legal
+from agentspec.adapters.frameworks.mcp.exchange import Exchange
+from agentspec.adapters.frameworks.mcp.meta import lasting, scope_of
+from agentspec.adapters.frameworks.mcp.upstream import Upstream
 from agentspec.core.backend import Backend
 from agentspec.core.effects.presets import PRESETS, Reads
 from agentspec.core.events import Event, Guess
@@ -24,49 +27,64 @@ from agentspec.policies.prefetch.toolbox import Invocation, Prepared, Toolbox
 from agentspec.policies.prefetch.writes import Writes
 
 _MAX_CALLERS = 1000
+_COMPARED = 200
+"""Characters of a description, since clients cut long ones."""
 
 
-class _ToolFailedError(Exception):
+class _UnusableResultError(Exception):
     pass
 
 
+@dataclass(slots=True)
+class _Caller:
+    run: Run
+    listing_meta: Json = field(default_factory=dict)
+    call_metas: dict[Upstream, Json] = field(default_factory=dict)
+
+    def expected_meta(self, server: Upstream) -> Json:
+        """Return the `_meta` for a guess. Its result is used only if the real call comes with the same."""
+        return self.call_metas.get(server, self.listing_meta)
+
+
 class Callers:
-    def __init__(self, prefetcher: Prefetcher, directory: Directory) -> None:
-        self._prefetcher, self._directory = prefetcher, directory
+    def __init__(self, prefetcher: Prefetcher, tools: Directory) -> None:
+        self._prefetcher = prefetcher
+        self._tools = tools
         self._own_reads = Reads((), PRESETS)
-        self._runs: dict[str, Run] = {}
+        self._callers: dict[str, _Caller] = {}
         self._server_writes = Writes()
 
-    def greet(self, caller: str) -> Run:
-        """Nothing is guessed for a caller who has never come to /mcp, and so could not use it."""
-        known = self._runs.pop(caller, None)
-        run = self._runs[caller] = known or self._prefetcher.new_run(Writes(), self._server_writes)
-        if len(self._runs) > _MAX_CALLERS:
-            self._runs.pop(next(iter(self._runs))).close()
-        return run
+    def note_listing(self, name: str, meta: Json) -> None:
+        self._greet(name).listing_meta = lasting(meta)
 
-    async def call(
-        self, caller: str, fronted: Fronted, arguments: Json, call: Callable[[], Awaitable[types.CallToolResult]]
-    ) -> types.CallToolResult:
-        run = self.greet(caller)
-        if fronted.server.is_read(fronted.tool, arguments):
-            return await run.aread(_invocation(fronted, arguments), call)
-        # All callers share the servers.
-        with (run.writes if self._prefetcher.settings.independent_runs else self._server_writes).under_way():
-            return await call()
+    async def call(self, name: str, tool: Fronted, params: Json, exchange: Exchange) -> Json:
+        caller = self._greet(name)
+        caller.call_metas[tool.server] = lasting(params["_meta"])
+        send = partial(_send, tool, params, exchange)
+        if tool.server.is_read(tool.entry, params.get("arguments") or {}):
+            return await caller.run.aread(_invocation(tool, params), send)
+        with self.writing(name):
+            return await send()
+
+    def writing(self, name: str) -> AbstractContextManager[None]:
+        """Void the guesses that a write of this caller may outdate. All callers share the servers."""
+        if self._prefetcher.settings.independent_runs:
+            return self._greet(name).run.writes.under_way()
+        return self._server_writes.under_way()
 
     async def watched(self, backend: Backend, request: Request) -> AsyncGenerator[Event]:
-        if (run := self._runs.get(request.caller)) is None:
+        caller = self._callers.get(request.caller)
+        if caller is None:
             async with aclosing(backend.stream(request)) as events:
                 async for event in events:
                     yield event
             return
-        offered = (tool for tool in request.tools if isinstance(tool, Tool))
-        ours = {tool.qualified_name: fronted for tool in offered if (fronted := self._directory.recognise(tool))}
-        starters = {name: partial(_prepared, fronted) for name, fronted in ours.items()}
+        ours = self._our_tools(caller, request)
+        starters = {name: partial(_prepared, caller, tool) for name, tool in ours.items()}
         toolbox = Toolbox(partial(self._is_read, request, ours), starters)
-        turn = self._prefetcher.begin(run, request, toolbox, Surroundings(Context(), asyncio.get_running_loop()))
-        reads = self._prefetcher.seconds_of(name for name, one in ours.items() if one.server.is_read(one.tool))
+        surroundings = Surroundings(Context(), asyncio.get_running_loop())
+        turn = self._prefetcher.begin(caller.run, request, toolbox, surroundings)
+        reads = self._prefetcher.seconds_of(name for name, one in ours.items() if one.server.is_read(one.entry))
         try:
             async with aclosing(
                 backend.stream(replace(request, client_reads={**reads, **request.client_reads}))
@@ -79,25 +97,72 @@ class Callers:
             turn.end(finished=False)
 
     def close(self) -> None:
-        for run in self._runs.values():
-            run.close()
+        for caller in self._callers.values():
+            caller.run.close()
+
+    def _greet(self, name: str) -> _Caller:
+        """Nothing is guessed for a caller who has never come to /mcp, and so could not use it."""
+        caller = self._callers.pop(name, None) or _Caller(self._prefetcher.new_run(Writes(), self._server_writes))
+        self._callers[name] = caller
+        if len(self._callers) > _MAX_CALLERS:
+            self._callers.pop(next(iter(self._callers))).run.close()
+        return caller
+
+    def _our_tools(self, caller: _Caller, request: Request) -> dict[str, Fronted]:
+        """Return the tools in a model's request that are behind /mcp, by the names that the model sees."""
+        known = [*self._tools.known(caller.listing_meta).values(), *self._tools.known({}).values()]
+        # A list that its server has since changed may call a tool read-only that no longer is.
+        current = [tool for tool in known if tool.source.is_current]
+        found = {one.qualified_name: _recognise(one, current) for one in request.tools if isinstance(one, Tool)}
+        return {name: tool for name, tool in found.items() if tool}
 
     def _is_read(self, request: Request, ours: dict[str, Fronted], call: ToolCall) -> bool:
-        if fronted := ours.get(call.qualified_name):
-            return fronted.server.is_read(fronted.tool, object_or_none(call.arguments))
+        tool = ours.get(call.qualified_name)
+        if tool:
+            return tool.server.is_read(tool.entry, object_or_none(call.arguments))
         return call.qualified_name in request.client_reads or self._own_reads.cover([call], request.messages)
 
 
-def _invocation(fronted: Fronted, arguments: Json) -> Invocation:
-    return Invocation(fronted.server, {"name": fronted.tool.name, "arguments": arguments})
+def _recognise(offered: Tool, tools: Iterable[Fronted]) -> Fronted | None:
+    """Clients put their own name for the proxy in front, so the description has to agree as well."""
+    for tool in tools:
+        name = legal(tool.name)
+        if offered.name not in (tool.name, name) and not offered.name.endswith(f"__{name}"):
+            continue
+        description = (tool.entry.get("description") or "").strip()[:_COMPARED]
+        if description and description in (offered.description or ""):
+            return tool
+        if not description and (offered.qualified_name == tool.name or "agentspec" in offered.qualified_name):
+            return tool
+    return None
 
 
-def _prepared(fronted: Fronted, arguments: Json, on_a_loop: bool) -> Prepared | None:
-    async def invoke() -> types.CallToolResult:
-        result = await fronted.server.ask(lambda client: client.call_tool(fronted.tool.name, arguments))
-        if result.is_error:
-            raise _ToolFailedError
+async def _send(tool: Fronted, params: Json, exchange: Exchange) -> Json:
+    # The proxy does not declare the tasks of 2025-11-25, and a receiver that does not must ignore the field.
+    own = {key: value for key, value in params.items() if key != "task"} | {"name": tool.entry["name"]}
+    headers = mcp_param_headers(x_mcp_header_map(tool.entry["inputSchema"]), params.get("arguments") or {})
+    return await tool.server.request("tools/call", own, exchange, headers)
+
+
+def _invocation(tool: Fronted, params: Json) -> Invocation:
+    same_for_its_guess = {
+        "name": tool.entry["name"],
+        "arguments": params.get("arguments") or {},
+        "_meta": scope_of(params["_meta"]),
+    }
+    return Invocation(tool.server, params | same_for_its_guess)
+
+
+def _prepared(caller: _Caller, tool: Fronted, arguments: Json, on_a_loop: bool) -> Prepared | None:
+    params: Json = {"arguments": arguments, "_meta": caller.expected_meta(tool.server)}
+
+    async def invoke() -> Json:
+        exchange = Exchange(params["_meta"])
+        result = await _send(tool, params, exchange)
+        if result.get("isError") or result.get("resultType", "complete") != "complete" or exchange.was_refused_input:
+            raise _UnusableResultError
         return result
 
-    valid = is_valid(arguments, fronted.tool.input_schema)
-    return Prepared(_invocation(fronted, arguments), invoke, is_async=True) if valid else None
+    if not tool.source.is_current or not is_valid(arguments, tool.entry["inputSchema"]):
+        return None
+    return Prepared(_invocation(tool, params), invoke, is_async=True)

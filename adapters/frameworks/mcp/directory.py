@@ -1,56 +1,174 @@
-"""The tools of all the servers as one list, and how to know them again in a model's request."""
+"""The entries of one kind from all the servers as one list, in which each has a name of its own."""
 
+import asyncio
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from mcp import types
-
+from agentspec.adapters.frameworks.mcp.connection import Connection
+from agentspec.adapters.frameworks.mcp.exchange import Notification
+from agentspec.adapters.frameworks.mcp.list_cache import ListCache
+from agentspec.adapters.frameworks.mcp.listing import TEMPLATES, TOOLS, Kind
+from agentspec.adapters.frameworks.mcp.meta import lasting, scope_of
 from agentspec.adapters.frameworks.mcp.upstream import Upstream
-from agentspec.core.request import Tool
+from agentspec.adapters.frameworks.mcp.versions import fit_entry
+from agentspec.core.jsontext import Json
 
-_COMPARED = 200
-"""Characters of a description, since clients cut long ones."""
+_MAX_SCOPES = 64
+_NO_META = scope_of({})
 
 
 @dataclass(frozen=True, slots=True)
 class Fronted:
     name: str
-    """Its own, unless another server has a tool of that name too."""
-    server: Upstream
-    tool: types.Tool
+    """The name or URI that clients see: the server's own, unless another server has it too."""
+    entry: Json
+    source: ListCache
+
+    @property
+    def server(self) -> Upstream:
+        return self.source.server
 
 
 class Directory:
-    def __init__(self, servers: Sequence[Upstream]) -> None:
-        self._servers = servers
-        self.tools: dict[str, Fronted] = {}
-        self._shared_names: set[str] = set()
+    """A server may list other things for another tenant, so lists are kept apart by their request's `_meta`."""
 
-    def update(self) -> None:
+    def __init__(self, kind: Kind, prefixes: dict[Upstream, str], publish: Callable[[Notification], None]) -> None:
+        self.kind = kind
+        self._prefixes = prefixes
+        self._publish_change = partial(publish, Notification(kind.changed, {}))
+        self._publish = publish
+        self._scopes: dict[str, list[ListCache]] = {}
+        self._shared: set[str] = set()
         """A name that was ever shared keeps its prefix, so that a call never goes to the wrong server."""
-        counts = Counter(tool.name for server in self._servers for tool in server.tools)
-        self._shared_names |= {name for name, count in counts.items() if count > 1}
-        fronted = (
-            Fronted(
-                f"{_legal(server.name)}__{tool.name}" if tool.name in self._shared_names else tool.name, server, tool
-            )
-            for server in self._servers
-            for tool in server.tools
-        )
-        self.tools = {one.name: one for one in fronted}
+        self._first_owners: dict[str, Upstream] = {}
+        """Clients may go on using a name that they were given before another server joined with it."""
+        for server in prefixes:
+            server.on_change.append(self._on_change)
+            server.on_down.append(self._on_down)
+            server.while_connected.append(self._on_connect)
 
-    def recognise(self, offered: Tool) -> Fronted | None:
-        """Clients put their own name for the proxy in front, so the description has to agree as well."""
-        for fronted in self.tools.values():
-            name, description = _legal(fronted.name), (fronted.tool.description or "").strip()[:_COMPARED]
-            if offered.name in (fronted.name, name) or offered.name.endswith(f"__{name}"):
-                undescribed = offered.qualified_name == fronted.name or "agentspec" in offered.qualified_name
-                if description in (offered.description or "") if description else undescribed:
-                    return fronted
-        return None
+    async def listed(self, meta: Json, version: str) -> Json:
+        """Return the result of a client's list request, from the servers that answer in time."""
+        await self.refresh(meta)
+        entries = []
+        for one in self.known(meta).values():
+            if one.server.problem or self.kind.fault_in(version, one.entry):
+                continue
+            entries.append(fit_entry(version, one.entry) | {self.kind.key: one.name})
+            if self.kind.key == "name" and one.name == one.entry["name"]:
+                self._first_owners[one.name] = one.server
+        merged_meta: Json = {}
+        for cache in self._caches(meta):
+            merged_meta = cache.listing.meta | merged_meta
+        return {self.kind.field: entries, "_meta": merged_meta}
+
+    async def refresh(self, meta: Json) -> None:
+        await asyncio.gather(*(cache.refresh(meta) for cache in self._caches(meta)))
+
+    async def find(self, name: str, meta: Json) -> Fronted | None:
+        """Return the entry of this name, asking only the servers that have to be asked."""
+        for scope in (meta, {}):
+            found = self._look_up(name, scope)
+            if found and not found.source.is_current:
+                await found.source.refresh(lasting(scope))
+                found = self._look_up(name, scope)
+            if found:
+                return found
+        await self.refresh(lasting(meta))
+        return self._look_up(name, meta)
+
+    def known(self, meta: Json) -> dict[str, Fronted]:
+        """Return the entries as they were last listed under this `_meta`, without asking any server."""
+        return self._named(self._scopes.get(scope_of(meta), []))
+
+    def own_names(self, meta: Json) -> list[tuple[Upstream, Collection[str]]]:
+        """Return what each server last listed under this `_meta`, by its own names."""
+        return [(cache.server, cache.listing.entries) for cache in self._scopes.get(scope_of(meta), [])]
+
+    def problems_of(self, server: Upstream) -> list[str]:
+        return list(dict.fromkeys(problem for cache in self._caches_of(server) for problem in cache.problems))
+
+    def close(self) -> None:
+        for server in self._prefixes:
+            for cache in self._caches_of(server):
+                cache.close()
+
+    def _look_up(self, name: str, meta: Json) -> Fronted | None:
+        known = self.known(meta)
+        if name not in known and name in self._first_owners:
+            return known.get(self._prefixes[self._first_owners[name]] + name)
+        return known.get(name)
+
+    def _named(self, caches: Sequence[ListCache]) -> dict[str, Fronted]:
+        counts = Counter(shape for cache in caches for shape in set(map(self._shape, cache.listing.entries)))
+        self._shared |= {shape for shape, count in counts.items() if count > 1}
+        named: dict[str, Fronted] = {}
+        for cache in caches:
+            for name, entry in cache.listing.entries.items():
+                if self._shape(name) in self._shared:
+                    name = self._prefixes[cache.server] + name
+                    while name in counts or name in named:  # some server may have used the prefix itself
+                        name += "_"
+                named[name] = Fronted(name, entry, cache)
+        return named
+
+    def _shape(self, name: str) -> str:
+        """Two templates clash if they differ only in what they call their variables."""
+        return re.sub(r"\{(\W?)[^{}]*\}", r"{\1}", name) if self.kind is TEMPLATES else name
+
+    def _caches(self, meta: Json) -> list[ListCache]:
+        scope = scope_of(meta)
+        caches = self._scopes.pop(scope, None)
+        if caches is None:
+            caches = [ListCache(server, self.kind, self._publish_change) for server in self._prefixes]
+        self._scopes[scope] = caches
+        if len(self._scopes) > _MAX_SCOPES:
+            del self._scopes[next(old for old in self._scopes if old != _NO_META)]
+        return caches
+
+    def _caches_of(self, server: Upstream) -> Iterator[ListCache]:
+        return (cache for caches in self._scopes.values() for cache in caches if cache.server is server)
+
+    def _on_change(self, server: Upstream, change: Notification) -> None:
+        if change.method != self.kind.changed:
+            return
+        for cache in self._caches_of(server):
+            cache.outdate()
+        self._publish(change)
+
+    def _on_down(self, server: Upstream) -> None:
+        if any(cache.listing.entries for cache in self._caches_of(server)):
+            self._publish_change()
+
+    async def _on_connect(self, server: Upstream, connection: Connection) -> None:
+        if self.kind is TOOLS or self.kind.capability in connection.profile.capabilities:
+            self._publish_change()
+            await next(cache for cache in self._caches({}) if cache.server is server).refresh({})
 
 
-def _legal(name: str) -> str:
+def name_prefixes(servers: Sequence[Upstream]) -> dict[Upstream, str]:
+    """Return `SERVER__` for each, in the characters that models accept in a tool's name."""
+    labels = _distinct([legal(server.name) for server in servers])
+    return {server: f"{label}__" for server, label in zip(servers, labels, strict=True)}
+
+
+def uri_prefixes(servers: Sequence[Upstream]) -> dict[Upstream, str]:
+    """Return `mcp.SERVER+` for each. It lengthens the scheme, so a URI or a template stays valid."""
+    labels = _distinct([re.sub(r"[^a-z0-9]", "-", server.name.lower()) for server in servers])
+    return {server: f"mcp.{label}+" for server, label in zip(servers, labels, strict=True)}
+
+
+def legal(name: str) -> str:
     return re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
+
+
+def _distinct(labels: list[str]) -> list[str]:
+    taken: list[str] = []
+    for label in labels:
+        while label in taken:
+            label += "-"
+        taken.append(label)
+    return taken

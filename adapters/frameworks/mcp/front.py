@@ -1,123 +1,149 @@
-"""The MCP server at /mcp, which offers the tools, prompts and resources of all the configured ones."""
+"""The MCP server at /mcp, which offers all the configured ones as one."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
-from importlib.metadata import version
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
 
-from mcp import Client, MCPError, types
+import anyio
+from mcp import types
+from mcp.server.context import CallNext, HandlerResult
 from mcp.server.lowlevel import Server
-from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.types.methods import SPEC_CLIENT_METHODS
 from starlette.types import Receive, Scope, Send
 
 from agentspec.adapters.frameworks.mcp.callers import Callers
-from agentspec.adapters.frameworks.mcp.directory import Directory
+from agentspec.adapters.frameworks.mcp.directory import Directory, name_prefixes
+from agentspec.adapters.frameworks.mcp.handshake import IDENTITY
+from agentspec.adapters.frameworks.mcp.listing import PROMPTS, TOOLS
+from agentspec.adapters.frameworks.mcp.methods import Handler, Methods
+from agentspec.adapters.frameworks.mcp.relay import Context, request_of
+from agentspec.adapters.frameworks.mcp.resources import Resources
+from agentspec.adapters.frameworks.mcp.sessions import Session, Sessions, session_in
+from agentspec.adapters.frameworks.mcp.subscriptions import Subscriptions
 from agentspec.adapters.frameworks.mcp.upstream import Upstream
-from agentspec.adapters.wire.callers import caller_in
+from agentspec.adapters.frameworks.mcp.versions import fit_result
 from agentspec.config import McpServer
 from agentspec.core.backend import Backend
-from agentspec.core.errors import suggestion
 from agentspec.core.events import Event
+from agentspec.core.jsontext import Json
 from agentspec.core.request import Request
 from agentspec.policies.prefetch.prefetcher import Prefetcher
 
-T = TypeVar("T")
+_CAPABILITIES: Json = {
+    "tools": {"listChanged": True},
+    "prompts": {"listChanged": True},
+    "resources": {"listChanged": True, "subscribe": True},
+    "completions": {},
+    "logging": {},
+}
+"""All of them, whatever the servers have now, since another may join later."""
 
 
 class McpFront:
     def __init__(
         self, servers: Mapping[str, McpServer], prefetcher: Callable[[asyncio.AbstractEventLoop], Prefetcher]
     ) -> None:
+        self._new_prefetcher = prefetcher
         self._servers = [Upstream(name, settings) for name, settings in servers.items()]
-        self._directory, self._new_prefetcher = Directory(self._servers), prefetcher
+        self._subscriptions = Subscriptions(self._servers)
+        self._tools = Directory(TOOLS, name_prefixes(self._servers), self._subscriptions.publish)
+        self._prompts = Directory(PROMPTS, name_prefixes(self._servers), self._subscriptions.publish)
+        self._resources = Resources(self._servers, self._subscriptions.publish)
+        self._directories = (self._tools, self._prompts, self._resources.listed, self._resources.templates)
+        # Without a way to look a schema up, the SDK lists all tools before each call.
         self._server: Server[Any] = Server(
-            "agentspec",
-            version=version("agentspec-proxy"),
-            on_list_tools=self._list_tools,
-            on_call_tool=self._call_tool,
-            on_list_prompts=self._list_prompts,
-            on_get_prompt=self._get_prompt,
-            on_list_resources=self._list_resources,
-            on_list_resource_templates=self._list_resource_templates,
-            on_read_resource=self._read_resource,
+            IDENTITY["name"], version=IDENTITY["version"], get_tool_input_schema=self._input_schema
         )
-        # With no sessions, a client carries on after the proxy has restarted.
-        self._sessions = StreamableHTTPSessionManager(self._server, stateless=True)
+        self._server.middleware.append(self._intercept)
+        self._server.add_notification_handler(
+            "notifications/roots/list_changed", types.NotificationParams, self._on_roots_changed
+        )
+        self._sessions = Sessions(self._server, self._subscriptions, self._offer_roots)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         prefetcher = self._new_prefetcher(asyncio.get_running_loop())
-        self._callers = Callers(prefetcher, self._directory)
-        self._first_listing = asyncio.create_task(self._refresh())
-        try:
-            async with self._sessions.run():
-                yield
-        finally:
-            self._first_listing.cancel()
-            self._callers.close()
-            await prefetcher.flush()
-            await asyncio.gather(*(server.aclose() for server in self._servers))
+        self._callers = Callers(prefetcher, self._tools)
+        self._methods = Methods(
+            self._servers, self._tools, self._prompts, self._resources, self._subscriptions, self._callers
+        )
+        for method, handler in self._methods.handlers().items():
+            self._server.add_request_handler(method, types.RequestParams, partial(_answer, handler))
+        async with anyio.create_task_group() as tasks:
+            for server in self._servers:
+                tasks.start_soon(server.run)
+            try:
+                async with self._sessions.running():
+                    yield
+            finally:
+                for directory in self._directories:
+                    directory.close()
+                self._callers.close()
+                await prefetcher.flush()
+                tasks.cancel_scope.cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await asyncio.wait([self._first_listing])
-        await self._sessions.handle_request(scope, receive, send)
+        await self._sessions.app(scope, receive, send)
 
     def watched(self, backend: Backend, request: Request) -> AsyncGenerator[Event]:
         return self._callers.watched(backend, request)
 
-    async def _refresh(self) -> None:
-        await asyncio.gather(*(server.list_tools() for server in self._servers))
-        self._directory.update()
-        self._server.instructions = "\n\n".join(filter(None, (one.instructions for one in self._servers))) or None
+    def status(self) -> Json:
+        return {"servers": {server.name: self._status_of(server) for server in self._servers}}
 
-    async def _list_tools(self, context: Any, params: object) -> types.ListToolsResult:
-        self._callers.greet(caller_in(context.request.scope).name)
-        await self._refresh()
-        tools = self._directory.tools.values()
-        return types.ListToolsResult(tools=[one.tool.model_copy(update={"name": one.name}) for one in tools])
+    def end_streams(self) -> None:
+        self._subscriptions.end_all()
+        self._sessions.end_streams()
 
-    async def _call_tool(self, context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
-        if params.name not in self._directory.tools:
-            await self._refresh()
-        if (fronted := self._directory.tools.get(params.name)) is None:
-            hint = suggestion(params.name, list(self._directory.tools))
-            raise MCPError(types.INVALID_PARAMS, f"No tool is named {params.name!r}. {hint}")
+    def _status_of(self, server: Upstream) -> Json:
+        if server.connection:
+            problems = [problem for directory in self._directories for problem in directory.problems_of(server)]
+            return {"state": "connected", "protocol_version": server.connection.profile.version, "problems": problems}
+        if server.problem:
+            return {"state": "down", "problems": [server.problem]}
+        return {"state": "starting", "problems": []}
 
-        def call(client: Client) -> Awaitable[types.CallToolResult]:
-            progress = context.session.report_progress
-            return client.call_tool(fronted.tool.name, params.arguments, progress_callback=progress)
+    async def _intercept(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        """Handle what the SDK has no handlers for: the greeting, and the methods of extensions."""
+        if ctx.method in ("initialize", "server/discover"):
+            greeting = await call_next(ctx)
+            assert isinstance(greeting, dict)
+            await asyncio.gather(*(server.settle() for server in self._servers))
+            return greeting | self._description()
+        if ctx.request_id is not None and ctx.method not in SPEC_CLIENT_METHODS:
+            return await self._methods.extension(ctx)
+        return await call_next(ctx)
 
-        caller = caller_in(context.request.scope).name
-        return await self._callers.call(caller, fronted, params.arguments or {}, lambda: fronted.server.ask(call))
+    def _description(self) -> Json:
+        profiles = [server.connection.profile for server in self._servers if server.connection]
+        capabilities = dict(_CAPABILITIES)
+        for group in ("extensions", "experimental"):
+            declared = (item for profile in profiles for item in profile.capabilities.get(group, {}).items())
+            sound = {name: settings for name, settings in declared if isinstance(settings, dict)}
+            if sound:
+                capabilities[group] = sound
+        description: Json = {"capabilities": capabilities}
+        instructions = [profile.instructions for profile in profiles if profile.instructions]
+        if instructions:
+            description["instructions"] = "\n\n".join(instructions)
+        return description
 
-    async def _list_prompts(self, context: Any, params: object) -> types.ListPromptsResult:
-        return types.ListPromptsResult(prompts=await self._all("prompts"))
+    def _input_schema(self, name: str) -> Json | None:
+        tool = self._tools.known({}).get(name)
+        return tool.entry["inputSchema"] if tool and tool.source.is_current else None
 
-    async def _list_resources(self, context: Any, params: object) -> types.ListResourcesResult:
-        return types.ListResourcesResult(resources=await self._all("resources"))
+    async def _on_roots_changed(self, context: Context, params: object) -> None:
+        session = session_in(request_of(context).scope)
+        if session:
+            await self._offer_roots(session)
 
-    async def _list_resource_templates(self, context: Any, params: object) -> types.ListResourceTemplatesResult:
-        return types.ListResourceTemplatesResult(resource_templates=await self._all("resource_templates"))
+    async def _offer_roots(self, session: Session) -> None:
+        capabilities = session.connection.client_capabilities
+        if capabilities and capabilities.roots is not None:
+            await asyncio.gather(*(server.offer_roots(session.list_roots) for server in self._servers))
 
-    async def _get_prompt(self, context: Any, params: types.GetPromptRequestParams) -> types.GetPromptResult:
-        return await self._from_any(lambda client: client.get_prompt(params.name, params.arguments))
 
-    async def _read_resource(self, context: Any, params: types.ReadResourceRequestParams) -> types.ReadResourceResult:
-        return await self._from_any(lambda client: client.read_resource(params.uri))
-
-    async def _all(self, things: str) -> list[Any]:
-        def page(client: Client, cursor: str | None) -> Any:
-            return getattr(client, f"list_{things}")(cursor=cursor)
-
-        return [
-            one for some in await asyncio.gather(*(one.listed(things, page) for one in self._servers)) for one in some
-        ]
-
-    async def _from_any(self, question: Callable[[Client], Awaitable[T]]) -> T:
-        """From the first server that has it."""
-        *others, last = self._servers
-        for server in others:
-            with suppress(MCPError):
-                return await server.ask(question)
-        return await last.ask(question)
+async def _answer(handler: Handler, context: Context, params: object) -> Json:
+    return fit_result(context.method, context.protocol_version, await handler(context))

@@ -2,132 +2,210 @@
 
 import asyncio
 import logging
-import os
-import shutil
+import math
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import suppress
+from typing import Any
 
-import httpx2
-from mcp import Client, MCPError, StdioServerParameters, types
-from mcp.client.streamable_http import streamable_http_client
+import anyio
+from mcp import MCPError, types
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
+from agentspec.adapters.frameworks.mcp.connection import Connection
+from agentspec.adapters.frameworks.mcp.exchange import Exchange, Notification
+from agentspec.adapters.frameworks.mcp.transport import Transport
+from agentspec.adapters.frameworks.mcp.versions import fault_in
 from agentspec.config import McpServer
-from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json, dumps
 from agentspec.core.messages import ToolCall
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
+BRIEF_SECONDS = 2
+"""The wait for a server that is known to fail, or whose last list can stand in."""
 _CONNECT_SECONDS = 60
 """A server may have to be downloaded first."""
-_REST_SECONDS = 1
-_FORGOTTEN = ("Session terminated", "Session not found")
-"""The SDK's words for an HTTP server that has restarted."""
+_MIN_REST_SECONDS = 1
+_MAX_REST_SECONDS = 60
+_ROOTS_SECONDS = 10
 
 
 class Upstream:
     def __init__(self, name: str, settings: McpServer) -> None:
-        self.name, self._settings = name, settings
-        self.tools: list[types.Tool] = []
-        self.instructions: str | None = None
+        self.name = name
+        self.settings = settings
+        self.problem: str | None = None
+        """Why the last attempt to connect failed."""
+        self.on_change: list[Callable[[Upstream, Notification], None]] = []
+        self.while_connected: list[Callable[[Upstream, Connection], Coroutine[Any, Any, None]]] = []
+        """Each is started with every new connection, and cancelled with it."""
+        self.on_down: list[Callable[[Upstream], None]] = []
+        self._transport = Transport(name, settings)
         self._rules = [one.rule for one in settings.read_only]
-        self._secrets = {
-            one: os.environ.get(one, "").strip() for one in filter(None, (*settings.pass_env, settings.api_key_env))
-        }
-        if unset := [variable for variable, value in self._secrets.items() if not value]:
-            raise SetupError(f"[mcp.{name}] needs {unset[0]}, which is not set. Export it first.")
-        if settings.command and not Path(settings.cwd or ".").is_dir():
-            raise SetupError(f"[mcp.{name}] is to run in {settings.cwd}, which is not a folder.")
-        self._command = settings.command and _program(name, settings.command, settings)
-        self._connection: asyncio.Future[Client] | None = None
-        self._holding: asyncio.Task[None] | None = None
-        self._failed_at = 0.0
+        self._connection: Connection | None = None
+        self._attempt_ended = asyncio.Event()
+        self._attempt_began = time.monotonic()
+        self._wanted = asyncio.Event()
+        self._is_resting = False
+        self._failed_at = -math.inf
+        self._list_roots: Callable[[], Awaitable[Json]] | None = None
 
-    def is_read(self, tool: types.Tool, arguments: Json | None = None) -> bool:
-        """With no arguments: whether every call of it is. A server's own hint counts only if it is trusted."""
-        hinted = self._settings.trusted and tool.annotations is not None and tool.annotations.read_only_hint is True
-        call = ToolCall("", tool.name, "" if arguments is None else dumps(arguments).decode())
-        return hinted or any(rule.covers(call, self._settings.cwd) for rule in self._rules)
-
-    async def list_tools(self) -> None:
-        self.tools = await self.listed("tools", lambda client, cursor: client.list_tools(cursor=cursor))
-
-    async def listed(self, field: str, page: Callable[[Client, str | None], Awaitable[Any]]) -> list[Any]:
-        """Nothing from a server that is down or has no such things, so that the others still show."""
-        items, cursors = [], list[str | None]([None])
-        try:
-            while len(cursors) == len(set(cursors)):
-                result = await self.ask(lambda client: page(client, cursors[-1]))
-                items += getattr(result, field)
-                cursors.append(result.next_cursor or None)
-        except MCPError as error:
-            log.debug("%r lists no %s: %s", self.name, field, error)
-        return items
-
-    async def ask(self, question: Callable[[Client], Awaitable[T]]) -> T:
-        """Never twice, since it may be a write."""
-        client = await asyncio.shield(connection := self._connect())
-        try:
-            return await question(client)
-        except MCPError as error:
-            forgotten = error.code == types.INVALID_REQUEST and error.message in _FORGOTTEN
-            closed = error.code == types.CONNECTION_CLOSED and error.message == "Connection closed"
-            if (forgotten or closed) and self._connection is connection:
-                await self.aclose()
-            raise
-
-    async def aclose(self) -> None:
-        holding, self._holding = self._holding, None
-        if holding:
-            holding.cancel()
-            await asyncio.wait([holding])
-
-    def _connect(self) -> asyncio.Future[Client]:
-        gone = self._holding is None or self._holding.done()
-        if self._connection is None or (gone and time.monotonic() - self._failed_at > _REST_SECONDS):
-            self._connection = asyncio.get_running_loop().create_future()
-            self._holding = asyncio.create_task(self._hold(self._connection))
+    @property
+    def connection(self) -> Connection | None:
+        if self._connection is None or self._connection.closed.is_set():
+            return None
         return self._connection
 
-    async def _hold(self, connection: asyncio.Future[Client]) -> None:
-        """The SDK's connection has to be opened and closed by one task."""
-        problem = "it was stopped"
+    def is_read(self, tool: Json, arguments: Json | None = None) -> bool:
+        """Return whether a call only reads, or with no arguments whether every call does."""
+        if self.settings.trusted and (tool.get("annotations") or {}).get("readOnlyHint") is True:
+            return True
+        call = ToolCall("", tool["name"], "" if arguments is None else dumps(arguments).decode())
+        return any(rule.covers(call, self.settings.cwd) for rule in self._rules)
+
+    async def request(
+        self, method: str, params: Json, exchange: Exchange | None = None, headers: Mapping[str, str] | None = None
+    ) -> Json:
+        connection = await self.connected()
         try:
-            async with AsyncExitStack() as stack:
-                async with asyncio.timeout(_CONNECT_SECONDS):
-                    client = Client(await self._transport(stack), cache=None, validate_tool_results=False)
-                    await stack.enter_async_context(client)
-                self.instructions = client.instructions
-                connection.set_result(client)
-                await asyncio.Event().wait()
-        except Exception as error:
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
-            problem, self._failed_at = str(error) or type(error).__name__, time.monotonic()
+            try:
+                result = await connection.request(method, params, exchange, headers=headers)
+            except SessionNotFoundError:
+                # The server has restarted and turned the request away unread, so even a write may be sent again.
+                connection = await self.connected()
+                result = await connection.request(method, params, exchange, headers=headers)
+        except ConnectionClosedError as error:
+            message = f"The MCP server {self.name!r} did not answer: {self._transport.explain(error)}"
+            raise MCPError(types.INTERNAL_ERROR, message) from None
+        fault = fault_in(method, connection.profile.version, result)
+        if fault:
+            raise MCPError(types.INTERNAL_ERROR, f"The MCP server {self.name!r} gave a malformed result ({fault}).")
+        return result
+
+    async def connected(self) -> Connection:
+        """Return the connection, waiting for a server that is starting. Raises MCPError with the reason."""
+        if self.problem:
+            await self.settle()
+        elif self.connection is None:
+            self._wanted.set()
+            await self._attempt_ended.wait()
+        if self.connection is None:
+            raise MCPError(types.INTERNAL_ERROR, f"The MCP server {self.name!r} is {self.state}")
+        return self.connection
+
+    async def settle(self) -> None:
+        """Give a server that is not connected its time to connect. The time is shared by all who wait."""
+        if self.connection:
+            return
+        self._wanted.set()
+        if time.monotonic() < self._failed_at + _MIN_REST_SECONDS:
+            return
+        began = time.monotonic() if self._is_resting or self._connection else self._attempt_began
+        seconds = self.settings.wait_seconds
+        if self.problem:
+            seconds = min(seconds, BRIEF_SECONDS)
+        with anyio.move_on_after(began + seconds - time.monotonic()):
+            await self._attempt_ended.wait()
+
+    @property
+    def state(self) -> str:
+        if self.connection:
+            return "connected"
+        return f"not available: {self.problem}" if self.problem else "starting, and has not answered yet"
+
+    async def offer_roots(self, list_roots: Callable[[], Awaitable[Json]]) -> None:
+        """Make a client's roots the ones that this server gets, if the config allows it."""
+        if "roots" not in self.settings.client_features:
+            return
+        self._list_roots = list_roots
+        if self.connection and not self.connection.is_modern:
+            await self.connection.notify("notifications/roots/list_changed")
+
+    async def run(self) -> None:
+        """Keep the server connected until cancelled. The rests between attempts grow, unless a client wants it."""
+        rest = _MIN_REST_SECONDS
+        while True:
+            self._attempt_began = time.monotonic()
+            await self._attempt()
+            if time.monotonic() - self._attempt_began > _MAX_REST_SECONDS:
+                rest = _MIN_REST_SECONDS
+            self._is_resting = True
+            with anyio.move_on_after(rest):
+                keeps_being_lost = rest > 2 * _MIN_REST_SECONDS
+                if self.problem or keeps_being_lost:
+                    await asyncio.sleep(_MIN_REST_SECONDS)
+                await self._wanted.wait()
+            self._is_resting = False
+            rest = min(2 * rest, _MAX_REST_SECONDS)
+
+    async def _attempt(self) -> None:
+        ways = [False] if self.settings.handshake else [True, False]
+        for probe in ways:
+            try:
+                await self._hold(probe=probe)
+            except Exception as error:
+                problem = self._transport.explain(error)
+                # Some older servers crash on a method that they do not know.
+                crashed = isinstance(error, ExceptionGroup) and error.subgroup(ConnectionClosedError) is not None
+            else:
+                problem = "its connection closed"
+                crashed = False
+            if self._connection:
+                self._connection = None
+                log.warning("The MCP server %r was lost: %s", self.name, problem)
+                return
+            if not crashed:
+                break
+        self._go_down(problem)
+
+    async def _hold(self, *, probe: bool) -> None:
+        """Connect, and return when the connection closes. The SDK's streams must open and close in one task."""
+        async with self._transport.streams() as streams, anyio.create_task_group() as tasks:
+            connection = Connection(self.name, streams, self.announce, self._roots)
+            await tasks.start(connection.read)
+            tasks.start_soon(self._warn_if_slow, connection)
+            with anyio.move_on_after(max(_CONNECT_SECONDS, self.settings.wait_seconds)) as limit:
+                await connection.negotiate(self.settings, probe=probe)
+            if limit.cancelled_caught:
+                raise TimeoutError("it did not answer the handshake")
+            if self.problem:
+                log.info("The MCP server %r is available now.", self.name)
+            self.problem = None
+            self._connection = connection
+            self._end_attempt()
+            for job in self.while_connected:
+                tasks.start_soon(job, self, connection)
+            await connection.closed.wait()
+            tasks.cancel_scope.cancel()
+
+    def announce(self, change: Notification) -> None:
+        for listener in self.on_change:
+            listener(self, change)
+
+    def _go_down(self, problem: str) -> None:
+        previous = self.problem
+        self.problem = problem
+        self._failed_at = time.monotonic()
+        self._end_attempt()
+        if problem != previous:
             log.warning("The MCP server %r is not available: %s", self.name, problem)
-        finally:
-            if not connection.done():
-                message = f"The MCP server {self.name!r} is not available: {problem}"
-                connection.set_exception(MCPError(types.INTERNAL_ERROR, message))
+        if previous is None:
+            for listener in self.on_down:
+                listener(self)
 
-    async def _transport(self, stack: AsyncExitStack) -> Any:
-        settings = self._settings
-        if self._command:
-            env = settings.env | self._secrets
-            return StdioServerParameters(command=self._command, args=settings.args, env=env, cwd=settings.cwd)
-        headers = {"authorization": f"Bearer {self._secrets[settings.api_key_env]}"} if settings.api_key_env else {}
-        http = httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(30, read=None))
-        return streamable_http_client(settings.url or "", http_client=await stack.enter_async_context(http))
+    def _end_attempt(self) -> None:
+        self._attempt_ended.set()
+        self._attempt_ended = asyncio.Event()
+        self._wanted.clear()
 
+    async def _warn_if_slow(self, connection: Connection) -> None:
+        await asyncio.sleep(self.settings.wait_seconds)
+        if self._connection is not connection and self.problem is None:
+            log.warning("The MCP server %r has not answered yet. It joins the others when it does.", self.name)
 
-def _program(name: str, command: str, settings: McpServer) -> str:
-    wanted = Path(settings.cwd or ".") / Path(command).expanduser() if "/" in command else command
-    if (found := shutil.which(wanted, path=settings.env.get("PATH"))) is None:
-        hint = " Put its arguments under args." if " " in command else ""
-        raise SetupError(f"[mcp.{name}] runs {command!r}, and there is no such program.{hint}")
-    return os.fspath(found)
+    async def _roots(self) -> Json:
+        if self._list_roots:
+            with suppress(TimeoutError), anyio.fail_after(_ROOTS_SECONDS):
+                return await self._list_roots()
+        raise MCPError(types.INVALID_REQUEST, "No client has offered its roots.")

@@ -1,0 +1,235 @@
+"""The protocol's methods, each sent on to the server that it concerns."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from mcp import MCPError, types
+from mcp.shared.inbound import MCP_NAME_HEADER
+from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY
+
+from agentspec.adapters.frameworks.mcp.callers import Callers
+from agentspec.adapters.frameworks.mcp.directory import Directory
+from agentspec.adapters.frameworks.mcp.exchange import Exchange, Notification
+from agentspec.adapters.frameworks.mcp.relay import Context, Relay, caller_of, notify, params_of, request_of
+from agentspec.adapters.frameworks.mcp.resources import Resources
+from agentspec.adapters.frameworks.mcp.sessions import session_in
+from agentspec.adapters.frameworks.mcp.subscriptions import ACKNOWLEDGED, LIST_CHANGES, Subscriber, Subscriptions
+from agentspec.adapters.frameworks.mcp.upstream import BRIEF_SECONDS, Upstream
+from agentspec.adapters.frameworks.mcp.versions import fit_result
+from agentspec.core.errors import suggestion
+from agentspec.core.jsontext import Json
+
+Handler = Callable[[Context], Awaitable[Json]]
+
+
+class Methods:
+    def __init__(
+        self,
+        servers: Sequence[Upstream],
+        tools: Directory,
+        prompts: Directory,
+        resources: Resources,
+        subscriptions: Subscriptions,
+        callers: Callers,
+    ) -> None:
+        self._servers = servers
+        self._tools = tools
+        self._prompts = prompts
+        self._resources = resources
+        self._subscriptions = subscriptions
+        self._callers = callers
+        self._relay = Relay()
+
+    def handlers(self) -> dict[str, Handler]:
+        directories = (self._tools, self._prompts, self._resources.listed, self._resources.templates)
+        return {directory.kind.method: partial(self._list, directory) for directory in directories} | {
+            "tools/call": self._call_tool,
+            "prompts/get": partial(self._relay.run, work=self._get_prompt),
+            "resources/read": partial(self._relay.run, work=self._read_resource),
+            "completion/complete": partial(self._relay.run, work=self._complete),
+            "resources/subscribe": self._subscribe,
+            "resources/unsubscribe": self._unsubscribe,
+            "subscriptions/listen": self._listen,
+            "logging/setLevel": self._set_level,
+        }
+
+    async def extension(self, context: Context) -> Json:
+        """Offer a method that the protocol does not define to each server in turn, since it may be a write."""
+        types.RequestParams.model_validate(context.params or {})
+        headers = {name: value for name, value in request_of(context).headers.items() if name == MCP_NAME_HEADER}
+        not_found = MCPError(types.METHOD_NOT_FOUND, "Method not found", context.method)
+        if context.method == "tasks/list":  # a server would list every caller's
+            raise not_found
+
+        async def work(params: Json, exchange: Exchange) -> Json:
+            refusal = not_found
+            for server in self._open_to(context.method):
+                try:
+                    with self._callers.writing(caller_of(context)):
+                        return await server.request(context.method, params, exchange, headers)
+                except MCPError as error:
+                    if error.code == types.INVALID_PARAMS:
+                        refusal = error
+                    elif error.code != types.METHOD_NOT_FOUND:
+                        raise
+            raise refusal
+
+        result = await self._relay.run(context, work)
+        return fit_result(context.method, context.protocol_version, result)
+
+    async def _list(self, directory: Directory, context: Context) -> Json:
+        params = params_of(context)
+        if params.get("cursor"):
+            raise MCPError(types.INVALID_PARAMS, "This cursor is not from here: each list comes as one page.")
+        if directory is self._tools:
+            self._callers.note_listing(caller_of(context), params["_meta"])
+        return await directory.listed(params["_meta"], context.protocol_version)
+
+    async def _call_tool(self, context: Context) -> Json:
+        async def work(params: Json, exchange: Exchange) -> Json:
+            tool = await self._tools.find(params["name"], params["_meta"])
+            if tool is None:
+                hint = suggestion(params["name"], list(self._tools.known(params["_meta"])))
+                raise self._unknown(f"No tool is named {params['name']!r}. {hint}")
+            result = await self._callers.call(caller_of(context), tool, params, exchange)
+            if isinstance(result.get("content"), list):
+                blocks = [self._resources.relinked(block, tool.server, params["_meta"]) for block in result["content"]]
+                return result | {"content": blocks}
+            return result
+
+        return await self._relay.run(context, work)
+
+    async def _get_prompt(self, params: Json, exchange: Exchange) -> Json:
+        servers, name = await self._locate_prompt(params["name"], params["_meta"])
+        server, result = await self._first_answer(servers, "prompts/get", params | {"name": name}, exchange)
+        for message in result.get("messages", []):
+            message["content"] = self._resources.relinked(message["content"], server, params["_meta"])
+        return result
+
+    async def _read_resource(self, params: Json, exchange: Exchange) -> Json:
+        location = await self._resources.locate(params["uri"], params["_meta"])
+        _, result = await self._first_answer(
+            location.servers, "resources/read", params | {"uri": location.uri}, exchange
+        )
+        for contents in result.get("contents", []):
+            contents["uri"] = location.prefix + contents["uri"]
+        return result
+
+    async def _complete(self, params: Json, exchange: Exchange) -> Json:
+        reference = dict(params["ref"])
+        if reference["type"] == "ref/prompt":
+            servers, reference["name"] = await self._locate_prompt(reference["name"], params["_meta"])
+        else:
+            location = await self._resources.locate(reference["uri"], params["_meta"])
+            servers = location.servers
+            reference["uri"] = location.uri
+        try:
+            _, result = await self._first_answer(servers, "completion/complete", params | {"ref": reference}, exchange)
+        except MCPError as error:
+            if error.code != types.METHOD_NOT_FOUND:
+                raise
+            return {"completion": {"values": []}}  # the client was told that there are completions
+        return result
+
+    async def _subscribe(self, context: Context) -> Json:
+        params = params_of(context)
+        location = await self._resources.locate(params["uri"], params["_meta"])
+        return await self._subscriptions.subscribe(_subscriber_of(context), location, params["_meta"])
+
+    async def _unsubscribe(self, context: Context) -> Json:
+        self._subscriptions.unsubscribe(_subscriber_of(context), params_of(context)["uri"])
+        return {}
+
+    async def _listen(self, context: Context) -> Json:
+        params = params_of(context)
+        honored: Json = {flag: True for flag in LIST_CHANGES if params["notifications"].get(flag)}
+        subscriber = Subscriber([LIST_CHANGES[flag] for flag in honored])
+        stamp = {SUBSCRIPTION_ID_META_KEY: context.request_id}
+
+        async def subscribe(uri: str) -> None:
+            location = await self._resources.locate(uri, params["_meta"])
+            with suppress(MCPError):  # the acknowledgement leaves it out
+                await self._subscriptions.subscribe(subscriber, location, params["_meta"])
+
+        self._subscriptions.add(subscriber)
+        try:
+            await asyncio.gather(*map(subscribe, set(params["notifications"].get("resourceSubscriptions") or [])))
+            if subscriber.watches:
+                honored["resourceSubscriptions"] = sorted(subscriber.watches)
+            await notify(context, Notification(ACKNOWLEDGED, {"notifications": honored, "_meta": stamp}))
+            async for change in subscriber:
+                meta = change.params.get("_meta")
+                stamped = meta | stamp if isinstance(meta, dict) else stamp
+                await notify(context, Notification(change.method, change.params | {"_meta": stamped}))
+        finally:
+            self._subscriptions.remove(subscriber)
+        return {"_meta": stamp}
+
+    async def _set_level(self, context: Context) -> Json:
+        """Keep the level with the session. Each server hears of it before this client's next request."""
+        session = session_in(request_of(context).scope)
+        if session:
+            session.log_level = params_of(context)["level"]
+        return {}
+
+    async def _locate_prompt(self, name: str, meta: Json) -> tuple[list[Upstream], str]:
+        prompt = await self._prompts.find(name, meta)
+        if prompt:
+            return [prompt.server], prompt.entry["name"]
+        return self._connected(), name
+
+    async def _first_answer(
+        self, servers: Sequence[Upstream], method: str, params: Json, exchange: Exchange
+    ) -> tuple[Upstream, Json]:
+        """Ask for a read, and return the answer of the first server that has one. A slow server loses its place."""
+        asked = {server: asyncio.create_task(server.request(method, params, exchange)) for server in servers}
+        try:
+            for task in asked.values():
+                await asyncio.wait([task], timeout=BRIEF_SECONDS / len(asked))
+                if _has_result(task):
+                    break
+            while not any(map(_has_result, asked.values())):
+                pending = [task for task in asked.values() if not task.done()]
+                if not pending:
+                    raise self._most_telling([task.exception() for task in asked.values()])
+                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            return next((server, task.result()) for server, task in asked.items() if _has_result(task))
+        finally:
+            for task in asked.values():
+                task.cancel()
+
+    def _most_telling(self, errors: list[BaseException | None]) -> BaseException:
+        telling = (error for error in errors if getattr(error, "code", None) != types.METHOD_NOT_FOUND)
+        return next(telling, None) or next(iter(errors), None) or self._unknown("No server has this.")
+
+    def _unknown(self, message: str) -> MCPError:
+        """Return an error that also names the servers which could not be asked."""
+        absent = [f"The MCP server {one.name!r} is {one.state}." for one in self._servers if not one.connection]
+        return MCPError(types.INVALID_PARAMS, " ".join([message.strip(), *absent]))
+
+    def _open_to(self, method: str) -> list[Upstream]:
+        """Return the servers that declare an extension named like this method, or else all that can refuse it."""
+        profiles = {server: server.connection.profile for server in self._servers if server.connection}
+        family = "/" + method.partition("/")[0]
+        declaring = [
+            server
+            for server, profile in profiles.items()
+            if any(name.endswith(family) for name in profile.capabilities.get("extensions", {}))
+        ]
+        return declaring or [server for server, profile in profiles.items() if not profile.minds_unknown_methods]
+
+    def _connected(self) -> list[Upstream]:
+        return [server for server in self._servers if server.connection]
+
+
+def _has_result(task: asyncio.Task[Json]) -> bool:
+    return task.done() and task.exception() is None
+
+
+def _subscriber_of(context: Context) -> Subscriber:
+    session = session_in(request_of(context).scope)
+    if session is None:
+        raise MCPError(types.INVALID_REQUEST, "A subscription needs the Mcp-Session-Id header that initialize gave.")
+    return session.subscriber

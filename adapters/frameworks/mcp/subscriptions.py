@@ -1,0 +1,209 @@
+"""Change notifications: who wants which, and the subscriptions at the servers that feed them."""
+
+import asyncio
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import anyio
+from mcp import MCPError, types
+
+from agentspec.adapters.frameworks.mcp.connection import Connection, OnNotification
+from agentspec.adapters.frameworks.mcp.exchange import Notification
+from agentspec.adapters.frameworks.mcp.meta import lasting
+from agentspec.adapters.frameworks.mcp.resources import Location
+from agentspec.adapters.frameworks.mcp.upstream import Upstream
+from agentspec.core.jsontext import Json, dumps
+
+LIST_CHANGES = {
+    "toolsListChanged": "notifications/tools/list_changed",
+    "promptsListChanged": "notifications/prompts/list_changed",
+    "resourcesListChanged": "notifications/resources/list_changed",
+}
+"""From the flags of `subscriptions/listen` to what they ask for."""
+ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
+
+_UPDATED = "notifications/resources/updated"
+_MAX_BACKLOG = 1000
+_RETRY_SECONDS = 1
+_UNSUBSCRIBE_SECONDS = 2
+
+
+class Subscriber:
+    """One client's stream of notifications. Those that it has not read yet are not repeated."""
+
+    def __init__(self, list_changes: Collection[str]) -> None:
+        self.list_changes = list_changes
+        self.watches: dict[str, list[_Watch]] = {}
+        self._backlog: dict[bytes, Notification] = {}
+        self._stirred = asyncio.Event()
+        self._is_ended = False
+
+    def put(self, notification: Notification) -> None:
+        if len(self._backlog) < _MAX_BACKLOG:
+            self._backlog[dumps([notification.method, notification.params])] = notification
+            self._stirred.set()
+
+    def end(self) -> None:
+        self._is_ended = True
+        self._stirred.set()
+
+    def __aiter__(self) -> "Subscriber":
+        return self
+
+    async def __anext__(self) -> Notification:
+        while not self._backlog:
+            if self._is_ended:
+                raise StopAsyncIteration
+            self._stirred.clear()
+            await self._stirred.wait()
+        return self._backlog.pop(next(iter(self._backlog)))
+
+
+@dataclass(eq=False)
+class _Watch:
+    """One client's subscription to one resource at one server."""
+
+    server: Upstream
+    location: Location
+    subscriber: Subscriber
+    task: asyncio.Task[None] | None = None
+
+    def see(self, change: Notification) -> None:
+        uri = change.params.get("uri")
+        # A server may report on a part of the resource.
+        parts = tuple(self.location.uri.rstrip("/") + mark for mark in "/#?")
+        if change.method == _UPDATED and isinstance(uri, str) and (uri == self.location.uri or uri.startswith(parts)):
+            self.subscriber.put(Notification(_UPDATED, change.params | {"uri": self.location.prefix + uri}))
+
+
+class Subscriptions:
+    def __init__(self, servers: Sequence[Upstream]) -> None:
+        self._subscribers: set[Subscriber] = set()
+        self._watches: set[_Watch] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        for server in servers:
+            server.on_change.append(self._on_change)
+            server.while_connected.append(_listen_for_list_changes)
+
+    def add(self, subscriber: Subscriber) -> None:
+        self._subscribers.add(subscriber)
+
+    def remove(self, subscriber: Subscriber) -> None:
+        self._subscribers.discard(subscriber)
+        for uri in list(subscriber.watches):
+            self.unsubscribe(subscriber, uri)
+
+    def publish(self, list_change: Notification) -> None:
+        for subscriber in self._subscribers:
+            if list_change.method in subscriber.list_changes:
+                subscriber.put(list_change)
+
+    def end_all(self) -> None:
+        for subscriber in self._subscribers:
+            subscriber.end()
+
+    async def subscribe(self, subscriber: Subscriber, location: Location, meta: Json) -> Json:
+        """Return a server's result once it has accepted. Raises MCPError if none does."""
+        uri = location.prefix + location.uri
+        outdated = subscriber.watches.get(uri, [])
+        watches = subscriber.watches[uri] = [_Watch(server, location, subscriber) for server in location.servers]
+        self._watches.update(watches)
+        self._stop(outdated)
+        outcomes = await asyncio.gather(*(self._start(watch, meta) for watch in watches), return_exceptions=True)
+        self._stop([watch for watch, outcome in zip(watches, outcomes, strict=True) if not isinstance(outcome, dict)])
+        for outcome in outcomes:
+            if isinstance(outcome, dict):
+                return outcome
+        subscriber.watches.pop(uri, None)
+        if outcomes and isinstance(outcomes[0], MCPError):
+            raise outcomes[0]
+        raise MCPError(types.INVALID_PARAMS, f"No server answered a subscription to {uri!r}.")
+
+    def unsubscribe(self, subscriber: Subscriber, uri: str) -> None:
+        self._stop(subscriber.watches.pop(uri, []))
+
+    def _stop(self, watches: list[_Watch]) -> None:
+        for watch in watches:
+            if watch in self._watches and watch.task:
+                watch.task.cancel()
+            self._watches.discard(watch)
+
+    async def _start(self, watch: _Watch, meta: Json) -> Json:
+        accepted: asyncio.Future[Json] = asyncio.Future()
+        watch.task = asyncio.create_task(self._keep(watch, lasting(meta), accepted))
+        self._tasks.add(watch.task)
+        watch.task.add_done_callback(self._tasks.discard)
+        return await asyncio.wait_for(accepted, watch.server.settings.wait_seconds)
+
+    async def _keep(self, watch: _Watch, meta: Json, accepted: asyncio.Future[Json]) -> None:
+        """Hold the subscription until cancelled, and make it again on each new connection."""
+
+        def on_accepted(result: Json) -> None:
+            if accepted.done():  # it may have changed while there was no subscription
+                watch.see(Notification(_UPDATED, {"uri": watch.location.uri}))
+            else:
+                accepted.set_result(result)
+
+        while True:
+            try:
+                connection = watch.server.connection
+                if connection is None and not accepted.done():
+                    connection = await watch.server.connected()
+                if connection and connection.is_modern:
+                    await _hold_by_listening(watch, connection, meta, on_accepted)
+                elif connection:
+                    await self._hold_by_subscribing(watch, connection, meta, on_accepted)
+            except MCPError as error:
+                if not accepted.done():
+                    accepted.set_exception(error)
+                    return
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _hold_by_subscribing(
+        self, watch: _Watch, connection: Connection, meta: Json, on_accepted: Callable[[Json], None]
+    ) -> None:
+        params = {"uri": watch.location.uri, "_meta": meta}
+        on_accepted(await connection.request("resources/subscribe", params))
+        try:
+            await connection.closed.wait()
+        finally:
+            # The server knows of one subscription, however many clients share it.
+            others = (one for one in self._watches if one is not watch and one.server is watch.server)
+            if not any(one.location.uri == watch.location.uri for one in others):
+                with suppress(MCPError), anyio.move_on_after(_UNSUBSCRIBE_SECONDS):
+                    await connection.request("resources/unsubscribe", params)
+
+    def _on_change(self, server: Upstream, change: Notification) -> None:
+        for watch in self._watches:
+            if watch.server is server:
+                watch.see(change)
+
+
+async def _hold_by_listening(
+    watch: _Watch, connection: Connection, meta: Json, on_accepted: Callable[[Json], None]
+) -> None:
+    def on_stream(notification: Notification) -> None:
+        match notification:
+            case Notification(method, {"notifications": {"resourceSubscriptions": [_, *_]}}) if method == ACKNOWLEDGED:
+                on_accepted({})
+            case _:
+                watch.see(notification)
+
+    await _listen(connection, {"resourceSubscriptions": [watch.location.uri]}, meta, on_stream)
+
+
+async def _listen_for_list_changes(server: Upstream, connection: Connection) -> None:
+    """Since 2026-07-28 a server tells of changes only on a stream that was opened for them."""
+    if not connection.is_modern or not any(one.get("listChanged") for one in connection.profile.capabilities.values()):
+        return
+    rest = _RETRY_SECONDS
+    while True:
+        with suppress(MCPError):
+            await _listen(connection, dict.fromkeys(LIST_CHANGES, True), {}, server.announce)
+        await asyncio.sleep(rest)
+        rest = min(2 * rest, 60)
+
+
+async def _listen(connection: Connection, wanted: Json, meta: Json, on_stream: OnNotification) -> None:
+    await connection.request("subscriptions/listen", {"notifications": wanted, "_meta": meta}, on_stream=on_stream)
