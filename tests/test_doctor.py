@@ -93,7 +93,11 @@ def test_a_local_model_shows_its_device_and_paths(doctor, monkeypatch):
     status, lines = doctor(config)
     assert status == 0
     assert any('in int8 on cpu (device = "cpu")' in line for line in lines)
+    assert any("on the tuned runner" in line for line in lines)
     assert any("kernels, the widest" in line for line in lines)
+    general = "\n".join(doctor(config + 'precision = "bfloat16"\n')[1])
+    assert "on the general runner" in general
+    assert "there are no kernels for bfloat16 on cpu" in general
 
     placed = plan._placed
     monkeypatch.setattr(plan, "_placed", lambda *given: replace(placed(*given), runner="gpu", precision="float32"))

@@ -13,7 +13,7 @@ from agentspec.engine.memory import KvMemory
 from agentspec.engine.picking import Picker, picker_of
 from agentspec.engine.runners.base import Recurrent, Runner, Span
 from agentspec.engine.sampler import Pick
-from agentspec.engine.scheduler import Scheduler, Turn
+from agentspec.engine.scheduler import MAX_RUNNING, Scheduler, Turn
 from agentspec.engine.sequence import Ending, Sequence
 from agentspec.engine.spill.blocks import Shelf
 from agentspec.engine.spill.host import HostBlocks, HostCache
@@ -84,7 +84,8 @@ class Engine:
             host=self._host,
             recurrent=self._recurrent,
         )
-        self.scheduler = Scheduler(self.memory, self._runner.prefill_chunk, self._restorer)
+        max_running = min(MAX_RUNNING, self._recurrent.max_sequences) if self._recurrent else MAX_RUNNING
+        self.scheduler = Scheduler(self.memory, self._runner.prefill_chunk, self._restorer, max_running)
 
     def close(self) -> None:
         """Saves the KV that has not reached the shelves yet."""

@@ -90,7 +90,10 @@ def _general(plan: Plan, threads: int) -> Runner:
         # With the rounding on both sides, the cache can be held to the strict limit.
         wanted = rounded
         allowed = trust.allowed_error("float32")
-    runner_class = RecurrentRunner if plan.footprint.recurrent else GeneralRunner
-    runner = runner_class(checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes)
+    runner: Runner
+    if plan.footprint.recurrent:
+        runner = RecurrentRunner(checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes, plan.state_bytes)
+    else:
+        runner = GeneralRunner(checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes)
     trust.check_runner(checkpoint, runner, wanted, allowed)
     return runner

@@ -11,7 +11,6 @@ from agentspec.core.errors import SetupError
 from agentspec.engine import devices
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.footprint import Footprint, footprint_of
-from agentspec.engine.general.states import BOUNDARY_BYTES
 from agentspec.engine.gpu.geometry import Geometry, unsupported_trait
 from agentspec.engine.gpu.paths import PATHS, Verdict, check_paths
 from agentspec.engine.kernels import kernels_built
@@ -25,6 +24,8 @@ RunnerKind = Literal["tuned", "gpu", "general"]
 _WORKING_BYTES, _GPU_WORKING_BYTES = 500_000_000, 1_500_000_000
 _WINDOWS_KEPT, _GPU_WINDOWS_KEPT = 4, 32
 _DEFAULT_KV_BYTES = 4_000_000_000
+_LEAST_STATE_BYTES = 250_000_000
+_MOST_STATE_BYTES = 4_000_000_000
 _GPU_SHARE = 0.85
 """Of the memory left beside the weights. The rest is for fragmentation, and for other programs."""
 
@@ -78,12 +79,18 @@ class Plan:
         return self._matrix_bytes(self.footprint.step_matrices)
 
     @property
+    def state_bytes(self) -> int:
+        """The budget for a recurrent model's saved states. A larger model has larger ones."""
+        if not self.footprint.recurrent:
+            return 0
+        return min(max(self.weight_bytes, _LEAST_STATE_BYTES), _MOST_STATE_BYTES)
+
+    @property
     def needed_bytes(self) -> int:
         """Beside the KV."""
         working = _GPU_WORKING_BYTES if self.device.type == "cuda" else _WORKING_BYTES
-        states = BOUNDARY_BYTES if self.footprint.recurrent else 0
         unpacked = self.footprint.stacked if self.precision == "int8" else 0
-        return self.weight_bytes + 4 * self.footprint.angles + states + unpacked + working
+        return self.weight_bytes + 4 * self.footprint.angles + self.state_bytes + unpacked + working
 
     @property
     def geometry(self) -> Geometry:

@@ -8,7 +8,7 @@ from agentspec.engine.memory import GROWTH, KvMemory
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.spill.restorer import Restorer
 
-_MAX_RUNNING = 32
+MAX_RUNNING = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,12 +24,15 @@ class Turn:
 
 
 class Scheduler:
-    def __init__(self, memory: KvMemory, prefill_chunk: int, restorer: Restorer | None = None) -> None:
+    def __init__(
+        self, memory: KvMemory, prefill_chunk: int, restorer: Restorer | None = None, max_running: int = MAX_RUNNING
+    ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self._memory = memory
         self._prefill_chunk = prefill_chunk
         self._restorer = restorer
+        self._max_running = max_running
 
     def add(self, sequence: Sequence) -> None:
         if sequence.max_length > self._memory.capacity:
@@ -88,7 +91,7 @@ class Scheduler:
                     self.waiting.appendleft(youngest)
 
     def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= _MAX_RUNNING:
+        if not self.waiting or len(self.running) >= self._max_running:
             return None
         sequence = self.waiting[0]
         self._memory.attach(sequence)

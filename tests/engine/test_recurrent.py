@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from agentspec.engine.engine import Engine
-from agentspec.engine.general import states
+from agentspec.engine.general.states import SavedStates
 from agentspec.engine.hub import find_checkpoint
+from agentspec.engine.plan import Plan
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
 from agentspec.state.shelves import DiskShelf
@@ -56,16 +57,24 @@ def test_where_two_prompts_part_inside_a_message_a_third_goes_on(hybrid):
     assert [reused(model, engine, [*SYSTEM[:-1], *message(seed), *HEADER]) for seed in (1, 2, 3)] == [0, 0, 70]
 
 
-def test_drafts_batching_preemption_and_lost_states_change_no_token(hybrid, monkeypatch):
+def test_drafts_batching_preemption_and_lost_states_change_no_token(hybrid):
     model, checkpoint = hybrid
-    monkeypatch.setattr(states, "BOUNDARY_BYTES", 0)
     prompts = [[*SYSTEM, *message(seed, 10 + seed), *HEADER] for seed in range(5)]
     wanted = {len(tokens): generated(model, tokens, 40) for tokens in prompts}
     sequences = [Sequence(tokens, Sampler(), 40, {END}) for tokens in prompts]
     runner = general_runner(checkpoint, 256)
     runner.prefill_chunk = 32
+    runner._states = SavedStates(budget=0, state_bytes=1)
     finish(Engine(runner, sometimes_wrong(lambda sequence: wanted[sequence.prompt_length])), *sequences)
     assert [written(sequence) for sequence in sequences] == list(wanted.values())
+
+
+def test_no_more_sequences_run_than_there_is_memory_for_states(hybrid, monkeypatch):
+    monkeypatch.setattr(Plan, "state_bytes", 0)
+    engine = Engine(general_runner(hybrid[1], 256))
+    sequences = [Sequence(message(seed), Sampler(), 3) for seed in range(3)]
+    order = [sequences.index(step.sequence) for step in finish(engine, *sequences)]
+    assert order == [0, 0, 0, 1, 1, 1, 2, 2, 2]
 
 
 def test_scored_tokens_get_their_odds_across_a_boundary(hybrid):

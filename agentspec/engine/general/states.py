@@ -7,8 +7,10 @@ import numpy as np
 
 from agentspec.engine.arrays import Ints
 
-BOUNDARY_BYTES = 1_000_000_000
-_FEWEST_BOUNDARIES, _MOST_BOUNDARIES = 4, 256
+_FEWEST_BOUNDARIES = 4
+_MOST_BOUNDARIES = 256
+_STATES_A_SEQUENCE = 3
+"""The one that a pass began from, one after the tokens that it read again, and one at its end."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,8 +29,10 @@ class SavedStates:
     which make a new one at every step.
     """
 
-    def __init__(self, state_bytes: int) -> None:
-        self._room = min(_MOST_BOUNDARIES, max(_FEWEST_BOUNDARIES, BOUNDARY_BYTES // max(1, state_bytes)))
+    def __init__(self, budget: int, state_bytes: int) -> None:
+        each_kind = budget // 2 // max(1, state_bytes)
+        self.max_sequences = max(1, each_kind // _STATES_A_SEQUENCE - 1)
+        self._room = min(_MOST_BOUNDARIES, max(_FEWEST_BOUNDARIES, each_kind))
         self._boundaries: list[SavedState] = []
         self._working: list[SavedState] = []
 
@@ -53,5 +57,6 @@ class SavedStates:
     def add_working(self, state: SavedState) -> None:
         self._working.append(state)
 
-    def trim_working(self, count: int) -> None:
-        del self._working[:-count]
+    def trim_working(self, sequences: int) -> None:
+        """Keep what this many sequences need, and the states of one more, such as a reply that has just ended."""
+        del self._working[: -_STATES_A_SEQUENCE * (sequences + 1)]

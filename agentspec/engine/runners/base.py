@@ -58,6 +58,9 @@ class Runner(Protocol):
 class Recurrent(Protocol):
     """A runner whose model has state beside its KV, so that KV alone does not let a sequence go on."""
 
+    max_sequences: int
+    """It has memory for the states of this many at once."""
+
     def resumable(self, scope: str, tokens: Ints) -> int:
         """Count the first of these tokens that a saved state has read."""
         ...

@@ -17,8 +17,6 @@ from agentspec.engine.runners.general import GeneralRunner
 
 _LONGEST_REPLAY = 16
 """A few tokens cost little to read again beside a draft. More than this get a pass of their own, and a state."""
-_STATES_A_SEQUENCE = 3
-"""The one that a pass began from, one after its replay, and one at its end."""
 
 
 class RecurrentRunner(GeneralRunner):
@@ -27,9 +25,12 @@ class RecurrentRunner(GeneralRunner):
     So the state from before a draft serves if the draft is rejected, and a lost state costs only time.
     """
 
-    def __init__(self, checkpoint: Checkpoint, model: Any, precision: str, capacity: int, kv_bytes: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, model: Any, precision: str, capacity: int, kv_bytes: int, state_bytes: int
+    ) -> None:
         super().__init__(checkpoint, model, precision, capacity, kv_bytes)
-        self._states = SavedStates(_bytes_in(self._layers))
+        self._states = SavedStates(state_bytes, _bytes_in(self._layers))
+        self.max_sequences = self._states.max_sequences
         self._token_in_slot = np.zeros(self.capacity, np.int32)
 
     def resumable(self, scope: str, tokens: Ints) -> int:
@@ -38,8 +39,7 @@ class RecurrentRunner(GeneralRunner):
 
     def forward(self, spans: list[Span]) -> list[Floats]:
         logits = [self._resume(span) for span in spans]
-        # One sequence's worth is spare, for a reply that has just ended.
-        self._states.trim_working(_STATES_A_SEQUENCE * (len(spans) + 1))
+        self._states.trim_working(len(spans))
         return logits
 
     def _resume(self, span: Span) -> Floats:
