@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import replace
-from importlib.metadata import distribution
 
 import pytest
 
@@ -11,10 +10,9 @@ from agentspec.adapters.backends.local.constraints import Constraints
 from agentspec.adapters.backends.local.template import shared_start
 from agentspec.core.messages import Message, Reasoning, Text, ToolCall, ToolResult
 from agentspec.core.request import Request, Tool, ToolChoice
-from tests.support.templates import byte_prompter, follows, transcribed
+from tests.support.templates import REAL_TEMPLATES, follows, real_prompter, transcribed
 
-PATHS = sorted(distribution("trl").locate_file("trl/chat_templates").glob("*.jinja"))
-CONTROL_TOKEN = r"<[|\uff5c][^<>\s'\"]+>|<[^<>\s'\"]+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</assistant>|<[/\\]s>"
+NAMES = sorted(path.stem for path in REAL_TEMPLATES.glob("*.jinja"))
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -61,13 +59,6 @@ AWKWARD = (
 )
 
 
-def load(path, folder):
-    source = path.read_text()
-    # LFM2's first templates write no calls, so only its tokenizer tells their format.
-    calls = ["<|tool_call_start|>", "<|tool_call_end|>"] if path.stem.startswith("lfm2") else []
-    return byte_prompter(source, folder, sorted({*re.findall(CONTROL_TOKEN, source), *calls}))
-
-
 def written_by_template(prompter, request, reply):
     """The tokens by which the template says that a model gives this reply."""
     prompt = prompter.render(request)
@@ -81,12 +72,12 @@ def written_by_template(prompter, request, reply):
 
 
 def test_the_package_has_its_templates():
-    assert len(PATHS) >= 100
+    assert len(NAMES) >= 100
 
 
-@pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
-def test_a_template_loses_nothing_and_its_calls_are_read_back(path, tmp_path, caplog):
-    prompter = load(path, tmp_path)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_template_loses_nothing_and_its_calls_are_read_back(name, caplog):
+    prompter = real_prompter.__wrapped__(name)
     assert "not known" not in caplog.text
 
     for tools in (TOOLS, ()):

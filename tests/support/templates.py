@@ -1,7 +1,12 @@
-"""Each family of tool format, on the small model's tokenizer."""
+"""Chat templates on small tokenizers, and replies as a model would write them."""
 
 import json
+import re
 import shutil
+import tempfile
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
 from types import SimpleNamespace
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -17,6 +22,8 @@ from agentspec.engine.sampler import Pick, Sampler
 from agentspec.engine.sequence import Sequence
 from tests.support.models import SMALL_MODEL
 
+REAL_TEMPLATES = distribution("trl").locate_file("trl/chat_templates")
+CONTROL_TOKEN = r"<[|\uff5c][^<>\s'\"]+>|<[^<>\s'\"]+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</assistant>|<[/\\]s>"
 ASK = (Message("system", (Text("Be brief."),)), Message("user", (Text("Read café."),)))
 
 # Small templates that write calls as each family does, and make the same demands of a history.
@@ -72,6 +79,16 @@ def prompter_in(folder, tool_format=None):
 def byte_prompter(template, folder, special=(), added=(), tool_format=None):
     save_byte_tokenizer(folder, template, special, added)
     return prompter_in(folder, tool_format)
+
+
+@cache
+def real_prompter(name):
+    """One of trl's templates, with a control token for each marker in it."""
+    source = (REAL_TEMPLATES / f"{name}.jinja").read_text()
+    # LFM2's first templates write no calls, so only its tokenizer tells their format.
+    calls = ["<|tool_call_start|>", "<|tool_call_end|>"] if name.startswith("lfm2") else []
+    with tempfile.TemporaryDirectory() as folder:
+        return byte_prompter(source, Path(folder), sorted({*re.findall(CONTROL_TOKEN, source), *calls}))
 
 
 def follows(grammar, tokens):

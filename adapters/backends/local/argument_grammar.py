@@ -107,7 +107,7 @@ class _TagRules(_NotationRules):
                 others = []
         if others:
             values = [*map(rules.value, others if strings else [schema]), *self._python_constants(others)]
-            end = rules.terminal(spaced(tags.value_end))
+            end = rules.terminal(f"SPACE {literal(tags.value_end)}")
             ways.append(f"{self._key(key, tags.after_json_key or tags.after_key)} SPACE ({' | '.join(values)}) {end}")
         return rules.add(" | ".join(ways))
 

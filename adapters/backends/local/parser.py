@@ -156,12 +156,16 @@ class ReplyParser:
 
     def _at_calls(self) -> Paused[bool]:
         """Read the calls that begin here, if any do."""
-        start = self._cursor.at
-        if not (yield from self._cursor.take_any([self._form.opening, *filter(None, [self._form.short_lead_in])])):
+        if not (yield from self._at_opening()):
             return False
-        self._cursor.at = start
         self._release_text()
         return (yield from self._calls.announced())
+
+    def _at_opening(self) -> Paused[bool]:
+        start = self._cursor.at
+        found = yield from self._cursor.take_any(filter(None, [self._form.opening, self._form.short_lead_in]))
+        self._cursor.at = start
+        return found
 
     def _reasoning(self) -> Paused[None]:
         cursor = self._cursor
@@ -182,7 +186,7 @@ class ReplyParser:
 
         Then the model has forgotten to close its reasoning. A call with anything after it was only thought about.
         """
-        if not self._tools or self._form.channels:
+        if not self._tools or self._form.channels or not (yield from self._at_opening()):
             return False
         cursor = self._cursor
         start = cursor.at

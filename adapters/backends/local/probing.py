@@ -1,17 +1,20 @@
 """Learns how a chat template behaves, by giving it small conversations and reading what comes out."""
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from agentspec.adapters.backends.local.formats import FORMATS, THOUGHTS, ToolFormat, format_named
+from agentspec.adapters.backends.local.format_inference import ARGUMENTS, TOOL, inferred_format
+from agentspec.adapters.backends.local.formats import FORMATS, THOUGHTS, Thought, ToolFormat, format_named
+from agentspec.adapters.backends.local.notations import to_json
 from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.adapters.backends.local.template import Template, TemplateRefusalError, shared_start
 from agentspec.adapters.backends.local.turns import Traits, fitted_turns, plain_turns, template_tools
 from agentspec.core.events import End
 from agentspec.core.jsontext import Json, object_or_none
-from agentspec.core.messages import Message, Reasoning, Role, Text, ToolCall, ToolResult
+from agentspec.core.messages import Message, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from agentspec.core.request import Tool
 
 FALLBACK = format_named("smollm2")
@@ -45,6 +48,7 @@ _AGAIN = _said("user", "ProbeAgain")
 _CALLING = Message("assistant", (_CALL,))
 _RESULT = _result(_CALL, "ProbeResult")
 _THOUGHT = Reasoning("ProbeThought")
+_WRITTEN_THOUGHT = re.compile(r"(<[^<>]+>)(\n?)ProbeThought\s*(<[^<>]+>)(\s*)ProbeAnswer")
 
 
 class TemplateProbe:
@@ -85,7 +89,9 @@ class TemplateProbe:
         if "ProbeCall" in self._calling():
             readers = [form for form in FORMATS if self._writes_calls_in(form)]
             exact = [form for form in readers if form.lead_in and form.lead_in in self._calling()]
-            return max(exact, key=lambda form: len(form.lead_in), default=next(iter(readers), None))
+            if exact:
+                return max(exact, key=lambda form: len(form.lead_in))
+            return readers[0] if readers else self._inferred_format()
         source = self.template.source
         mentioned = [form for form in FORMATS if form.template_mark in source and form.opening in source]
         in_vocabulary = [form for form in FORMATS if self.shows_tools and has_token(form.template_mark)]
@@ -93,15 +99,14 @@ class TemplateProbe:
 
     def with_thought(self, form: ToolFormat) -> ToolFormat:
         """Return the format with the markers of reasoning that this template has."""
-        mentioned = [thought for thought in THOUGHTS if thought.closing in self.template.source]
-        if form.channels or not mentioned:
+        if form.channels:
             return form
-        thought = mentioned[0]
-        # A template that writes an empty thought shows how the model goes on after one.
-        _, closed, after = self.render(options={"enable_thinking": False}).rpartition(thought.closing)
-        if closed and not after.strip():
-            thought = replace(thought, after=after)
-        return replace(form, thought=thought)
+        text = self.render([_ASK, Message("assistant", (_THOUGHT, *_ANSWER.parts))], for_reply=False)
+        if written := _WRITTEN_THOUGHT.search(text):
+            opening, padding, closing, after = written.groups()
+            return replace(form, thought=Thought(opening, closing, padding, after))
+        mentioned = [thought for thought in THOUGHTS if thought.closing in self.template.source]
+        return replace(form, thought=mentioned[0]) if mentioned else form
 
     def traits(self, form: ToolFormat, thinking_on: Mapping[str, Any]) -> Traits:
         calls = "ProbeCall" in self._calling() and self._writes_calls_in(form)
@@ -145,6 +150,20 @@ class TemplateProbe:
         """Return text that has all the template's markers, even those that it puts together from pieces."""
         conversations = ([_SYSTEM, _ASK, _ANSWER, _AGAIN], [_ASK, _ANSWER, _AGAIN], [_ASK, _CALLING, _RESULT])
         return "\n".join([self.template.source, *map(self.render, conversations)])
+
+    def _reply_text(self, *parts: Part) -> str:
+        """Return what the template writes for these parts, without what it puts around every reply."""
+        before, _, after = self.render([_ASK, _ANSWER], for_reply=False).partition("ProbeAnswer")
+        text = self.render([_ASK, Message("assistant", parts)], for_reply=False)
+        if not (text.startswith(before) and text.endswith(after)):
+            return ""
+        return text.removeprefix(before).removesuffix(after).strip()
+
+    def _inferred_format(self) -> ToolFormat | None:
+        calls = [replace(call, name=TOOL, arguments=to_json(ARGUMENTS)) for call in (_CALL, _OTHER_CALL)]
+        one = self._reply_text(calls[0])
+        form = inferred_format(one, self._reply_text(*calls))
+        return form if form and _CALL.id not in one and self._writes_calls_in(form) else None
 
     def _calling(self) -> str:
         return self.render([_ASK, _CALLING, _RESULT]).partition("ProbeAsk")[2]

@@ -126,15 +126,14 @@ class Prompter:
         thought = self.form.thought
         text = self.render(request)
         begun = joined_text(prefill.parts)
-        if self._is_thinking(text):
-            text = text[: text.rindex(thought.opening)] + (
-                "" if begun.startswith(thought.opening) else thought.write("")
-            )
-        elif not begun.startswith(thought.opening) and wants_thinking(request) is not False:
+        if begun.startswith(thought.opening):
+            text = text[: text.rindex(thought.opening)] if self._is_thinking(text) else text
+        elif self._is_thinking(text) or wants_thinking(request) is not False:
             text = self._past_reasoning(text)
         header = self.form.channels.text_headers[0] if self.form.channels else ""
         tokens = self.vocabulary.encode(text + header + self.vocabulary.as_plain_text(begun, keep_markup=True))
-        return Prompt(tokens, header + begun, budget=request.reasoning_budget or None)
+        must_call = request.tool_choice.mode == "required"
+        return Prompt(tokens, header + begun, must_call=must_call, budget=request.reasoning_budget or None)
 
     def _budget(self, request: Request, text: str) -> int | None:
         if self._is_past_reasoning(text) and not self.form.channels:
@@ -178,7 +177,7 @@ def _format_of(name: str, probe: TemplateProbe, tokens: dict[str, int]) -> ToolF
 
 def _prefill(request: Request) -> Message | None:
     """Return the last message, if the model is to continue it."""
-    if "prefill" not in request.untranslatable or len(request.messages) < 2:
+    if "prefill" not in request.untranslatable or request.postscript or len(request.messages) < 2:
         return None
     last = request.messages[-1]
     if last.role != "assistant" or any(isinstance(part, ToolCall) for part in last.parts):

@@ -1,9 +1,11 @@
 """Reads a checkpoint's tokenizer and chat templates, and checks that they can be trusted."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.core.errors import SetupError
@@ -13,17 +15,28 @@ _SAMPLE = 'Hello there, it is 12:45.\n\n    {"path": "a_b.txt"}'
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Any:
-    """Return the tokenizer that tokenizer.json describes.
+    """Return transformers' tokenizer for the model if it agrees with tokenizer.json, and otherwise the file's own.
 
-    `AutoTokenizer` would build the class that the config names around the file's vocabulary. Where that class is
-    wrong, as in DeepSeek-R1-Distill-Llama, the result loses every space and gives no error.
+    `AutoTokenizer` builds the class that the config names around the file's vocabulary. Where that class is
+    wrong, as in DeepSeek-R1-Distill-Llama, the result may lose every space and give no error.
     """
-    if not (checkpoint.folder / "tokenizer.json").is_file():
+    path = checkpoint.folder / "tokenizer.json"
+    if not path.is_file():
         raise SetupError(f"{checkpoint.name} has no tokenizer.json. Save its tokenizer with transformers.")
     try:
+        wanted = _reading(Tokenizer.from_file(str(path)))
+        with suppress(Exception):  # a wrong class may also fail outright
+            tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            if _reading(tokenizer.backend_tokenizer) == wanted:
+                return tokenizer
         return PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
     except Exception as error:  # tokenizers raises a bare Exception
         raise SetupError(f"{checkpoint.name} has a tokenizer that cannot be read: {error}") from error
+
+
+def _reading(tokenizer: Tokenizer) -> tuple[list[int], str]:
+    tokens = tokenizer.encode(f"{_SAMPLE} Café, 猫.", add_special_tokens=False).ids
+    return tokens, tokenizer.decode(tokens)
 
 
 def check_round_trip(name: str, vocabulary: Vocabulary) -> None:

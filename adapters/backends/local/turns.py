@@ -53,7 +53,7 @@ def template_tools(tools: Iterable[Tool | Opaque]) -> list[Json]:
 
 def plain_turns(messages: Iterable[Message]) -> list[Json]:
     turns = [turn for message in messages for turn in _turns(message)]
-    names = {}
+    names: dict[str, str] = {}
     for turn in turns:
         names |= {call["id"]: call["function"]["name"] for call in turn.get("tool_calls", [])}
         if turn["role"] == "tool":

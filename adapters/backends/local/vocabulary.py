@@ -32,6 +32,7 @@ class Vocabulary:
 
         added = tokenizer.get_added_tokens_decoder()
         controls = {number: token.content for number, token in added.items() if token.special}
+        self._added = {token.content: number for number, token in added.items()}
         self._controls = controls.keys()
         self._hidden = {number for number, text in controls.items() if text not in markup}
         self._hidden_controls = _any_of(controls[number] for number in self._hidden)
@@ -77,7 +78,7 @@ class Vocabulary:
 
     def role_markers_in(self, text: str) -> list[int]:
         """Return the tokens of a text that mark turns, and are no part of a reply."""
-        markers = (self._tokenizer.token_to_id(marker) for marker in self._role_markers.findall(text))
+        markers = [self._added[marker] for marker in self._role_markers.findall(text)]
         return [token for token in markers if token in self._hidden or token not in self._controls]
 
     def has_token(self, text: str) -> bool:
