@@ -44,5 +44,7 @@ for request in map(json.loads, sys.stdin):
         case {"before": list(lines), "result": result}:
             sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode("latin-1"))
             send(id=request["id"], result=result)
+        case {"error": error}:
+            send(id=request["id"], error=error)
         case result:
             send(id=request["id"], result=result)

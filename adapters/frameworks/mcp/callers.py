@@ -138,8 +138,7 @@ def _recognise(offered: Tool, tools: Iterable[Fronted]) -> Fronted | None:
 
 
 async def _send(tool: Fronted, params: Json, exchange: Exchange) -> Json:
-    # The proxy does not declare the tasks of 2025-11-25, and a receiver that does not must ignore the field.
-    own = {key: value for key, value in params.items() if key != "task"} | {"name": tool.entry["name"]}
+    own = params | {"name": tool.entry["name"]}
     headers = mcp_param_headers(x_mcp_header_map(tool.entry["inputSchema"]), params.get("arguments") or {})
     return await tool.server.request("tools/call", own, exchange, headers)
 

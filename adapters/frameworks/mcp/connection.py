@@ -22,7 +22,7 @@ from agentspec.adapters.frameworks.mcp.exchange import Exchange, Notification
 from agentspec.adapters.frameworks.mcp.handshake import ServerProfile, enveloped, negotiate
 from agentspec.adapters.frameworks.mcp.meta import is_at_least, without_envelope
 from agentspec.adapters.frameworks.mcp.open_calls import OpenCalls
-from agentspec.adapters.frameworks.mcp.versions import is_modern
+from agentspec.adapters.frameworks.mcp.versions import created_task, is_modern
 from agentspec.config import McpServer
 from agentspec.core.jsontext import Json
 
@@ -33,7 +33,7 @@ OnNotification = Callable[[Notification], None]
 _FIRST_ID = 100
 """The dispatcher numbers the handshake's requests itself."""
 _SET_LEVEL_SECONDS = 2
-_MAX_ELICITATIONS = 1000
+_MAX_FOLLOWERS = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,8 @@ class Connection:
         self._ids = count(_FIRST_ID)
         self._requests: dict[object, _Request] = {}
         self._calls = OpenCalls()
-        self._elicitations: deque[tuple[object, OnNotification]] = deque(maxlen=_MAX_ELICITATIONS)
+        self._followers: deque[tuple[object, OnNotification]] = deque(maxlen=_MAX_FOLLOWERS)
+        """Whom to tell, after the call, that an elicitation or a task of this id has moved on."""
         self._log_level: str | None = None
         self._has_written_garbage = False
 
@@ -103,7 +104,9 @@ class Connection:
         request = self._requests[request_id] = _Request(anyio.CancelScope(), exchange, on_stream)
         try:
             with self._calls.opened(exchange) if exchange else nullcontext(), request.waiting:
-                return await self._dispatcher.send_raw_request(method, params | {"_meta": meta}, options)
+                result = await self._dispatcher.send_raw_request(method, params | {"_meta": meta}, options)
+                self._follow(created_task(params, result), exchange)
+                return result
         except MCPError as error:
             self._note_error(error, exchange)
             raise
@@ -138,19 +141,19 @@ class Connection:
         match error.data:
             case {"elicitations": list(elicitations)}:
                 for elicitation in elicitations:
-                    self._note_elicitation(elicitation, exchange)
+                    if isinstance(elicitation, dict):
+                        self._follow(elicitation.get("elicitationId"), exchange)
 
-    def _note_elicitation(self, params: object, exchange: Exchange | None) -> None:
-        """Remember whom to tell when the user has finished at an elicitation's URL."""
-        if isinstance(params, dict) and "elicitationId" in params and exchange and exchange.notify_later:
-            self._elicitations.append((params["elicitationId"], exchange.notify_later))
+    def _follow(self, followed_id: object, exchange: Exchange | None) -> None:
+        if followed_id is not None and exchange and exchange.notify_later:
+            self._followers.append((followed_id, exchange.notify_later))
 
     async def _on_request(self, context: object, method: str, params: Mapping[str, Any] | None) -> Json:
         if method == "ping":
             return {}
         if method == "roots/list" and not self._calls:
             return await self._list_roots()
-        self._note_elicitation(params, self._calls.addressee())
+        self._follow((params or {}).get("elicitationId"), self._calls.addressee())
         return await self._calls.ask(method, dict(params or {}))
 
     async def _on_notification(self, context: object, method: str, given: Mapping[str, Any] | None) -> None:
@@ -163,8 +166,9 @@ class Connection:
                 request = self._request_with(token)
                 if request and request.exchange and "progressToken" in request.exchange.meta:
                     request.exchange.notify(method, params | {"progressToken": request.exchange.meta["progressToken"]})
-            case "notifications/elicitation/complete", {"elicitationId": completed}:
-                clients = {notify for known, notify in self._elicitations if known == completed}
+            case "notifications/elicitation/complete" | "notifications/tasks/status", _:
+                followed_id = params.get("elicitationId", params.get("taskId"))
+                clients = {notify for known, notify in self._followers if known == followed_id}
                 if len(clients) == 1:
                     clients.pop()(Notification(method, params))
             case _, {"_meta": dict(meta)} if SUBSCRIPTION_ID_META_KEY in meta:

@@ -13,6 +13,7 @@ from mcp.server.lowlevel import Server
 from mcp.types.methods import SPEC_CLIENT_METHODS
 from starlette.types import Receive, Scope, Send
 
+from agentspec.adapters.frameworks.mcp import tasks
 from agentspec.adapters.frameworks.mcp.callers import Callers
 from agentspec.adapters.frameworks.mcp.directory import Directory, name_prefixes
 from agentspec.adapters.frameworks.mcp.handshake import IDENTITY
@@ -71,9 +72,9 @@ class McpFront:
         )
         for method, handler in self._methods.handlers().items():
             self._server.add_request_handler(method, types.RequestParams, partial(_answer, handler))
-        async with anyio.create_task_group() as tasks:
+        async with anyio.create_task_group() as group:
             for server in self._servers:
-                tasks.start_soon(server.run)
+                group.start_soon(server.run)
             try:
                 async with self._sessions.running():
                     yield
@@ -82,7 +83,7 @@ class McpFront:
                     directory.close()
                 self._callers.close()
                 await prefetcher.flush()
-                tasks.cancel_scope.cancel()
+                group.cancel_scope.cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._sessions.app(scope, receive, send)
@@ -106,24 +107,26 @@ class McpFront:
         return {"state": "starting", "problems": []}
 
     async def _intercept(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        """Handle what the SDK has no handlers for: the greeting, and the methods of extensions."""
+        """Handle what the SDK has no handlers for: the greeting, tasks, and the methods of extensions."""
         if ctx.method in ("initialize", "server/discover"):
             greeting = await call_next(ctx)
             assert isinstance(greeting, dict)
             await asyncio.gather(*(server.settle() for server in self._servers))
-            return greeting | self._description()
-        if ctx.request_id is not None and ctx.method not in SPEC_CLIENT_METHODS:
-            return await self._methods.extension(ctx)
+            return greeting | self._description(greeting.get("protocolVersion"))
+        if ctx.request_id is not None and (ctx.method not in SPEC_CLIENT_METHODS or tasks.is_requested(ctx)):
+            return await self._methods.outside_schema(ctx)
         return await call_next(ctx)
 
-    def _description(self) -> Json:
+    def _description(self, version: str | None) -> Json:
         profiles = [server.connection.profile for server in self._servers if server.connection]
         capabilities = dict(_CAPABILITIES)
-        for group in ("extensions", "experimental"):
-            declared = (item for profile in profiles for item in profile.capabilities.get(group, {}).items())
-            sound = {name: settings for name, settings in declared if isinstance(settings, dict)}
+        if version == tasks.VERSION and any(map(tasks.runs_tasks, self._servers)):
+            capabilities["tasks"] = tasks.CAPABILITY
+        for name in ("extensions", "experimental"):
+            declared = (item for profile in profiles for item in profile.capabilities.get(name, {}).items())
+            sound = {key: settings for key, settings in declared if isinstance(settings, dict)}
             if sound:
-                capabilities[group] = sound
+                capabilities[name] = sound
         description: Json = {"capabilities": capabilities}
         instructions = [profile.instructions for profile in profiles if profile.instructions]
         if instructions:

@@ -8,7 +8,9 @@ from functools import partial
 from mcp import MCPError, types
 from mcp.shared.inbound import MCP_NAME_HEADER
 from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY
+from mcp.types.methods import validate_client_request
 
+from agentspec.adapters.frameworks.mcp import tasks
 from agentspec.adapters.frameworks.mcp.callers import Callers
 from agentspec.adapters.frameworks.mcp.directory import Directory
 from agentspec.adapters.frameworks.mcp.exchange import Exchange, Notification
@@ -17,7 +19,7 @@ from agentspec.adapters.frameworks.mcp.resources import Resources
 from agentspec.adapters.frameworks.mcp.sessions import session_in
 from agentspec.adapters.frameworks.mcp.subscriptions import ACKNOWLEDGED, LIST_CHANGES, Subscriber, Subscriptions
 from agentspec.adapters.frameworks.mcp.upstream import BRIEF_SECONDS, Upstream
-from agentspec.adapters.frameworks.mcp.versions import fit_result
+from agentspec.adapters.frameworks.mcp.versions import created_task, fit_result
 from agentspec.core.errors import suggestion
 from agentspec.core.jsontext import Json
 
@@ -41,6 +43,7 @@ class Methods:
         self._subscriptions = subscriptions
         self._callers = callers
         self._relay = Relay()
+        self._tasks = tasks.Tasks()
 
     def handlers(self) -> dict[str, Handler]:
         directories = (self._tools, self._prompts, self._resources.listed, self._resources.templates)
@@ -55,9 +58,22 @@ class Methods:
             "logging/setLevel": self._set_level,
         }
 
-    async def extension(self, context: Context) -> Json:
-        """Offer a method that the protocol does not define to each server in turn, since it may be a write."""
+    async def outside_schema(self, context: Context) -> Json:
+        """Answer a request whose method or result the SDK's schema does not have."""
         types.RequestParams.model_validate(context.params or {})
+        if context.method == "tools/call":
+            validate_client_request(context.method, context.protocol_version, context.params)
+            result = await self._call_tool(context)
+        elif context.method in tasks.METHODS and context.protocol_version == tasks.VERSION:
+            # A task may have written something since it was last asked about.
+            with self._callers.writing(caller_of(context)):
+                result = await self._relay.run(context, partial(self._tasks.answer, caller_of(context), context.method))
+        else:
+            result = await self._extension(context)
+        return fit_result(context.method, context.protocol_version, result)
+
+    async def _extension(self, context: Context) -> Json:
+        """Offer a method that the protocol does not define to each server in turn, since it may be a write."""
         headers = {name: value for name, value in request_of(context).headers.items() if name == MCP_NAME_HEADER}
         not_found = MCPError(types.METHOD_NOT_FOUND, "Method not found", context.method)
         if context.method == "tasks/list":  # a server would list every caller's
@@ -76,8 +92,7 @@ class Methods:
                         raise
             raise refusal
 
-        result = await self._relay.run(context, work)
-        return fit_result(context.method, context.protocol_version, result)
+        return await self._relay.run(context, work)
 
     async def _list(self, directory: Directory, context: Context) -> Json:
         params = params_of(context)
@@ -93,7 +108,11 @@ class Methods:
             if tool is None:
                 hint = suggestion(params["name"], list(self._tools.known(params["_meta"])))
                 raise self._unknown(f"No tool is named {params['name']!r}. {hint}")
+            if not (tasks.is_requested(context) and tasks.runs_tasks(tool.server)):
+                params.pop("task", None)
             result = await self._callers.call(caller_of(context), tool, params, exchange)
+            if created_task(params, result) is not None:
+                return self._tasks.adopt(caller_of(context), tool.server, result)
             if isinstance(result.get("content"), list):
                 blocks = [self._resources.relinked(block, tool.server, params["_meta"]) for block in result["content"]]
                 return result | {"content": blocks}

@@ -15,7 +15,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from agentspec.adapters.frameworks.mcp.connection import Connection
 from agentspec.adapters.frameworks.mcp.exchange import Exchange, Notification
 from agentspec.adapters.frameworks.mcp.transport import Transport
-from agentspec.adapters.frameworks.mcp.versions import fault_in
+from agentspec.adapters.frameworks.mcp.versions import created_task, fault_in
 from agentspec.config import McpServer
 from agentspec.core.jsontext import Json, dumps
 from agentspec.core.messages import ToolCall
@@ -79,7 +79,7 @@ class Upstream:
             message = f"The MCP server {self.name!r} did not answer: {self._transport.explain(error)}"
             raise MCPError(types.INTERNAL_ERROR, message) from None
         fault = fault_in(method, connection.profile.version, result)
-        if fault:
+        if fault and created_task(params, result) is None:
             raise MCPError(types.INTERNAL_ERROR, f"The MCP server {self.name!r} gave a malformed result ({fault}).")
         return result
 

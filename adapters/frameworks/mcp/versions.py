@@ -13,6 +13,14 @@ def is_modern(version: str) -> bool:
     return version in MODERN_PROTOCOL_VERSIONS
 
 
+def created_task(params: Json, result: Json) -> str | None:
+    """Return the id of the task that a request has started in place of giving its result."""
+    match result:
+        case {"task": {"taskId": str(task_id)}} if "task" in params:
+            return task_id
+    return None
+
+
 def fit_result(method: str, version: str, result: Json) -> Json:
     fitted = dict(result)
     if isinstance(fitted.get("_meta"), dict):
