@@ -84,6 +84,9 @@ async def call_tool(context, params):
             content = [types.ResourceLink(name="shared", uri="note://shared")]
         case "journal":
             content = [types.TextContent(text=json.dumps([*journal, *subscribed]))]
+        case "forget":
+            journal.append("forgot")
+            server.session_manager._server_instances.clear()
         case "die":
             os._exit(1)
     return types.CallToolResult(content=content, _meta=stamped(context))

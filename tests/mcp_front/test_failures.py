@@ -3,6 +3,8 @@
 import asyncio
 import signal
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx2
 import pytest
@@ -28,6 +30,15 @@ PAGES = {
 """From a cursor to its page's names and the next cursor."""
 
 both_clients = pytest.mark.parametrize("mode", ["auto", "legacy"])
+
+
+class Refusal(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["content-length"]))
+        self.send_error(401)
+
+    def log_message(self, *arguments):
+        pass
 
 
 def paged(pages):
@@ -69,12 +80,17 @@ def flawed(tmp_path_factory):
         "future": {"initialize": HANDSHAKE | {"protocolVersion": "2999-01-01"}},
     }
     config = MODEL + "".join(Scripted(folder, name, plan).config for name, plan in plans.items())
-    with socket.socket() as closed:
+    refusing = ThreadingHTTPServer(("127.0.0.1", 0), Refusal)
+    threading.Thread(target=refusing.serve_forever, daemon=True).start()
+    with refusing, socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as silent:
+        config += f'[mcp.refusing]\nurl = "http://127.0.0.1:{refusing.server_port}/mcp"\n'
+        config += f'[mcp.silent]\nurl = "http://127.0.0.1:{silent.getsockname()[1]}/mcp"\nwait_seconds = 0.5\n'
         closed.bind(("127.0.0.1", 0))
         config += f'[mcp.unreachable]\nurl = "http://127.0.0.1:{closed.getsockname()[1]}/mcp"\n'
         with serving(folder, config) as proxy:
             yield proxy
             assert "Traceback" not in proxy.log.read_text()
+        refusing.shutdown()
 
 
 @both_clients
@@ -113,6 +129,7 @@ async def test_the_user_can_read_what_is_wrong_with_which_server(flawed):
         ("dead", "down", "its process ended"),
         ("future", "down", "unknown protocol version, '2999-01-01'"),
         ("unreachable", "down", "connection attempts failed"),
+        ("refusing", "down", "it answered HTTP 401"),
         ("breaks", "connected", "The database is locked."),
         ("mixed", "connected", "7 is left out of tools/list"),
         ("shapeless", "connected", "no list named tools"),

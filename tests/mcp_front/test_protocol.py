@@ -277,3 +277,9 @@ async def test_a_subscription_outlives_its_servers_crash(proxy):
             await do(client, "old", "die")
         assert (await anext(changes)).uri == "note://old"  # it may have changed meanwhile
         assert await has_noted(client, "old", "note://old")
+
+
+async def test_a_call_goes_through_after_its_server_has_forgotten_the_session(proxy):
+    async with connected(proxy) as client:
+        await do(client, "oldweb", "forget")
+        assert (await do(client, "oldweb", "journal")).count("forgot") == 1
