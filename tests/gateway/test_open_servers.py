@@ -209,10 +209,16 @@ def test_system_messages_are_fitted_to_a_template_that_refuses_them(start, post,
     assert [call.body["messages"] for call in upstream.calls] == [fitted]
 
 
-def test_a_refusal_that_no_correction_mends_reaches_the_client(start, post, upstream):
-    upstream.script = lambda call: call.answer({"error": {"message": "Conversation roles must alternate"}}, 400)
-    via, history = start(), [{"role": "system", "content": "Rules."}, YES]
-    assert "must alternate" in post("chat", "chat", via=via, messages=history).text
+@pytest.mark.parametrize(("replies", "status"), [([YES], 200), ([YES, YES], 400)])
+def test_one_odd_conversation_does_not_cost_later_ones_their_system_message(start, post, upstream, replies, status):
+    def script(call):
+        if [message["role"] for message in call.body["messages"]] != ["user", "assistant", "user"]:
+            return call.answer({"error": {"message": "Conversation roles must alternate"}}, 400)
+        return Say("ok")(call)
+
+    upstream.script = script
+    via, history = start(), [{"role": "system", "content": "Rules."}, *replies, HI]
+    assert post("chat", "chat", via=via, messages=history).status_code == status
     upstream.script = Say("ok")
     post("chat", "chat", via=via, messages=history)
     assert upstream.received["messages"] == history

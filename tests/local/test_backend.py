@@ -1,6 +1,7 @@
 import asyncio
 import json
 import socket
+from contextlib import aclosing
 
 import httpx
 import pytest
@@ -8,13 +9,19 @@ import torch
 
 from agentspec.adapters.backends.local.loading import LocalLoader
 from agentspec.adapters.backends.local.planning import plan_models
+from agentspec.adapters.backends.local.thinking import wants_thinking
+from agentspec.adapters.fitting.backend import Fitted
+from agentspec.adapters.fitting.choices import all_choices
+from agentspec.adapters.fitting.destination import Destination
+from agentspec.adapters.wire import messages
 from agentspec.assembly import open_store
 from agentspec.config import Config, LocalModel
 from agentspec.core.catalog import Catalog
 from agentspec.core.errors import ApiError
-from agentspec.core.messages import Message, Text
+from agentspec.core.events import Start
+from agentspec.core.messages import Message, Reasoning, Text
 from agentspec.core.reply import collect
-from agentspec.core.request import Request
+from agentspec.core.request import Completion, Request, Sampling
 from agentspec.engine.gpu import transfer
 from agentspec.engine.runners.tuned import TunedRunner
 from tests.policies.conftest import post
@@ -55,6 +62,45 @@ async def test_a_full_queue_and_a_hopeless_prompt_are_refused_at_once(backend, m
     assert [getattr(result, "status", 200) for result in results] == [200, 200, 429]
     with pytest.raises(ApiError, match="has about 10"):
         await collect(backend.stream(Request("m", (Message("user", (Text("word" * 10**7),)),))))
+
+
+async def test_a_client_that_leaves_a_completion_cancels_all_its_choices(backend):
+    completion = Completion(("One,", "Two,"), copies=20)
+    request = Request("m", (), sampling=Sampling(logit_bias={2: -100}), completion=completion)
+    async with aclosing(all_choices(backend, request, completion)) as pieces:
+        await anext(pieces)
+        assert not backend.engine.idle
+    eventually(lambda: backend.engine.idle and backend.engine.memory.available == backend.engine.memory.capacity)
+
+
+async def test_the_prompt_is_counted_before_its_prefill(backend):
+    request = Request("m", (Message("user", (Text("Hello"),)),), max_tokens=1)
+    async with aclosing(backend.stream(request)) as events:
+        assert (await anext(events)).prompt.input_tokens == await backend.count_tokens(request)
+        assert backend.engine.idle
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({}, False),
+        ({"thinking": {"type": "disabled"}}, False),
+        ({"output_config": {"effort": "high"}}, False),
+        ({"thinking": {"type": "adaptive"}}, True),
+        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, True),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, True),
+    ],
+)
+async def test_a_model_thinks_for_a_messages_client_only_if_that_is_shown(
+    backend, monkeypatch, tmp_path, fields, thinks
+):
+    seen, render = [], backend._prompter.prompt
+    monkeypatch.setattr(backend._prompter, "prompt", lambda request: seen.append(request) or render(request))
+    request = messages.CODEC.read_request({"model": "m", "messages": [{"role": "user", "content": "hi"}]} | fields)
+    async with aclosing(open_store(Config(state_dir=str(tmp_path)))) as store:
+        await Fitted(backend, Destination("m", "local", frozenset()), store).count_tokens(request)
+    assert wants_thinking(seen[0]) is thinks
+    assert (b"thinking" in messages.CODEC.reply_writer(request).event(Start(Reasoning("")))) is thinks
 
 
 async def test_an_error_inside_the_engine_fails_one_request(backend, monkeypatch):

@@ -48,6 +48,7 @@ def upstream(guarded):
 def test_everything_but_health_needs_a_key(guarded, upstream, http):
     pages = ["/metrics", "/dashboard", "/dashboard/data", "/v1/models", "/v1/models/agent"]
     posts = ["/v1/chat/completions", "/responses", "/messages", "/messages/count_tokens", "/embeddings", "/mcp"]
+    posts.append("/v1/completions")
     for headers in ({}, bearer(ADA[:-1]), bearer(""), {"x-api-key": ADA.upper()}, {"authorization": "Basic !"}):
         headers = {name: value.strip() for name, value in headers.items()}
         assert {http.get(guarded.url + path, headers=headers).status_code for path in [*pages, "/health/x"]} == {401}

@@ -18,6 +18,7 @@ _MISPLACED_SYSTEM = re.compile(
     r"|only .{0,20}user,? .{0,20}roles are supported|unexpected (message )?role|last role .{0,60}got system",
     re.IGNORECASE,
 )
+_NO_SYSTEM = re.compile(r"not supported|only user and assistant", re.IGNORECASE)
 _LIMIT_COUNTED = re.compile(r"is too large|(in|for) the (completion|output)|[1-9]\d* output tokens|max_new_tokens")
 _MOST_REMEMBERED = 256
 
@@ -42,7 +43,7 @@ class Corrections:
         if error.code == CONTEXT_OVERFLOW:
             self._leave_limit_to_server(error)
         elif _MISPLACED_SYSTEM.search(error.message):
-            self._reduce_system_messages()
+            self._reduce_system_messages(error)
         elif self._request.raw(PROTOCOL) is None:
             # vLLM takes a budget only if it was started with a reasoning parser.
             self.body = others(before, [name for name in extensions.BUDGET_FIELDS if name in error.message])
@@ -62,10 +63,12 @@ class Corrections:
         if native is not None and native.protocol != PROTOCOL and _LIMIT_COUNTED.search(error.message):
             self.body = others(self.body, LIMIT_FIELDS)
 
-    def _reduce_system_messages(self) -> None:
+    def _reduce_system_messages(self, error: ApiError) -> None:
         for allowed in (1, 0):
             messages = with_at_most(allowed, self.body["messages"])
             if messages != self.body["messages"]:
                 self.body = self.body | {"messages": messages}
-                self._system_messages = allowed
+                # Doing without may mend one odd conversation, which is no reason to do so in all the others.
+                if allowed or _NO_SYSTEM.search(error.message):
+                    self._system_messages = allowed
                 return

@@ -101,6 +101,7 @@ def _joined(pieces: list[Json]) -> Json:
     logprobs: Json = {}
     for piece in pieces:
         choice = piece | choice | present(**piece)
-        for name, values in (piece.get("logprobs") or {}).items():
-            logprobs.setdefault(name, []).extend(values or ())
+        for name, values in Fields(piece).child("logprobs").raw.items():
+            if isinstance(values, list):
+                logprobs.setdefault(name, []).extend(values)
     return choice | {"text": "".join(piece.get("text") or "" for piece in pieces), "logprobs": logprobs or None}
