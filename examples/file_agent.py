@@ -1,5 +1,6 @@
 """An ordinary tool agent on the openai SDK. It knows nothing of agentspec: only `base_url` points there.
 
+agentspec serve HuggingFaceTB/SmolLM3-3B
 python examples/file_agent.py "How do I restore the database?" --folder examples/handbook
 """
 
@@ -17,9 +18,9 @@ from openai.types import CompletionUsage
 
 MAX_TURNS = 5
 MAX_RESULT_CHARACTERS = 1200
-SYSTEM = (
-    "You answer questions from files. Call search_files with the question's key word, then read_file on its result."
-)
+# By turn: the model must look before it answers, and must answer at the last.
+TOOL_CHOICES: dict[int, Any] = {1: "required", MAX_TURNS: "none"}
+SYSTEM = "Search for the question's key word, then read the file found, then answer from its text."
 
 
 def tool(name: str, description: str, /, **parameters: str) -> Any:
@@ -40,7 +41,6 @@ class Folder:
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
-        self.opened: list[str] = []
 
     def list_files(self) -> str:
         return "\n".join(islice(self._names(), 60))
@@ -52,13 +52,12 @@ class Folder:
             hits[name] = sum(part in text for part in word.lower().split())
         most = max(hits.values(), default=0)
         best = [name for name, count in hits.items() if count == most > 0]
-        return "\n".join(best[:10]) or f"No file contains {word!r}."
+        return json.dumps({"files": best[:10]}, ensure_ascii=False)
 
     def read_file(self, name: str) -> str:
         if name not in self._names():
             return f"There is no file {name!r}."
-        self.opened.append(name)
-        return _text(self.root / name)
+        return f"The file {name} says:\n\n{_text(self.root / name)}"
 
     def call(self, name: str, arguments: str) -> str:
         if name not in [tool["function"]["name"] for tool in TOOLS]:
@@ -90,25 +89,19 @@ class Turn:
 
 
 def run(client: OpenAI, model: str, folder: Folder, question: str) -> Iterator[Turn]:
+    """Asks the model and runs its calls, until it answers."""
     messages: list[Any] = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
-    made: list[str] = []
     for number in range(1, MAX_TURNS + 1):
-        # A small model would call tools for ever: it is told to read once it repeats itself, and then to answer.
-        choice: Any = (
-            "required" if len(set(made)) == len(made) else {"type": "function", "function": {"name": "read_file"}}
-        )
-        if folder.opened or number == MAX_TURNS:
-            choice = "none"
-            messages.append({"role": "user", "content": f"Now answer from that text, quoting it. {question}"})
         started = time.perf_counter()
         reply = client.chat.completions.create(
             model=model,
             messages=messages,
             tools=TOOLS,
-            tool_choice=choice,
+            tool_choice=TOOL_CHOICES.get(number, "auto"),
             parallel_tool_calls=False,
+            reasoning_effort="none",
             temperature=0,
-            max_tokens=250,
+            max_tokens=400,
         )
         message = reply.choices[0].message
         calls = [call for call in message.tool_calls or [] if call.type == "function"]
@@ -117,7 +110,6 @@ def run(client: OpenAI, model: str, folder: Folder, question: str) -> Iterator[T
         yield Turn(message.content or "", shown, reply.usage, time.perf_counter() - started)
         if not calls:
             return
-        made += shown
         messages.append(message)
         for call in calls:
             result = folder.call(call.function.name, call.function.arguments)

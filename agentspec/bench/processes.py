@@ -36,7 +36,13 @@ class Server:
 
 
 @contextmanager
-def started(name: str, command: list[str], folder: Path, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+def started(
+    name: str,
+    command: list[str],
+    folder: Path,
+    env: Mapping[str, str] | None = None,
+    start_seconds: float = _START_SECONDS,
+) -> Iterator[Server]:
     """`{port}` in the command stands for a free one."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -54,7 +60,7 @@ def started(name: str, command: list[str], folder: Path, env: Mapping[str, str] 
             raise SetupError(f"Cannot run {command[0]}: {error.strerror}.") from None
     try:
         while not _accepts(port):
-            if process.poll() is not None or time.perf_counter() - began > _START_SECONDS:
+            if process.poll() is not None or time.perf_counter() - began > start_seconds:
                 raise SetupError(f"{name} did not start:\n{log.read_text(errors='replace')[-1000:]}")
             time.sleep(0.01)
         yield Server(name, port, process, time.perf_counter() - began)

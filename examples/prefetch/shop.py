@@ -1,7 +1,7 @@
 """What the examples here share: a slow tool, some questions, and where the model is.
 
-Start the proxy with `agentspec serve`, or set OPENAI_BASE_URL, OPENAI_API_KEY and MODEL to go straight to a provider.
-It takes a model that stops calling tools once it has the answer, which SmolLM2 does not.
+Start the proxy with `agentspec serve HuggingFaceTB/SmolLM3-3B`, which downloads 6.2 GB the first time. Or set
+OPENAI_BASE_URL, OPENAI_API_KEY and MODEL to go straight to a provider.
 The first question teaches the pattern. From then on the look-up runs while the model is still writing.
 """
 

@@ -24,6 +24,8 @@ from tests.tasks.results import Json, Results, Row, digest_of
 from tests.tasks.task import Task
 
 _SERVE = [sys.executable, "-m", "agentspec", "serve", "--port", "{port}"]
+_START_SECONDS = 3600
+"""The first start downloads the models."""
 
 
 def run_row(row: Row, tasks: list[Task], results_folder: Path) -> None:
@@ -47,7 +49,7 @@ def run_row(row: Row, tasks: list[Task], results_folder: Path) -> None:
             results.starts[-1] = asyncio.run(_governors(agent_config))
             results.save(results_folder)
 
-        with started("agentspec", _SERVE, folder) as proxy:
+        with started("agentspec", _SERVE, folder, start_seconds=_START_SECONDS) as proxy:
             with OpenAI(base_url=proxy.url, api_key="unused", max_retries=0) as client:
                 for task in remaining:
                     outcome = _run_task(row, task, client, agent_config)
