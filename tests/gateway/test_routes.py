@@ -24,6 +24,7 @@ def test_clients_may_give_the_base_url_with_or_without_v1(proxy, upstream, suffi
     messages = anthropic.Anthropic(base_url=proxy.url + suffix, api_key="k", max_retries=0)
     assert chat.responses.create(model="chat", input="hi").output_text == "ok"
     assert messages.messages.create(model="chat", max_tokens=9, messages=HI).content[0].text == "ok"
+    upstream.script = lambda call: call.answer({"data": []})
     assert [one.id for one in chat.models.list()] == [one.id for one in messages.models.list()] == list(PATHS)
 
 

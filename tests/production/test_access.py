@@ -54,11 +54,13 @@ def test_everything_but_health_needs_a_key(guarded, upstream, http):
         assert {http.get(guarded.url + path, headers=headers).status_code for path in [*pages, "/health/x"]} == {401}
         assert {http.post(guarded.url + path, headers=headers, json={}).status_code for path in posts} == {401}
     assert http.get(f"{guarded.url}/health").status_code == 200
+    assert upstream.calls == []
+    upstream.script = lambda call: call.answer({"data": []})
     for given in ({"headers": bearer(ADA)}, {"headers": {"x-api-key": EVE}}, {"auth": ("anyone", ADA)}):
         assert {http.get(guarded.url + path, **given).status_code for path in pages} == {200}
     # The dashboard's password, which a browser would add to any page's request.
     assert http.post(guarded.url + posts[0], auth=("", ADA), json={"model": "weak", "messages": HI}).status_code == 401
-    assert upstream.calls == []
+    assert {call.path for call in upstream.calls} == {"/v1/models"}  # asked for the context windows
 
 
 def test_the_sdks_understand_a_refusal(guarded, upstream):

@@ -356,7 +356,7 @@ def test_a_bad_request_is_named_and_the_server_lives_on(proxy, client, sent, nam
 
 
 def test_an_unknown_route_lists_the_known_ones(proxy):
-    response = httpx.post(f"{proxy.url}/v1/completions", json={})
+    response = httpx.post(f"{proxy.url}/v1/images", json={})
     assert response.status_code == 404
     assert "POST /v1/chat/completions" in response.json()["error"]["message"]
 
