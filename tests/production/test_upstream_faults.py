@@ -74,6 +74,9 @@ class Scene:
         self.stage, self.fault, self.dice, self.with_call = stage, fault, dice, policy != "cascade"
         self.strikes, self.struck, self.accepted, self.over = dice.choice([1, 2]), 0, False, False
 
+    def was_checked(self):
+        return self.over if self.fault else self.accepted
+
     def __call__(self, call):
         code = re.findall(r"say only OK-(\d+)", json.dumps(call.body))
         if call.body.get("continue_final_message"):
@@ -151,7 +154,11 @@ def test_the_client_gets_one_right_reply_or_an_error(rig, ask, policy, stage, fa
         fields["input" if client == "responses" else "messages"] = [{"role": "user", "content": f"scene {name}"}]
         text, closed, ended = heard(ask(proxy, model, client, headers, **fields), client, stream)
         if policy == "shadow" and stage != "answer":
-            eventually(lambda: scene.over if scene.fault else scene.accepted)
+            try:
+                eventually(scene.was_checked, 1)
+            except AssertionError:  # a turn is not checked while earlier scenes' checks still wait to retry
+                ask(proxy, model, client, headers, **fields)
+                eventually(scene.was_checked)
         say = said_by("weak" if scene.accepted and policy != "shadow" else "strong", scene.with_call)
         whole = "".join([say.text, *(arguments for _, _, arguments in say.calls)]).replace(" ", "")
         assert text == whole if closed or ended else whole.startswith(text)
