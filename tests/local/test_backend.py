@@ -127,3 +127,28 @@ def test_a_lost_card_fails_the_health_check(backend, monkeypatch, tmp_path):
         monkeypatch.setattr(transfer, "wait_for", fail)
         assert "until agentspec restarts (an illegal memory access)" in post(proxy).text
         assert httpx.get(f"{proxy.url}/health").status_code == 503
+
+
+async def test_a_prefill_is_continued_for_a_messages_client(backend, tmp_path):
+    turns = [{"role": "user", "content": "Count to ten."}, {"role": "assistant", "content": "1, 2, 3, 4,"}]
+    request = messages.CODEC.read_request({"model": "m", "max_tokens": 6, "temperature": 0, "messages": turns})
+    async with aclosing(open_store(Config(state_dir=str(tmp_path)))) as store:
+        reply = await collect(Fitted(backend, Destination("m", "local", frozenset()), store).stream(request))
+    assert reply.parts == (Text(" 5, 6,"),)
+
+
+async def test_a_budget_cuts_reasoning_at_the_same_token_with_drafts_and_without(backend, tmp_path):
+    ask = Message("user", (Text("Copy this list: " + "red, green, blue, " * 20),))
+    begun = Message("assistant", (Text("<think>red, green, blue, red,"),))
+    sampling = Sampling(temperature=0, logit_bias={2: -100})
+    request = Request(
+        "m", (ask, begun), max_tokens=30, reasoning_budget=20, sampling=sampling, untranslatable=("prefill",)
+    )
+    plain = await collect(backend.stream(request))
+    config = Config(state_dir=str(tmp_path), kv_disk_size=0)
+    planned = plan_models({"m": LocalModel(model=SMALL_MODEL, device="cpu")})["m"]
+    async with aclosing(open_store(config)) as store, aclosing(LocalLoader(config, store).load(planned)) as drafting:
+        drafted = await collect(drafting.stream(request))
+    assert plain.parts == drafted.parts and list(map(type, plain.parts)) == [Reasoning, Text]
+    assert plain.finish.usage.reasoning_tokens == drafted.finish.usage.reasoning_tokens == 20
+    assert drafted.finish.usage.accepted_tokens > 0

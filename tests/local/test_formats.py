@@ -112,6 +112,36 @@ def test_a_tool_or_a_required_key_cannot_be_made_up_or_left_out(family):
     assert not family.allows(family.form.write([("put", {"count": 1})]))
 
 
+NODE = {"$ref": "#/$defs/node"}
+TREE = {"type": "object", "properties": {f"k{n}": {"anyOf": [NODE, {"type": "null"}]} for n in range(8)}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"properties": {"a": NODE}, "$defs": {"node": TREE}}, {"k1": {"k2": None}}),
+        ({"properties": {"a": {"$ref": "#"}}}, {"a": {}}),
+        ({"properties": {"a": NODE}, "$defs": {"node": {"anyOf": [NODE] * 30 + [{"type": "string"}]}}}, "x"),
+        ({"properties": {"a": {"type": "string", "minLength": 1.0}}}, "x"),
+        ({"additionalProperties": {"type": "integer"}}, 1),
+    ],
+)
+def test_a_tool_with_an_unusual_schema_can_be_called(family, schema, value):
+    request = Request("m", ASK, tools=(Tool("put", None, schema),))
+    text = family.form.write([("put", {"a": value})])
+    assert family.allows(text, request)
+    assert json.loads(transcribed(family.prompter, request, text).parts[0].arguments) == {"a": value}
+
+
+def test_no_call_comes_out_even_as_text_when_calls_are_forbidden(family):
+    request = replace(AUTO, tool_choice=ToolChoice("none"))
+    call = family.form.write([("put-all", {})])
+    if family.form.channels:
+        assert family.allows(family.said("No."), request) and not family.allows(call, request)
+    else:
+        assert transcribed(family.prompter, request, f"No.{call}").parts == (Text("No."),)
+
+
 def test_a_call_that_is_cut_off_never_ends(family):
     form = family.form
     text = form.write([("put", {"code": "a", "count": 25})])

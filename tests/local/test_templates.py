@@ -1,11 +1,12 @@
 """What is done about templates that drop, refuse or rewrite part of a request, and about faulty tokenizers."""
 
 import json
+import re
 from dataclasses import replace
 from datetime import datetime, timedelta
 
 import pytest
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from agentspec.adapters.backends.local.clock import ConversationClock
 from agentspec.adapters.backends.local.constraints import Constraints
@@ -14,6 +15,8 @@ from agentspec.core.messages import Message, Reasoning, Text, ToolCall, ToolResu
 from agentspec.core.request import OutputFormat, Request, Tool
 from tests.support.templates import (
     ASK,
+    CONTROL_TOKEN,
+    REAL_TEMPLATES,
     byte_prompter,
     follows,
     prompter_in,
@@ -126,8 +129,30 @@ def test_a_schema_that_a_template_chokes_on_is_simplified(tmp_path, parameter):
     assert ("null" in text) == ("null" in str(parameter))
 
 
-def test_a_system_message_alone_is_enough():
-    assert "Be brief." in real_prompter("qwen3_5_think").render(Request("m", ASK[:1]))
+def test_a_template_that_raises_at_the_sight_of_tools_is_not_given_them(tmp_path):
+    prompter = byte_prompter("{{ raise_exception('No tools.') if tools }}" + TURNS, tmp_path, ROLES)
+    assert "Read a file." in prompter.render(REQUEST)
+
+
+@pytest.mark.parametrize(("template", "name"), [("qwen2_5", "smollm2"), ("phi3", "function_tags")])
+def test_a_format_that_the_config_names_is_shown_to_the_model(tmp_path, template, name):
+    prompter = byte_prompter((REAL_TEMPLATES / f"{template}.jinja").read_text(), tmp_path, tool_format=name)
+    call = prompter.form.write([("cat", {"p": "a"})])
+    text = prompter.render(next_turn(prompter, REQUEST, call))
+    assert (
+        call in text and "42" in text and prompter.form.write([("function_name", {"argument_name": "value"})]) in text
+    )
+
+
+@pytest.mark.parametrize("template", ["qwen3_5_think", "gemma3", "mistral"])
+def test_a_system_message_alone_is_enough(template):
+    assert "Be brief." in real_prompter(template).render(Request("m", ASK[:1]))
+
+
+def test_an_answer_that_mentions_the_end_of_reasoning_is_not_cut_there():
+    prompter, answer = real_prompter("qwen3"), "Close it with </think> and go on."
+    request = Request("m", (*ASK, Message("assistant", (Text(answer),)), ASK[1]))
+    assert answer in prompter.vocabulary.decode(prompter.prompt(request).tokens)
 
 
 @pytest.mark.parametrize("place", ["config", "folder", "processor"])
@@ -252,6 +277,30 @@ def test_a_tokenizer_whose_config_names_the_wrong_class_is_read_from_its_file(tm
     text = "Two words,\nand é."
     wanted = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
     assert prompter_in(tmp_path).vocabulary.encode(text) == wanted
+
+
+@pytest.mark.parametrize("prefix", ["never", "first", "always", "legacy"])
+def test_a_sentencepiece_model_thinks_within_a_budget_and_calls(tmp_path, prefix):
+    pieces = ["▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, [], byte_fallback=True))
+    if prefix == "legacy":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=prefix)
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    source = (REAL_TEMPLATES / "gemma4.jinja").read_text()
+    tokenizer.add_special_tokens(["<bos>", "<eos>", *sorted(set(re.findall(CONTROL_TOKEN, source))), '<|"|>'])
+    save_byte_tokenizer(tmp_path, source)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    prompter = prompter_in(tmp_path)
+    request = replace(REQUEST, reasoning_budget=16)
+
+    call = prompter.form.write([("cat", {"p": "a b"})])
+    written = prompter.vocabulary.encode_within(f"<|channel>thought\nA cat\n<channel|>{call}")
+    grammar, _ = Constraints(prompter, 512).of(request, prompter.prompt(request))
+    assert follows(grammar, written) and grammar.allows([tokenizer.token_to_id("<|tool_response>")])
+    reasoning, read = transcribed(prompter, request, written).parts
+    assert (reasoning.text, read.arguments) == ("A cat", '{"p": "a b"}')
 
 
 def test_a_tokenizer_that_loses_text_is_refused(tmp_path):

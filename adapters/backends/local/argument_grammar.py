@@ -1,5 +1,6 @@
 """The grammar of a call's arguments in each notation. What it allows, `arguments.py` reads as JSON that fits."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -73,7 +74,7 @@ class _NotationRules:
             choices = " | ".join(map(literal, branch["enum"]))
             return rules.terminal(f"{optional} ({choices}) {optional} {literal(end)}")
         if branch.keys() & {"minLength", "maxLength"}:
-            length = f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/"
+            length = f"/(?s:.{{{_count(branch.get('minLength')) or 0},{_count(branch.get('maxLength'))}}})/"
             return rules.terminal(f"{pad} ({length} & ~(TEXT {literal(end)} TEXT)) {pad} {literal(end)}")
         return rules.terminal(f"TEXT {literal(end)}", lazy=True)
 
@@ -106,7 +107,7 @@ class _TagRules(_NotationRules):
             if free and not tags.after_json_key:
                 others = []
         if others:
-            values = [*map(rules.value, others if strings else [schema]), *self._python_constants(others)]
+            values = [*map(rules.part, others if strings else [schema]), *self._python_constants(others)]
             end = rules.terminal(f"SPACE {literal(tags.value_end)}")
             ways.append(f"{self._key(key, tags.after_json_key or tags.after_key)} SPACE ({' | '.join(values)}) {end}")
         return rules.add(" | ".join(ways))
@@ -120,6 +121,7 @@ class _KeywordRules(_NotationRules):
     def __init__(self, keywords: Keywords, rules: Rules, parameters: Json | None) -> None:
         super().__init__(rules, parameters)
         self._keywords = keywords
+        self._known: dict[str, str] = {}
 
     def arguments(self, tail: str) -> str:
         return self._members(self._root, tail, _DEEPEST)
@@ -132,10 +134,16 @@ class _KeywordRules(_NotationRules):
         return self._object(schema, member, "COMMA", end)
 
     def _value(self, schema: Any, depth: int) -> str:
+        key = json.dumps([schema, depth])
+        if key not in self._known:
+            self._known[key] = self._new_value(schema, depth)
+        return self._known[key]
+
+    def _new_value(self, schema: Any, depth: int) -> str:
         kinds = branches(schema, self._root)
         ways = self._python_constants(kinds)
         if (quote := self._keywords.quote) is None:
-            ways.append(self._rules.value(schema))
+            ways.append(self._rules.part(schema))
             ways += [way for kind in kinds if kind["type"] == "string" for way in _single_quoted(kind)]
         elif depth == 0 or not isinstance(schema, dict) or not schema:
             return self._any_value(quote)
@@ -149,7 +157,7 @@ class _KeywordRules(_NotationRules):
         if kind["type"] == "object":
             return f"OPEN_OBJECT {self._members(kind, 'CLOSE_OBJECT', depth)}"
         if kind["type"] != "array":
-            return self._rules.value(kind)
+            return self._rules.part(kind)
         for keyword in sorted(kind.keys() & {"minItems", "maxItems", "prefixItems"}):
             self._rules.unenforced.append(f"{keyword}, since this model does not write JSON")
         item = self._value(kind.get("items"), depth)
@@ -165,6 +173,10 @@ class _KeywordRules(_NotationRules):
         if line not in rules.lines:
             rules.lines.append(line)
         return "any_value"
+
+
+def _count(bound: Any) -> str:
+    return str(int(bound)) if isinstance(bound, int | float) and bound >= 0 else ""
 
 
 def _single_quoted(kind: Json) -> list[str]:

@@ -45,7 +45,8 @@ class Constraints:
             if isinstance(tool, Tool) and choice.mode != "none" and choice.name in (None, tool.name)
         }
         prompter = self._prompter
-        if not tools and output is None and prompt.budget is None:
+        # With channels even a free reply has headers, which could address a tool that it was not given.
+        if not tools and output is None and prompt.budget is None and not prompter.form.channels:
             return None
         answer = None if output is None else {"type": "object"} if output.schema is None else output.schema
         shape = [tools, answer, prompt.must_call, prompter.can_think, prompt.thinking]

@@ -88,6 +88,10 @@ class ToolFormat:
         return self.lead_out.lstrip("]\n")
 
     @property
+    def openings(self) -> list[str]:
+        return [self.opening, self.short_lead_in] if self.short_lead_in else [self.opening]
+
+    @property
     def lead_ins(self) -> list[str]:
         return [self.lead_in, self.short_lead_in] if self.short_lead_in else [self.lead_in]
 

@@ -163,7 +163,7 @@ class ReplyParser:
 
     def _at_opening(self) -> Paused[bool]:
         start = self._cursor.at
-        found = yield from self._cursor.take_any(filter(None, [self._form.opening, self._form.short_lead_in]))
+        found = yield from self._cursor.take_any(self._form.openings)
         self._cursor.at = start
         return found
 

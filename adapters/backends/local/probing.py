@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from agentspec.adapters.backends.local.format_inference import ARGUMENTS, TOOL, inferred_format
@@ -55,11 +56,14 @@ class TemplateProbe:
     def __init__(self, template: Template) -> None:
         """Raises TemplateRefusalError unless the template shows a plain conversation."""
         self.template = template
-        self._traits = Traits()
-        if not self._shows([_ASK, _ANSWER, _AGAIN], "ProbeAsk", "ProbeAnswer", "ProbeAgain"):
-            self._traits = Traits(content_as_parts=True)
-        if not self._shows([_ASK, _ANSWER, _AGAIN], "ProbeAsk", "ProbeAnswer", "ProbeAgain"):
-            template.render(plain_turns([_ASK, _ANSWER, _AGAIN]))
+        plain = [_ASK, _ANSWER, _AGAIN]
+        for tools, as_parts in product([True, False], [False, True]):
+            self._takes_tools = tools
+            self._traits = Traits(content_as_parts=as_parts)
+            if self._shows(plain, "ProbeAsk", "ProbeAnswer", "ProbeAgain"):
+                break
+        else:
+            template.render(plain_turns(plain))  # for its own error, if it has one
             raise TemplateRefusalError("it leaves messages out")
         if "ProbeCall" not in self._calling() or "'key': " in self._calling():
             as_text = replace(self._traits, arguments_as_text=True)
@@ -77,7 +81,7 @@ class TemplateProbe:
         """Return the text for a conversation that has a tool, or "" if the template refuses it."""
         turns = fitted_turns(plain_turns(messages or [_ASK]), _TOOLS, traits or self._traits, FALLBACK)
         with suppress(TemplateRefusalError):
-            return self.template.render(turns, _TOOLS, options, for_reply=for_reply)
+            return self.template.render(turns, _TOOLS if self._takes_tools else None, options, for_reply=for_reply)
         return ""
 
     @property
@@ -91,7 +95,8 @@ class TemplateProbe:
             exact = [form for form in readers if form.lead_in and form.lead_in in self._calling()]
             if exact:
                 return max(exact, key=lambda form: len(form.lead_in))
-            return readers[0] if readers else self._inferred_format()
+            if form := next(iter(readers), None) or self._inferred_format():
+                return form
         source = self.template.source
         mentioned = [form for form in FORMATS if form.template_mark in source and form.opening in source]
         in_vocabulary = [form for form in FORMATS if self.shows_tools and has_token(form.template_mark)]
@@ -110,12 +115,14 @@ class TemplateProbe:
 
     def traits(self, form: ToolFormat, thinking_on: Mapping[str, Any]) -> Traits:
         calls = "ProbeCall" in self._calling() and self._writes_calls_in(form)
+        if form.name == FALLBACK.name:
+            calls = calls and form.lead_in in self._calling()
         knows_tools = calls or form.name != FALLBACK.name
         base = replace(self._traits, calls=calls, tools=knows_tools and self.shows_tools)
-        if not (knows_tools and self._shows([_ASK, _CALLING, _RESULT], "ProbeResult", traits=base)):
-            base = replace(base, results=False)
-        if not (calls or base.tools or "tool" in self.template.source):
-            base = replace(base, results=False)
+        # A template that prints any role shows results too, in a turn that its model has never seen.
+        knows_results = knows_tools and "tool" in self.template.source
+        results = knows_results and self._shows([_ASK, _CALLING, _RESULT], "ProbeResult", traits=base)
+        base = replace(base, results=results)
 
         def shows(messages: list[Message], *words: str) -> bool:
             return self._shows(messages, *words, traits=base)

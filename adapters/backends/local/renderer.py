@@ -19,7 +19,7 @@ from agentspec.adapters.backends.local.turns import (
     with_simple_types,
     without_reasoning,
 )
-from agentspec.adapters.backends.local.vocabulary import Vocabulary
+from agentspec.adapters.backends.local.vocabulary import Vocabulary, as_text
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import Message, Text
@@ -51,13 +51,13 @@ class Renderer:
         def text_of(turns: list[Json]) -> str:
             return self._text(turns, tools, options, day, for_reply=reply is None)
 
-        if not (notes and history and history[-1]["role"] == "tool"):
+        if not (notes and any("reasoning_content" in turn for turn in history) and history[-1]["role"] == "tool"):
             return text_of(history + ending)
         # Many templates take earlier reasoning out when a user speaks again. A note of ours must not cost that cache.
         marked = [*history[:-1], history[-1] | {"content": history[-1]["content"].replace(_SEAM, "") + _SEAM}]
         before = text_of(marked).split(_SEAM)
         after = text_of(marked + ending).split(_SEAM)
-        if len(before) == len(after) == 2 and any("reasoning_content" in turn for turn in history):
+        if len(before) == len(after) == 2:
             return before[0] + after[1]
         return text_of(history + ending)
 
@@ -72,6 +72,11 @@ class Renderer:
         turns = plain_turns(messages)
         if not self.traits.reasoning and wants_thinking(request) is False:
             turns = [without_reasoning(turn) for turn in turns]
+        thought = self._form.thought
+        for turn in turns:
+            # Templates take all that comes before this marker for old reasoning, and drop it.
+            if turn["role"] == "assistant" and not turn["content"].lstrip().startswith(thought.opening):
+                turn["content"] = turn["content"].replace(thought.closing, as_text(thought.closing))
         # A system message may show how to write a call, and the model's own turns must keep the tokens that it wrote.
         return [self._vocabulary.as_plain_text(turn, turn["role"] in ("system", "assistant")) for turn in turns]
 

@@ -85,6 +85,13 @@ class Rules:
             return rule
         return self._compiled(schema | self._definitions if '"$ref"' in json.dumps(schema) else schema)
 
+    def part(self, schema: Any) -> str:
+        """As `value`, for a part that may refer to the rest of the schema in ways that it cannot alone."""
+        if _OTHER_REFERENCE.search(json.dumps([schema, self._definitions])):
+            self.unenforced.append("a $ref to something other than a definition")
+            return self._compiled({})
+        return self.value(schema)
+
     def unordered(self, members: dict[str, str], schema: Json, comma: str, end: str, other: str | None = None) -> str:
         """The rule for an object's members in any order, and then its `end`. `other` is a member with any other key.
 

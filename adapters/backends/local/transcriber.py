@@ -20,7 +20,7 @@ class Transcriber:
         if tools and choice.mode == "none":
             tools = {}
             if not request.output:
-                stops.append(prompter.form.opening)
+                stops += prompter.form.openings
         self.reason: FinishReason | None = None
         """Set once the reply is over."""
         self.usage = Usage(input_tokens=len(prompt.tokens))

@@ -198,7 +198,8 @@ def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:
 
 def _with_shown_roles(turns: list[Json], traits: Traits) -> Iterator[Json]:
     """A system message that the template would drop or move becomes the user's, in place, to keep the cache."""
-    shown = traits.system
+    # Some templates put it in front of the user's first message, and so lose it if there is none.
+    shown = traits.system and (traits.late_system or any(turn["role"] == "user" for turn in turns))
     for turn in turns:
         if turn["role"] != "system":
             shown = traits.system and traits.late_system

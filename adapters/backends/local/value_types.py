@@ -13,25 +13,33 @@ _TYPES = {
     dict: "object",
     type(None): "null",
 }
-_DEEPEST = 8
+_DEEPEST = 16
 
 
 def type_of(value: Any) -> str:
     return _TYPES[type(value)]
 
 
-def branches(schema: Any, root: Json, depth: int = _DEEPEST) -> list[Json]:
+def branches(schema: Any, root: Json) -> list[Json]:
     """Return schemas of one type each, which between them allow all that this one does."""
+    return _branches(schema, root, set(), _DEEPEST) or _branches({}, root, set(), 0)
+
+
+def _branches(schema: Any, root: Json, followed: set[str], depth: int) -> list[Json]:
+    """Each reference is followed once, since a union may refer to itself."""
     if not (depth and isinstance(schema, dict)):
         schema = {}
-    if isinstance(schema.get("$ref"), str):
-        return branches(_referred_to(schema["$ref"], root), root, depth - 1)
+    if isinstance(path := schema.get("$ref"), str):
+        if path in followed:
+            return []
+        followed.add(path)
+        return _branches(_referred_to(path, root), root, followed, depth - 1)
     for keyword in ("anyOf", "oneOf", "allOf"):
         choices = schema.get(keyword)
         if isinstance(choices, list) and choices and (keyword != "allOf" or len(choices) == 1):
             shared = {key: value for key, value in schema.items() if key != keyword}
             merged = [shared | choice if isinstance(choice, dict) else shared for choice in choices]
-            return [branch for choice in merged for branch in branches(choice, root, depth - 1)]
+            return [branch for choice in merged for branch in _branches(choice, root, followed, depth - 1)]
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     if isinstance(values, list) and values:
         kinds = dict.fromkeys(map(type_of, values))

@@ -131,8 +131,13 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def _broken(control: re.Match[str]) -> str:
-    return control[0][0] + _BREAK + control[0][1:]
+def as_text(marker: str) -> str:
+    """Return a marker in a form that neither a template nor the tokenizer takes for one."""
+    return marker[0] + _BREAK + marker[1:]
+
+
+def _broken(marker: re.Match[str]) -> str:
+    return as_text(marker[0])
 
 
 def _sentencepiece_bytes(piece: str) -> bytes:
