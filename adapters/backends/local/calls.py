@@ -1,6 +1,7 @@
 """Reads the tool calls that begin at a cursor."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -16,7 +17,7 @@ Schemas = Mapping[str, Json | None]
 """The parameters of each tool, by its name."""
 
 
-class CallReader:
+class CallReader(ABC):
     """A method that finds no call returns False, and has consumed nothing."""
 
     def __init__(self, cursor: Cursor, out: PartWriter, form: ToolFormat, tools: Schemas, single: bool) -> None:
@@ -52,11 +53,13 @@ class CallReader:
         yield from ()
         return False
 
+    @abstractmethod
     def _take_opening(self) -> Paused[bool]:
-        raise NotImplementedError
+        """Consume what announces calls."""
 
+    @abstractmethod
     def _announced(self) -> Paused[bool]:
-        raise NotImplementedError
+        """Read the calls that follow it."""
 
     def _start(self, name: str) -> None:
         self.count += 1

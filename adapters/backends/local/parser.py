@@ -55,6 +55,7 @@ class ReplyParser:
     @property
     def calling(self) -> bool:
         """The text so far stops inside the markup of calls."""
+        # With channels, every header is tried as a call's.
         return self._calls.inside and (not self._form.channels or self.calls > 0)
 
     @property
