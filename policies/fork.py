@@ -4,7 +4,6 @@ The reply is the model's own, unchanged. A client that has asked for guesses get
 """
 
 import asyncio
-import math
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -22,6 +21,9 @@ from agentspec.policies.prober import Prober
 from agentspec.state.shared import SharedRecord
 from agentspec.state.store import Store
 from agentspec.telemetry.ledger import PROBE, Ledger, Row
+
+_UNTIMED_TOOL_SECONDS = 1.0
+"""Taken for a tool whose time is not known. Crediting all the reasoning that was left would hide many later losses."""
 
 
 class Fork:
@@ -87,7 +89,9 @@ class Fork:
             overlap = 0.0
             if hit and probe.call:
                 tool_seconds = request.client_reads.get(probe.call.qualified_name)
-                overlap = min(prober.last_event_at - probe.at, math.inf if tool_seconds is None else tool_seconds)
+                if tool_seconds is None:
+                    tool_seconds = _UNTIMED_TOOL_SECONDS
+                overlap = min(prober.last_event_at - probe.at, tool_seconds)
             self._payoff.note_turn(probe.kind, {"seconds": overlap - probe.delay})
             counts = {"turns": 1, "judged": int(probe.call is not None), "agreed": int(hit)}
             figures = {"named": int(probe.name is not None), "named_right": int(named), "delay": probe.delay}

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import math
 import threading
@@ -10,11 +11,12 @@ import pytest
 import agentspec
 from agentspec.assembly import build_catalog, open_store
 from agentspec.config import Config, load_config
+from agentspec.telemetry.ledger import read_ledger, summed
 from tests.prefetch.conftest import PATIENCE
 from tests.prefetch.loops import LOOPS, chat_tools, client_for
 from tests.support.models import SMALL_MODEL
 from tests.support.providers import PROTOCOLS, Say
-from tests.support.proxy import serving_here
+from tests.support.proxy import eventually, serving_here
 from tests.support.upstream import chunk
 from tests.telemetry.conftest import figures, metric
 
@@ -163,6 +165,20 @@ def test_tools_that_are_quicker_than_a_step_are_not_probed_for(start, model, sec
     server.probes.clear()
     stream(proxy, {"x-agentspec-reads": json.dumps({"get_order": seconds})})
     assert len(server.probes) == probes
+
+
+@pytest.mark.parametrize(("seconds", "credited"), [(0.25, 0.25), (None, 1)])
+def test_a_hit_counts_for_no_more_than_its_tool_takes(start, model, tmp_path, seconds, credited):
+    async def probe_counts():
+        store = open_store(Config(state_dir=str(tmp_path)))
+        try:
+            return summed((await read_ledger(store, 2)).values())
+        finally:
+            await store.aclose()
+
+    Server(model, "A-1", before_the_call=lambda: threading.Event().wait(1.5))
+    stream(start(), {"x-agentspec-reads": json.dumps({"get_order": seconds})})
+    assert eventually(lambda: asyncio.run(probe_counts()))["overlap"] == credited
 
 
 def test_a_failure_after_a_guess_keeps_its_status(start, model, config):
