@@ -98,7 +98,7 @@ class ToolFormat:
     @property
     def call_start(self) -> str:
         """Up to the name. It ends where tokenizers end a token, so the model sees what it would have written itself."""
-        return (self.lead_in + self.heads[0].split(NAME)[0]).rstrip(' "')
+        return (self.lead_in + self.heads[0].split(NAME)[0]).rstrip(' "=')
 
     @property
     def markup(self) -> str:

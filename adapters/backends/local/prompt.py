@@ -160,6 +160,9 @@ class Prompter:
 
     def _forced_call(self, request: Request) -> str:
         """The start of a required call, as far as it is fixed."""
+        if not self.form.whole_objects:
+            # A token may span this markup and the name, so the model writes them itself, under the grammar.
+            return self.form.opening or self.form.call_start
         names = [tool.name for tool in request.tools if isinstance(tool, Tool)]
         if request.tool_choice.name:
             names = [request.tool_choice.name]
