@@ -204,4 +204,4 @@ def _span(turn: Turn, draft: list[int]) -> Span:
     tokens = np.concatenate([sequence.tokens[sequence.computed : end], np.array(draft, np.int32)])
     slots = sequence.slots[: end + len(draft)]
     outputs = max(0, end - sequence.first_output) + len(draft)
-    return Span(tokens, slots, outputs, sequence.kv_scope, sequence.boundaries, sequence.long)
+    return Span(tokens, slots, outputs, sequence.kv_scope, sequence.boundaries, sequence.long, id(sequence))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.models.spec import ModelSpec
 from agentspec.engine.weights.packed import rotation_names
@@ -21,6 +23,8 @@ class Footprint:
     """For one token."""
     others: int = 0
     """The numbers that stay floats."""
+    tables: int = 0
+    """In further tables of embeddings, such as Gemma 4 has for its layers."""
     stacked: int = 0
     """Those of the matrices that transformers copies into memory, in 16 bits, before they can be packed."""
     angles: int = 0
@@ -63,19 +67,24 @@ def _of_modules(checkpoint: Checkpoint) -> Footprint:
     table = model.get_input_embeddings().weight
     linears = [module.weight for module in packable_linears(model).values()]
     experts = [one for module in packable_experts(model).values() for one in module.parameters(recurse=False)]
-    counted = {id(one) for one in (table, *linears, *experts)}
+    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    counted = {id(one) for one in (table, *tables, *linears, *experts)}
     in_linears = sum(one.numel() for one in linears)
     in_experts = sum(one.numel() for one in experts)
     used = getattr(config, "num_experts_per_tok", None) or 1
     layers = new_cache(checkpoint).layers
-    attending = sum(hasattr(layer, "keys") for layer in layers)
+    # The last layers may read the keys and values of earlier ones, and keep none.
+    sharing = getattr(config, "num_kv_shared_layers", 0) or 0
+    keeping = list(config.per_layer_config)[: -sharing or None]
+    kv = sum(_kv_width(own) for own, layer in zip(keeping, layers, strict=False) if hasattr(layer, "keys"))
     return Footprint(
         matrices=in_linears + in_experts,
         step_matrices=in_linears + sum(one[:used].numel() for one in experts),
         embedding=table.numel(),
         tied=any(one is table for one in linears),
-        kv=max(1, attending * max(map(_kv_width, config.per_layer_config))),
+        kv=max(1, kv),
         others=sum(one.numel() for one in model.parameters() if id(one) not in counted),
+        tables=sum(one.numel() for one in tables if one is not table),
         stacked=in_experts,
         recurrent=is_recurrent(layers),
     )

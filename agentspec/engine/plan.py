@@ -70,8 +70,9 @@ class Plan:
         sizes = self.footprint
         # In int8 the general runner keeps its table of embeddings beside the packed head.
         stored_once = sizes.tied and not (self.runner == "general" and self.precision == "int8")
-        table = 0 if stored_once else sizes.embedding * (4 if self.precision == "float32" else 2)
-        return self._matrix_bytes(sizes.matrices) + table + sizes.others * self._number_bytes
+        in_tables = sizes.tables if stored_once else sizes.tables + sizes.embedding
+        table_bytes = in_tables * (4 if self.precision == "float32" else 2)
+        return self._matrix_bytes(sizes.matrices) + table_bytes + sizes.others * self._number_bytes
 
     @property
     def step_bytes(self) -> int:

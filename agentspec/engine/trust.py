@@ -1,6 +1,7 @@
 """The check at load: a short prompt, in pieces and through the cache, must agree with transformers' forward pass."""
 
 import logging
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -85,11 +86,15 @@ def refusing(checkpoint: Checkpoint) -> Iterator[None]:
     except (SetupError, DeviceLostError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise SetupError(
             f"{checkpoint.name} ({checkpoint.config.model_type}) is refused, because it does not run on the local "
-            f"engine ({cause}). {ELSEWHERE}"
+            f"engine ({cause_of(error)}). {ELSEWHERE}"
         ) from error
+
+
+def cause_of(error: Exception) -> str:
+    """Put one of transformers' errors on one line."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300).rstrip(".")
 
 
 def _in_pieces(runner: Runner, tokens: Ints) -> Floats:

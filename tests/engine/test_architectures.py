@@ -14,10 +14,21 @@ from agentspec.engine.engine import Engine
 from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.loading import load_runner
 from agentspec.engine.plan import make_plan
+from agentspec.engine.runners import general
 from agentspec.engine.runners.base import Span
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
-from tests.support.architectures import END, GENERAL, SIZES, TUNED, generated, random_model, sometimes_wrong
+from tests.support.architectures import (
+    END,
+    GENERAL,
+    SIZES,
+    SLIDING,
+    TUNED,
+    WINDOW,
+    generated,
+    random_model,
+    sometimes_wrong,
+)
 from tests.support.models import LONG_ROPE, finish, general_runner, prompt, written
 
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -63,6 +74,34 @@ def test_a_family_that_a_card_leaves_to_the_general_runner_is_right_there(tmp_pa
     model = random_model(model_type)
     model.save_pretrained(tmp_path)
     assert_two_turns_are_as_generated(model, general_runner(find_checkpoint(str(tmp_path)), 400))
+
+
+@pytest.mark.parametrize("stray", [WINDOW, SLIDING])
+def test_a_window_that_the_model_ignores_is_not_applied(tmp_path, stray):
+    model = random_model("granite", **stray)
+    model.save_pretrained(tmp_path)
+    tokens = prompt(0, 40)
+    sequence = Sequence(tokens, Sampler(), 12, {END})
+    finish(Engine(loaded(tmp_path)[1]), sequence)
+    assert written(sequence) == generated(model, tokens, 12, use_cache=False)
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "lfm2"])
+def test_a_span_whose_scores_would_not_fit_is_run_in_pieces(tmp_path, monkeypatch, model_type):
+    monkeypatch.setattr(general, "_MOST_SCORES", 400)
+    model = random_model(model_type)
+    model.save_pretrained(tmp_path)
+    assert_two_turns_are_as_generated(model, loaded(tmp_path)[1])
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "gemma4_text", "gpt_oss", "qwen3_5_text"])
+def test_the_plan_knows_the_size_of_the_kv_and_of_the_tables(tmp_path, model_type):
+    model = random_model(model_type)
+    model.save_pretrained(tmp_path)
+    plan = make_plan(find_checkpoint(str(tmp_path)), "cpu", "float32")
+    assert plan.slot_bytes == loaded(tmp_path)[1].slot_bytes
+    assert plan.weight_bytes == sum(one.nbytes for one in model.parameters())
+    assert plan.footprint.tables == (203 * 4 * 16 if model_type == "gemma4_text" else 0)
 
 
 @pytest.mark.parametrize("model_type", WITH_VISION)

@@ -64,7 +64,7 @@ def test_drafts_batching_preemption_and_lost_states_change_no_token(hybrid):
     sequences = [Sequence(tokens, Sampler(), 40, {END}) for tokens in prompts]
     runner = general_runner(checkpoint, 256)
     runner.prefill_chunk = 32
-    runner._states = SavedStates(budget=0, state_bytes=1)
+    runner._states = SavedStates(budget=12, state_bytes=1)
     finish(Engine(runner, sometimes_wrong(lambda sequence: wanted[sequence.prompt_length])), *sequences)
     assert [written(sequence) for sequence in sequences] == list(wanted.values())
 
@@ -75,6 +75,22 @@ def test_no_more_sequences_run_than_there_is_memory_for_states(hybrid, monkeypat
     sequences = [Sequence(message(seed), Sampler(), 3) for seed in range(3)]
     order = [sequences.index(step.sequence) for step in finish(engine, *sequences)]
     assert order == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+def test_a_prompt_that_waits_half_read_is_not_read_again(hybrid, monkeypatch):
+    runner = general_runner(hybrid[1], 1200)
+    runner.prefill_chunk = 16
+    rows, call_model = [], runner._call_model
+    monkeypatch.setattr(
+        runner, "_call_model", lambda span, layers: rows.append(len(span.tokens)) or call_model(span, layers)
+    )
+    engine = Engine(runner)
+    for seed, length in enumerate([500, 300]):
+        engine.add(Sequence(prompt(seed, length), Sampler(), 1))
+    for _ in range(10):
+        engine.step()
+    finish(engine, Sequence(prompt(2, 150), Sampler(), 1))
+    assert sum(rows) == 950
 
 
 def test_scored_tokens_get_their_odds_across_a_boundary(hybrid):

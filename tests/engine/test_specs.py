@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from agentspec.core.errors import SetupError
 from agentspec.engine import devices, plan
@@ -35,13 +36,13 @@ def test_a_spec_that_is_wrong_is_caught_at_every_load(tmp_path, monkeypatch, pre
             load_runner(make_plan(checkpoint, "cpu", precision), cache=WeightCache(tmp_path / "weights", 3600))
 
 
-def test_a_head_that_is_said_to_be_tied_and_is_not_gives_no_garbage(tmp_path):
+def test_a_head_that_is_said_to_be_tied_and_is_not_is_read_as_transformers_reads_it(tmp_path):
     _, checkpoint = save_tiny_model(tmp_path)
     path = tmp_path / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(tensors | {"lm_head.weight": torch.randn_like(tensors["model.embed_tokens.weight"])}, path)
-    with pytest.raises(SetupError, match="disagrees with transformers"):
-        load_runner(make_plan(checkpoint, "cpu"))
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert worst_error(load_runner(make_plan(checkpoint, "cpu", "float32")), model) < 1e-4
 
 
 def test_an_option_that_no_spec_states_sends_the_model_to_the_general_runner(tmp_path):

@@ -72,6 +72,7 @@ class SlotCache(DynamicCache):  # type: ignore[misc]
         self._slots = slots
         self._past = len(slots) - rows
         self._updated: set[int] = set()
+        self._has_sliding_mask = False
 
     def update(
         self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *unused: Any, **unread: Any
@@ -86,10 +87,18 @@ class SlotCache(DynamicCache):  # type: ignore[misc]
         return len(self._slots) if layer_idx in self._updated else self._past
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        # Any `sliding_window` in a config makes layers count as sliding, even if the model ignores it. Only where
+        # other layers do not slide is a question about a sliding one sure to be for a sliding mask.
+        if self._slides(layer_idx) and not all(self.is_sliding):
+            self._has_sliding_mask = True
         first = self._first_visible(layer_idx)
         return len(self._slots) - first, first
 
+    def _slides(self, layer_idx: int) -> bool:
+        return layer_idx < len(self.layers) and getattr(self.layers[layer_idx], "is_sliding", False)
+
     def _first_visible(self, layer_idx: int) -> int:
-        if layer_idx >= len(self.layers) or not getattr(self.layers[layer_idx], "is_sliding", False):
+        """Keys that the model's own mask would hide are left out, which saves only time."""
+        if not (self._has_sliding_mask and self._slides(layer_idx)):
             return 0
         return max(0, self._past + 1 - int(self.layers[layer_idx].sliding_window))

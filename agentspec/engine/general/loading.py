@@ -9,6 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from agentspec.core.errors import SetupError
 from agentspec.engine.checkpoint import ELSEWHERE, Checkpoint
+from agentspec.engine.trust import cause_of
 
 
 def empty_model(checkpoint: Checkpoint) -> Any:
@@ -17,7 +18,7 @@ def empty_model(checkpoint: Checkpoint) -> Any:
         with torch.device("meta"):
             return _auto_class(checkpoint).from_config(copy.deepcopy(checkpoint.whole_config))
     except Exception as error:  # transformers raises many kinds, such as for a library that is missing
-        raise SetupError(f"transformers cannot build {checkpoint.name}: {_first_line(error)} {ELSEWHERE}") from error
+        raise SetupError(f"transformers cannot build {checkpoint.name}: {cause_of(error)}. {ELSEWHERE}") from error
 
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype | str) -> Any:
@@ -35,7 +36,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype | str) -> Any:
             **options,
         )
     except Exception as error:
-        raise SetupError(f"transformers cannot load {checkpoint.name}: {_first_line(error)}") from error
+        raise SetupError(f"transformers cannot load {checkpoint.name}: {cause_of(error)}") from error
     # transformers has filled these with random numbers.
     if report["missing_keys"]:
         raise missing_tensor(checkpoint, min(report["missing_keys"]))
@@ -60,7 +61,3 @@ def _auto_class(checkpoint: Checkpoint) -> Any:
     if checkpoint.whole_config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return AutoModelForCausalLM
     return AutoModelForImageTextToText
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0]

@@ -1,6 +1,8 @@
 """The saved states of a recurrent model. A state cannot be cut back by length, so work resumes from an earlier one."""
 
+from collections import deque
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from agentspec.engine.arrays import Ints
 
 _FEWEST_BOUNDARIES = 4
-_MOST_BOUNDARIES = 256
+_MOST_STATES = 256
 _STATES_A_SEQUENCE = 3
 """The one that a pass began from, one after the tokens that it read again, and one at its end."""
 
@@ -30,33 +32,37 @@ class SavedStates:
     """
 
     def __init__(self, budget: int, state_bytes: int) -> None:
-        each_kind = budget // 2 // max(1, state_bytes)
+        each_kind = min(_MOST_STATES, budget // 2 // max(1, state_bytes))
         self.max_sequences = max(1, each_kind // _STATES_A_SEQUENCE - 1)
-        self._room = min(_MOST_BOUNDARIES, max(_FEWEST_BOUNDARIES, each_kind))
-        self._boundaries: list[SavedState] = []
-        self._working: list[SavedState] = []
+        self._boundaries: deque[SavedState] = deque(maxlen=max(_FEWEST_BOUNDARIES, each_kind))
+        self._working: dict[int, deque[SavedState]] = {}
 
     def latest(self, scope: str, tokens: Ints) -> SavedState | None:
         """Find the state that has read the most of these tokens, and nothing else."""
-        for state in sorted(self._working + self._boundaries, key=lambda one: -len(one.tokens)):
+        states = [*self._boundaries, *chain.from_iterable(self._working.values())]
+        for state in sorted(states, key=lambda one: -len(one.tokens)):
             if state.scope == scope and np.array_equal(state.tokens, tokens[: len(state.tokens)]):
-                kind = self._boundaries if state in self._boundaries else self._working
-                kind.remove(state)
-                kind.append(state)
+                if state in self._boundaries:
+                    _put_last(self._boundaries, state)
                 return state
         return None
 
     def add_boundary(self, state: SavedState) -> None:
-        same = [
-            one for one in self._boundaries if one.scope == state.scope and np.array_equal(one.tokens, state.tokens)
-        ]
-        self._boundaries = [one for one in self._boundaries if one not in same]
+        for other in list(self._boundaries):
+            if other.scope == state.scope and np.array_equal(other.tokens, state.tokens):
+                self._boundaries.remove(other)
         self._boundaries.append(state)
-        del self._boundaries[: -self._room]
 
-    def add_working(self, state: SavedState) -> None:
-        self._working.append(state)
+    def add_working(self, sequence_id: int, state: SavedState) -> None:
+        own = self._working.pop(sequence_id, deque(maxlen=_STATES_A_SEQUENCE))
+        _put_last(own, state)
+        self._working[sequence_id] = own
+        # One more than can run, for a reply that has just ended.
+        if len(self._working) > self.max_sequences + 1:
+            del self._working[next(iter(self._working))]
 
-    def trim_working(self, sequences: int) -> None:
-        """Keep what this many sequences need, and the states of one more, such as a reply that has just ended."""
-        del self._working[: -_STATES_A_SEQUENCE * (sequences + 1)]
+
+def _put_last(states: deque[SavedState], state: SavedState) -> None:
+    if state in states:
+        states.remove(state)
+    states.append(state)

@@ -86,7 +86,7 @@ def load_weights(
     layers = [layer(index) for index in track(range(len(spec.layers)))]
     tensors = Tensors(checkpoint, spec)
     embedding = tensors.embedding().to(device, dtype)
-    head = embedding if spec.tied else tensors.head().to(device, dtype)
+    head = embedding if tensors.is_tied() else tensors.head().to(device, dtype)
     return Weights(Geometry.of(spec), embedding, layers, tensors.final_norm().to(device), Projection(head))
 
 

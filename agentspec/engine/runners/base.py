@@ -1,6 +1,6 @@
 """What the engine asks of a forward pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Protocol, runtime_checkable
 
@@ -24,9 +24,17 @@ class Span:
     """Logits are wanted for this many of the last rows."""
     scope: str = ""
     boundaries: frozenset[int] = frozenset()
-    """The lengths at which a recurrent model should save its state. Both of these are the sequence's."""
+    """The lengths at which a recurrent model should save its state."""
     long: bool = False
     """The sequence has outgrown the runner's `short_window`, which only a model with LongRoPE has."""
+    sequence_id: int = 0
+
+    def piece(self, start: int, end: int) -> "Span":
+        """Take the rows between these positions of the sequence."""
+        length = len(self.slots)
+        first = length - len(self.tokens)
+        outputs = max(0, end - max(start, length - self.outputs))
+        return replace(self, tokens=self.tokens[start - first : end - first], slots=self.slots[:end], outputs=outputs)
 
 
 class Runner(Protocol):

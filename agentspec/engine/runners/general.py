@@ -17,6 +17,8 @@ from agentspec.engine.runners.base import SMALLEST_CACHE, Span
 
 # Raise it with any change to the pool's layout: stored KV must then be a miss.
 _LAYOUT = 2
+_MOST_SCORES = 40_000_000
+"""In one call of the model. Its attention may hold a few copies of them, which must fit in the plan's reserve."""
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
@@ -28,6 +30,10 @@ class GeneralRunner:
         self._precision = precision
         self._device = model.get_input_embeddings().weight.device
         self._arguments = inspect.signature(model.forward).parameters
+        # Eager attention holds every head's scores at once. torch's fused one holds only the mask.
+        self._scoring_heads = 1
+        if model.config.get_text_config(decoder=True)._attn_implementation == "eager":
+            self._scoring_heads = getattr(checkpoint.config.per_layer_config[0], "num_attention_heads", 1)
         self.description = f"{precision} weights, transformers' {type(model).__name__} on {self._device}"
         self.prefill_chunk = 256 if self._device.type == "cpu" else 2048
         self.short_window = checkpoint.short_window
@@ -53,9 +59,15 @@ class GeneralRunner:
     def write_kv(self, slots: Ints, data: NDArray[np.uint8], first: int) -> None:
         self._pool.write(self._indexes(slots), data, first)
 
-    @torch.no_grad()
     def _run(self, span: Span, layers: list[Any]) -> Floats:
         """Run one span. Any recurrent state in `layers` is brought up to its end."""
+        length = len(span.slots)
+        rows = max(1, _MOST_SCORES // (self._scoring_heads * length))
+        starts = range(length - len(span.tokens), length, rows)
+        return np.concatenate([self._call_model(span.piece(at, min(at + rows, length)), layers) for at in starts])
+
+    @torch.no_grad()
+    def _call_model(self, span: Span, layers: list[Any]) -> Floats:
         rows, length = len(span.tokens), len(span.slots)
         cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
         if cache_argument is None:

@@ -38,9 +38,7 @@ class RecurrentRunner(GeneralRunner):
         return len(state.tokens) if state else 0
 
     def forward(self, spans: list[Span]) -> list[Floats]:
-        logits = [self._resume(span) for span in spans]
-        self._states.trim_working(len(spans))
-        return logits
+        return [self._resume(span) for span in spans]
 
     def _resume(self, span: Span) -> Floats:
         length = len(span.slots)
@@ -48,22 +46,24 @@ class RecurrentRunner(GeneralRunner):
         self._token_in_slot[span.slots[first_new:]] = span.tokens
         tokens = self._token_in_slot[span.slots]
         state = self._states.latest(span.scope, tokens[:first_new])
-        start = len(state.tokens) if state else 0
+        start = 0
+        if state:
+            start = len(state.tokens)
+            self._states.add_working(span.sequence_id, state)
 
         ends = {length, *(boundary for boundary in span.boundaries if start < boundary < length)}
         if first_new - start > _LONGEST_REPLAY:
             ends.update(range(first_new, start, -self.prefill_chunk))
+        whole = replace(span, tokens=tokens)
         logits = []
         for end in sorted(ends):
             layers = copy.deepcopy(state.layers) if state else new_cache(self._checkpoint).layers
-            outputs = max(0, end - max(start, length - span.outputs))
-            piece = replace(span, tokens=tokens[start:end], slots=span.slots[:end], outputs=outputs)
-            logits.append(self._run(piece, layers))
+            logits.append(self._run(whole.piece(start, end), layers))
             state = SavedState(span.scope, tokens[:end], layers)
             if end in span.boundaries:
                 self._states.add_boundary(state)
-            elif end >= first_new:
-                self._states.add_working(state)
+            if end in (first_new, length):
+                self._states.add_working(span.sequence_id, state)
             start = end
         return np.concatenate(logits)
 

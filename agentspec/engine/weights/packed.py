@@ -30,7 +30,7 @@ def packed_arrays(checkpoint: Checkpoint, int8: bool, track: Track) -> Named:
             yield f"{index}.{name}", array
     tensors = Tensors(checkpoint, spec)
     yield from _named("head", pack(tensors.head(), None, int8=int8), tensors.final_norm())
-    if not spec.tied:
+    if not tensors.is_tied():
         embedding = tensors.embedding()
         # numpy has no bfloat16, so its bits are kept.
         yield "embedding", (embedding.view(torch.uint16) if embedding.dtype == torch.bfloat16 else embedding).numpy()

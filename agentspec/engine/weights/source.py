@@ -47,7 +47,12 @@ class Tensors:
         return self.norm("model.norm")
 
     def head(self) -> torch.Tensor:
-        return self.embedding() if self._spec.tied else self._tensors["lm_head.weight"]
+        return self.embedding() if self.is_tied() else self._tensors["lm_head.weight"]
+
+    def is_tied(self) -> bool:
+        """As in transformers, a stored head that differs from the embeddings wins over a config that ties them."""
+        stored = self._tensors.get("lm_head.weight")
+        return self._spec.tied and (stored is None or torch.equal(stored, self.embedding()))
 
 
 def expert_matrices(tensors: dict[str, torch.Tensor], experts: str, number: int) -> tuple[torch.Tensor, torch.Tensor]:
