@@ -14,6 +14,8 @@ _PROVIDER_HOSTS = re.compile(
     r"(^|\.)(openai\.com|anthropic\.com|openai\.azure\.com|googleapis\.com|mistral\.ai|groq\.com|cerebras\.ai)$"
 )
 _CLOSED_MODELS = re.compile(r"(^|[:/.-])((chat)?gpt-\d|claude-|gemini-)|(^|[:/])o\d\b", re.IGNORECASE)
+# An open model that was taught by a closed one is often named after both.
+_OPEN_MODELS = re.compile(r"qwen|llama|gemma|mistral|glm|deepseek|oss\b|distill|gguf|\b\d+b\b", re.IGNORECASE)
 
 
 @lru_cache(maxsize=256)
@@ -28,4 +30,4 @@ def server_of(named: ServerName | None, url: str, model: str) -> Server:
 
 def is_closed(model: str) -> bool:
     """Whether the name is that of a model which only its maker serves."""
-    return _CLOSED_MODELS.search(model) is not None
+    return _CLOSED_MODELS.search(model) is not None and _OPEN_MODELS.search(model) is None

@@ -56,6 +56,8 @@ def test_they_are_refused_by_name_toward_a_provider(servers, post, upstream, cli
         ("https://api.groq.com/openai/v1", "qwen/qwen3-32b", "provider"),
         ("https://gateway.example", "prod-gpt-5-mini", "provider"),
         ("https://gateway.example", "openai/gpt-oss-20b", "unknown"),
+        ("http://localhost:8080", "Qwen3-14B-Gemini-3-Pro-Distill", "unknown"),
+        ("http://localhost:8080", "someone/Novel-8B-Claude-Opus-Reasoning", "unknown"),
         ("https://notopenai.com", "allenai/olmo3", "unknown"),
     ],
 )

@@ -149,9 +149,10 @@ def test_a_system_message_alone_is_enough(template):
     assert "Be brief." in real_prompter(template).render(Request("m", ASK[:1]))
 
 
-def test_an_answer_that_mentions_the_end_of_reasoning_is_not_cut_there():
+@pytest.mark.parametrize("reasoning", ["", "<think>Hm.</think>"])
+def test_an_answer_that_mentions_the_end_of_reasoning_is_not_cut_there(reasoning):
     prompter, answer = real_prompter("qwen3"), "Close it with </think> and go on."
-    request = Request("m", (*ASK, Message("assistant", (Text(answer),)), ASK[1]))
+    request = Request("m", (*ASK, Message("assistant", (Text(reasoning + answer),)), ASK[1]))
     assert answer in prompter.vocabulary.decode(prompter.prompt(request).tokens)
 
 

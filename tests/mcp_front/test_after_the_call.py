@@ -44,12 +44,11 @@ def proxy(tmp_path_factory):
 
 
 async def test_a_task_is_found_at_its_own_server_by_its_own_caller(proxy):
-    version = {"mcp-protocol-version": "2025-11-25", "accept": "application/json, text/event-stream"}
-
-    def ask(key, method, **params):
+    def ask(key, method, version="2025-11-25", **params):
         """By hand, since the SDK's client refuses a task in place of a result."""
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
-        stream = httpx2.post(f"{proxy.url}/mcp", json=request, headers=version | {"x-api-key": key}, timeout=60).text
+        headers = {"mcp-protocol-version": version, "accept": "application/json, text/event-stream", "x-api-key": key}
+        stream = httpx2.post(f"{proxy.url}/mcp", json=request, headers=headers, timeout=60).text
         answer = json.loads(stream.partition("data: ")[2])
         return answer.get("result") or answer["error"]["message"]
 
@@ -58,6 +57,8 @@ async def test_a_task_is_found_at_its_own_server_by_its_own_caller(proxy):
     ids = {name: ask("ada", "tools/call", name=name, task={})["task"]["taskId"] for name in ("one", "two")}
     assert [task["taskId"] for task in ask("ada", "tasks/list")["tasks"]] == list(ids.values())
     assert ask("eve", "tasks/list") == {"tasks": []}
+    for method in ("tasks/get", "tasks/result", "tasks/cancel"):
+        assert ask("eve", method, "2025-06-18", taskId="1") == "Method not found"
     for name, task_id in ids.items():
         assert ask("ada", "tasks/get", taskId=task_id)["statusMessage"] == name
         result = ask("ada", "tasks/result", taskId=task_id)

@@ -74,9 +74,14 @@ class Renderer:
             turns = [without_reasoning(turn) for turn in turns]
         thought = self._form.thought
         for turn in turns:
-            # Templates take all that comes before this marker for old reasoning, and drop it.
-            if turn["role"] == "assistant" and not turn["content"].lstrip().startswith(thought.opening):
-                turn["content"] = turn["content"].replace(thought.closing, as_text(thought.closing))
+            if turn["role"] != "assistant":
+                continue
+            # Templates take all that comes before the last of these markers for old reasoning, and drop it.
+            answer = turn["content"]
+            if answer.lstrip().startswith(thought.opening):
+                answer = answer.partition(thought.closing)[2]
+            reasoning = turn["content"].removesuffix(answer)
+            turn["content"] = reasoning + answer.replace(thought.closing, as_text(thought.closing))
         # A system message may show how to write a call, and the model's own turns must keep the tokens that it wrote.
         return [self._vocabulary.as_plain_text(turn, turn["role"] in ("system", "assistant")) for turn in turns]
 

@@ -157,7 +157,8 @@ class RemoteBackend:
     def _splitter(self, request: Request) -> ThinkSplitter | None:
         if self._codec_for(request).name != "chat":
             return None
-        return splitter_for(request, self._settings.think_tags, self._settings.model or request.model)
+        model = self._settings.model or request.model
+        return splitter_for(request, self._settings.think_tags, model, self._server(model))
 
     def _written(self, request: Request) -> Json:
         target = Target(self._settings.model or request.model, self._settings.max_tokens, self._server(request.model))

@@ -8,7 +8,7 @@ from typing import Literal
 from agentspec.adapters.wire import thinking
 from agentspec.adapters.wire.chat.request import INLINE_REASONING, PROTOCOL
 from agentspec.adapters.wire.sequencer import Lane, Sequencer
-from agentspec.adapters.wire.servers import is_closed
+from agentspec.adapters.wire.servers import Server, is_closed
 from agentspec.adapters.wire.thinking import CLOSING_TAG, OPENING_TAG
 from agentspec.config.models import ThinkTags
 from agentspec.core.events import Delta, End, Event, Finish, Start
@@ -26,12 +26,13 @@ _GAP = re.compile(r"\A(\s*\n|\s+)")
 _BEFORE_A_QUOTED_TAG = (" ", "`", "'", '"', "(", "[", "*")
 
 
-def splitter_for(request: Request, setting: ThinkTags, model: str) -> "ThinkSplitter | None":
+def splitter_for(request: Request, setting: ThinkTags, model: str, server: Server) -> "ThinkSplitter | None":
     """Make the splitter for one reply, or None where the reply is to stay as it is."""
     # A verdict is read by the proxy, whatever the client speaks.
     passed_through = request.raw(PROTOCOL) is not None and request.postscript is None
     # A closed model writes the tags only for a client that has asked for them.
-    if setting == "off" or (setting == "auto" and (passed_through or is_closed(model))):
+    closed = server == "provider" and is_closed(model)
+    if setting == "off" or (setting == "auto" and (passed_through or closed)):
         return None
     return ThinkSplitter(request, _opened(request, setting, model), model)
 

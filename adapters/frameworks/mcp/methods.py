@@ -232,6 +232,9 @@ class Methods:
         """Return the servers that declare an extension named like this method, or else all that can refuse it."""
         profiles = {server: server.connection.profile for server in self._servers if server.connection}
         family = "/" + method.partition("/")[0]
+        if family == "/tasks":
+            # These number their tasks for all callers alike, so they are reached only through the owner's check.
+            profiles = {server: profile for server, profile in profiles.items() if not tasks.runs_tasks(server)}
         declaring = [
             server
             for server, profile in profiles.items()
