@@ -37,7 +37,7 @@ def test_tasks_are_chosen_by_position_and_seed(pairs):
     [("(16 - 3 - 4) * 2", "18"), ("0.1 + 0.2", "0.3"), ("1 / 0", "Error"), ("9**9**9", "Error"), ("id(1)", "Error")],
 )
 def test_the_calculator(expression, result):
-    assert calculate(expression).partition(":")[0] == result
+    assert re.search(r"^Error|[\d.]+(?=\.$)", calculate(expression))[0] == result
 
 
 @pytest.mark.parametrize(

@@ -27,11 +27,13 @@ _OPERATORS = {
 def calculate(expression: str) -> str:
     """Evaluate an arithmetic expression, such as (2 + 3) * 4."""
     try:
-        return f"{_value_of(ast.parse(expression.strip(), mode='eval').body):.12g}"
+        value = _value_of(ast.parse(expression.strip(), mode="eval").body)
     except SyntaxError:
         return "Error: that is not an arithmetic expression."
     except (ArithmeticError, ValueError) as error:
         return f"Error: {error}."
+    # SmolLM3's template shows a result as the user's words, where the model takes a bare number for a remark.
+    return f"The calculator's result is {value:.12g}."
 
 
 def _value_of(node: ast.expr) -> float:
