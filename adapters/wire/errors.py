@@ -37,7 +37,8 @@ STATUS_OF_SERVER_KIND = {
 }
 _STATUS_OF_CODE = {"rate_limit_exceeded": 429, "insufficient_quota": 429, "invalid_prompt": 400, "server_error": 500}
 _OVERFLOW = re.compile(
-    r"context[ _](length|window|size|limit)|prompt is too long|input is too long|maximum model length"
+    r"context (length|window|size|limit)|context_(length|window|size|limit)_exceeded|exceed_context_size"
+    r"|prompt is too long|input is too long|maximum model length"
     r"|exceeds the maximum number of tokens|maximum prompt length|prompt too long"
     r"|tokens\) exceeds the maximum allowed length"  # SGLang
     r"|`inputs` (tokens \+ `max_new_tokens` must be|must have less than)",  # Text Generation Inference

@@ -18,8 +18,15 @@ SAMPLING_FIELDS = ("min_p", *_PENALTY_FIELDS)
 FIELDS = frozenset({_TEMPLATE_FIELD, *SAMPLING_FIELDS})
 """Read from clients of every protocol. In translation they go to a local model, or to a server of open models."""
 
-BUDGET_FIELDS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
-"""vLLM's name for a reasoning budget, and llama.cpp's two. SGLang's is `custom_params.thinking_budget`."""
+BUDGET_FIELDS = (
+    "thinking_token_budget",  # vLLM
+    "reasoning_budget_tokens",  # llama.cpp
+    "thinking_budget_tokens",
+    "reasoning_budget",
+    "thinking_budget",  # Qwen's API. SGLang has it under `custom_params`.
+)
+THINKING_SWITCHES = ("enable_thinking", "think")
+"""How clients of Qwen's API and of Ollama turn thinking on and off."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +46,10 @@ _DIALECTS = {
 
 
 def read_template_options(body: Fields) -> Json:
-    return body.child(_TEMPLATE_FIELD).raw
+    """A thinking variable that is null is left out, so that it does not undo what the request says elsewhere."""
+    options = body.child(_TEMPLATE_FIELD).raw
+    thinking_variables = (*thinking.TEMPLATE_SWITCHES, *thinking.TEMPLATE_EFFORTS)
+    return others(options, [name for name in thinking_variables if options.get(name) is None])
 
 
 def read_min_p(body: Fields) -> float | None:
@@ -68,6 +78,17 @@ def read_reasoning_budget(body: Fields) -> int | None:
     budgets = [read_limit(body, name, 0) for name in BUDGET_FIELDS]
     budgets.append(read_limit(body.child("custom_params"), "thinking_budget", 0))
     return min((budget for budget in budgets if budget is not None), default=None)
+
+
+def read_switched_effort(body: Fields) -> str | None:
+    """Read a thinking switch as the effort that it stands for. Ollama's may also name one."""
+    for name in THINKING_SWITCHES:
+        switch = body.raw.get(name)
+        if isinstance(switch, bool):
+            return "medium" if switch else "none"
+        if isinstance(switch, str):
+            return switch
+    return None
 
 
 def without_no_limit(body: Json, names: Iterable[str]) -> Json:

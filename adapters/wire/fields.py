@@ -15,6 +15,8 @@ _KINDS = {
     dict: "an object",
     type(None): "null",
 }
+_ON_BY_DEFAULT = ("add_generation_prompt", "include_reasoning")
+"""Switches of vLLM and llama.cpp for which false is the value that asks for something."""
 
 
 class Fields:
@@ -107,5 +109,11 @@ def others(raw: Json, known: Collection[str]) -> Json:
 
 
 def unknown_names(raw: Json, known: Collection[str]) -> list[str]:
-    """Of the fields that ask for something: null, false and empty values do not."""
-    return [name for name, value in raw.items() if name not in known and value not in (None, False, [], {}, "")]
+    """Name the fields that are not known, and that ask for something."""
+    return [name for name, value in raw.items() if name not in known and _asks_for_something(name, value)]
+
+
+def _asks_for_something(name: str, value: Any) -> bool:
+    if name in _ON_BY_DEFAULT:
+        return value is False
+    return value not in (None, False, [], {}, "")

@@ -7,6 +7,9 @@ OPENING_TAG = "<think>"
 CLOSING_TAG = "</think>"
 TEMPLATE_SWITCHES = ("enable_thinking", "thinking")
 """The variables by which chat templates turn thinking on and off. DeepSeek's and Kimi's read the second."""
+TEMPLATE_EFFORTS = ("reasoning_effort", "reasoning_strength")
+"""The variables by which they are told how hard to think."""
+OFF_EFFORTS = ("none", "minimal")
 
 
 def effort_for(budget: int) -> str:
@@ -29,13 +32,18 @@ def effort_of(request: Request) -> str | None:
 
 def is_on(request: Request) -> bool | None:
     """Whether the model should think. None leaves it to the chat template."""
+    if is_hidden(request):
+        return False
+    return wants_thinking(request)
+
+
+def wants_thinking(request: Request) -> bool | None:
+    """Whether the template's variables, or else the effort and the budget, ask for thinking. None if none is set."""
     switch = _template_switch(request)
     if switch is not None:
         return switch
-    if is_hidden(request):
-        return False
     effort = effort_of(request)
-    return None if effort is None else effort not in ("none", "minimal")
+    return None if effort is None else effort not in OFF_EFFORTS
 
 
 def is_hidden(request: Request) -> bool:
@@ -50,4 +58,7 @@ def _template_switch(request: Request) -> bool | None:
     for name in TEMPLATE_SWITCHES:
         if request.template_options.get(name) is not None:
             return bool(request.template_options[name])
+    for name in TEMPLATE_EFFORTS:
+        if request.template_options.get(name) is not None:
+            return request.template_options[name] not in OFF_EFFORTS
     return None

@@ -93,6 +93,9 @@ def _general(plan: Plan, threads: int) -> Runner:
     runner: Runner
     if plan.footprint.recurrent:
         runner = RecurrentRunner(checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes, plan.state_bytes)
+        ignored = runner.ignored_state()
+        if ignored:
+            raise ValueError(f"it does not go on from its {ignored} when it is given several tokens")
     else:
         runner = GeneralRunner(checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes)
     trust.check_runner(checkpoint, runner, wanted, allowed)

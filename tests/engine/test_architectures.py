@@ -174,13 +174,14 @@ def test_with_longrope_a_sequence_that_outgrows_the_short_window_is_rotated_anew
 @pytest.mark.parametrize(
     ("model_type", "options", "cause"),
     [
-        ("mamba", {}, "disagrees with transformers' own forward pass: its logits for the rest of a prompt"),
+        ("mamba", {}, "does not go on from its recurrent_states"),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1}, "does not go on from its recurrent_states"),
         ("recurrent_gemma", {"lru_width": 64}, "disagrees with transformers' own forward pass"),
         ("roberta", {}, "disagrees with transformers' own forward pass: its logits for a prompt"),
         ("rwkv", {}, "takes no cache"),
     ],
 )
-@pytest.mark.parametrize("precision", ["float32", "int8"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
 def test_what_cannot_go_on_from_a_cache_is_refused_by_name(tmp_path, model_type, options, cause, precision):
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | options)).save_pretrained(tmp_path)

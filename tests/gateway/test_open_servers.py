@@ -49,6 +49,12 @@ def test_they_are_refused_by_name_toward_a_provider(servers, post, upstream, cli
     assert not any(call.body.keys() & EXTRAS.keys() for call in upstream.calls)
 
 
+@pytest.mark.parametrize("name", ["add_generation_prompt", "include_reasoning"])
+def test_a_switch_that_is_on_by_default_is_refused_only_when_it_is_off(post, name):
+    assert post("chat", "messages", **{name: True}).status_code == 200
+    assert post("chat", "messages", **{name: False}).json()["error"]["param"] == name
+
+
 @pytest.mark.parametrize(
     ("url", "model", "server"),
     [
@@ -89,6 +95,11 @@ def test_only_a_chat_completions_entry_names_its_server():
             ]
         ),
         ("messages", {"chat_template_kwargs": {"thinking": True}}, "sglang", {"chat_template_kwargs": ON}),
+        ("messages", {"chat_template_kwargs": {"enable_thinking": None}}, "vllm", {"chat_template_kwargs": OFF}),
+        *(
+            ("messages", {"chat_template_kwargs": effort}, "vllm", {"chat_template_kwargs": switches | effort})
+            for effort, switches in [({"reasoning_effort": "none"}, OFF), ({"reasoning_effort": "high"}, ON)]
+        ),
         ("responses", {}, "vllm", {}),
         ("responses", {"reasoning": {"effort": "none"}}, "vllm", {"chat_template_kwargs": OFF}),
         (
@@ -127,6 +138,10 @@ def test_a_budget_that_the_server_was_not_started_for_is_left_out(servers, post,
         ({"custom_params": {"thinking_budget": 10}}, 1024, "low"),
         ({"thinking_budget_tokens": 0, "reasoning_effort": "high"}, None, "none"),
         ({"thinking_budget_tokens": -1}, None, None),
+        ({"thinking_budget": 0}, None, "none"),
+        ({"enable_thinking": False}, None, "none"),
+        ({"think": True}, 8192, "medium"),
+        ({"think": "low"}, 2048, "low"),
     ],
 )
 def test_a_budget_becomes_what_a_provider_takes(servers, post, upstream, fields, budget, effort):
@@ -296,12 +311,23 @@ def test_anthropics_word_on_a_limit_that_does_not_fit_is_unchanged(post, upstrea
     assert post("messages", "messages").json() == body
 
 
+@pytest.mark.parametrize("message", ["Invalid value for search_context_size.", "Unknown parameter: 'context_length'."])
+def test_an_error_about_a_field_with_such_a_name_is_no_overflow(post, upstream, message):
+    upstream.script = failing(*vllm_error(message), inside=False)
+    assert post("messages", "chat").json()["error"]["message"] == message
+
+
 @each_mode
-def test_a_translated_limit_that_does_not_fit_is_left_to_the_server(post, upstream, stream):
-    status, body = vllm_error(
+@pytest.mark.parametrize(
+    "message",
+    [
         "'max_tokens' is too large: 32000. This model's maximum context length is 4096 tokens "
-        "and your request has 2104 input tokens."
-    )
+        "and your request has 2104 input tokens.",
+        "max_tokens=32000 cannot be greater than max_model_len=max_total_tokens=4096.",
+    ],
+)
+def test_a_translated_limit_that_does_not_fit_is_left_to_the_server(post, upstream, stream, message):
+    status, body = vllm_error(message)
     upstream.script = lambda call: call.answer(body, status) if "max_tokens" in call.body else Say("ok")(call)
     assert post("messages", "chat", stream=stream, max_tokens=32_000).status_code == 200
     assert post("chat", "chat", stream=stream, max_tokens=32_000).status_code == 400

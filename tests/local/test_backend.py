@@ -9,11 +9,11 @@ import torch
 
 from agentspec.adapters.backends.local.loading import LocalLoader
 from agentspec.adapters.backends.local.planning import plan_models
-from agentspec.adapters.backends.local.thinking import wants_thinking
 from agentspec.adapters.fitting.backend import Fitted
 from agentspec.adapters.fitting.choices import all_choices
 from agentspec.adapters.fitting.destination import Destination
 from agentspec.adapters.wire import messages
+from agentspec.adapters.wire.thinking import wants_thinking
 from agentspec.assembly import open_store
 from agentspec.config import Config, LocalModel
 from agentspec.core.catalog import Catalog

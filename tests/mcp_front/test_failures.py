@@ -142,6 +142,16 @@ async def test_the_user_can_read_what_is_wrong_with_which_server(flawed):
     assert "'noisy' wrote something that is not JSON-RPC: 'Listening" in flawed.log.read_text()
 
 
+async def test_a_silent_server_does_not_hold_up_the_news_that_nobody_has_a_resource(tmp_path):
+    lacking = Scripted(tmp_path, "lacking", {}, wait_seconds=0.5)
+    silent = Scripted(tmp_path, "silent", {"resources/read": "ignore"}, wait_seconds=0.5)
+    with serving(tmp_path, MODEL + lacking.config + silent.config) as proxy:
+        async with connected(proxy) as client:
+            await until(lambda: {status(proxy, name)["state"] for name in ("lacking", "silent")} == {"connected"})
+            with pytest.raises(MCPError, match=r"did not answer in 0\.5 s: 'silent'"):
+                await client.read_resource("note:missing")
+
+
 async def test_servers_come_and_go_without_holding_up_the_others(tmp_path):
     steady = Scripted(tmp_path, "steady", {"tools/list": tools("a"), "tools/call": DONE, "prompts/list": "endless"})
     silent = Scripted(tmp_path, "silent", {"server/discover": "ignore", "initialize": "ignore"}, wait_seconds=0.5)

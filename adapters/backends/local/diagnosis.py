@@ -52,6 +52,7 @@ def _examine(subject: str, plan: Plan) -> Iterator[Finding]:
         yield Finding("ok", subject, f"with {best}; {machine.usable_cores()} cores are usable")
     else:
         yield Finding("note", subject, f"with transformers' own classes, which are slower: {plan.why_general}")
+    yield Finding("ok", subject, "its weights are not checked here: `agentspec serve` compares it with transformers")
 
 
 def _versioned(package: str) -> str:

@@ -8,9 +8,9 @@ from agentspec.adapters.backends.local.formats import ToolFormat, before_a_call,
 from agentspec.adapters.backends.local.probing import FALLBACK, TemplateProbe
 from agentspec.adapters.backends.local.renderer import Renderer
 from agentspec.adapters.backends.local.template import Template, TemplateRefusalError, shared_start
-from agentspec.adapters.backends.local.thinking import wants_thinking
 from agentspec.adapters.backends.local.tokenizer import check_round_trip, read_tokenizer, template_sources
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
+from agentspec.adapters.wire.thinking import wants_thinking
 from agentspec.core.errors import SetupError
 from agentspec.core.messages import Message, ToolCall, joined_text
 from agentspec.core.request import Probe, Request, Tool

@@ -10,7 +10,7 @@ from agentspec.adapters.backends.local.formats import ToolFormat
 from agentspec.adapters.backends.local.notations import to_json
 from agentspec.adapters.backends.local.probing import TemplateProbe
 from agentspec.adapters.backends.local.template import RESERVED, TemplateRefusalError
-from agentspec.adapters.backends.local.thinking import ThinkingControls, wants_thinking
+from agentspec.adapters.backends.local.thinking import ThinkingControls
 from agentspec.adapters.backends.local.turns import (
     Traits,
     fitted_turns,
@@ -20,6 +20,7 @@ from agentspec.adapters.backends.local.turns import (
     without_reasoning,
 )
 from agentspec.adapters.backends.local.vocabulary import Vocabulary, as_text
+from agentspec.adapters.wire.thinking import wants_thinking
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import Message, Text

@@ -3,27 +3,9 @@
 from typing import Any
 
 from agentspec.adapters.backends.local.probing import TemplateProbe
-from agentspec.core.request import Request
+from agentspec.adapters.wire.thinking import OFF_EFFORTS, TEMPLATE_EFFORTS, TEMPLATE_SWITCHES
 
-_SWITCHES = ("enable_thinking", "thinking")
-_EFFORT_VARIABLES = ("reasoning_effort", "reasoning_strength")
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_OFF = _EFFORTS[:2]
-
-
-def wants_thinking(request: Request) -> bool | None:
-    """None leaves it to the template."""
-    options = request.template_options
-    for name in _SWITCHES:
-        if isinstance(options.get(name), bool):
-            return bool(options[name])
-    if any(name in options for name in (*_SWITCHES, *_EFFORT_VARIABLES)):
-        return None
-    if request.reasoning_effort in _OFF or request.reasoning_budget == 0:
-        return False
-    if request.reasoning_effort is None and request.reasoning_budget is None:
-        return None
-    return True
+_EFFORTS = (*OFF_EFFORTS, "low", "medium", "high", "xhigh", "max")
 
 
 class ThinkingControls:
@@ -31,10 +13,12 @@ class ThinkingControls:
 
     def __init__(self, probe: TemplateProbe) -> None:
         self._switches = [
-            name for name in _SWITCHES if probe.render(options={name: True}) != probe.render(options={name: False})
+            name
+            for name in TEMPLATE_SWITCHES
+            if probe.render(options={name: True}) != probe.render(options={name: False})
         ]
         source = probe.template.source
-        self._variable = next((name for name in _EFFORT_VARIABLES if name in source), "")
+        self._variable = next((name for name in TEMPLATE_EFFORTS if name in source), "")
         self._efforts = _accepted_efforts(probe, self._variable) if self._variable else []
 
     def options(self, wanted: bool | None, effort: str | None = None) -> dict[str, Any]:
@@ -45,7 +29,7 @@ class ThinkingControls:
             if self._efforts and not self._switches:
                 options[self._variable] = self._efforts[0]
             return options
-        levels = [level for level in self._efforts if level not in _OFF]
+        levels = [level for level in self._efforts if level not in OFF_EFFORTS]
         if effort not in _EFFORTS[2:] and "none" in self._efforts:
             effort = "high"  # such a template may not think unless it is told to
         if levels and effort in _EFFORTS[2:]:

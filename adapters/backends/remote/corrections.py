@@ -20,6 +20,7 @@ _MISPLACED_SYSTEM = re.compile(
 )
 _NO_SYSTEM = re.compile(r"not supported|only user and assistant", re.IGNORECASE)
 _LIMIT_COUNTED = re.compile(r"is too large|(in|for) the (completion|output)|[1-9]\d* output tokens|max_new_tokens")
+_LIMIT_PAST_WINDOW = re.compile(r"cannot be greater than max_model_len")
 _MOST_REMEMBERED = 256
 
 
@@ -41,7 +42,10 @@ class Corrections:
             return False
         before = self.body
         if error.code == CONTEXT_OVERFLOW:
-            self._leave_limit_to_server(error)
+            if _LIMIT_COUNTED.search(error.message):
+                self._leave_limit_to_server()
+        elif _LIMIT_PAST_WINDOW.search(error.message):
+            self._leave_limit_to_server()
         elif _MISPLACED_SYSTEM.search(error.message):
             self._reduce_system_messages(error)
         elif self._request.raw(PROTOCOL) is None:
@@ -54,13 +58,13 @@ class Corrections:
         if self._system_messages is not None and len(self._known) < _MOST_REMEMBERED:
             self._known[self._model] = self._system_messages
 
-    def _leave_limit_to_server(self, error: ApiError) -> None:
+    def _leave_limit_to_server(self) -> None:
         """Drop a limit that the server counts against the window, so that the reply gets the room that is left.
 
         A client of another protocol did not choose its limit for this server, and compacting would not help it.
         """
         native = self._request.native
-        if native is not None and native.protocol != PROTOCOL and _LIMIT_COUNTED.search(error.message):
+        if native is not None and native.protocol != PROTOCOL:
             self.body = others(self.body, LIMIT_FIELDS)
 
     def _reduce_system_messages(self, error: ApiError) -> None:

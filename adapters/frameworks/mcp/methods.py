@@ -203,6 +203,8 @@ class Methods:
         self, servers: Sequence[Upstream], method: str, params: Json, exchange: Exchange
     ) -> tuple[Upstream, Json]:
         """Ask for a read, and return the answer of the first server that has one. A slow server loses its place."""
+        # Of several, none is known to have it, so a silent one must not keep the others' errors from the client.
+        limit = max(server.settings.wait_seconds for server in servers) if len(servers) > 1 else None
         asked = {server: asyncio.create_task(server.request(method, params, exchange)) for server in servers}
         try:
             for task in asked.values():
@@ -213,7 +215,10 @@ class Methods:
                 pending = [task for task in asked.values() if not task.done()]
                 if not pending:
                     raise self._most_telling([task.exception() for task in asked.values()])
-                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                finished, _ = await asyncio.wait(pending, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+                if not finished:
+                    silent = ", ".join(repr(server.name) for server, task in asked.items() if not task.done())
+                    raise self._unknown(f"No server has given this. These did not answer in {limit:g} s: {silent}.")
             return next((server, task.result()) for server, task in asked.items() if _has_result(task))
         finally:
             for task in asked.values():

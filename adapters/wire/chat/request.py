@@ -39,7 +39,7 @@ _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
     *("model", "messages", "stream", "tools", "tool_choice", "parallel_tool_calls", "stop", *LIMIT_FIELDS),
     *("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "logit_bias"),
     *("logprobs", "top_logprobs", "response_format", "reasoning_effort", "n", "modalities", "prediction", "verbosity"),
-    *(*extensions.FIELDS, *extensions.BUDGET_FIELDS, "custom_params"),
+    *(*extensions.FIELDS, *extensions.BUDGET_FIELDS, *extensions.THINKING_SWITCHES, "custom_params"),
 }
 
 
@@ -66,7 +66,7 @@ def read_request(raw: Any) -> Request:
         stop=body.strings("stop"),
         logprobs=(body.integer("top_logprobs", 0, 20) or 0) if body.get("logprobs", bool) else None,
         output=openai.read_output_format(output, output.child("json_schema")),
-        reasoning_effort=body.get("reasoning_effort", str),
+        reasoning_effort=body.get("reasoning_effort", str) or extensions.read_switched_effort(body),
         reasoning_budget=extensions.read_reasoning_budget(body),
         template_options=extensions.read_template_options(body),
         untranslatable=(

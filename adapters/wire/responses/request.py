@@ -18,7 +18,7 @@ _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
     *("model", "input", "instructions", "stream", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"),
     *("temperature", "top_p", "top_logprobs", "text", "reasoning", "include", "previous_response_id"),
     *("truncation", "max_tool_calls", "context_management", "client_metadata"),
-    *("top_k", *extensions.FIELDS, *extensions.BUDGET_FIELDS),
+    *("top_k", *extensions.FIELDS, *extensions.BUDGET_FIELDS, *extensions.THINKING_SWITCHES),
 }
 _LOGPROBS = "message.output_text.logprobs"
 _SMALLEST_LIMIT = 16
@@ -63,7 +63,7 @@ def read_request(raw: Any) -> Request:
         max_tokens=extensions.read_limit(body, "max_output_tokens", 1),
         logprobs=alternatives or (0 if _LOGPROBS in body.strings("include") else None),
         output=openai.read_output_format(output, output),
-        reasoning_effort=body.child("reasoning").get("effort", str),
+        reasoning_effort=body.child("reasoning").get("effort", str) or extensions.read_switched_effort(body),
         reasoning_budget=extensions.read_reasoning_budget(body),
         template_options=extensions.read_template_options(body),
         untranslatable=(*unknown_names(raw, _KNOWN_FIELDS), *openai.untranslatable_choice(body, choice)),

@@ -17,6 +17,7 @@ from agentspec.engine.runners.general import GeneralRunner
 
 _LONGEST_REPLAY = 16
 """A few tokens cost little to read again beside a draft. More than this get a pass of their own, and a state."""
+_STATE_KINDS = ("conv_states", "recurrent_states")
 
 
 class RecurrentRunner(GeneralRunner):
@@ -39,6 +40,26 @@ class RecurrentRunner(GeneralRunner):
 
     def forward(self, spans: list[Span]) -> list[Floats]:
         return [self._resume(span) for span in spans]
+
+    def ignored_state(self) -> str | None:
+        """Name a kind of state that the model does not read when it is given several tokens, as Mamba 1 does not.
+
+        In 16 bits the check at load can miss that, because it has to allow for rounding.
+        """
+        numbers = np.arange(8, dtype=np.int32)
+        whole = Span(numbers, numbers, 1)
+        begun = new_cache(self._checkpoint).layers
+        self._run(whole.piece(0, 4), begun)
+        rest = whole.piece(4, 8)
+        usual = self._run(rest, copy.deepcopy(begun))
+        for kind in _STATE_KINDS:
+            layers = copy.deepcopy(begun)
+            states = _tensors_in([getattr(layer, kind, None) for layer in layers])
+            for state in states:
+                state.uniform_(-1000, 1000, generator=torch.Generator(state.device).manual_seed(0))
+            if states and np.array_equal(self._run(rest, layers), usual):
+                return kind
+        return None
 
     def _resume(self, span: Span) -> Floats:
         length = len(span.slots)
@@ -69,5 +90,8 @@ class RecurrentRunner(GeneralRunner):
 
 
 def _bytes_in(layers: list[Any]) -> int:
-    held = tree_leaves([vars(layer) for layer in layers])
-    return sum(one.nbytes for one in held if isinstance(one, torch.Tensor))
+    return sum(tensor.nbytes for tensor in _tensors_in([vars(layer) for layer in layers]))
+
+
+def _tensors_in(holders: list[Any]) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(holders) if isinstance(leaf, torch.Tensor)]
