@@ -176,7 +176,7 @@ def test_with_longrope_a_sequence_that_outgrows_the_short_window_is_rotated_anew
     [
         ("mamba", {}, "does not go on from its recurrent_states"),
         ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1}, "does not go on from its recurrent_states"),
-        ("recurrent_gemma", {"lru_width": 64}, "disagrees with transformers' own forward pass"),
+        ("recurrent_gemma", {"lru_width": 64}, "keeps state of its own"),
         ("roberta", {}, "disagrees with transformers' own forward pass: its logits for a prompt"),
         ("rwkv", {}, "takes no cache"),
     ],

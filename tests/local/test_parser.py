@@ -121,3 +121,9 @@ def test_stop_strings_cut_at_the_first_one_to_be_complete(pieces, stops):
     ends = [(end, end - len(stop)) for end in range(len(text) + 1) for stop in stops if text[:end].endswith(stop)]
     assert got == (text[: min(ends)[1]] if ends else text)
     assert (scanner.found is not None) == bool(ends)
+
+
+def test_a_repeated_closing_marker_is_no_part_of_the_answer():
+    parser = ReplyParser(format_named("hermes"), {})
+    events = [event for character in "<think>Hm.</think>\n\n</think>\nFour." for event in parser.feed(character)]
+    assert [event.part.text for event in events + parser.close() if isinstance(event, End)] == ["Hm.", "Four."]

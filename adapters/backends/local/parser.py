@@ -98,6 +98,8 @@ class ReplyParser:
         cursor = self._cursor
         if thinking or (yield from cursor.take_markup(self._form.thought.opening)):
             yield from self._reasoning()
+            # A model whose reasoning was closed for it, at its budget, may then close it once more.
+            yield from cursor.take(self._form.thought.closing)
             yield from cursor.skip_space()
         if self._tools and (self._form.unannounced or not self._json_answer):
             yield from self._calls.bare()

@@ -42,6 +42,7 @@ class GeneralRunner:
         self._pool = SlotPool(1)
         self._layers = new_cache(checkpoint).layers
         self._run(Span(np.zeros(1, np.int32), np.zeros(1, np.int32), 1), self._layers)
+        _refuse_own_state(model)
         self.slot_bytes = max(1, self._pool.slot_bytes)
         self.capacity = min(capacity, max(SMALLEST_CACHE, kv_bytes // self.slot_bytes))
         self._pool.resize(self.capacity)
@@ -101,3 +102,11 @@ class GeneralRunner:
 
     def _indexes(self, numbers: Ints) -> torch.Tensor:
         return torch.as_tensor(numbers, dtype=torch.long, device=self._device)
+
+
+def _refuse_own_state(model: Any) -> None:
+    """Refuse a model that has put state in its modules. In 16 bits the check at load could take that for rounding."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if "state" in name and isinstance(value, torch.Tensor):
+                raise TypeError(f"it keeps state of its own, in {type(module).__name__}.{name}")
