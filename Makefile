@@ -43,7 +43,7 @@ docs: $(INSTALLED)
 	$(BIN)/python -m tests.reference
 
 programs:
-	@missing=$$(for one in redis-server prometheus chromium; do command -v $$one >/dev/null || printf '%s ' $$one; done); \
+	@missing=$$(for one in redis-server prometheus chromium jq $$([ "$$(uname)" = Linux ] && echo valgrind); do command -v $$one >/dev/null || printf '%s ' $$one; done); \
 	[ -z "$$missing" ] || { \
 	  command -v apt-get >/dev/null || { echo "The tests need these on PATH: $$missing"; exit 1; }; \
 	  sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \

@@ -119,7 +119,7 @@ def shell(data):
     )
     assert not re.search(r"`|\$[\w({]|[<()]|>(?!&[12]| */dev/null)", unquoted)
     if not re.search(r"[;&|>\n\\]", line):
-        assert [word.text for words in commands_in(line) for word in words] == shlex.split(line)
+        assert [word.text for command in commands_in(line) for word in command.words] == shlex.split(line)
 
 
 def kv_block(data):

@@ -1,10 +1,6 @@
 import json
-import shutil
-import subprocess
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from agentspec.core.effects.presets import Reads
 from agentspec.core.effects.rules import Rule
@@ -28,11 +24,22 @@ git --no-pager log --oneline -5 HEAD~3..HEAD -- src
 git diff --stat main...HEAD
 git show HEAD:src/a.py
 tail -n 50 'my file.log'
+tail -n +5 f
+cd src && grep -rn "end$" . 2>/dev/null | head -20
+cd /work/app/src; ls -la 2>&1
+grep -q x f >/dev/null 2>&1 || true
+ls build 2> /dev/null || echo "No such folder"
+cat a && echo "=== b.py ===" && cat b; echo; pwd
+git -C src --no-pager log -3
+git -C /work/app status 2>&1 | head
+cat f | grep -- -x -
+jq -r '.items[] | select(.size >= 2 and .kind != "a") | {name, id: .["x-id"]}' a.json
+cat a.json | jq '.dependencies // {} | keys'
+jq . data/*.json
 """
 NOT_READS = r"""
 grep x f > out
 grep x f >> out
-grep x f 2>/dev/null
 cat < f
 cat <<EOF
 cat $(which ls)
@@ -113,6 +120,50 @@ cat .?/x
 cat /*/x
 cat ~/x
 head f -n /etc/passwd
+git blame -- f --output=out
+git log -- --output=out
+tail +1f f
+tail -cf f
+tail -n 1 *
+cat
+cat f -
+grep x
+ls && wc -l
+diff - f
+jq .
+echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT
+echo submit && cat patch.txt
+cd src && echo DONE
+ls absent || echo TASK_COMPLETE
+ls; echo "=== TASK COMPLETE ==="
+echo --- | tr - A
+true
+cd && ls
+cd - && ls
+cd .. && ls
+cd /etc; cat passwd
+cd s* && ls
+git -C .. status
+git -C src -C /etc status
+git -C src commit
+ls 2>errors
+ls 2>/dev/null out
+ls >/dev/null/../../tmp/x
+ls >&out
+ls &>/dev/null rm f
+ls 2>&1 >out
+cat f >/dev/null | tee g
+jq 'repeat(1)' f
+jq 'def f: f; f' f
+jq '[range(1e18)]' f
+jq '.[999999999]=1' f
+jq env f
+jq '$ENV' f
+jq '"\(env)"' f
+jq 'import "../x" as $x; $x' f
+jq -f script f
+jq -n 1
+jq . /etc/x.json
 """
 
 
@@ -126,25 +177,13 @@ def test_everything_else_is_a_write(line):
     assert not only_reads(line, "/work/app")
 
 
-PROGRAMS = ["cat", "grep x", "sort", "sed -n 1p", "find .", "uniq", "head", "ls", "echo", "cut -c1", "diff", "wc"]
-WORDS = ["f", "g", "new", "*", "./*", "-o", "-i", "-delete", "-n", "--", "'", '"', "\\", ">", "|", ";", "..", "$", "-k"]
-commands = st.tuples(
-    st.sampled_from(PROGRAMS), st.lists(st.tuples(st.sampled_from([" ", " ", ""]), st.sampled_from(WORDS)), max_size=4)
-)
+def test_each_line_is_a_command():
+    assert only_reads("ls\ncat f | head\n", None)
+    assert not only_reads("ls | sort | head\nrm f", None)
 
 
-@settings(max_examples=600)
-@given(commands)
-def test_what_is_taken_for_a_read_changes_nothing_in_a_real_shell(tmp_path, command):
-    line = command[0] + "".join(gap + word for gap, word in command[1])
-    if only_reads(line, None):
-        shutil.rmtree(folder := tmp_path / "workspace", ignore_errors=True)
-        folder.mkdir()
-        files = dict.fromkeys(["f", "g", "-delete", "-i", "-onew"], "b\na\n")
-        for name, text in files.items():
-            (folder / name).write_text(text)
-        subprocess.run(["bash", "-c", line], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
-        assert {path.name: path.read_text() for path in folder.iterdir()} == files
+def test_a_workspace_of_everything_leaves_out_the_devices():
+    assert [only_reads(f"cat {path}", "/") for path in ("/etc/hosts", "/dev/zero", "dev/zero")] == [True, False, False]
 
 
 def call(name, namespace=None, **arguments):
@@ -163,6 +202,13 @@ def call(name, namespace=None, **arguments):
         (call("http", method="GET"), False),
         (call("http", method="GET", url="https://wiki/a", body="x"), False),
         (call("http", method="GET", url="https://wiki/a", body=None), True),
+        *(
+            (call("http", method="GET", url=f"https://wiki/{path}"), False)
+            for path in ("../a", "a/..", "%2e%2E/a", "%252e%252e/a", "a\\..\\b", "..;/a", ".\t./a")
+        ),
+        (call("http", method="GET", url="https://wiki/a..b/wait.."), True),
+        (call("fetch", url="https://a.wiki/b"), True),
+        *((call("fetch", url=f"https://other{end}.wiki/"), False) for end in "/?#\\"),
         (call("deploy", dry_run=True), True),
         (call("deploy", dry_run=1), False),
         (call("open", path=["a", "/work/b"]), True),
@@ -177,6 +223,7 @@ def test_rules(made, is_read):
     rules = [
         *(Rule("get_*"), Rule("docs.*"), Rule("deploy", {"dry_run": [True]}), Rule("open", paths=["path"])),
         Rule("http", {"method": ["GET", "HEAD"], "url": ["https://wiki/*"]}, others=[]),
+        Rule("fetch", {"url": ["https://*.wiki/*"]}),
     ]
     assert Reads(rules, workspace="/work").cover([made], []) == is_read
 

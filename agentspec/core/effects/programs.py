@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Operands = Literal["files", "pattern and files", "line range and files", "filter and files", "text", "none"]
+
 
 @dataclass(frozen=True, slots=True)
 class Program:
@@ -12,11 +14,15 @@ class Program:
     """The letters that take one."""
     long: str = ""
     """Long options, apart by spaces. One that ends in = may have its value in the next word."""
-    operands: Literal["files", "pattern and files", "line range and files", "text", "none"] = "files"
+    operands: Operands = "files"
     counts: bool = False
     """It takes a bare number, as in `head -20`."""
     harmless: bool = False
     """No option writes or runs anything, so it does not matter if a glob finds a file whose name looks like one."""
+    reads_input: bool = False
+    """Given no file it reads standard input, and so may wait for ever unless it follows a pipe."""
+    value_pattern: str = "(?s:.*)"
+    """What the value of each option must match."""
 
 
 _MATCHING = (
@@ -31,6 +37,7 @@ _GREP = Program(
     "pattern and files",
     counts=True,
     harmless=True,
+    reads_input=True,
 )
 _CHANGES = (
     "stat shortstat numstat name-only name-status patch no-patch no-color color no-ext-diff unified word-diff "
@@ -42,16 +49,18 @@ _COMMITS = (
 )
 
 PROGRAMS = {
-    "cat": Program("nbsAvetET", long="number", harmless=True),
-    "cut": Program("s", "dfcb", harmless=True),
+    "cat": Program("nbsAvetET", long="number", harmless=True, reads_input=True),
+    "cut": Program("s", "dfcb", harmless=True, reads_input=True),
     "diff": Program("uqwbBi", "U", "brief unified"),
     "du": Program("shackm", "d", "max-depth=", harmless=True),
-    "echo": Program("n", operands="text"),
     "grep": _GREP,
     "egrep": _GREP,
-    "head": Program("qv", "nc", "lines= bytes=", counts=True, harmless=True),
+    "head": Program("qv", "nc", "lines= bytes=", counts=True, harmless=True, reads_input=True),
+    "jq": Program(
+        "rcjsSeMC", long="raw-output compact-output slurp sort-keys", operands="filter and files", reads_input=True
+    ),
     "ls": Program("1aAdFhilnprRsStG", long="all color group-directories-first", harmless=True),
-    "nl": Program("", "bwsv", harmless=True),
+    "nl": Program("", "bwsv", harmless=True, reads_input=True),
     "pwd": Program("LP", operands="none"),
     "rg": Program(
         "nNisSvwxFPlcoqHIUu",
@@ -60,13 +69,14 @@ PROGRAMS = {
         "glob= iglob= type= type-not= max-depth= max-columns= sort=",
         "pattern and files",
     ),
-    "sed": Program("n", operands="line range and files"),
-    "sort": Program("nrufhVb", "kt", "unique reverse numeric-sort"),
+    "sed": Program("n", operands="line range and files", reads_input=True),
+    "sort": Program("nrufhVb", "kt", "unique reverse numeric-sort", reads_input=True),
     "stat": Program(harmless=True),
-    "tail": Program("qv", "nc", "lines= bytes=", counts=True, harmless=True),
-    "tr": Program("cds", operands="text"),
-    "uniq": Program("cdui", operands="none"),  # a second operand would be written to
-    "wc": Program("lwcmL", long="lines words bytes", harmless=True),
+    # `tail -cf` is an old way to say --follow.
+    "tail": Program("qv", "nc", "lines= bytes=", counts=True, reads_input=True, value_pattern=r"[-+]?\d+[kKM]?"),
+    "tr": Program("cds", operands="text", reads_input=True),
+    "uniq": Program("cdui", operands="none", reads_input=True),  # a second operand would be written to
+    "wc": Program("lwcmL", long="lines words bytes", harmless=True, reads_input=True),
     "git blame": Program("wsel", "L"),
     "git branch": Program("arv", long="show-current list all", operands="none"),
     "git diff": Program("pw", "U", f"{_CHANGES} cached staged check"),

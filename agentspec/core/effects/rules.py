@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from agentspec.core.effects.paths import stays_inside
+from agentspec.core.effects.paths import matches_glob, stays_inside
 from agentspec.core.effects.shell import only_reads
 from agentspec.core.jsontext import Json, object_or_none
 from agentspec.core.messages import ToolCall
@@ -51,5 +51,5 @@ def _each(value: Any) -> list[Any]:
 
 def _matches(value: Any, choice: str | int | bool) -> bool:
     if isinstance(value, str) and isinstance(choice, str):
-        return fnmatchcase(value, choice)
+        return matches_glob(value, choice)
     return type(value) is type(choice) and bool(value == choice)

@@ -1,102 +1,126 @@
-"""Whether a shell command only reads files in the workspace."""
+"""Whether a shell command only reads files in the workspace, and then ends."""
 
 import re
-from collections.abc import Iterator
 
+from agentspec.core import limits
+from agentspec.core.effects.options import Arguments, parse_arguments
 from agentspec.core.effects.paths import stays_inside
 from agentspec.core.effects.programs import FIND_SWITCHES, FIND_VALUED, PROGRAMS, Program
-from agentspec.core.effects.words import Word, commands_in
+from agentspec.core.effects.scripts import is_jq_selection, is_line_range
+from agentspec.core.effects.words import Command, Word, commands_in
 
-_LONGEST = 4000
-# The only script of sed's that is taken: others can write files and run commands.
-_LINE_RANGES = re.compile(r"(\d+(,(\d+|\$))?p;?)+")
 # Pathspec magic can start at the repository's root, and %G runs gpg.
 _BEYOND_THE_FOLDER = re.compile(r"^:|%[-+ ]?G")
-
-
-class _UnknownOptionError(Exception):
-    pass
+# Agents take words such as COMPLETE_TASK in the output for a signal, so `echo` may print only what cannot be one.
+_SEPARATOR = re.compile(r"[-=*# ]*|(---|===)(?!.*[A-Z]{2})[-=./ A-Za-z\d]*")
+_FAILURE_NOTE = re.compile(r"[A-Za-z][a-z\d./]*( [a-z\d./]+)+")
 
 
 def only_reads(line: str, workspace: str | None) -> bool:
-    commands = commands_in(line) if len(line) <= _LONGEST else None
-    return commands is not None and all(_command_reads(words, workspace) for words in commands)
+    commands = commands_in(line) if len(line) <= limits.SHELL_CHARACTERS else None
+    if commands is None:
+        return False
+    later_operators = [command.operator for command in commands[1:]]
+    reading = [
+        command
+        for command, next_operator in zip(commands, [*later_operators, ";"], strict=True)
+        if next_operator == "|" or not _is_glue(command, workspace)
+    ]
+    return bool(reading) and all(_reads(command, workspace) for command in reading)
 
 
-def _command_reads(words: list[Word], workspace: str | None) -> bool:
-    texts = [word.text for word in words]
-    if texts[0] == "find":
-        return not any(word.globbed for word in words) and _find_reads(texts[1:], workspace)
-    if texts[:2] == ["git", "--no-pager"]:
-        del texts[1]
-    length = 2 if texts[0] == "git" else 1
-    if " " in texts[0] or (program := PROGRAMS.get(" ".join(texts[:length]))) is None:
+def _is_glue(command: Command, workspace: str | None) -> bool:
+    """Whether it is one of the harmless commands that agents put between their reads."""
+    if any(word.globbed for word in command.words):
         return False
-    if not all(_glob_is_safe(word.text, program, workspace) for word in words if word.globbed):
+    match [word.text for word in command.words]:
+        case ["true"]:
+            return True
+        case ["cd", folder]:
+            return _is_folder_inside(folder, workspace)
+        case ["echo", *words]:
+            text = " ".join(words)
+            return bool(_SEPARATOR.fullmatch(text) or (command.operator == "||" and _FAILURE_NOTE.fullmatch(text)))
+    return False
+
+
+def _is_folder_inside(folder: str, workspace: str | None) -> bool:
+    # `cd -` and zsh's `cd +1` go back to some earlier folder.
+    return bool(folder) and not folder.startswith(("-", "+")) and stays_inside(folder, workspace)
+
+
+def _reads(command: Command, workspace: str | None) -> bool:
+    name, words = _split_program(command.words, workspace)
+    if name == "find":
+        return not any(word.globbed for word in words) and _find_reads([word.text for word in words], workspace)
+    program = PROGRAMS.get(name)
+    if program is None:
         return False
-    try:
-        options, operands = _sorted_out(texts[length:], program)
-    except _UnknownOptionError:
+    arguments = parse_arguments([word.text for word in words], program)
+    if arguments is None:
         return False
-    values = [value for given in options.values() for value in given]
-    # A value that turns into several words moves the pattern along, to where a file stands.
-    if any(word.globbed and word.text in values for word in words):
+    for glob in (word.text for word in words if word.globbed):
+        # A value that turns into several words moves the pattern along, to where a file stands.
+        if glob in arguments.values or not _glob_is_safe(glob, program, workspace):
+            return False
+    files = _files_in(arguments, program)
+    if files is None:
         return False
-    match program.operands:
-        case "none" | "text":
-            return program.operands == "text" or not operands
-        case "line range and files":
-            if not (operands and _LINE_RANGES.fullmatch(operands.pop(0))):
-                return False
-        case "pattern and files" if not options.keys() & {"e", "regexp", "files"}:
-            del operands[:1]
+    waits_for_input = "-" in files or (program.reads_input and not files)
+    if waits_for_input and command.operator != "|":
+        return False
+    # `git blame` takes options after `--` too, and `tail +1f` is an old way to say --follow.
+    if any(re.match(r"\+|-.", file) for file in files):
+        return False
     # Values count too, since BSD's programs take whatever follows a file for another file. git has REVISION:PATH.
-    paths = [*operands, *values]
-    if texts[0] == "git" and any(_BEYOND_THE_FOLDER.search(path) for path in paths):
+    paths = [*files, *arguments.values]
+    if name.startswith("git ") and any(_BEYOND_THE_FOLDER.search(path) for path in paths):
         return False
     return all(stays_inside(piece, workspace) for path in paths for piece in (path, *path.split(":")))
 
 
+def _split_program(words: list[Word], workspace: str | None) -> tuple[str, list[Word]]:
+    """Return the program's name as `PROGRAMS` has it, which for git has the subcommand, and the words after that."""
+    first, *rest = words
+    if first.text != "git":
+        return ("" if " " in first.text else first.text), rest
+    while rest:
+        match rest:
+            case [Word("--no-pager"), *later]:
+                rest = later
+            case [Word("-C"), Word(folder, globbed=False), *later] if _is_folder_inside(folder, workspace):
+                rest = later
+            case _:
+                return f"git {rest[0].text}", rest[1:]
+    return "git", []
+
+
+def _files_in(arguments: Arguments, program: Program) -> list[str] | None:
+    """Return the operands that name files, or None if the others are not harmless."""
+    operands = arguments.operands
+    match program.operands:
+        case "none":
+            return None if operands else []
+        case "text":
+            return []
+        case "line range and files":
+            return operands[1:] if operands and is_line_range(operands[0]) else None
+        case "filter and files":
+            return operands[1:] if operands and is_jq_selection(operands[0]) else None
+        case "pattern and files" if not arguments.options.keys() & {"e", "regexp", "files"}:
+            return operands[1:]
+    return operands
+
+
 def _glob_is_safe(glob: str, program: Program, workspace: str | None) -> bool:
     """Wherever it stands, it may turn into several words, and the later ones are files."""
+    if program.harmless and re.match(r"--(in|ex)clude(-dir)?=", glob):
+        return True
     may_be_an_option = glob.startswith("-") if program.harmless else not re.match(r"[\w./]", glob)
     may_go_up = any(re.match(r"\.\.?[*?]", step) for step in glob.split("/"))
     fixed_operands = program.operands in ("line range and files", "none")
-    filter_only = program.harmless and re.match(r"--(in|ex)clude(-dir)?=", glob)
-    return bool(filter_only) or (
-        not (may_be_an_option or may_go_up or fixed_operands) and stays_inside(glob, workspace)
-    )
-
-
-def _sorted_out(arguments: list[str], program: Program) -> tuple[dict[str, list[str]], list[str]]:
-    """The options with their values, and the operands."""
-    options: dict[str, list[str]] = {}
-    operands: list[str] = []
-    rest, long = iter(arguments), program.long.split()
-    for argument in rest:
-        if argument == "--":
-            operands += rest
-        elif argument.startswith("--"):
-            name, joined, value = argument[2:].partition("=")
-            if name not in long and f"{name}=" not in long:
-                raise _UnknownOptionError
-            options.setdefault(name, []).append(value if joined or name in long else _next_value(rest))
-        elif argument.startswith("-") and argument != "-":
-            letters = "" if program.counts and argument[1:].isdecimal() else argument[1:].lstrip(program.switches)
-            if letters and letters[0] not in program.valued:
-                raise _UnknownOptionError
-            if letters:
-                options.setdefault(letters[0], []).append(letters[1:] or _next_value(rest))
-        else:
-            operands.append(argument)
-    return options, operands
-
-
-def _next_value(rest: Iterator[str]) -> str:
-    """Not one that looks like an option: where a value may be left out, it would be one."""
-    if (value := next(rest, "-")).startswith("-"):
-        raise _UnknownOptionError
-    return value
+    may_be_a_filter = program.operands == "filter and files" and is_jq_selection(glob)
+    return not (may_be_an_option or may_go_up or fixed_operands or may_be_a_filter) and stays_inside(glob, workspace)
 
 
 def _find_reads(arguments: list[str], workspace: str | None) -> bool:
