@@ -1,4 +1,4 @@
-"""The shared store, for several proxies."""
+"""The shared store, for several proxies. Each entry is a key of its own, so that losing one loses no other."""
 
 import time
 from typing import Any
@@ -7,70 +7,122 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
-from agentspec.state.store import FORMAT_VERSION, Retention, Store, StoreUnavailableError
+from agentspec.state.store import Retention, Store, StoreUnavailableError
 
 _TIMEOUT = 1
 _REST_AFTER_FAILURE = 2
 
-# The braces keep these on one node of a cluster. Values share a hash so that the scripts declare every key.
-_KEYS = [f"agentspec:{{v{FORMAT_VERSION}}}:{part}" for part in ("values", "used", "bytes")]
+# The braces keep all keys on one node of a cluster. They are those of layout 1, whose keys the scripts also read.
+_PREFIX = "agentspec:{v1}:"
+_ENTRY_PREFIX = _PREFIX + "entry:"
+_KEYS = [_PREFIX + part for part in ("index", "index-bytes", "values", "used", "bytes")]
 
-# The server's clock is used, since the proxies' may differ. Idle keys expire whole, without any proxy running.
-_PRELUDE = """
-local values, used, bytes, lifetime = KEYS[1], KEYS[2], KEYS[3], tonumber(ARGV[1])
+# `index` orders the entries by their last use, as "SIZE KEY", and `total` sums the sizes. They serve only the budget:
+# an entry expires by itself, and is indexed again when it is read. The clock is the server's, as the proxies' differ.
+_PRELUDE = f"""
+local index, total, old_values, old_used, old_bytes = unpack(KEYS, 1, 5)
+local first_entry, prefix_length = 6, {len(_ENTRY_PREFIX)}
+local lifetime = tonumber(ARGV[1])
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + clock[2] / 1000
-local function remove(name)
-    local size = redis.call('HSTRLEN', values, name)
-    if size > 0 then redis.call('DECRBY', bytes, size + #name) end
-    redis.call('HDEL', values, name)
-    redis.call('ZREM', used, name)
+
+local function name_of(key) return string.sub(key, prefix_length + 1) end
+local function member_of(key, length) return (#key - prefix_length + length) .. ' ' .. key end
+local function size_of(member) return tonumber(string.match(member, '^%d+')) end
+
+local function mend_total()
+    if redis.call('EXISTS', index, total) == 2 then return end
+    local sum = 0
+    for _, member in ipairs(redis.call('ZRANGE', index, 0, -1)) do sum = sum + size_of(member) end
+    redis.call('SET', total, string.format('%d', sum), 'PX', lifetime)
 end
-local function live(name)
-    local last = redis.call('ZSCORE', used, name)
-    return last and tonumber(last) > now - lifetime and redis.call('HGET', values, name)
+local function note_use(key, length)
+    local member = member_of(key, length)
+    if redis.call('ZADD', index, now, member) == 1 then redis.call('INCRBY', total, size_of(member)) end
+    redis.call('PEXPIRE', index, lifetime)
+    redis.call('PEXPIRE', total, lifetime)
 end
-local function renew()
-    for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, lifetime) end
+local function unindex(member)
+    if redis.call('ZREM', index, member) == 1 then redis.call('DECRBY', total, size_of(member)) end
 end
-if redis.call('EXISTS', values, used, bytes) < 3 then redis.call('UNLINK', values, used, bytes) end
+
+local function read_layout_1(key)
+    local last_use = redis.call('ZSCORE', old_used, name_of(key))
+    return (not last_use or tonumber(last_use) > now - lifetime) and redis.call('HGET', old_values, name_of(key))
+end
+local function remove_from_layout_1(key)
+    local name = name_of(key)
+    local length = redis.call('HSTRLEN', old_values, name)
+    if length == 0 then return end
+    redis.call('HDEL', old_values, name)
+    redis.call('ZREM', old_used, name)
+    if redis.call('EXISTS', old_bytes) == 1 then redis.call('DECRBY', old_bytes, #name + length) end
+end
 """
+# A server that is full, or only a replica, refuses the bookkeeping. The values are given all the same.
 _READ = """
-local found = {}
-for at = 2, #ARGV do
-    found[at - 1] = live(ARGV[at])
-    if found[at - 1] then redis.call('ZADD', used, now, ARGV[at]) end
+local found, outdated = {}, {}
+for at = first_entry, #KEYS do
+    local value = redis.call('GET', KEYS[at])
+    outdated[at] = not value
+    found[#found + 1] = value or read_layout_1(KEYS[at])
 end
-renew()
+pcall(function()
+    for at = first_entry, #KEYS do
+        local key, value = KEYS[at], found[at - first_entry + 1]
+        if value then
+            if outdated[at] then
+                redis.call('SET', key, value)
+                remove_from_layout_1(key)
+            end
+            redis.call('PEXPIRE', key, lifetime)
+            mend_total()
+            note_use(key, #value)
+        end
+    end
+end)
 return found
 """
+# Redis checks its memory only at a script's first write, which must therefore be one that a full server refuses.
 _WRITE = """
 local limit = tonumber(ARGV[2])
-for _, name in ipairs(redis.call('ZRANGEBYSCORE', used, 0, now - lifetime, 'LIMIT', 0, 500)) do remove(name) end
-for at = 3, #ARGV, 2 do
-    local name, value = ARGV[at], ARGV[at + 1]
-    remove(name)
-    if #name + #value <= limit then
-        redis.call('HSET', values, name, value)
-        redis.call('ZADD', used, now, name)
-        redis.call('INCRBY', bytes, #name + #value)
+mend_total()
+for at = first_entry, #KEYS do
+    local key, value = KEYS[at], ARGV[at - first_entry + 3]
+    local replaced = member_of(key, redis.call('STRLEN', key))
+    if size_of(member_of(key, #value)) <= limit then
+        redis.call('SET', key, value, 'PX', lifetime)
+        unindex(replaced)
+        note_use(key, #value)
+    else
+        redis.call('UNLINK', key)
+        unindex(replaced)
     end
+    remove_from_layout_1(key)
 end
-while tonumber(redis.call('GET', bytes) or 0) > limit do remove(redis.call('ZRANGE', used, 0, 0)[1]) end
-renew()
+for _, member in ipairs(redis.call('ZRANGEBYSCORE', index, 0, now - lifetime, 'LIMIT', 0, 500)) do unindex(member) end
+while tonumber(redis.call('GET', total)) > limit do
+    local oldest = redis.call('ZRANGE', index, 0, 0)[1]
+    if not oldest then break end
+    local key = string.match(oldest, ' (.*)')
+    -- If Redis evicted the entry and it was written anew, this member no longer stands for it.
+    if member_of(key, redis.call('STRLEN', key)) == oldest then redis.call('UNLINK', key) end
+    unindex(oldest)
+end
 return 1
 """
 _UNLESS_CHANGED = """
 local expected = table.remove(ARGV)
-if (live(ARGV[3]) or '') ~= expected then return 0 end
+if (redis.call('GET', KEYS[first_entry]) or read_layout_1(KEYS[first_entry]) or '') ~= expected then return 0 end
 """
 
 
 class RedisStore(Store):
     def __init__(self, url: str, retention: Retention) -> None:
-        self._lifetime, self._max_bytes = int(retention.seconds * 1000), retention.max_bytes
+        self._lifetime = max(1, int(retention.seconds * 1000))
+        self._max_bytes = retention.max_bytes
         # One retry replaces a pooled connection that a restart has closed.
         retry = Retry(NoBackoff(), 1, supported_errors=(RedisConnectionError,))
         self._redis = Redis.from_url(
@@ -79,26 +131,30 @@ class RedisStore(Store):
         self._reader = self._redis.register_script(_PRELUDE + _READ)
         self._writer = self._redis.register_script(_PRELUDE + _WRITE)
         self._swapper = self._redis.register_script(_PRELUDE + _UNLESS_CHANGED + _WRITE)
-        self._resting_until, self._failure = 0.0, ""
+        self._resting_until = 0.0
+        self._failure = ""
 
     async def aclose(self) -> None:
         await self._redis.aclose()
 
     async def _read(self, names: list[str]) -> list[bytes | None]:
-        return [value or None for value in await self._run(self._reader, *names)]
+        return [value or None for value in await self._run(self._reader, names)]
 
     async def _write(self, entries: dict[str, bytes]) -> None:
-        await self._run(self._writer, self._max_bytes, *(item for entry in entries.items() for item in entry))
+        await self._run(self._writer, list(entries), self._max_bytes, *entries.values())
 
     async def _swap(self, name: str, expected: bytes | None, value: bytes) -> bool:
-        return bool(await self._run(self._swapper, self._max_bytes, name, value, expected or b""))
+        return bool(await self._run(self._swapper, [name], self._max_bytes, value, expected or b""))
 
-    async def _run(self, script: Any, *arguments: object) -> Any:
+    async def _run(self, script: Any, names: list[str], *arguments: object) -> Any:
         # After a failure, requests do not each wait out the timeout.
         if time.monotonic() < self._resting_until:
             raise StoreUnavailableError(self._failure)
         try:
-            return await script(_KEYS, [self._lifetime, *arguments])
+            return await script([*_KEYS, *(_ENTRY_PREFIX + name for name in names)], [self._lifetime, *arguments])
         except (RedisError, OSError) as error:
-            self._resting_until, self._failure = time.monotonic() + _REST_AFTER_FAILURE, f"Redis failed: {error}"
+            self._failure = f"Redis failed: {error}"
+            # A refusal comes at once, and a server that refuses writes may still be read.
+            if not isinstance(error, ResponseError):
+                self._resting_until = time.monotonic() + _REST_AFTER_FAILURE
             raise StoreUnavailableError(self._failure) from error

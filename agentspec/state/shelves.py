@@ -8,6 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -149,9 +150,13 @@ class RedisShelf(Budgeted):
         with self._reported(), self._redis.pipeline(transaction=False) as commands:
             for key in keys:
                 commands.pexpire(_PREFIX + key, self._milliseconds)
-            commands.zadd(_USES, dict(_stamps(keys)), xx=True)
-            commands.pexpire(_USES, self._milliseconds)
-            return list(map(bool, commands.execute()[: len(keys)]))
+            present = list(map(bool, commands.execute()))
+            # This also lists a value again if Redis has evicted the set. A full server refuses it, and is still read.
+            if any(present):
+                commands.zadd(_USES, dict(compress(_stamps(keys), present)))
+                commands.pexpire(_USES, self._milliseconds)
+                commands.execute(raise_on_error=False)
+            return present
 
     def remove(self, keys: Sequence[str]) -> None:
         if keys:

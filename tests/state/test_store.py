@@ -11,6 +11,7 @@ import redis
 from agentspec.core.errors import SetupError
 from agentspec.state.redis import RedisStore
 from agentspec.state.shared import EVERYONE, SharedRecord
+from agentspec.state.shelves import RedisShelf
 from agentspec.state.sqlite import SqliteStore
 from agentspec.state.store import Retention, StoreUnavailableError
 
@@ -87,14 +88,44 @@ async def test_sqlite_in_format_1_opens(tmp_path):
     await store.aclose()
 
 
-async def test_redis_in_format_1_opens_and_expires_by_itself(redis_server):
+async def test_redis_in_its_first_layout_opens_and_expires_by_itself(redis_server):
     with redis.Redis.from_url(redis_server.url) as client:
         client.hset("agentspec:{v1}:values", NAME_IN_FORMAT_1, '{"n":1}')
         client.zadd("agentspec:{v1}:used", {NAME_IN_FORMAT_1: client.time()[0] * 1000})
-        client.set("agentspec:{v1}:bytes", 52)
+        client.set("agentspec:{v1}:bytes", 52, ex=60)
         store = RedisStore(redis_server.url, ROOMY)
-        assert await store.get("ada", "note", ["k"]) == [{"n": 1}]
-        assert [client.ttl(key) > 0 for key in client.scan_iter()] == [True] * 3
+        for _ in range(2):
+            assert await store.get("ada", "note", ["k"]) == [{"n": 1}]
+        assert not client.exists("agentspec:{v1}:values")
+        assert {client.ttl(key) > 0 for key in client.scan_iter()} == {True}
+    await store.aclose()
+
+
+async def test_losing_any_key_of_redis_costs_only_what_it_held(redis_server):
+    store, page = RedisStore(redis_server.url, Retention(3600, 3500)), {"text": "x" * 1000}
+    with redis.Redis.from_url(redis_server.url) as client:
+        for lost in range(5):
+            client.flushall()
+            await store.put("ada", "note", dict.fromkeys("abc", page))
+            key = sorted(client.keys())[lost]
+            client.delete(key)
+            found = await store.get("ada", "note", "abc")
+            assert found.count(page) == (2 if b":entry:" in key else 3)
+            await store.put("ada", "note", dict.fromkeys("def", page))
+            assert await store.get("ada", "note", "abcdef") == [None] * 3 + [page] * 3
+    await store.aclose()
+
+
+async def test_a_full_redis_refuses_writes_and_is_still_read(redis_server):
+    store, shelf = RedisStore(redis_server.url, ROOMY), RedisShelf(redis_server.url, ROOMY)
+    await store.put("ada", "note", {"k": {"n": 1}})
+    shelf.put("block", b"kv")
+    with redis.Redis.from_url(redis_server.url) as client:
+        client.config_set("maxmemory", 1)
+    with pytest.raises(StoreUnavailableError, match="maxmemory"):
+        await store.put("ada", "note", {"k": {"n": 2}})
+    assert await store.get("ada", "note", ["k", "absent"]) == [{"n": 1}, None]
+    assert (shelf.renew(["block", "absent"]), shelf.get("block")) == ([True, False], b"kv")
     await store.aclose()
 
 
