@@ -1,7 +1,5 @@
 """How the strong model behaves, learned from its work: what a turn that it did not take would have taken."""
 
-from itertools import combinations
-
 from agentspec.core.events import Usage
 from agentspec.core.jsontext import Json
 
@@ -49,17 +47,12 @@ class Pace:
     def seconds(self, usage: Usage) -> float | None:
         if not self.known:
             return None
-        # Least squares with no negative rate: the best fit among those that leave some terms out.
-        fits = [self._fit(terms) for size in (1, 2, 3) for terms in combinations(_TERMS, size)]
-        sound = [fit for fit in fits if min(fit.values()) >= 0]
-        best = max(sound, key=lambda fit: sum(rate * self._sums[f"y{i}"] for i, rate in fit.items()))
-        return sum(rate * _terms(usage)[i] for i, rate in best.items())
+        import numpy as np  # slow to import, and a plain gateway never needs it
 
-    def _fit(self, terms: tuple[int, ...]) -> dict[int, float]:
-        sums = self._sums
-        rows = [[sums[f"x{i}{j}"] + _RIDGE * (i == j) for j in terms] + [sums[f"y{i}"]] for i in terms]
-        for at in range(len(terms)):
-            pivot = [value / rows[at][at] for value in rows[at]]
-            rows = [[value - row[at] * unit for value, unit in zip(row, pivot, strict=True)] for row in rows]
-            rows[at] = pivot
-        return {term: row[-1] for term, row in zip(terms, rows, strict=True)}
+        from agentspec.core.regression import nonnegative_fit
+
+        # Only the normal equations are kept. Their Cholesky factor is a small problem with the same solutions.
+        products = np.array([[self._sums[f"x{i}{j}"] for j in _TERMS] for i in _TERMS])
+        factor = np.linalg.cholesky(products + _RIDGE * np.eye(len(_TERMS)))
+        wanted = np.linalg.solve(factor, [self._sums[f"y{i}"] for i in _TERMS])
+        return float(nonnegative_fit(factor.T, wanted) @ _terms(usage))

@@ -8,8 +8,8 @@ from operator import mul
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from agentspec.core.regression import nonnegative_fit
 from agentspec.engine.arrays import no_ints
 from agentspec.engine.picking import Ask, picker_of
 from agentspec.engine.runners.base import Recurrent, Runner, Span
@@ -67,7 +67,7 @@ class CostCurve:
             seconds, terms = sorted(samples)[(len(samples) - 1) // 2]
             relative.append(np.array(terms) / seconds)
             trust.append(len(samples) ** 0.5)
-        self._weights = _nonnegative_fit(np.array(relative) * np.array(trust)[:, None], np.array(trust)).tolist()
+        self._weights = nonnegative_fit(np.array(relative) * np.array(trust)[:, None], np.array(trust)).tolist()
 
 
 def measured_curve(runner: Runner, window: int) -> CostCurve:
@@ -106,12 +106,3 @@ def _terms(shapes: Iterable[Shape]) -> list[float]:
         attended_later += shape.context * max(0, shape.rows - 4)
     later = [max(0, rows - first) for first in (2, 4, 8)]
     return [1, rows, *later, outputs, read / 1000, attended / 1000, attended_later / 1000]
-
-
-def _nonnegative_fit(terms: NDArray[np.float64], wanted: NDArray[np.float64]) -> NDArray[np.float64]:
-    used = list(range(terms.shape[1]))
-    while (fitted := np.linalg.lstsq(terms[:, used], wanted)[0]).min() < 0:
-        del used[int(fitted.argmin())]
-    weights = np.zeros(terms.shape[1])
-    weights[used] = fitted
-    return weights

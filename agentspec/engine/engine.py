@@ -43,6 +43,10 @@ class Failure:
     error: Exception
 
 
+class ForkDroppedError(Exception):
+    """There was no spare room for a fork, or no longer any."""
+
+
 class Engine:
     """Synchronous, and for one thread at a time."""
 
@@ -97,7 +101,7 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not (self.scheduler.running or self.scheduler.waiting)
+        return not (self.scheduler.running or self.scheduler.waiting or self.scheduler.dropped_forks)
 
     def add(self, sequence: Sequence) -> None:
         sequence.long = sequence.length > self._short_window
@@ -111,13 +115,14 @@ class Engine:
     def step(self) -> list[Progress | Failure]:
         if self._restorer:
             self._restorer.advance()
-        if turns := self.scheduler.schedule():
-            results = self._run(turns)
-            self._tell_writer()
-            return results
-        if self._restorer:
+        turns = self.scheduler.schedule()
+        results = self._run(turns) if turns else []
+        results += [Failure(fork, ForkDroppedError()) for fork in self.scheduler.dropped_forks]
+        self.scheduler.dropped_forks.clear()
+        self._tell_writer()
+        if self._restorer and not (turns or results):
             self._restorer.await_any()
-        return []
+        return results
 
     def _run(self, turns: list[Turn]) -> list[Progress | Failure]:
         drafts = self._drafts(turns)

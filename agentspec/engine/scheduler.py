@@ -29,6 +29,10 @@ class Scheduler:
     ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.dropped_forks: list[Sequence] = []
+        """Those that were refused or gave up their room, until the engine has reported them."""
+        self._awaited: dict[Sequence, int] = {}
+        """For a prompt whose beginning another waits for, how many more of its tokens that takes."""
         self._memory = memory
         self._prefill_chunk = prefill_chunk
         self._restorer = restorer
@@ -39,19 +43,14 @@ class Scheduler:
             raise ValueError(f"{sequence.max_length} tokens cannot fit in {self._memory.capacity} slots")
         if sequence.parent is None:
             self.waiting.append(sequence)
-        elif sequence.parent in self.running and not self.waiting:
-            self._memory.publish(sequence.parent)
-            self.waiting.append(sequence)
-            self._admit()
-            self.waiting.clear()
+        elif not self._start_fork(sequence, sequence.parent):
+            self.dropped_forks.append(sequence)
 
     def start_again_as_long(self, sequence: Sequence) -> None:
         """Have a running sequence read all its tokens again, with the model's long rotation."""
-        self.remove(sequence)
+        self._preempt(sequence)
         sequence.long = True
         sequence.offered = 0
-        if sequence.parent is None:
-            self.waiting.appendleft(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Does nothing for a sequence that has left already."""
@@ -62,13 +61,14 @@ class Scheduler:
                 self._restorer.end(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
+        elif sequence in self.dropped_forks:
+            self.dropped_forks.remove(sequence)
 
     def schedule(self) -> list[Turn]:
         self._make_room()
-        while self._admit():
-            pass
-        if self.waiting and (fork := next((one for one in self.running if one.parent), None)):
-            self.remove(fork)
+        is_full = not self._admit_waiting()
+        if is_full and (fork := next((one for one in self.running if one.parent), None)):
+            self._preempt(fork)
             return self.schedule()
         ready = [sequence for sequence in self.running if not (self._restorer and sequence in self._restorer)]
         turns = [Turn(sequence, 1) for sequence in ready if sequence.pending == 1]
@@ -77,7 +77,7 @@ class Scheduler:
         prefilling = [sequence for sequence in ready if sequence.pending > 1]
         # The oldest prompt is sure of half. The rest goes to the shortest, so a cached turn is not stuck behind it.
         shares = {sequence: min(sequence.pending, (budget + 1) // 2) for sequence in prefilling[:1]}
-        for sequence in sorted(prefilling, key=lambda one: one.pending):
+        for sequence in sorted(prefilling, key=lambda one: self._awaited.get(one, one.pending)):
             shares[sequence] = min(sequence.pending, shares.get(sequence, 0) + budget - sum(shares.values()))
         return turns + [Turn(sequence, count) for sequence, count in shares.items() if count]
 
@@ -85,34 +85,63 @@ class Scheduler:
         """Every running sequence gets slots for its tokens. Forks give theirs up, then the youngest run again later."""
         for sequence in list(self.running):
             while sequence in self.running and not self._memory.grow(sequence, sequence.length):
-                youngest = next((one for one in self.running if one.parent), self.running[-1])
-                self.remove(youngest)
-                if youngest.parent is None:
-                    self.waiting.appendleft(youngest)
+                self._preempt(next((one for one in self.running if one.parent), self.running[-1]))
 
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self._max_running:
-            return None
-        sequence = self.waiting[0]
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        if sequence.parent is None:
+            self.waiting.appendleft(sequence)
+        else:
+            self.dropped_forks.append(sequence)
+
+    def _start_fork(self, fork: Sequence, parent: Sequence) -> bool:
+        if parent not in self.running or self.waiting:
+            return False
+        self._memory.publish(parent)
+        return self._start(fork)
+
+    def _admit_waiting(self) -> bool:
+        """Start sequences in their order of arrival, and return whether there was room for all that could start."""
+        self._awaited = {}
+        for sequence in list(self.waiting):
+            if len(self.running) >= self._max_running:
+                return False
+            if self._waits_for_shared_prefix(sequence):
+                continue
+            if not self._start(sequence):
+                return False
+            self.waiting.remove(sequence)
+        return True
+
+    def _start(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self._max_running:
+            return False
         self._memory.attach(sequence)
         # Room is left for the others to grow, or the newcomer would be pre-empted at once.
-        if sequence.pending + GROWTH * len(self.running) > self._memory.available or self._gains_by_waiting(sequence):
+        if sequence.pending + GROWTH * len(self.running) > self._memory.available:
             self._memory.release(sequence)
-            return None
+            return False
         self._memory.grow(sequence, sequence.length)
         self._memory.bring_back(sequence)
         if self._restorer and sequence.parent is None:
             self._restorer.begin(sequence, first_run=sequence.reused is None)
         if sequence.reused is None:
             sequence.reused = sequence.computed
-        self.running.append(self.waiting.popleft())
-        return sequence
+        self.running.append(sequence)
+        return True
 
-    def _gains_by_waiting(self, sequence: Sequence) -> bool:
-        """Whether more of its prompt is being computed by another sequence, and is about to be cached."""
-        return self._memory.prefix_cache and any(
-            other.kv_scope == sequence.kv_scope
-            and other.computed < other.prompt_length
-            and common_length(other.tokens, sequence.tokens[: sequence.first_output]) > sequence.computed
-            for other in self.running
-        )
+    def _waits_for_shared_prefix(self, sequence: Sequence) -> bool:
+        """Whether another sequence has yet to compute tokens that this one begins with. The wait ends with those."""
+        if not self._memory.prefix_cache:
+            return False
+        for other in self.running:
+            if other.kv_scope != sequence.kv_scope or other.computed >= other.prompt_length:
+                continue
+            shared = common_length(other.tokens, sequence.tokens[: sequence.first_output])
+            missing = shared - other.computed
+            if missing > 0:
+                self._awaited[other] = min(missing, self._awaited.get(other, missing))
+                return True
+            if shared and not (self._restorer and other in self._restorer):
+                self._memory.publish(other)
+        return False

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentspec.engine.engine import Engine, Failure
+from agentspec.engine.engine import Engine, Failure, ForkDroppedError
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.thread import EngineThread
@@ -230,3 +230,40 @@ def test_a_hint_is_drafted_once_it_has_begun_and_changes_nothing(right):
     sequence.hint = text[5:15] if right else [text[5], *((token + 1) % 50 for token in text[6:15])]
     accepted = sum(one.accepted for one in finish(Engine(HashRunner(99, 16, 50), controller()), sequence))
     assert (written(sequence), accepted >= 9) == (text, right)
+
+
+def passes_until_done(engine, sequence):
+    engine.add(sequence)
+    return next(count for count in range(1, 1000) if any(step.sequence is sequence for step in engine.step()))
+
+
+@pytest.mark.parametrize("others", [0, 3])
+def test_a_short_prompt_waits_only_for_the_tokens_that_it_shares(others):
+    engine, short = Engine(HashRunner(4000, prefill_chunk=16)), sequence_of([7] * 10 + [2] * 5)
+    for number in range(others):
+        engine.add(sequence_of([10 + number] * 400))
+    engine.add(sequence_of([7] * 10 + [1] * 500))
+    assert passes_until_done(engine, short) <= 3
+    assert short.reused == 10
+
+
+def test_a_prompt_that_waits_for_a_shared_part_holds_up_no_other():
+    engine = Engine(HashRunner(2000, prefill_chunk=16))
+    for last in (1, 2):
+        engine.add(sequence_of([7] * 500 + [last]))
+    assert passes_until_done(engine, sequence_of([3] * 5)) == 1
+
+
+@pytest.mark.parametrize("fate", ["its parent has ended", "no room", "pushed out"])
+def test_a_fork_that_cannot_run_is_told_so(fate):
+    engine, parent = Engine(HashRunner(130, 256)), sequence_of([1], 1 if fate == "its parent has ended" else 30)
+    engine.add(parent)
+    engine.step()
+    fork = fork_of(parent, [0] * (100 if fate == "no room" else 1), 20)
+    engine.add(fork)
+    if fate == "pushed out":
+        assert fork in engine.scheduler.running
+        engine.add(sequence_of([2] * 60))
+    assert not engine.idle
+    (failure,) = [result for result in engine.step() if isinstance(result, Failure)]
+    assert (failure.sequence, type(failure.error)) == (fork, ForkDroppedError)

@@ -2,6 +2,7 @@ import asyncio
 import json
 import socket
 from contextlib import aclosing
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 from agentspec.adapters.backends.local.loading import LocalLoader
 from agentspec.adapters.backends.local.planning import plan_models
+from agentspec.adapters.backends.local.prompt import Prompt
 from agentspec.adapters.fitting.backend import Fitted
 from agentspec.adapters.fitting.choices import all_choices
 from agentspec.adapters.fitting.destination import Destination
@@ -21,12 +23,13 @@ from agentspec.core.errors import ApiError
 from agentspec.core.events import Start
 from agentspec.core.messages import Message, Reasoning, Text
 from agentspec.core.reply import collect
-from agentspec.core.request import Completion, Request, Sampling
+from agentspec.core.request import Completion, OutputFormat, Probe, Request, Sampling, Tool, ToolChoice
 from agentspec.engine.gpu import transfer
 from agentspec.engine.runners.tuned import TunedRunner
 from tests.policies.conftest import post
 from tests.support.models import SMALL_MODEL
 from tests.support.proxy import eventually, serving_here
+from tests.support.schemas import chain, doubling
 
 
 @pytest.fixture(scope="module")
@@ -152,3 +155,22 @@ async def test_a_budget_cuts_reasoning_at_the_same_token_with_drafts_and_without
     assert plain.parts == drafted.parts and list(map(type, plain.parts)) == [Reasoning, Text]
     assert plain.finish.usage.reasoning_tokens == drafted.finish.usage.reasoning_tokens == 20
     assert drafted.finish.usage.accepted_tokens > 0
+
+
+@pytest.mark.parametrize(("schema", "words"), [(chain(1000), "500 levels deep"), (doubling(40), "10,000 definitions")])
+def test_a_schema_that_would_crash_its_compiler_is_refused(backend, schema, words):
+    for request in (Request("m", (), tools=(Tool("f", None, schema),)), Request("m", (), output=OutputFormat(schema))):
+        with pytest.raises(ApiError, match=words):
+            backend._constraints.of(request, Prompt([1], ""))
+
+
+async def test_a_probe_whose_fork_is_refused_ends_without_a_call(backend, monkeypatch):
+    monkeypatch.setattr(backend.engine.scheduler, "_start_fork", lambda fork, parent: False)
+    request = Request(
+        "m", (Message("user", (Text("Count."),)),), tools=(Tool("f", None, None),), trunk="t", max_tokens=40
+    )
+    async with aclosing(backend.stream(replace(request, tool_choice=ToolChoice("none")))) as reply, asyncio.timeout(60):
+        while not isinstance(await anext(reply), Start):
+            pass
+        probed = await collect(backend.stream(replace(request, probe=Probe("", ""))))
+    assert not probed.parts

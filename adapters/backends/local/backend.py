@@ -22,7 +22,7 @@ from agentspec.core.messages import Message
 from agentspec.core.request import Completion, Probe, Request
 from agentspec.core.spans import Span
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.engine import Engine, Failure, Progress
+from agentspec.engine.engine import Engine, Failure, ForkDroppedError, Progress
 from agentspec.engine.sampler import Sampler
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.thread import EngineThread
@@ -133,11 +133,12 @@ class LocalBackend:
                 fork.earlier_replies, transcriber = parent.earlier_replies, Transcriber(request, prompt, self._prompter)
                 fork.parent, hint = parent, self._prompter.vocabulary.encode(prompt.begun)
                 async with aclosing(self._run(fork, request.span)) as steps:
-                    while transcriber.reason is None:
-                        progress = await anext(steps)
+                    async for progress in steps:
                         parent.hint = hint = hint + [pick.token for pick in progress.picks]
                         for event in transcriber.read(progress):
                             yield event
+                        if transcriber.reason is not None:
+                            break
         yield Finish("stop", Usage())
 
     async def count_tokens(self, request: Request) -> int | None:
@@ -174,6 +175,8 @@ class LocalBackend:
             while isinstance(result := await results.get(), Progress):
                 phases.see(result)
                 yield result
+            if isinstance(result.error, ForkDroppedError):
+                return
             if isinstance(result.error, DeviceLostError):
                 self._on_fault(str(result.error))
             raise ApiError(f"The local engine failed: {result.error}", 500) from result.error

@@ -18,6 +18,7 @@ from agentspec.adapters.backends.local.schemas import Rules
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.request import Request, Tool
+from agentspec.core.schemas import excess_in
 from agentspec.engine.arrays import Ints
 from agentspec.engine.drafting.lookup import GAP
 from agentspec.engine.grammar import Grammar
@@ -63,6 +64,7 @@ class Constraints:
     def _compile(self, caller: str, described: str, strict: bool) -> tuple[list[list[LLMatcher]], Ints]:
         """`caller` only keeps callers apart in the cache."""
         shape = ReplyShape(*json.loads(described))
+        _check_limits(shape)
         if strict and shape.answer is not None:
             (rules := Rules()).in_order(shape.answer)
             if problem := "; ".join(rules.unenforced):
@@ -97,6 +99,14 @@ class _Spellings:
 
     def __call__(self, text: str) -> list[int]:
         return self._vocabulary.encode_within(text)
+
+
+def _check_limits(shape: ReplyShape) -> None:
+    for name, parameters in shape.tools.items():
+        if excess := excess_in(parameters or {}):
+            raise InvalidRequestError(f"The schema of tool {name[:64]!r} {excess}.", "tools")
+    if excess := excess_in(shape.answer or {}):
+        raise InvalidRequestError(f"The schema of the output {excess}.", "response_format")
 
 
 def _fixed_text(shape: ReplyShape, form: ToolFormat) -> Iterator[str]:

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
-from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
 from agentspec.core.jsontext import Json
+from agentspec.core.schemas import resolve
 
 SPACE = r"[ \t\r\n]{0,40}"
 """Bounded, or a model that is denied the token it wants may write white space for ever."""
@@ -81,14 +81,8 @@ def _alone(schema: Json, key: str) -> Json:
     return {key: schema[key]}
 
 
-def _dangling(path: object, root: Any) -> str | None:
-    start, *steps = unquote(str(path)).split("/")
-    try:
-        for step in steps:
-            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError, ValueError):
-        start = ""
-    return None if start == "#" else f"{path} is not in the schema"
+def _dangling(path: object, root: Json) -> str | None:
+    return f"{path} is not in the schema" if resolve(root, str(path)) is None else None
 
 
 @lru_cache(1024)
