@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
@@ -15,9 +16,10 @@ from langchain_core.tracers.context import register_configure_hook
 
 from agentspec.adapters.frameworks.current import current_session
 from agentspec.adapters.frameworks.session import Session
-from agentspec.core.jsontext import Json, dumps, is_whole_object
+from agentspec.core.jsontext import Json, dumps
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult, new_call_id
 from agentspec.core.request import Request, Tool
+from agentspec.core.streamed_text import StreamedText
 from agentspec.policies.prefetch.flight import Surroundings
 from agentspec.policies.prefetch.turn import Turn
 
@@ -34,13 +36,20 @@ def watching(session: Session) -> Iterator[None]:
         _watcher.reset(token)
 
 
+@dataclass(slots=True)
+class _StreamedCall:
+    id: str = ""
+    name: str = ""
+    arguments: StreamedText = field(default_factory=StreamedText)
+
+
 class _Watcher(BaseCallbackHandler):
     run_inline = True
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self._turns: dict[UUID, Turn] = {}
-        self._chunks: dict[UUID, dict[object, dict[str, str]]] = defaultdict(dict)
+        self._chunks: dict[UUID, dict[object, _StreamedCall]] = defaultdict(dict)
         self._writing: set[UUID] = set()
 
     def on_chat_model_start(
@@ -55,12 +64,13 @@ class _Watcher(BaseCallbackHandler):
         if (turn := self._turns.get(run_id)) is None:
             return
         for piece in getattr(getattr(chunk, "message", None), "tool_call_chunks", ()):
-            call = self._chunks[run_id].setdefault(piece.get("index", piece.get("id")), defaultdict(str))
-            for field in ("id", "name", "args"):
-                call[field] += piece.get(field) or ""
-            if call["id"] and is_whole_object(call["args"]):
+            call = self._chunks[run_id].setdefault(piece.get("index", piece.get("id")), _StreamedCall())
+            call.id += piece.get("id") or ""
+            call.name += piece.get("name") or ""
+            call.arguments.add(piece.get("args") or "")
+            if call.id and call.arguments.is_object:
                 turn.streaming = True
-                turn.called(ToolCall(call["id"], call["name"], call["args"]))
+                turn.called(ToolCall(call.id, call.name, call.arguments.text))
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
         if turn := self._close(run_id):

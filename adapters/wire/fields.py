@@ -4,12 +4,13 @@ from collections.abc import Collection
 from typing import Any
 
 from agentspec.core.errors import InvalidRequestError
-from agentspec.core.jsontext import Json
+from agentspec.core.jsontext import ExactFloat, Json
 
 _KINDS = {
     str: "a string",
     int: "an integer",
     float: "a number",
+    ExactFloat: "a number",
     bool: "true or false",
     list: "an array",
     dict: "an object",
@@ -35,6 +36,8 @@ class Fields:
         value = self.raw.get(key)
         if value is None or type(value) in kinds:
             return value
+        if type(value) is ExactFloat and float in kinds:
+            return float(value)
         wanted = " or ".join(_KINDS[kind] for kind in kinds if kind is not int or float not in kinds)
         raise self.error(key, f"must be {wanted}, not {_KINDS[type(value)]}")
 

@@ -29,6 +29,11 @@ def late_path(finish: Finish) -> Json:
 class ReplyReader(Protocol):
     """One reply from an upstream. Once it has given a Finish, it is not called again."""
 
+    @property
+    def closing_seconds(self) -> float | None:
+        """Once the reply is complete, how long to wait for what may follow it, such as its usage. None until then."""
+        ...
+
     def whole(self, body: Any) -> list[Event]: ...
 
     def feed(self, data: bytes) -> list[Event]:

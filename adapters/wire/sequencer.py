@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from agentspec.core.errors import UpstreamError
 from agentspec.core.events import Aside, Delta, End, Event, Finish, Start, filled, text_of
-from agentspec.core.jsontext import is_unfinished, object_or_none
+from agentspec.core.jsontext import is_unfinished
 from agentspec.core.messages import ReplyPart, ToolCall
+from agentspec.core.streamed_text import StreamedText
 from agentspec.core.wire import Native
 
 
@@ -17,7 +18,7 @@ class Lane:
 
     part: ReplyPart
     """May be amended until it has started, and again for its End."""
-    pieces: list[str] = field(default_factory=list)
+    written: StreamedText = field(default_factory=StreamedText)
     held: list[Event] = field(default_factory=list)
     started: bool = False
     closed: bool = False
@@ -26,12 +27,12 @@ class Lane:
 
     @property
     def text(self) -> str:
-        return "".join(self.pieces)
+        return self.written.text
 
     @property
     def doubtful(self) -> bool:
         """A call whose arguments are not, or not yet, a JSON object."""
-        return isinstance(self.part, ToolCall) and not self.part.freeform and object_or_none(self.text) is None
+        return isinstance(self.part, ToolCall) and not self.part.freeform and not self.written.is_object
 
     @property
     def stops_short(self) -> bool:
@@ -59,7 +60,7 @@ class Sequencer:
             if text.strip():
                 raise UpstreamError("The upstream added to a part of its reply that was complete.")
         elif text:
-            lane.pieces.append(text)
+            lane.written.add(text)
             self._emit(lane, Delta(text, native=native))
 
     def aside(self, lane: Lane | None, native: Native) -> None:
@@ -114,7 +115,7 @@ class Sequencer:
             return False
         if lane.abandoned or lane.part.freeform:
             return lane.abandoned or (interrupted and not lane.closed)
-        if any(other.pieces and not other.doubtful for other in later):
+        if any(other.written.length and not other.doubtful for other in later):
             # The model went on to finish another part, so whatever this call holds is what it meant to write.
             return interrupted and lane.stops_short
         # Some servers report a call that ran out of tokens as finished.

@@ -1,7 +1,7 @@
 """A user's text file, however their editor saved it."""
 
-import codecs
-import re
+import io
+import json
 from pathlib import Path
 
 from agentspec.core.errors import SetupError
@@ -10,11 +10,9 @@ from agentspec.core.errors import SetupError
 def read_text(path: Path, what: str) -> str:
     try:
         data = path.read_bytes()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise SetupError(f"Cannot read the {what} {path}: {error.strerror}.") from None
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise SetupError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
-    return re.sub("\r\n?", "\n", text)

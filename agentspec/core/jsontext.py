@@ -1,6 +1,10 @@
 """JSON in and out: quick for ordinary text, and lossless for the rest."""
 
 import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from typing import Any, NoReturn
 
 import orjson
@@ -11,18 +15,29 @@ from agentspec.core import limits
 Json = dict[str, Any]
 
 _TOO_DEEP = f"it is nested too deeply, past {limits.NESTING} levels"
+# A regular expression is quick only if it starts with fixed text, so the bytes are first reduced to their classes.
+_NUMBER_CLASSES = bytes.maketrans(b"123456789.E,[ \t\r\n", b"0000000000e::::::")
+_LONG_NUMBER = re.compile(rb":0(?:0{16}|0*e000)")
+
+
+class ExactFloat(float):
+    """A number that a float would change, such as 1e400. It is written again as it was read."""
+
+    text: str
 
 
 def loads(text: bytes | str) -> Any:
     """Raises ValueError, naming the place. Not orjson, which reads a long integer as a float."""
+    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     try:
-        return from_json(text, allow_inf_nan=False)
-    except (ValueError, TypeError) as error:
+        if not _LONG_NUMBER.search(data.translate(_NUMBER_CLASSES, b"+-")):
+            return from_json(data, allow_inf_nan=False)
+    except ValueError as error:
         if "recursion limit" in str(error):
             raise ValueError(_TOO_DEEP) from None
     # The standard parser also takes a byte order mark, and the half of an emoji that a cut string ends in.
     try:
-        value = json.loads(text, parse_constant=_refuse_constant)
+        value = json.loads(text, parse_float=_read_float, parse_constant=_refuse_constant)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     level = [value]
@@ -35,9 +50,9 @@ def loads(text: bytes | str) -> Any:
 
 def dumps(value: Any) -> bytes:
     try:
-        return orjson.dumps(value)
+        return orjson.dumps(value, default=_write_float)
     except TypeError:  # half an emoji, or an integer past 64 bits
-        return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")
+        return "".join(_pieces_of(value)).encode(errors="backslashreplace")
 
 
 def object_or_none(text: bytes | str) -> Json | None:
@@ -48,11 +63,6 @@ def object_or_none(text: bytes | str) -> Json | None:
     return value if isinstance(value, dict) else None
 
 
-def is_whole_object(text: str) -> bool:
-    """Whether streamed arguments are complete. Quick for those that are not."""
-    return text.rstrip().endswith("}") and object_or_none(text) is not None
-
-
 def is_unfinished(text: str) -> bool:
     """Whether this is the beginning of a JSON value that stops short."""
     try:
@@ -60,6 +70,50 @@ def is_unfinished(text: str) -> bool:
     except ValueError as error:
         return str(error).startswith("EOF while parsing")
     return False
+
+
+def repeats_a_key(text: str) -> bool:
+    """Whether an object in this valid JSON has a key twice. Parsers disagree on which of the two counts."""
+    repeats: list[bool] = []
+    json.loads(text, object_pairs_hook=lambda pairs: repeats.append(len(dict(pairs)) < len(pairs)))
+    return any(repeats)
+
+
+def _read_float(text: str) -> float:
+    number = float(text)
+    with suppress(InvalidOperation):  # an exponent of 19 digits or more
+        if Decimal(repr(number)) == Decimal(text):
+            return number
+    exact = ExactFloat(text)
+    exact.text = text
+    return exact
+
+
+def _write_float(value: object) -> orjson.Fragment:
+    if not isinstance(value, ExactFloat):
+        raise TypeError
+    return orjson.Fragment(value.text)
+
+
+def _pieces_of(value: Any) -> Iterator[str]:
+    """Write what orjson refuses. The standard encoder alone would round an ExactFloat."""
+    if isinstance(value, dict):
+        yield "{"
+        for number, (key, item) in enumerate(value.items()):
+            yield f"{',' if number else ''}{_quoted(str(key))}:"
+            yield from _pieces_of(item)
+        yield "}"
+    elif isinstance(value, list | tuple):
+        yield "["
+        for number, item in enumerate(value):
+            yield "," if number else ""
+            yield from _pieces_of(item)
+        yield "]"
+    else:
+        yield value.text if isinstance(value, ExactFloat) else _quoted(value)
+
+
+_quoted = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def _refuse_constant(name: str) -> NoReturn:

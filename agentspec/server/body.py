@@ -1,6 +1,8 @@
-"""A request's JSON body, which may be compressed, and the limits on it."""
+"""Reads a request's JSON body, which may be compressed."""
 
 import asyncio
+import gzip
+import io
 import sys
 import zlib
 from typing import Any
@@ -10,42 +12,49 @@ from starlette.requests import Request
 
 from agentspec.core import limits
 from agentspec.core.errors import ApiError, InvalidRequestError
-from agentspec.core.jsontext import dumps, loads
-from agentspec.core.request import Request as ModelRequest
-from agentspec.core.request import Tool
+from agentspec.core.jsontext import loads
+from agentspec.server.request_limits import check_counts, check_json_values, check_size
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-_MAX_BYTES = limits.BODY_BYTES
+_PAST_THE_LIMIT = limits.BODY_BYTES + 1
 _MOST_ENCODINGS = 2
 
 
 async def read_json(http: Request) -> tuple[Any, int]:
-    """With its size in bytes."""
-    chunks, size = [], 0
-    try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
-            async for chunk in http.stream():
-                chunks.append(chunk)
-                check_size(size := size + len(chunk))
-    except TimeoutError:
-        raise ApiError(f"The body did not arrive within {limits.BODY_SECONDS} s.", 408) from None
-    data, encodings = b"".join(chunks), http.headers.get("content-encoding", "").lower().replace(",", " ").split()
+    """Return the body, and its size in bytes."""
+    encodings = http.headers.get("content-encoding", "").lower().replace(",", " ").split()
+    data = await _received(http)
     if len(encodings) > _MOST_ENCODINGS:
         raise ApiError(f"A body may be compressed {_MOST_ENCODINGS} times at most.", 415)
     for encoding in reversed(encodings):
         try:
-            data = _decompressed(data, encoding)
-        except (zlib.error, zstd.ZstdError, brotli.error) as error:
+            data = await asyncio.to_thread(_decompressed, data, encoding)
+        except (zlib.error, zstd.ZstdError, brotli.error, gzip.BadGzipFile, EOFError) as error:
             raise InvalidRequestError(f"The body is not valid {encoding}: {error}.") from None
         check_size(len(data))
+    check_json_values(data)
     try:
-        return loads(data), len(data)
+        body = loads(data)
     except ValueError as error:
         raise InvalidRequestError(f"The body is not valid JSON: {error}.") from None
+    check_counts(body)
+    return body, len(data)
+
+
+async def _received(http: Request) -> bytes:
+    data = io.BytesIO()
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for chunk in http.stream():
+                data.write(chunk)
+                check_size(data.tell())
+    except TimeoutError:
+        raise ApiError(f"The body did not arrive within {limits.BODY_SECONDS} s.", 408) from None
+    return data.getvalue()
 
 
 def _decompressed(data: bytes, encoding: str) -> bytes:
@@ -53,38 +62,24 @@ def _decompressed(data: bytes, encoding: str) -> bytes:
     match encoding:
         case "identity":
             return data
-        case "gzip" | "x-gzip" | "deflate":
-            # Some clients' deflate lacks the zlib header.
-            framed = encoding != "deflate" or (data[:1] and data[0] & 0x0F == 8 and int.from_bytes(data[:2]) % 31 == 0)
-            return zlib.decompressobj(32 + zlib.MAX_WBITS if framed else -zlib.MAX_WBITS).decompress(
-                data, _MAX_BYTES + 1
-            )
+        case "gzip" | "x-gzip":
+            with gzip.open(io.BytesIO(data)) as members:
+                return members.read(_PAST_THE_LIMIT)
         case "zstd":
-            return zstd.ZstdDecompressor().decompress(data, _MAX_BYTES + 1)
+            with zstd.open(io.BytesIO(data)) as frames:
+                return frames.read(_PAST_THE_LIMIT)
+        case "deflate":
+            # Some clients' deflate lacks the zlib header.
+            framed = data[:1] and data[0] & 0x0F == 8 and int.from_bytes(data[:2]) % 31 == 0
+            inflater = zlib.decompressobj(zlib.MAX_WBITS if framed else -zlib.MAX_WBITS)
+            plain = inflater.decompress(data, _PAST_THE_LIMIT)
+            is_whole = inflater.eof and not inflater.unused_data
         case "br":
-            return bytes(brotli.Decompressor().process(data, output_buffer_limit=_MAX_BYTES + 1))
-    raise ApiError(f"Content-Encoding {encoding!r} is not supported. Use gzip, deflate, br or zstd.", 415)
-
-
-def check_size(size: int) -> None:
-    if size > _MAX_BYTES:
-        raise ApiError(f"The body is larger than {_MAX_BYTES // 2**20} MB.", 413)
-
-
-def check_counts(body: Any) -> None:
-    """Before the body is decoded, which is where the time goes."""
-    most = {"messages": limits.MESSAGES, "input": limits.MESSAGES, "tools": limits.TOOLS}
-    for name, limit in most.items() if isinstance(body, dict) else ():
-        if isinstance(items := body.get(name), list) and len(items) > limit:
-            raise InvalidRequestError(f"{name} has {len(items):,} entries, and may have {limit:,}.", name)
-
-
-def check_schemas(request: ModelRequest, body_bytes: int) -> None:
-    if len(request.tools) > limits.TOOLS:  # namespaces hold more
-        raise InvalidRequestError(f"There are {len(request.tools):,} tools, and may be {limits.TOOLS:,}.", "tools")
-    if body_bytes <= limits.SCHEMA_BYTES:
-        return
-    schemas = [(f"of tool {tool.name[:64]!r}", tool.parameters) for tool in request.tools if isinstance(tool, Tool)]
-    for owner, schema in [*schemas, ("of the output", request.output and request.output.schema)]:
-        if len(dumps(schema)) > limits.SCHEMA_BYTES:
-            raise InvalidRequestError(f"The schema {owner} is larger than {limits.SCHEMA_BYTES >> 20} MB.")
+            decompressor = brotli.Decompressor()
+            plain = bytes(decompressor.process(data, output_buffer_limit=_PAST_THE_LIMIT))
+            is_whole = decompressor.is_finished()
+        case _:
+            raise ApiError(f"Content-Encoding {encoding!r} is not supported. Use gzip, deflate, br or zstd.", 415)
+    if not is_whole and len(plain) < _PAST_THE_LIMIT:
+        raise EOFError("it stops short, or goes on after its end")
+    return plain

@@ -18,7 +18,7 @@ from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import dumps
 from agentspec.core.messages import ToolCall
 from agentspec.core.spans import Span, Watcher
-from agentspec.server.body import check_counts, read_json
+from agentspec.server.body import read_json
 from agentspec.server.request_log import ABANDONED, log_request
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,6 @@ class Endpoint:
         exchange, failure = Exchange(http, send, self._codec, span), None
         try:
             body, exchange.body_bytes = await read_json(http)
-            check_counts(body)
             await self._handle(exchange, body)
         except ClientDisconnect:
             pass

@@ -18,9 +18,9 @@ from agentspec.core.jsontext import dumps
 from agentspec.core.messages import ReplyPart
 from agentspec.core.reply import fold
 from agentspec.core.request import Embedding, Request
-from agentspec.server.body import check_schemas
 from agentspec.server.exchange import Exchange
 from agentspec.server.recorder import Recorder
+from agentspec.server.request_limits import check_request
 from agentspec.server.stored_responses import StoredResponses
 from agentspec.server.streaming import KeptAlive, Patience
 from agentspec.server.tool_front import ToolFront
@@ -145,7 +145,7 @@ def _decoded(exchange: Exchange, body: Any) -> Request:
     query = exchange.http.scope["query_string"].decode("latin-1")
     reads = guesses.read_reads(exchange.http.headers.get(guesses.READS_HEADER))
     request, (caller, credential) = exchange.codec.read_request(body), exchange.caller
-    check_schemas(request, exchange.body_bytes)
+    check_request(request, exchange.body_bytes)
     return replace(
         request,
         caller=caller,

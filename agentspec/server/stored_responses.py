@@ -8,7 +8,7 @@ from agentspec.adapters.wire.fields import Fields
 from agentspec.adapters.wire.responses.request import input_items
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import Json, dumps
-from agentspec.server.body import check_counts, check_size
+from agentspec.server.request_limits import check_counts, check_size
 from agentspec.state.store import Store, StoreUnavailableError
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,8 @@
-"""`serve --workers`: several processes on one socket, each replaced if it dies."""
+"""`serve --workers`: several processes on one socket, each replaced if it dies.
+
+uvicorn's supervisor cannot do this job: it runs only its own server class, keeps the port open while workers drain,
+and leaves them running if it is killed.
+"""
 
 import logging
 import multiprocessing

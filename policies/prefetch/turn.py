@@ -7,9 +7,10 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from agentspec.core.events import Aside, Delta, End, Event, Finish, Guess, Start
-from agentspec.core.jsontext import Json, is_whole_object, object_or_none
+from agentspec.core.jsontext import Json, object_or_none
 from agentspec.core.messages import Opaque, ToolCall, ToolResult
 from agentspec.core.request import Request
+from agentspec.core.streamed_text import StreamedText
 from agentspec.policies.draft import calls_fit
 from agentspec.policies.prefetch.flight import Surroundings
 from agentspec.policies.prefetch.run import Origin, Run
@@ -35,7 +36,7 @@ class Turn:
         self._calls: dict[str, ToolCall] = {}
         self._started: list[tuple[str, Json]] = []
         self._open: ToolCall | None = None
-        self._pieces: list[str] = []
+        self._arguments = StreamedText()
 
         results = (part.call_id for one in request.messages for part in one.parts if isinstance(part, ToolResult))
         run.note_request(results, asker)
@@ -54,12 +55,14 @@ class Turn:
             case Guess(call):
                 self.offer("fork", call)
             case Start(part):
-                self._open, self._pieces = part if isinstance(part, ToolCall) and not part.freeform else None, []
+                self._open = part if isinstance(part, ToolCall) and not part.freeform else None
+                self._arguments = StreamedText()
             case Delta(text) if self._open:
                 # Chat Completions does not say when a call is complete.
-                self._pieces.append(text)
-                if "}" in text and is_whole_object(written := "".join(self._pieces)):
-                    self.called(replace(self._open, arguments=written))
+                self._arguments.add(text)
+                if self._arguments.is_object:
+                    self.called(replace(self._open, arguments=self._arguments.text))
+                    self._open = None
             case End(ToolCall() as call):
                 self.called(call)
             case End(Opaque(dispensable=False)) | Aside(content=str()):

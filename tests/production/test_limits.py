@@ -3,10 +3,13 @@
 import gzip
 import json
 import socket
+import zlib
 
+import brotli
 import pytest
 
 from agentspec.core import limits
+from agentspec.server.body import zstd
 from tests.gateway.conftest import PATHS, each_client, proxy, start, upstream, upstream_server  # noqa: F401
 from tests.production.conftest import HI, body_for, remote
 from tests.support.providers import Say
@@ -108,3 +111,46 @@ def test_past_the_open_requests_the_next_is_refused(proxy, upstream, ask, http, 
     upstream.script = lambda call: (refused.append(ask(proxy, "chat", "messages")), usual(call))
     assert ask(proxy, "chat").status_code == 200
     assert (refusal(refused[0], "messages")[0], refused[0].headers["retry-after"]) == (503, "1")
+
+
+@each_client
+def test_parts_and_stop_strings(proxy, ask, client):
+    turns, kind = ("input", "input_text") if client == "responses" else ("messages", "text")
+    half = {"role": "user", "content": [{"type": kind, "text": "a"}] * (limits.PARTS // 2)}
+    one = half | {"content": half["content"][:1]}
+    assert ask(proxy, client, client, **{turns: [half, half]}).status_code == 200
+    assert "100,000 parts" in refusal(ask(proxy, client, client, **{turns: [half, half, one]}), client)[1]
+    if client != "responses":
+        name = "stop" if client == "chat" else "stop_sequences"
+        stops = [["x" * limits.STOP_CHARACTERS] * limits.STOP_STRINGS, ["x"] * 1001, ["x" * 1001]]
+        assert [ask(proxy, client, client, **{name: one}).status_code for one in stops] == [200, 400, 400]
+
+
+def test_json_values_are_counted_outside_strings(proxy, ask):
+    crowded = [[]] * limits.JSON_CONTAINERS
+    as_text = json.dumps(['\\"', *crowded])
+    assert ask(proxy, "chat", user=as_text).status_code == 200
+    assert refusal(ask(proxy, "chat", user=crowded), "chat") == (
+        413,
+        "The body has more than 500,000 JSON objects and arrays.",
+    )
+    assert "2,000,000 JSON values" in refusal(ask(proxy, "chat", user=[0] * limits.JSON_VALUES), "chat")[1]
+    calls = [{"id": "a", "function": {"name": "f", "arguments": one}} for one in ('{"cut": "', as_text)]
+    history = [*HI, {"role": "assistant", "tool_calls": calls}]
+    assert "arguments has more than 500,000" in refusal(ask(proxy, "messages", messages=history), "chat")[1]
+
+
+COMPRESSORS = {"gzip": gzip.compress, "zstd": zstd.compress, "deflate": zlib.compress, "br": brotli.compress}
+
+
+@pytest.mark.parametrize("encoding", COMPRESSORS)
+def test_a_compressed_body_is_read_whole_or_refused(proxy, http, encoding):
+    def sent(data):
+        return http.post(proxy.url + PATHS["chat"], content=data, headers={"content-encoding": encoding})
+
+    body, compress = json.dumps(body_for("chat", "chat")).encode(), COMPRESSORS[encoding]
+    assert sent(compress(body)).status_code == 200
+    assert f"not valid {encoding}" in refusal(sent(compress(body)[:-1]), "chat")[1]
+    assert sent(compress(body) + compress(b"and more")).status_code == 400
+    in_two = sent(compress(body[:20]) + compress(body[20:]))
+    assert in_two.status_code == (200 if encoding in ("gzip", "zstd") else 400)

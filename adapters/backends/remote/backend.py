@@ -40,6 +40,12 @@ def _is_content(event: Event) -> bool:
     return isinstance(event, Delta | End | Finish) or (isinstance(event, Aside) and event.content is not None)
 
 
+def _has_several_choices(request: Request) -> bool:
+    if request.completion:
+        return len(request.completion.prompts) * request.completion.copies > 1
+    return "n" in request.untranslatable
+
+
 class RemoteBackend:
     def __init__(self, name: str, codec: Codec, settings: RemoteModel, api_key: str | None) -> None:
         self._name, self._codec, self._settings, self._key = name, codec, settings, UpstreamKey(codec, api_key)
@@ -170,7 +176,7 @@ class RemoteBackend:
         try:
             async with self._send(codec.path, body, key, request) as response:
                 yield [Head(response.headers if request.raw(codec.name) is not None else {})]
-                async with aclosing(self._read(response, reader, key)) as batches:
+                async with aclosing(self._read(response, reader, key, request)) as batches:
                     async for events in batches:
                         if events and isinstance(events[-1], Finish):
                             last = events
@@ -185,19 +191,32 @@ class RemoteBackend:
                 raise error from None
         yield last or reader.close()
 
-    async def _read(self, response: Response, reader: ReplyReader, key: UpstreamKey) -> AsyncGenerator[list[Event]]:
+    async def _read(
+        self, response: Response, reader: ReplyReader, key: UpstreamKey, request: Request
+    ) -> AsyncGenerator[list[Event]]:
         """Goes by the first byte, because servers mislabel streams, and some ignore `stream`."""
         chunk = b""
         while not chunk.strip() and (chunk := await response.next_bytes()):
             pass
         if chunk.lstrip().startswith((b"{", b"[", b"<")):
-            yield parsed(lambda data: reader.whole(loads(data)), key.removed_from(chunk + await response.rest()))
+            yield parsed(lambda data: reader.whole(loads(data)), key.removed_from(await response.rest(chunk)))
             return
         framer = sse.Framer()
+        # Some upstreams never close the stream. With several choices, though, one may be yet to begin.
+        may_stop_early = not _has_several_choices(request)
+        last_content_at = time.monotonic()
         while chunk:
             for data in framer.feed(chunk):
-                yield parsed(reader.feed, key.removed_from(data))
-            chunk = await response.next_bytes()
+                was_complete = reader.closing_seconds is not None
+                events = parsed(reader.feed, key.removed_from(data))
+                yield events
+                if not was_complete or any(isinstance(event, Delta) for event in events):
+                    last_content_at = time.monotonic()
+            patience = reader.closing_seconds
+            if patience is None or not may_stop_early:
+                chunk = await response.next_bytes()
+            else:
+                chunk = await response.next_bytes_within(last_content_at + patience - time.monotonic())
         for data in framer.close():
             yield parsed(reader.feed, key.removed_from(data))
 

@@ -11,9 +11,11 @@ import aiohttp
 
 from agentspec.core import limits
 from agentspec.core.errors import OversizedReplyError, UpstreamError
+from agentspec.core.jsontext import object_or_none
 
 _CONNECT_SECONDS = 10
 _LINGER_SECONDS = 0.05
+_CLOSING_SECONDS = 0.5
 _REPORTED_HEADERS = (
     "anthropic-",
     "openai-",
@@ -44,13 +46,26 @@ class Response:
         """Decompressed. Empty at the end."""
         return await self._content.readany()
 
-    async def rest(self) -> bytes:
-        chunks, size = [], 0
-        while chunk := await self._content.readany():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > limits.UPSTREAM_EVENT_BYTES:
+    async def next_bytes_within(self, seconds: float) -> bytes:
+        """As `next_bytes`, but also empty if nothing has come in time."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await self._content.readany()
+        return b""
+
+    async def rest(self, beginning: bytes = b"") -> bytes:
+        """Read the body to its end, or until it is a whole JSON object and the upstream has gone silent."""
+        body = bytearray(beginning)
+        while not self._content.at_eof():
+            chunk = b""
+            if body[-16:].rstrip().endswith(b"}"):
+                chunk = await self.next_bytes_within(_CLOSING_SECONDS)
+                if not chunk and (self._content.at_eof() or object_or_none(bytes(body)) is not None):
+                    break
+            body += chunk or await self.next_bytes()
+            if len(body) > limits.UPSTREAM_EVENT_BYTES:
                 raise OversizedReplyError
-        return b"".join(chunks)
+        return bytes(body)
 
     async def linger(self) -> None:
         """A connection is reused only if its body was read to the end, which comes just after the last event."""

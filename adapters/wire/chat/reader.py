@@ -41,6 +41,13 @@ class ChatReader:
         self._reason: str | None = None
         self._usage = Usage()
 
+    @property
+    def closing_seconds(self) -> float | None:
+        if self._reason is None:
+            return None
+        # Some servers give a reason with each call, so without the usage the reply is less surely over.
+        return 1 if self._usage.output_tokens else 3
+
     def whole(self, body: Any) -> list[Event]:
         reply = Fields(body)
         choices = []
@@ -146,12 +153,12 @@ class ChatReader:
             self._out.settle()
             unique = call_id if call_id and call_id not in self._out.lanes else new_call_id()
             lane = self._out.open(call_id, ToolCall(unique, name, "", freeform))
-        elif isinstance(lane.part, ToolCall) and not lane.pieces and name != lane.part.name:
+        elif isinstance(lane.part, ToolCall) and not lane.written.length and name != lane.part.name:
             lane.part = replace(lane.part, name=lane.part.name + name)
         if unknown:
             lane.part = replace(lane.part, native=Native(PROTOCOL, (lane.part.raw(PROTOCOL) or {}) | unknown))
         self._call = self._out.lanes[index] = lane
-        if not (name and arguments == lane.text and not lane.doubtful):  # the whole call once more
+        if not (name and lane.written.equals(arguments) and not lane.doubtful):  # the whole call once more
             self._out.write(lane, arguments)
 
     def _lane_continued_by(self, call_id: str, index: int | None, name: str, arguments: str) -> Lane | None:
@@ -166,8 +173,8 @@ class ChatReader:
             return None
         if name != lane.part.name:
             # Only a server that gives each call an id can be sending the rest of a name.
-            return lane if not lane.pieces and (not lane.part.name or lane.part.id in self._out.lanes) else None
-        repeated = call_id and (lane.part.freeform or arguments in ("", lane.text))
+            return lane if not lane.written.length and (not lane.part.name or lane.part.id in self._out.lanes) else None
+        repeated = call_id and (lane.part.freeform or not arguments or lane.written.equals(arguments))
         # Otherwise a name after complete arguments starts another call.
         return lane if repeated or lane.doubtful else None
 

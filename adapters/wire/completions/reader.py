@@ -24,6 +24,10 @@ class CompletionsReader:
         self._reasons: dict[int, str | None] = {}
         self._usage = Usage()
 
+    @property
+    def closing_seconds(self) -> float | None:
+        return 3 if self._reasons and None not in self._reasons.values() else None
+
     def whole(self, body: Any) -> list[Event]:
         self._read(Fields(body))
         return self._finish()

@@ -36,6 +36,10 @@ class MessagesReader:
         self._usage: Json = {}
         self._ending: Json = {"delta": {}}
 
+    @property
+    def closing_seconds(self) -> float | None:
+        return 0.5 if self._ending["delta"].get("stop_reason") else None
+
     def whole(self, body: Any) -> list[Event]:
         message = Fields(body)
         if is_error(message.raw):

@@ -25,6 +25,9 @@ _DELTAS: dict[str, type[ReplyPart]] = {
 
 
 class ResponsesReader:
+    closing_seconds = None
+    """The event that completes the reply is also its last."""
+
     def __init__(self) -> None:
         self._out = Sequencer()
         self._lanes: list[Lane] = []
@@ -104,7 +107,7 @@ class ResponsesReader:
         lane, native = self._lane(event) if "output_index" in event.raw else None, Native(PROTOCOL, event.raw)
         if lane and kind == "response.content_part.added" and event.child("part").raw.get("type") == "refusal":
             self._refuse(lane)
-        if lane and lane.pieces and kind == "response.reasoning_summary_part.added":
+        if lane and lane.written.length and kind == "response.reasoning_summary_part.added":
             self._out.write(lane, "\n\n", native)
         else:
             self._out.aside(lane, native)

@@ -1,0 +1,54 @@
+"""An upstream that has finished its reply, and does not close its connection."""
+
+import gzip
+import json
+import select
+
+import pytest
+
+from tests.gateway.conftest import each_upstream
+from tests.support.providers import Say
+from tests.support.upstream import chunk, sse
+
+
+def never_closing(*events, **headers):
+    """It goes on sending white space, which is no reason to wait. If the proxy is still there after 20 s, it fails."""
+
+    def script(call):
+        call.begin_stream(**headers)
+        call.send(*events)
+        for _ in range(100):
+            if select.select([call.connection], [], [], 0.2)[0]:
+                return
+            if not headers:
+                call.send(b": ping\n\n")
+        call.send(b'event: error\ndata: "The proxy kept waiting."\n\n', b"")
+
+    return script
+
+
+@each_upstream
+def test_a_stream_ends_with_its_reply(post, upstream, kind):
+    events = Say("Whole.").events(kind)
+    upstream.script = never_closing(*(events if kind == "responses" else events[:-1]))
+    reply = post("messages", kind).json()
+    assert (reply["content"][0]["text"], reply["usage"]["output_tokens"]) == ("Whole.", 7)
+
+
+def test_a_whole_reply_ends_with_its_json(post, upstream):
+    body = {"choices": [{"message": {"content": "Whole."}, "finish_reason": "stop"}]}
+    upstream.script = never_closing(json.dumps(body).encode(), content_type="application/json")
+    assert post("messages", "chat").json()["content"][0]["text"] == "Whole."
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_compressed_stream_is_read_through_its_members_and_not_past_a_cut(post, upstream, whole):
+    first, second = (gzip.compress(sse(one)) for one in (chunk(content="Who"), chunk("stop", content="le.")))
+
+    def script(call):
+        call.begin_stream(content_encoding="gzip")
+        call.send(first + (second if whole else second[:30]), b"")
+
+    upstream.script = script
+    response = post("messages", "chat")
+    assert (response.status_code, "Whole." in response.text) == ((200, True) if whole else (502, False))
