@@ -22,8 +22,9 @@ _LONGEST_TEXT = 50_000
 _LONGEST_VALUE = 500
 _MAX_VALUES = 64
 
-_TOKEN = re.compile(r"[\w#/~.][\w@./:+#~%?=&-]*[\w/]|\d", re.ASCII)
-_QUOTED = re.compile(r'"([^"\n]+)"|`([^`\n]+)`|“([^”\n]+)”|(?<!\w)\'([^\'\n]+)\'(?!\w)')
+_TOKEN = re.compile(r"[\w#/~.][\w@./:+#~%?=&-]*", re.ASCII)
+_NOT_AT_A_TOKENS_END = "@.:+#~%?=&-"
+_QUOTED = re.compile(r'"([^"\n]+)"|`([^`\n]+)`|“([^“”\n]+)”|(?<!\w)\'([^\'\n]+)\'(?!\w)')
 _NAME = re.compile(r"(?<=[\w,] )[A-ZÀ-Þ][a-zß-ÿ]+(?: [A-ZÀ-Þ][a-zß-ÿ]+)*\b")
 _PLAIN_KEY = re.compile(r"[^\W\d]{1,40}\d?")
 _asks = AskReader()
@@ -106,8 +107,10 @@ def _whole(text: str) -> list[Sighting]:
 def _in_text(text: str) -> tuple[Sighting, ...]:
     sightings: list[Sighting] = [("quoted", "".join(groups)) for groups in _QUOTED.findall(text)]
     sightings += [("name", name) for name in _NAME.findall(text)]
-    for token in _TOKEN.findall(text):
-        if len(token) <= _LONGEST_VALUE and (shape := _shape(token)) not in ("a", "Aa"):
+    for run in _TOKEN.findall(text):
+        token = run.rstrip(_NOT_AT_A_TOKENS_END)
+        long_enough = len(token) > 1 or token.isdecimal()
+        if long_enough and len(token) <= _LONGEST_VALUE and (shape := _shape(token)) not in ("a", "Aa"):
             sightings.append((shape, token))
             # As in the output of grep or a compiler.
             sightings += [("path before a colon", token.partition(":")[0])] if shape == "path" and ":" in token else []

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-from uuid import UUID
 
-from agentspec.policies.prefetch.toolbox import Prepared, same
+from agentspec.policies.prefetch.context import ContextSnapshot
+from agentspec.policies.prefetch.toolbox import Prepared
 
 _current: ContextVar["Flight | None"] = ContextVar("agentspec_flight", default=None)
 _threads = threading.Semaphore(128)
@@ -28,12 +28,19 @@ class Surroundings:
 
     context: Context
     loop: asyncio.AbstractEventLoop | None
+    snapshot: ContextSnapshot = field(init=False)
+    """The context holds the very objects that the agent does, so only this shows what they were."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "snapshot", ContextSnapshot(self.context))
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self.snapshot.matches(ContextSnapshot(self.context))
 
     @classmethod
     def here(cls) -> "Surroundings":
-        with suppress(RuntimeError):
-            return cls(copy_context(), asyncio.get_running_loop())
-        return cls(copy_context(), None)
+        return cls(copy_context(), _running_loop())
 
 
 class Flight:
@@ -72,15 +79,14 @@ class Flight:
         self._cancelled = True
         if self._task is not None:
             with suppress(RuntimeError):
-                here = Surroundings.here().loop is self._task.get_loop()
+                here = _running_loop() is self._task.get_loop()
                 _ = self._task.cancel() if here else self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
     def suits(self, caller: Surroundings) -> bool:
-        """Not if the agent has since moved to another loop, or set a context variable to another name or number."""
-        before, now = self._surroundings.context, caller.context
-        values = ((before.get(variable), now.get(variable)) for variable in {*before, *now})
-        moved = any((_names_someone(old) or _names_someone(new)) and not same(old, new) for old, new in values)
-        return not moved and (not self.call.is_async or caller.loop is self._surroundings.loop)
+        """Not if the agent has since moved to another loop, or changed what a context variable holds."""
+        if self.call.is_async and caller.loop is not self._surroundings.loop:
+            return False
+        return self._surroundings.snapshot.matches(caller.snapshot)
 
     def wait(self, seconds: float) -> bool:
         """Whether it landed. If not, it has failed."""
@@ -123,12 +129,12 @@ class Flight:
             self.failed = True
 
     def _enter(self) -> None:
-        if self._cancelled or not self._is_wanted():
+        if self._cancelled or not self._is_wanted() or not self._surroundings.is_unchanged:
             raise NotOnAGuessError
         _current.set(self)
 
     def _land(self, *, failed: bool = False) -> None:
-        self.failed |= failed or self._cancelled
+        self.failed |= failed or self._cancelled or not self._surroundings.is_unchanged
         self.ended = time.monotonic()
         self._landed.set_result(None)
 
@@ -145,6 +151,7 @@ def refuse_if_guessing(name: str) -> None:
         raise NotOnAGuessError(f"{name} is not read-only, so it does not run on a guess.")
 
 
-def _names_someone(value: object) -> bool:
-    """Frameworks keep flags and objects of their own in context variables, and change them at every step."""
-    return isinstance(value, str | bytes | int | UUID) and not isinstance(value, bool)
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    with suppress(RuntimeError):
+        return asyncio.get_running_loop()
+    return None

@@ -1,0 +1,126 @@
+"""A record of what the context variables hold, by which a change shows even if it was made in place."""
+
+import logging
+import sys
+from collections import deque
+from collections.abc import Mapping
+from contextvars import Context, ContextVar
+from functools import lru_cache
+from types import FunctionType, MemberDescriptorType, ModuleType
+from typing import Any
+from uuid import UUID
+
+from agentspec.policies.prefetch.toolbox import same
+
+log = logging.getLogger(__name__)
+
+_FRAMEWORKS = (
+    *("agentspec", "agents", "anthropic", "anyio", "langchain", "langgraph", "langsmith", "logfire", "mcp"),
+    *("openai", "opentelemetry", "pydantic_ai", "pydantic_graph", "sentry_sdk", "ddtrace", "sniffio"),
+)
+"""They keep flags and objects of their own in context variables, and change them at every step."""
+_MAX_VALUES = 10_000
+_OBJECT_DEPTH = 3
+"""Attributes are followed through this many objects, as in `request.session.user.id`. Past that is the whole app."""
+_NOT_DATA = (type, ModuleType, FunctionType, logging.Logger)
+
+
+class ContextSnapshot:
+    def __init__(self, context: Context) -> None:
+        recorded = {variable: _record_of(variable, value) for variable, value in context.items()}
+        self._records = {variable: record for variable, record in recorded.items() if record}
+
+    def matches(self, other: "ContextSnapshot") -> bool:
+        for variable in {*self._records, *other._records}:
+            if not _are_same(self._records.get(variable), other._records.get(variable)):
+                _report_change(variable.name)
+                return False
+        return True
+
+
+def _record_of(variable: ContextVar[Any], value: object) -> list[object]:
+    if value is None:
+        return []
+    if not _belongs_to_a_framework(variable):
+        return _flattened(value)
+    names_someone = isinstance(value, str | bytes | int | UUID) and not isinstance(value, bool)
+    return [value] if names_someone else []
+
+
+def _flattened(root: object) -> list[object]:
+    """List all that a value holds. One that cannot be listed whole gets a record that matches no other."""
+    record: list[object] = []
+    seen: set[int] = set()
+    pending = deque([(root, 0)])
+    try:
+        while pending:
+            value, depth = pending.popleft()
+            is_collection = isinstance(value, dict | list | tuple | set | frozenset | deque | bytearray)
+            if id(value) in seen:
+                record.append(type(value))
+                continue
+            contents = _items_of(value) if is_collection else _attributes_of(value, depth)
+            if contents is None:
+                record.append(value)
+                continue
+            if contents and not isinstance(value, tuple):
+                seen.add(id(value))
+            record += [type(value), len(contents)]
+            pending += [(item, depth + (not is_collection)) for item in contents]
+            if len(record) + len(pending) > _MAX_VALUES:
+                return [object()]
+    except RuntimeError:  # another thread is changing it
+        return [object()]
+    return record
+
+
+def _items_of(collection: Any) -> list[object]:
+    return [*collection, *collection.values()] if isinstance(collection, Mapping) else list(collection)
+
+
+def _attributes_of(value: object, depth: int) -> list[object] | None:
+    """Return the names and values of an object's attributes, or None for one that is compared as a whole."""
+    if depth >= _OBJECT_DEPTH or isinstance(value, (str, bytes, int, float, *_NOT_DATA)):
+        return None
+    if _is_framework(type(value).__module__):
+        return []
+    attributes = dict(getattr(value, "__dict__", {}))
+    for name in _slots_of(type(value)):
+        attributes[name] = getattr(value, name, None)
+    return _items_of(attributes) or None
+
+
+@lru_cache(maxsize=1024)
+def _slots_of(kind: Any) -> list[str]:
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member.__name__ for member in members if isinstance(member, MemberDescriptorType)]
+
+
+def _are_same(one: list[object] | None, other: list[object] | None) -> bool:
+    try:
+        return same(one, other)
+    except Exception:  # values that cannot be compared, such as arrays
+        return False
+
+
+@lru_cache(maxsize=1024)
+def _belongs_to_a_framework(variable: ContextVar[Any]) -> bool:
+    if variable.name == "decimal_context":  # it appears at the first sum with a Decimal
+        return True
+    modules = [module for name, module in list(sys.modules.items()) if _is_framework(name)]
+    return any(value is variable for module in modules for value in list(getattr(module, "__dict__", {}).values()))
+
+
+def _is_framework(module_name: str) -> bool:
+    package = module_name.partition(".")[0]
+    return package in _FRAMEWORKS or package.startswith(("langchain_", "langgraph_"))
+
+
+@lru_cache(maxsize=1024)
+def _report_change(name: str) -> None:
+    log.warning(
+        "A tool that started early was not used, because the context variable %r changed in the meantime, "
+        "or holds more than %d values. This is said only once.",
+        name,
+        _MAX_VALUES,
+    )

@@ -1,0 +1,82 @@
+"""A guess is used only if the context variables hold what they did when it was made."""
+
+import contextvars
+import threading
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+
+from agentspec.config import PrefetchSettings
+from agentspec.policies.prefetch.flight import Surroundings
+from agentspec.policies.prefetch.patience import Patience
+from agentspec.policies.prefetch.run import Origin, Run
+from agentspec.policies.prefetch.toolbox import Invocation, Prepared
+from agentspec.policies.prefetch.writes import Writes
+from tests.support.proxy import eventually
+
+SCOPE = contextvars.ContextVar("scope")
+CALL = Invocation("get", {})
+
+
+@dataclass(slots=True)
+class User:
+    name: str
+    is_admin: bool = False
+
+
+def result_after(value, change, tool=lambda: "guessed"):
+    def agent():
+        SCOPE.set(value)
+        run, ran = Run(PrefetchSettings(), Writes(), lambda *settled: None), threading.Event()
+        guess = Prepared(CALL, lambda: (tool(), ran.set())[0], is_async=False)
+        run.start(guess, Origin("stream", "get", ""), Surroundings.here())
+        assert ran.wait(30)
+        change(value)
+        return run.read(CALL, lambda: "real", Patience())
+
+    return contextvars.Context().run(agent)
+
+
+@pytest.mark.parametrize(
+    ("value", "change"),
+    [
+        ({"user": "ada"}, lambda scope: scope.update(user="bob")),
+        ({"user": "ada"}, lambda scope: SCOPE.set({"user": "bob"})),
+        (["ada"], lambda scope: scope.append("bob")),
+        ({"ada"}, set.clear),
+        (User("ada"), lambda user: setattr(user, "is_admin", True)),
+        (User("ada"), lambda user: SCOPE.set(User("bob"))),
+        (SimpleNamespace(state={"user": User("ada")}), lambda request: setattr(request.state["user"], "name", "bob")),
+        (False, lambda flag: SCOPE.set(True)),
+    ],
+)
+def test_a_change_of_any_kind_voids_the_guess(value, change):
+    assert result_after(value, change) == "real"
+
+
+def test_a_value_too_large_to_compare_never_counts_as_unchanged():
+    context = contextvars.Context()
+    context.run(SCOPE.set, list(range(20_000)))
+    assert not context.run(Surroundings.here).is_unchanged
+
+
+def test_a_value_that_stays_or_is_copied_does_not():
+    scope = {"user": User("ada"), "lock": threading.Lock()}
+    scope["itself"] = scope
+    assert result_after(scope, lambda scope: None) == "guessed"
+    assert result_after(User("ada"), lambda user: SCOPE.set(User("ada"))) == "guessed"
+
+
+def test_a_change_before_the_guess_runs_counts_though_it_is_undone():
+    def agent():
+        SCOPE.set(scope := {"user": "ada"})
+        asked_in, outcomes = Surroundings.here(), []
+        run = Run(PrefetchSettings(), Writes(), lambda guess, outcome: outcomes.append(outcome))
+        scope["user"] = "bob"
+        run.start(Prepared(CALL, lambda: SCOPE.get()["user"], is_async=False), Origin("stream", "get", ""), asked_in)
+        eventually(lambda: run.sweep() or outcomes)
+        scope["user"] = "ada"
+        return run.read(CALL, lambda: SCOPE.get()["user"], Patience())
+
+    assert contextvars.Context().run(agent) == "ada"
