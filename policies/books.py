@@ -1,7 +1,7 @@
 """Enters each finished turn in the ledger, the governor's estimates and the trace."""
 
 from agentspec.config import Price
-from agentspec.policies.drafter import TOO_LONG
+from agentspec.policies.drafter import REFUSED, TOO_LONG
 from agentspec.policies.governor import Governor
 from agentspec.policies.judges.judge import ACCEPTED, REJECTED, REPLACED, UNUSABLE
 from agentspec.policies.payoff import baseline_of
@@ -31,7 +31,7 @@ class Books:
         # In shadow mode, turns are spoken for by their sample.
         savings = {} if turn.reason == "shadow" else self._appraiser.live(turn, self._governor.read_agreement)
         agreed = None if turn.verdict is None else turn.verdict == ACCEPTED
-        if turn.plan and "draft" in turn.works and turn.reason != TOO_LONG:
+        if turn.plan and "draft" in turn.works and turn.reason not in (TOO_LONG, REFUSED):
             observed = {name: saving.saved for name, saving in savings.items()}
             observed |= {baseline_of(name): saving.alone for name, saving in savings.items()}
             self._governor.note_turn(turn.plan.kind, observed | ({} if agreed is None else {"accepted": agreed}))

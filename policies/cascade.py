@@ -7,10 +7,12 @@ from agentspec.config import CascadeModel
 from agentspec.core.backend import Backend
 from agentspec.core.events import Event
 from agentspec.core.request import Embedding, Request
+from agentspec.policies.actions import may_be_action, may_want_action
 from agentspec.policies.draft import Draft
 from agentspec.policies.router import Router
 from agentspec.policies.rules import Plan, Route
 from agentspec.policies.speculation import Speculation
+from agentspec.policies.window import Window
 
 
 class CascadeRules:
@@ -19,12 +21,18 @@ class CascadeRules:
     def __init__(self, settings: CascadeModel) -> None:
         self._router = Router(settings)
 
-    def plan(self, request: Request, unreviewed_steps: int) -> Plan | None:
+    def plan(self, request: Request, window: Window) -> Plan | None:
         lane = "strong" if request.tools else self._router.lane(request.messages)
+        if lane == "skip" and may_want_action(request):
+            lane = "verify"
         return None if lane == "strong" else Plan(lane, may_go_unreviewed=lane == "skip")
 
     def route(self, request: Request, plan: Plan, draft: Draft) -> Route:
-        return Route(plan.kind, unreviewed_path="skipped" if plan.may_go_unreviewed else None)
+        if not plan.may_go_unreviewed:
+            return Route(plan.kind)
+        if may_be_action(draft.text, request):
+            return Route("verify")
+        return Route(plan.kind, unreviewed_path="skipped")
 
 
 class WithToolTurns:

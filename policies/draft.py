@@ -6,10 +6,11 @@ from typing import Any, Self
 import jsonschema_rs
 
 from agentspec.core.events import Finish
-from agentspec.core.jsontext import Json, dumps, loads, object_or_none
+from agentspec.core.jsontext import Json, dumps, loads, object_or_none, repeats_a_key
 from agentspec.core.messages import Opaque, Refusal, ReplyPart, Text, ToolCall, new_call_id
 from agentspec.core.reply import Reply
 from agentspec.core.request import Request, Tool
+from agentspec.core.schemas import excess_in
 from agentspec.core.value import value
 
 
@@ -78,6 +79,8 @@ def _text_fits(text: str, request: Request) -> bool:
 
 def is_valid(instance: Any, schema: Json) -> bool:
     """A schema that cannot be read vouches for nothing. Nor does one that refers to a URL, which is not fetched."""
+    if excess_in(schema):
+        return False
     try:
         return jsonschema_rs.validator_for(schema, offline=True).is_valid(instance)
     except ValueError:
@@ -85,12 +88,14 @@ def is_valid(instance: Any, schema: Json) -> bool:
 
 
 def _normalised(call: ToolCall) -> ToolCall:
-    """Written anew, so that a repeated key cannot mean one thing to us and another to the client.
+    """Give a call an id of ours, because that names the turn in the window, and some servers repeat theirs.
 
-    The id is ours, because it names the turn in the window, and some servers repeat theirs.
+    Arguments stay as written, unless a repeated key could mean one thing to us and another to the client.
     """
-    arguments = None if call.freeform else object_or_none(call.arguments)
-    written = call.arguments if arguments is None else dumps(arguments).decode()
+    written = call.arguments
+    arguments = None if call.freeform else object_or_none(written)
+    if arguments is not None and repeats_a_key(written):
+        written = dumps(arguments).decode()
     return replace(call, native=None, id=new_call_id(), arguments=written)
 
 

@@ -6,6 +6,7 @@ from agentspec.core.request import Request
 from agentspec.policies.draft import Draft
 from agentspec.policies.rules import Plan, Route
 from agentspec.policies.situation import situation_of
+from agentspec.policies.window import Window
 
 _FULL = "full window"
 
@@ -17,10 +18,10 @@ class ReviewRules:
         self._reads = Reads((one.rule for one in settings.read_only), settings.presets, settings.workspace)
         self._max_steps = settings.max_steps
 
-    def plan(self, request: Request, unreviewed_steps: int) -> Plan:
+    def plan(self, request: Request, window: Window) -> Plan:
         if not request.tools:
             return Plan("without tools", may_go_unreviewed=False)
-        if unreviewed_steps >= self._max_steps:
+        if window.steps >= self._max_steps or (window.steps and not window.is_known):
             return Plan(_FULL, may_go_unreviewed=False)
         return Plan(situation_of(request.messages), may_go_unreviewed=True)
 

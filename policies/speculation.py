@@ -98,7 +98,7 @@ class Speculation:
         if self._settings.mode == "live":
             request = replace(request, unseen_turns=window.steps + 1)
         span = request.span.child("turn", self._name)
-        return Turn(request, window, self._rules.plan(request, window.steps), span)
+        return Turn(request, window, self._rules.plan(request, window), span)
 
     async def _answer(self, turn: Turn) -> AsyncGenerator[Event]:
         draft = self._reason_not_to_draft(turn) or await self._drafter.draft(turn)
@@ -176,6 +176,8 @@ class Speculation:
     async def _note_author(self, turn: Turn) -> None:
         """Before the client can send its next turn."""
         strong = turn.strong_work
+        if strong and strong.role == "answer" and strong.finish and strong.finish.path:
+            return  # The strong side is a policy too. It has noted who wrote the reply, and that may be its weak model.
         author = self._strong if strong and turn.verdict != ACCEPTED else self._weak
         strong_saw = strong.prompt.input_tokens if strong else None
         await self._authors.note(turn.request.caller, turn.window, turn.reply, author.model(turn.request), strong_saw)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from agentspec.core.jsontext import dumps, object_or_none
+from agentspec.core.jsontext import Json, dumps, object_or_none
 from agentspec.core.messages import Document, Image, Message, Part, Text, ToolCall, ToolResult, has_unique_id
 from agentspec.core.request import Request
 from agentspec.state.store import Store, StoreUnavailableError
@@ -30,38 +30,75 @@ class Window:
     cached_tokens: int = 0
     """The prompt that it saw before them, if its provider should still have that."""
     chain: str = ""
+    is_known: bool = True
+    """False if the store could not say. There may then be more steps, which the client has trimmed away."""
 
 
 class Authors:
     def __init__(self, store: Store, depth: int) -> None:
         """`depth`: how many replies to look back over."""
-        self._store, self._depth = store, depth
+        self._store = store
+        self._depth = depth
+        self._is_recording = True
 
     async def window(self, request: Request) -> Window:
-        chain, replies = "", list[str]()
+        chain = ""
+        replies: list[tuple[str, list[Part]]] = []
         for by_assistant, parts in _turns(request.messages):
             chain = _linked(chain, parts)
-            replies += [chain] if by_assistant else []
+            if by_assistant:
+                replies.append((chain, parts))
         latest = replies[: -self._depth - 1 : -1]
         try:
-            records = await self._store.get(request.caller, _KIND, [_key(reply, reviewed=True) for reply in latest])
+            records = await self._records(request.caller, latest)
         except StoreUnavailableError as error:
             log.warning("Earlier steps count as unreviewed. %s", error)
-            records = []
-        for steps, record in enumerate(records):
-            if record is not None:
-                return Window(steps, record["tokens"] if time.time() - record["at"] < _CACHE_SECONDS else 0, chain)
-        return Window(len(latest), 0, chain)
+            return Window(len(latest), 0, chain, is_known=False)
+
+        steps = 0
+        for age, (reviewed, unreviewed) in enumerate(records):
+            if reviewed is not None:
+                is_cached = time.time() - reviewed["at"] < _CACHE_SECONDS
+                return Window(steps, reviewed["tokens"] if is_cached else 0, chain, self._is_recording or not age)
+            # A reply's record also counts the steps before it, which the client may since have trimmed away.
+            steps = max(steps, age + (unreviewed or {}).get("steps", 1))
+        return Window(steps, 0, chain, self._is_recording or not latest)
 
     async def note(
         self, caller: str, window: Window, reply: Sequence[Part], author: str, strong_saw: int | None
     ) -> None:
         """`strong_saw`: the tokens of the strong model's prompt, if it wrote or accepted the reply."""
-        key = _key(_linked(window.chain, reply), reviewed=strong_saw is not None)
+        record = {"author": author, "tokens": strong_saw, "at": time.time()}
+        name = _linked(window.chain, reply)
+        if strong_saw is not None:
+            entries = {_key(name, reviewed=True): record}
+        else:
+            record["steps"] = window.steps + 1
+            entries = dict.fromkeys([_key(name, reviewed=False), _key(_content_name(reply), reviewed=False)], record)
         try:
-            await self._store.put(caller, _KIND, {key: {"author": author, "tokens": strong_saw, "at": time.time()}})
+            await self._store.put(caller, _KIND, entries)
         except StoreUnavailableError as error:
             log.warning("This reply will count as unreviewed. %s", error)
+            self._is_recording = False
+        else:
+            self._is_recording = True
+
+    async def _records(
+        self, caller: str, replies: list[tuple[str, list[Part]]]
+    ) -> list[tuple[Json | None, Json | None]]:
+        """Return each reply's record as a reviewed one and as an unreviewed one."""
+        keys = [_key(name, reviewed=reviewed) for name, _ in replies for reviewed in (True, False)]
+        # For a client that gives calls ids of its own. Conversations may share this record, so it is a last resort.
+        keys += [_key(_content_name(parts), reviewed=False) for _, parts in replies[:1]]
+        found = await self._store.get(caller, _KIND, keys)
+        if found:
+            by_content = found.pop()
+            found[1] = found[1] or by_content
+        return list(zip(found[::2], found[1::2], strict=True))
+
+
+def _content_name(parts: Sequence[Part]) -> str:
+    return hashlib.sha256(dumps(_canonical(parts))).hexdigest()
 
 
 def _key(reply: str, *, reviewed: bool) -> str:

@@ -16,6 +16,7 @@ from agentspec.policies.draft import Draft, calls_fit
 from agentspec.policies.judges.judge import ACCEPTED, REJECTED, REPLACED, UNUSABLE
 
 _TRIMMINGS = " \t\r\n*`\"'.:!"
+_LONGEST_INDENTATION = 200
 _COMMENTARY = (
     *(f"{whose} draft" for whose in ("the", "this", "that", "your")),
     *(f"the proposed {what}" for what in ("turn", "call", "tool call", "answer", "reply", "response")),
@@ -83,6 +84,10 @@ class VerdictReader:
                 self.verdict = REPLACED
                 return self._text(more=True)
             self._held = f"{line}\n{rest}"
+        elif not opening:
+            # Blank lines mean nothing here, and would be scanned again with each piece.
+            indentation = rest.rpartition("\n")[2][-_LONGEST_INDENTATION:]
+            self._held = f"{line}\n{indentation}" if ended else self._held.lstrip()
         return []
 
     def _weigh_ending(self, finish: Finish) -> list[Event]:

@@ -147,3 +147,39 @@ REPLY = Message("assistant", (Text("Shall I?"),))
 def test_the_router_judges_what_the_user_asked(messages, lane):
     settings = CascadeModel(weak="w", strong="s", skip=True, strong_words=["c++"], boilerplate=["mine"])
     assert Router(settings).lane(messages) == lane
+
+
+@pytest.mark.parametrize(
+    "draft",
+    [
+        "I should look.\nAction: delete customer 7",
+        '{"name": "delete", "id": 7}',
+        "```bash\nrm notes\n```",
+        "<delete>7</delete>",
+        "delete(7)",
+        "Delete[7]",
+        "delete_customer 7",
+        "DELETE 7",
+    ],
+)
+def test_a_draft_that_may_be_an_action_is_never_skipped(start, models, draft):
+    models.weak, models.judge = Say(draft), reject("No.")
+    assert said(post(start("cascade", skip=True))) == ("enhanced", "No.")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"stop": ["\nResult"]},
+        {
+            "messages": [
+                {"role": "system", "content": "Reply with one command."},
+                {"role": "user", "content": "Tidy up."},
+            ]
+        },
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"title": "next_action"}}}},
+    ],
+)
+def test_an_agents_request_is_never_skipped(start, models, fields):
+    models.weak = Say('"remove the notes"')
+    assert said(post(start("cascade", skip=True), **fields))[0] in ("accepted", "strong")

@@ -2,13 +2,16 @@
 
 import copy
 import json
+from decimal import Decimal
 
 import pytest
+import redis
 
 from tests.gateway.conftest import each_client, each_mode, each_upstream
 from tests.policies.conftest import calling, failing, post, reject, said
 from tests.support.agents import AGENTS, API_ERRORS
 from tests.support.providers import PROTOCOLS, Say, check_request, protocol_of
+from tests.support.schemas import doubling
 
 READ, WRITE, OTHER_WRITE = ("cat", {"p": "a"}), ("rm", {"p": "a"}), ("rm", {"p": "b"})
 
@@ -229,3 +232,87 @@ def test_a_weak_server_that_repeats_its_call_id_does_not_keep_the_window_open(st
         history += [reply, {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "text"}]
         paths.append(response.headers["x-agentspec-path"])
     assert paths == ["read", "accepted"] * 2
+
+
+CAT = [{"type": "function", "function": {"name": "cat"}}]
+
+
+def paths_of(proxy, turns, kept=99, own_ids=False, **fields):
+    """Of a client that keeps only its last steps."""
+    history, paths = [], []
+    for number in range(turns):
+        response = post(
+            proxy, messages=[{"role": "user", "content": "Go."}, *history[-2 * kept :]], tools=CAT, **fields
+        )
+        reply = response.json()["choices"][0]["message"]
+        if own_ids:
+            reply["tool_calls"][0]["id"] = f"step_{number}"
+        history += [reply, {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "text"}]
+        paths.append(response.headers["x-agentspec-path"])
+    return paths
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+def test_steps_that_the_client_has_trimmed_away_still_count(start, models, kept):
+    models.weak = calling(READ)
+    assert paths_of(start(max_steps=3), 8, kept) == ["read", "read", "read", "accepted"] * 2
+
+
+def test_they_count_when_the_client_also_renames_its_calls(start, models):
+    models.weak = calling(READ)
+    assert paths_of(start(max_steps=3), 4, 1, own_ids=True) == ["read", "read", "read", "accepted"]
+
+
+def test_steps_that_cannot_be_recorded_are_reviewed(start, models, redis_server):
+    models.weak, proxy = calling(READ), start(max_steps=3, top={"redis_url": redis_server.url})
+    with redis.Redis.from_url(redis_server.url) as server:
+        server.config_set("maxmemory", 1)
+    assert paths_of(proxy, 3, 1) == ["read", "accepted", "accepted"]
+
+
+def test_a_policy_in_front_does_not_take_reads_for_reviewed(start, models):
+    outer = {"kind": "cascade", "weak": "weak", "strong": "agent", "sample": 0}
+    models.weak, proxy = calling(READ), start(max_steps=2, more={"outer": outer})
+    assert paths_of(proxy, 6, model="outer") == ["read", "read", "accepted"] * 2
+
+
+ODD_NUMBERS = '{"a": 1e400, "b": 1234567890.123456789012, "c": 123456789012345678901234567890, "d": 1.10}'
+
+
+def test_a_drafts_arguments_go_out_as_they_were_written(start, models):
+    models.weak = Say(calls=(("call_1", "cat", ODD_NUMBERS),))
+    (call,) = post(start(), tools=CAT).json()["choices"][0]["message"]["tool_calls"]
+    assert call["function"]["arguments"] == ODD_NUMBERS
+
+
+def test_their_numbers_are_kept_for_the_judge_and_for_a_messages_client(start, models):
+    models.weak = Say(calls=(("call_1", "rm", ODD_NUMBERS),))
+    reply = post(start(), path="/v1/messages", max_tokens=99, tools=[{"name": "rm", "input_schema": {}}])
+    wanted = json.loads(ODD_NUMBERS, parse_float=Decimal)
+    assert reply.json(parse_float=Decimal)["content"][0]["input"] == wanted
+    quoted = models.body("strong")["messages"][-1]["content"].split("\n")[1]
+    assert json.loads(quoted, parse_float=Decimal) == {"calls": [{"rm": wanted}]}
+
+
+@pytest.mark.parametrize(("status", "message"), [(401, "Bad key."), (429, "No quota."), (400, "prompt is too long")])
+def test_one_callers_failures_do_not_stop_drafts_for_another(start, models, status, message):
+    weak = {"kind": "openai", "model": "weak", "base_url": models.server.url, "api_key_from_caller": True}
+    proxy = start(more={"weak": weak})
+    models.weak = failing(status, message)
+    for _ in range(5):
+        agent_of(proxy, key="eve").ask("agent")
+    assert models.take().count("weak") <= 3
+    models.weak = calling(READ)
+    assert step(agent_of(proxy, key="ada"), models)[1] == ["weak"]
+
+
+def test_a_model_that_is_down_for_several_callers_rests_for_all(start, models):
+    proxy, models.weak = start(), failing(500)
+    asked = [step(agent_of(proxy, key=f"key-{number}"), models)[1] for number in range(4)]
+    assert asked == [["weak", "strong"]] * 3 + [["strong"]]
+
+
+def test_a_schema_past_the_limits_vouches_for_no_draft(start, models):
+    models.weak = calling(("cat", {}))
+    tools = [{"type": "function", "function": {"name": "cat", "parameters": doubling(40)}}]
+    assert post(start(), tools=tools).headers["x-agentspec-reason"] == "draft invalid"
