@@ -13,6 +13,7 @@ from agentspec.core.messages import ToolCall
 from agentspec.core.reply import fold, whole_part
 from agentspec.engine.hub import find_checkpoint
 from tests.support.models import SHAPE, SMALL_MODEL, save_tiny_model
+from tests.support.providers import PROTOCOLS
 from tests.support.proxy import COMMAND, serving
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("look", "book")]
@@ -34,9 +35,11 @@ def saved(folder, *lines):
 
 
 def test_the_overhead_benchmark_measures_every_case():
-    report = bench("overhead", "--rounds", "1").stdout
-    assert [report.count(case) for case in (" 2 KB", "200 KB", "500-chunk stream")] == [3, 3, 3]
-    assert "MB resident" in report
+    result = bench("overhead", "--rounds", "1")
+    cases = [[size, client] for size in ("2 KB", "200 KB", "500-chunk stream") for client in PROTOCOLS]
+    assert sorted(row[:2] for row in rows(result)) == sorted(cases)
+    assert all(float(direct) > 0 and float(direct) + float(added) > 0 for *_, direct, added in rows(result))
+    assert 20 < int(re.search(r"(\d+) MB resident", result.stdout)[1]) < 2000
 
 
 def test_a_peer_that_is_not_there_is_named():
@@ -137,10 +140,16 @@ def test_a_bad_line_is_named(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_live_benchmark_runs_both_judges(tmp_path):
-    case = {"tools": TOOLS, "messages": [{"role": "user", "content": "Say hello."}], "accepted": [{"absent": {}}]}
-    table = rows(bench("calls", saved(tmp_path, case), "--weak", SMALL_MODEL, "--strong", SMALL_MODEL))
-    assert [row[1] for row in table] == ["0%"] * 4
+def test_the_live_benchmark_marks_both_models_and_both_judges(tmp_path):
+    """With one tool and a plain request, even this model calls it. Only the first case accepts that call."""
+    case = {"tools": TOOLS[:1], "messages": [{"role": "user", "content": "Call the look tool now."}]}
+    cases = saved(tmp_path, case | {"accepted": [{"look": {}}]}, case | {"accepted": [{"absent": {}}]})
+    table = {row[0]: row[1:] for row in rows(bench("calls", cases, "--weak", SMALL_MODEL, "--strong", SMALL_MODEL))}
+    assert [table[name][0] for name in ("weak alone", "strong alone")] == ["50%", "50%"]
+    right, judged, accepted, wrong_and_accepted, replaced, _ = table["review by score"]
+    assert (right, judged, int(accepted) + int(replaced)) == ("50%", "2", 2)
+    assert int(accepted) == 2 * int(wrong_and_accepted)
+    assert table["review by verdict"][1] == "2"
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from agentspec.core import limits
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import dumps
 from agentspec.server.access import Access
-from agentspec.server.body import check_size
+from agentspec.server.request_limits import check_size
 from agentspec.server.request_log import log_refusal
 
 

@@ -39,7 +39,8 @@ class ContextSnapshot:
 
 
 def _record_of(variable: ContextVar[Any], value: object) -> list[object]:
-    if value is None:
+    # OpenTelemetry keeps its variable inside an object, where it is not found among the frameworks' own.
+    if value is None or type(value).__module__.startswith("opentelemetry."):
         return []
     if not _belongs_to_a_framework(variable):
         return _flattened(value)
@@ -83,9 +84,10 @@ def _attributes_of(value: object, depth: int) -> list[object] | None:
     if depth >= _OBJECT_DEPTH or isinstance(value, (str, bytes, int, float, *_NOT_DATA)):
         return None
     if _is_framework(type(value).__module__):
-        return []
+        return None
     attributes = dict(getattr(value, "__dict__", {}))
-    for name in _slots_of(type(value)):
+    kind: Any = type(value)
+    for name in _slots_of(kind):
         attributes[name] = getattr(value, name, None)
     return _items_of(attributes) or None
 
