@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING
 from starlette.types import ASGIApp
 
 from agentspec.adapters.backends.remote.backend import RemoteBackend
-from agentspec.adapters.fitting.backend import Fitted
-from agentspec.adapters.fitting.destination import Destination
+from agentspec.adapters.fitting.backend import TranslatingBackend
+from agentspec.adapters.fitting.destination import DestinationProfile
 from agentspec.adapters.wire import chat, messages, responses
-from agentspec.config import Composite, Config, LocalModel, RemoteModel
+from agentspec.config import Config, LocalModelSettings, PolicySettings, RemoteModelSettings
 from agentspec.core.backend import Backend
-from agentspec.core.catalog import Catalog
+from agentspec.core.catalog import ModelCatalog
 from agentspec.core.errors import SetupError
-from agentspec.server.access import Access
+from agentspec.server.access import AccessControl
 from agentspec.server.app import create_app
-from agentspec.server.recorder import Recorder
+from agentspec.server.recorder import EpisodeRecorder
 from agentspec.state.sqlite import SqliteStore
 from agentspec.state.sqlite_file import FILE_NAME
 from agentspec.state.store import Retention, Store
-from agentspec.telemetry.exports import Worker
-from agentspec.telemetry.metered import Metered
-from agentspec.telemetry.observer import Observer
+from agentspec.telemetry.exports import WorkerIdentity
+from agentspec.telemetry.metered import MeteredBackend
+from agentspec.telemetry.observer import TelemetryObserver
 
 if TYPE_CHECKING:
     from agentspec.policies.prefetch.prefetcher import Prefetcher
@@ -45,58 +45,60 @@ def open_store(config: Config) -> Store:
     return RedisStore(config.redis_url, retention)
 
 
-def build_catalog(config: Config, store: Store) -> Catalog:
+def build_catalog(config: Config, store: Store) -> ModelCatalog:
     # Remote entries come first: a missing key should not wait for a model to load.
     entries, faults = config.models.items(), set[str]()
-    backends = {name: _remote(name, entry, store) for name, entry in entries if isinstance(entry, RemoteModel)}
-    if has_policies := any(isinstance(entry, Composite) for _, entry in entries):
+    backends = {name: _remote(name, entry, store) for name, entry in entries if isinstance(entry, RemoteModelSettings)}
+    if has_policies := any(isinstance(entry, PolicySettings) for _, entry in entries):
         from agentspec.policies.building import check_policies, with_policies  # prices are slow to import
 
         check_policies(config)
-    if local := {name: entry for name, entry in entries if isinstance(entry, LocalModel)}:
+    if local := {name: entry for name, entry in entries if isinstance(entry, LocalModelSettings)}:
         backends |= _local(local, config, store, faults.add)
     if has_policies:
         backends = with_policies(config, backends, store)
     answered_by = {name: _models_answering(name, config) for name in config.models}
-    return Catalog(backends, config.default, config.models, faults, answered_by)
+    return ModelCatalog(backends, config.default, config.models, faults, answered_by)
 
 
 def _models_answering(name: str, config: Config) -> set[str]:
     """A weak model is not among them: a request that is too long for it goes to the strong one."""
     entry = config.models[name]
-    if not isinstance(entry, Composite):
+    if not isinstance(entry, PolicySettings):
         return {name}
     members = [member for role, member in entry.members.items() if role != "weak"]
     return {model for member in members for model in _models_answering(member, config)}
 
 
-def build_prefetcher(config: Config, store: Store, catalog: Catalog, loop: AbstractEventLoop) -> "Prefetcher":
+def build_prefetcher(config: Config, store: Store, catalog: ModelCatalog, loop: AbstractEventLoop) -> "Prefetcher":
     from agentspec.policies.prefetch.prefetcher import Prefetcher  # prices are slow to import
-    from agentspec.policies.work import Member
+    from agentspec.policies.work import PricedBackend
 
     weak = config.prefetch.weak
-    member = None if weak is None else Member(catalog.find(weak), config.model_behind(weak))
+    member = None if weak is None else PricedBackend(catalog.find(weak), config.model_behind(weak))
     return Prefetcher(config.prefetch, store, loop, member)
 
 
-def build_app(config: Config, access: Access, record: Path | None, worker: Worker | None = None) -> ASGIApp:
+def build_app(
+    config: Config, access: AccessControl, record: Path | None, worker: WorkerIdentity | None = None
+) -> ASGIApp:
     if config.mcp:
         check_mcp_extra()  # before any model loads
-    store, recorder, tools = open_store(config), Recorder(record) if record else None, None
+    store, recorder, tools = open_store(config), EpisodeRecorder(record) if record else None, None
     catalog = build_catalog(config, store)
     if config.mcp:
-        from agentspec.adapters.frameworks.mcp.front import McpFront
+        from agentspec.adapters.frameworks.mcp.front import McpGateway
 
-        tools = McpFront(config.mcp, partial(build_prefetcher, config, store, catalog))
+        tools = McpGateway(config.mcp, partial(build_prefetcher, config, store, catalog))
     return create_app(catalog, store, tools=tools, recorder=recorder, access=access, worker=worker)
 
 
-def build_embedded_app(store: Store, catalog: Catalog, observer: Observer) -> ASGIApp:
-    return create_app(catalog, store, observer=observer, access=Access(any_host=True))
+def build_embedded_app(store: Store, catalog: ModelCatalog, observer: TelemetryObserver) -> ASGIApp:
+    return create_app(catalog, store, observer=observer, access=AccessControl(any_host=True))
 
 
 def check_workers(config: Config) -> None:
-    if local := [name for name, entry in config.models.items() if isinstance(entry, LocalModel)]:
+    if local := [name for name, entry in config.models.items() if isinstance(entry, LocalModelSettings)]:
         raise SetupError(
             f"--workers would load {local[0]!r} into each process, and split its cache. "
             'Serve it from a proxy of its own, and name that as an upstream of kind "openai".'
@@ -105,7 +107,7 @@ def check_workers(config: Config) -> None:
         raise SetupError("--workers does not go with [mcp]: a write in one process would not void another's guesses.")
 
 
-def read_key(name: str, entry: RemoteModel) -> str | None:
+def read_key(name: str, entry: RemoteModelSettings) -> str | None:
     key = os.environ.get(entry.api_key_env, "").strip() if entry.api_key_env else None
     if key == "":
         raise SetupError(f"[models.{name}] takes its key from {entry.api_key_env}, which is not set. Export it first.")
@@ -114,16 +116,16 @@ def read_key(name: str, entry: RemoteModel) -> str | None:
     return key
 
 
-def remote_backend(name: str, entry: RemoteModel) -> RemoteBackend:
+def remote_backend(name: str, entry: RemoteModelSettings) -> RemoteBackend:
     return RemoteBackend(name, _CODECS[entry.kind], entry, read_key(name, entry))
 
 
-def _remote(name: str, entry: RemoteModel, store: Store) -> Backend:
+def _remote(name: str, entry: RemoteModelSettings, store: Store) -> Backend:
     codec = _CODECS[entry.kind]
-    destination = Destination(
+    destination = DestinationProfile(
         name, codec.name, codec.lacks, entry.url, entry.model, frozenset(entry.drop), entry.server
     )
-    return Fitted(Metered(remote_backend(name, entry), entry), destination, store)
+    return TranslatingBackend(MeteredBackend(remote_backend(name, entry), entry), destination, store)
 
 
 def check_mcp_extra() -> None:
@@ -139,15 +141,15 @@ def check_local_extra() -> None:
 
 
 def _local(
-    entries: dict[str, LocalModel], config: Config, store: Store, on_fault: Callable[[str], object]
+    entries: dict[str, LocalModelSettings], config: Config, store: Store, on_fault: Callable[[str], object]
 ) -> dict[str, Backend]:
     check_local_extra()
-    from agentspec.adapters.backends.local.loading import LocalLoader
+    from agentspec.adapters.backends.local.loading import LocalModelLoader
     from agentspec.adapters.backends.local.planning import plan_models
 
-    loader, backends = LocalLoader(config, store), dict[str, Backend]()
+    loader, backends = LocalModelLoader(config, store), dict[str, Backend]()
     for name, planned in plan_models(entries).items():
         entry = planned.settings
-        destination = Destination(name, "local", _LOCAL_LACKS, model=entry.model, drop=frozenset(entry.drop))
-        backends[name] = Fitted(Metered(loader.load(planned, on_fault), entry), destination, store)
+        destination = DestinationProfile(name, "local", _LOCAL_LACKS, model=entry.model, drop=frozenset(entry.drop))
+        backends[name] = TranslatingBackend(MeteredBackend(loader.load(planned, on_fault), entry), destination, store)
     return backends

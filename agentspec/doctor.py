@@ -10,9 +10,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from agentspec.assembly import check_local_extra, check_mcp_extra, open_store, read_key, remote_backend
-from agentspec.config import Config, LocalModel, McpServer, RemoteModel
+from agentspec.config import Config, LocalModelSettings, McpServerSettings, RemoteModelSettings
 from agentspec.core.errors import ApiError, SetupError, suggestion
-from agentspec.core.findings import Finding
+from agentspec.core.findings import DoctorFinding
 from agentspec.policies.building import check_policies
 from agentspec.state.store import StoreUnavailableError
 
@@ -22,13 +22,13 @@ _UPSTREAM_SECONDS = 15
 def examine(config: Config) -> None:
     """Raises SetupError if anything failed."""
     logging.getLogger("agentspec.engine.gpu.paths").setLevel(logging.ERROR)  # each path has a line of its own
-    checks: dict[str, Callable[[], Iterable[Finding]]] = {
+    checks: dict[str, Callable[[], Iterable[DoctorFinding]]] = {
         "local models": partial(_local, config),
         "state_dir": partial(_state_folder, config),
         "store": partial(_store, config),
     }
     for name, entry in config.models.items():
-        if isinstance(entry, RemoteModel):
+        if isinstance(entry, RemoteModelSettings):
             checks[f"models.{name}"] = partial(_upstream, name, entry)
     checks |= {f"mcp.{name}": partial(_mcp_server, name, server) for name, server in config.mcp.items()}
     checks["policies"] = partial(_policies, config)
@@ -46,21 +46,21 @@ def examine(config: Config) -> None:
         raise SetupError(f"{failures} check{'s' * (failures > 1)} failed.")
 
 
-def _guarded(subject: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
+def _guarded(subject: str, check: Callable[[], Iterable[DoctorFinding]]) -> Iterator[DoctorFinding]:
     try:
         yield from check()
     except (SetupError, StoreUnavailableError, OSError) as error:
-        yield Finding("FAIL", subject, str(error))
+        yield DoctorFinding("FAIL", subject, str(error))
 
 
-def _local(config: Config) -> Iterator[Finding]:
-    entries = {name: entry for name, entry in config.models.items() if isinstance(entry, LocalModel)}
+def _local(config: Config) -> Iterator[DoctorFinding]:
+    entries = {name: entry for name, entry in config.models.items() if isinstance(entry, LocalModelSettings)}
     if config.models and not entries:
         return
     try:
         check_local_extra()
     except SetupError as error:
-        yield Finding("FAIL" if entries else "note", "local models", str(error))
+        yield DoctorFinding("FAIL" if entries else "note", "local models", str(error))
         return
     from agentspec.adapters.backends.local.diagnosis import examine_device, examine_models
 
@@ -68,30 +68,30 @@ def _local(config: Config) -> Iterator[Finding]:
     yield from examine_models(entries)
 
 
-def _mcp_server(name: str, server: McpServer) -> Iterator[Finding]:
+def _mcp_server(name: str, server: McpServerSettings) -> Iterator[DoctorFinding]:
     check_mcp_extra()
-    from agentspec.adapters.frameworks.mcp.upstream import Upstream
+    from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 
-    Upstream(name, server)  # for its checks
-    yield Finding("ok", f"mcp.{name}", "its settings are usable. It was not started or asked.")
+    McpUpstream(name, server)  # for its checks
+    yield DoctorFinding("ok", f"mcp.{name}", "its settings are usable. It was not started or asked.")
 
 
-def _policies(config: Config) -> list[Finding]:
+def _policies(config: Config) -> list[DoctorFinding]:
     check_policies(config)
     return []
 
 
-def _state_folder(config: Config) -> Iterator[Finding]:
+def _state_folder(config: Config) -> Iterator[DoctorFinding]:
     folder = Path(config.state_dir).expanduser()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise SetupError(f"{folder} cannot be written ({error.strerror}).") from None
-    yield Finding("ok", "state_dir", f"{folder} can be written")
+    yield DoctorFinding("ok", "state_dir", f"{folder} can be written")
 
 
-def _store(config: Config) -> Iterator[Finding]:
+def _store(config: Config) -> Iterator[DoctorFinding]:
     async def round_trip() -> None:
         async with aclosing(open_store(config)) as store:
             await store.put("", "doctor", {"probe": {}})
@@ -100,17 +100,17 @@ def _store(config: Config) -> Iterator[Finding]:
     asyncio.run(round_trip())
     address = urlsplit(config.redis_url or "")
     place = f"Redis at {address.netloc.rpartition('@')[2] or address.path}" if config.redis_url else "SQLite"
-    yield Finding("ok", "store", f"{place} takes a write and a read")
+    yield DoctorFinding("ok", "store", f"{place} takes a write and a read")
 
 
-def _upstream(name: str, entry: RemoteModel) -> Iterator[Finding]:
+def _upstream(name: str, entry: RemoteModelSettings) -> Iterator[DoctorFinding]:
     async def listed() -> list[str] | None:
         async with aclosing(remote_backend(name, entry)) as backend, asyncio.timeout(_UPSTREAM_SECONDS):
             return await backend.list_models()
 
     subject, host = f"models.{name}", urlsplit(entry.url).netloc.rpartition("@")[2]
     if entry.api_key_from_caller:
-        yield Finding("note", subject, f"it uses each caller's key, so {host} was not asked.")
+        yield DoctorFinding("note", subject, f"it uses each caller's key, so {host} was not asked.")
         return
     key = f"the key in {entry.api_key_env}" if read_key(name, entry) else "no key"
     try:
@@ -121,11 +121,13 @@ def _upstream(name: str, entry: RemoteModel) -> Iterator[Finding]:
         refused = f"{host} refuses a request with {key}: " * (error.status in (401, 403))
         raise SetupError(refused + error.message[:300]) from None
     if models is None:
-        yield Finding("note", subject, f"{host} answers, but lists no models. So base_url and the key are unchecked.")
+        yield DoctorFinding(
+            "note", subject, f"{host} answers, but lists no models. So base_url and the key are unchecked."
+        )
         return
-    yield Finding("ok", subject, f"{host} answers a request with {key}")
+    yield DoctorFinding("ok", subject, f"{host} answers a request with {key}")
     wanted = entry.model or name
     if wanted not in models and (entry.model or not set(name) & set("*?[")):
-        yield Finding(
+        yield DoctorFinding(
             "note", subject, f"{wanted!r} is not among the models that it lists. {suggestion(wanted, models)}"
         )

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from agentspec.config import LocalModel, RemoteModel
-from agentspec.config.command_line import SIDE_CALLS, Pair, config_for, entry_for
+from agentspec.config import LocalModelSettings, RemoteModelSettings
+from agentspec.config.command_line import SIDE_CALLS, WeakStrongFlags, config_for, entry_for
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json
 
@@ -18,7 +18,7 @@ _BASE_URL = "http://127.0.0.1:8000"
 
 
 @dataclass(frozen=True, slots=True)
-class Client:
+class ClientTemplate:
     how_to_run: str = f"Set the client's base_url to {_BASE_URL}/v1. Any API key will do."
     opening_tokens: int = 0
     """Its first request with a one-line task, at 4 bytes a token."""
@@ -26,14 +26,16 @@ class Client:
 
 
 CLIENTS = {
-    "claude-code": Client(f"ANTHROPIC_BASE_URL={_BASE_URL} ANTHROPIC_API_KEY=unused claude", 13_000, has_preset=True),
-    "codex": Client(
+    "claude-code": ClientTemplate(
+        f"ANTHROPIC_BASE_URL={_BASE_URL} ANTHROPIC_API_KEY=unused claude", 13_000, has_preset=True
+    ),
+    "codex": ClientTemplate(
         "AGENTSPEC_KEY=unused codex --model agent -c model_provider=agentspec -c web_search=disabled -c "
         f"""'model_providers.agentspec={{name="agentspec",base_url="{_BASE_URL}/v1",env_key="AGENTSPEC_KEY",wire_api="responses"}}'""",
         11_000,
         has_preset=True,
     ),
-    **dict.fromkeys(("langchain", "agents-sdk", "pydantic-ai", "other"), Client()),
+    **dict.fromkeys(("langchain", "agents-sdk", "pydantic-ai", "other"), ClientTemplate()),
 }
 
 _TEMPLATE = """\
@@ -73,7 +75,7 @@ skip = false  # true lets the weak model answer short, simple asks alone
 """
 
 
-def write_starter(client_name: str, pair: Pair, path: Path, *, replace: bool) -> None:
+def write_starter(client_name: str, pair: WeakStrongFlags, path: Path, *, replace: bool) -> None:
     client, config = CLIENTS[client_name], config_for(None, None, pair)
     entries = {
         role: _as_seen_from_anywhere(entry_for(spec)) for role, spec in (("weak", pair.weak), ("strong", pair.strong))
@@ -116,7 +118,7 @@ def _side_calls(weak: Json, strong: Json) -> str:
     return "".join(f"\n# {line}" for line in (advice, table, *_toml(weak).split("\n"))) + "\n"
 
 
-def _fit_warning(client_name: str, weak: LocalModel | RemoteModel) -> str | None:
+def _fit_warning(client_name: str, weak: LocalModelSettings | RemoteModelSettings) -> str | None:
     if not (needed := CLIENTS[client_name].opening_tokens):
         return None
     opening = f"{client_name} opens with a prompt of about {needed:,} tokens"
@@ -128,9 +130,9 @@ def _fit_warning(client_name: str, weak: LocalModel | RemoteModel) -> str | None
     return None
 
 
-def _context_window(model: LocalModel | RemoteModel) -> int | None:
+def _context_window(model: LocalModelSettings | RemoteModelSettings) -> int | None:
     """Both of these are slow to import."""
-    if isinstance(model, RemoteModel):
+    if isinstance(model, RemoteModelSettings):
         from agentspec.telemetry.prices import listed_context_window
 
         return listed_context_window(model.model or "", model.url)

@@ -15,23 +15,25 @@ _HEADING = re.compile(r"^# AGENTS\.md instructions\b.*", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class UserPrompt:
     text: str
     has_attachments: bool
 
 
-class AskReader:
+class UserPromptReader:
     def __init__(self, more_wrappers: Iterable[str] = ()) -> None:
         names = "|".join(re.escape(name.strip("<>")) for name in (*_WRAPPERS, *more_wrappers))
         self._opening = re.compile(rf"<({names})(?: [^<>]*)?>")
 
-    def latest_first(self, messages: Sequence[Message]) -> Iterator[Ask]:
+    def latest_first(self, messages: Sequence[Message]) -> Iterator[UserPrompt]:
         spoken = (message for message in reversed(messages) if message.role != "system")
         for by_assistant, turn in groupby(spoken, lambda message: message.role == "assistant"):
             if not by_assistant:
                 parts = [part for message in reversed(list(turn)) for part in message.parts]
                 texts = (self._unwrapped(part.text) for part in parts if isinstance(part, Text))
-                yield Ask("\n".join(filter(None, texts)), any(isinstance(part, Image | Document) for part in parts))
+                yield UserPrompt(
+                    "\n".join(filter(None, texts)), any(isinstance(part, Image | Document) for part in parts)
+                )
 
     def _unwrapped(self, text: str) -> str:
         kept, at, unclosed = [], 0, set[str]()

@@ -5,7 +5,7 @@ import logging
 from contextlib import aclosing
 from dataclasses import replace
 
-from agentspec.config import CascadeModel, ReviewModel
+from agentspec.config import CascadeSettings, ReviewSettings
 from agentspec.core.errors import ApiError
 from agentspec.core.messages import ToolCall
 from agentspec.policies.books import Books
@@ -13,7 +13,7 @@ from agentspec.policies.draft import Draft
 from agentspec.policies.drafter import Drafter
 from agentspec.policies.judges.judge import ACCEPTED, Judge
 from agentspec.policies.rules import Rules
-from agentspec.policies.sampling import Sampler
+from agentspec.policies.sampling import TurnSampler
 from agentspec.policies.turn import Turn
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Auditor:
     def __init__(
         self,
         name: str,
-        settings: CascadeModel | ReviewModel,
+        settings: CascadeSettings | ReviewSettings,
         rules: Rules,
         drafter: Drafter,
         judge: Judge,
@@ -34,7 +34,7 @@ class Auditor:
     ) -> None:
         self._name, self._settings = name, settings
         self._rules, self._drafter, self._judge, self._books = rules, drafter, judge, books
-        self._sampler = Sampler(settings.sampled_share)
+        self._sampler = TurnSampler(settings.sampled_share)
         self._open: set[asyncio.Task[None]] = set()
 
     def consider(self, turn: Turn) -> None:

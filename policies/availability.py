@@ -15,16 +15,16 @@ _MAX_CALLERS = 10_000
 
 
 @dataclass(slots=True)
-class _CallerRecord:
+class _CallerFailures:
     failures: int = 0
     resting_until: float = 0
     overflow_tokens: float = math.inf
     overflow_until: float = 0
 
 
-class Availability:
+class WeakModelAvailability:
     def __init__(self) -> None:
-        self._callers: dict[Hashable, _CallerRecord] = {}
+        self._callers: dict[Hashable, _CallerFailures] = {}
         self._callers_in_outage: set[str] = set()
         """Those for whom the model itself has failed since it last answered anyone."""
         self._resting_until = 0.0
@@ -57,12 +57,12 @@ class Availability:
             self._callers_in_outage.clear()
             self._resting_until = time.monotonic() + _REST_SECONDS
 
-    def _known(self, request: Request) -> _CallerRecord:
-        return self._callers.get(_asker_of(request)) or _CallerRecord()
+    def _known(self, request: Request) -> _CallerFailures:
+        return self._callers.get(_asker_of(request)) or _CallerFailures()
 
-    def _kept(self, request: Request) -> _CallerRecord:
+    def _kept(self, request: Request) -> _CallerFailures:
         asker = _asker_of(request)
-        record = self._callers.pop(asker, None) or _CallerRecord()
+        record = self._callers.pop(asker, None) or _CallerFailures()
         self._callers[asker] = record
         if len(self._callers) > _MAX_CALLERS:
             del self._callers[next(iter(self._callers))]

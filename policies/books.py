@@ -2,13 +2,13 @@
 
 from agentspec.config import Price
 from agentspec.policies.drafter import REFUSED, TOO_LONG
-from agentspec.policies.governor import Governor
+from agentspec.policies.governor import DraftGovernor
 from agentspec.policies.judges.judge import ACCEPTED, REJECTED, REPLACED, UNUSABLE
 from agentspec.policies.payoff import baseline_of
 from agentspec.policies.savings import Appraiser, Saving, wasted
 from agentspec.policies.turn import Turn
-from agentspec.policies.work import Member
-from agentspec.telemetry.ledger import Counts, Ledger, Row, saving_counts
+from agentspec.policies.work import PricedBackend
+from agentspec.telemetry.ledger import Counts, LedgerKey, SavingsLedger, saving_counts
 from agentspec.telemetry.prices import cost_at
 
 # Toward the daily budget, a model of unknown price counts as one of the dearest.
@@ -17,7 +17,9 @@ _CHARGED = "budget_used"
 
 
 class Books:
-    def __init__(self, name: str, mode: str, strong: Member, governor: Governor, ledger: Ledger) -> None:
+    def __init__(
+        self, name: str, mode: str, strong: PricedBackend, governor: DraftGovernor, ledger: SavingsLedger
+    ) -> None:
         self._name, self._mode, self._strong, self._governor, self._ledger = name, mode, strong, governor, ledger
 
     async def budget_used(self) -> float:
@@ -89,7 +91,9 @@ class Books:
             turn.span.note(route=turn.route.name, tool=turn.route.tool[:64])
         turn.span.end(policy=self._name, mode=self._mode, path=turn.path, reason=turn.reason, agreed=agreed, **saved)
 
-    def _row(self, turn: Turn) -> Row:
+    def _row(self, turn: Turn) -> LedgerKey:
         if turn.route:
-            return Row(self._name, self._mode, turn.route.name, turn.route.tool)
-        return Row(self._name, self._mode, "strong", "not sampled" if turn.reason == "shadow" else turn.reason or "")
+            return LedgerKey(self._name, self._mode, turn.route.name, turn.route.tool)
+        return LedgerKey(
+            self._name, self._mode, "strong", "not sampled" if turn.reason == "shadow" else turn.reason or ""
+        )

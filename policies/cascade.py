@@ -3,25 +3,25 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from agentspec.config import CascadeModel
+from agentspec.config import CascadeSettings
 from agentspec.core.backend import Backend
 from agentspec.core.events import Event
-from agentspec.core.request import Embedding, Request
+from agentspec.core.request import EmbeddingRequest, Request
 from agentspec.policies.actions import may_be_action, may_want_action
 from agentspec.policies.draft import Draft
-from agentspec.policies.router import Router
+from agentspec.policies.router import CascadeRouter
 from agentspec.policies.rules import Plan, Route
 from agentspec.policies.speculation import Speculation
-from agentspec.policies.window import Window
+from agentspec.policies.window import ReviewWindow
 
 
 class CascadeRules:
     rejected_path = "enhanced"
 
-    def __init__(self, settings: CascadeModel) -> None:
-        self._router = Router(settings)
+    def __init__(self, settings: CascadeSettings) -> None:
+        self._router = CascadeRouter(settings)
 
-    def plan(self, request: Request, window: Window) -> Plan | None:
+    def plan(self, request: Request, window: ReviewWindow) -> Plan | None:
         lane = "strong" if request.tools else self._router.lane(request.messages)
         if lane == "skip" and may_want_action(request):
             lane = "verify"
@@ -49,7 +49,7 @@ class WithToolTurns:
     async def count_tokens(self, request: Request) -> int | None:
         return await self._cascade.count_tokens(request)
 
-    async def embed(self, request: Embedding) -> bytes | None:
+    async def embed(self, request: EmbeddingRequest) -> bytes | None:
         return await self._cascade.embed(request)
 
     async def aclose(self) -> None:

@@ -7,7 +7,7 @@ import jsonschema_rs
 
 from agentspec.core.events import Finish
 from agentspec.core.jsontext import Json, dumps, loads, object_or_none, repeats_a_key
-from agentspec.core.messages import Opaque, Refusal, ReplyPart, Text, ToolCall, new_call_id
+from agentspec.core.messages import OpaquePart, Refusal, ReplyPart, Text, ToolCall, new_call_id
 from agentspec.core.reply import Reply
 from agentspec.core.request import Request, Tool
 from agentspec.core.schemas import excess_in
@@ -39,7 +39,7 @@ class Draft:
 def flaw_in(reply: Reply, request: Request) -> str | None:
     if reply.cut_off or reply.finish.reason == "length":
         return "cut off"
-    if reply.finish.reason == "content_filter" or any(isinstance(part, Refusal | Opaque) for part in reply.parts):
+    if reply.finish.reason == "content_filter" or any(isinstance(part, Refusal | OpaquePart) for part in reply.parts):
         return "refused"
     draft = Draft.of(reply)
     if not draft.parts:

@@ -5,15 +5,15 @@ import logging
 import time
 from dataclasses import replace
 
-from agentspec.config import Policy, RemoteModel
+from agentspec.config import DraftingSettings, RemoteModelSettings
 from agentspec.core.bare import as_if_translated
 from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError, InvalidRequestError
 from agentspec.core.reply import collect
 from agentspec.core.request import Request
-from agentspec.policies.availability import Availability
+from agentspec.policies.availability import WeakModelAvailability
 from agentspec.policies.draft import Draft, flaw_in
 from agentspec.policies.turn import Turn
-from agentspec.policies.work import Member
+from agentspec.policies.work import PricedBackend
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +27,10 @@ _LOG_EVERY_SECONDS = 60
 
 
 class Drafter:
-    def __init__(self, weak: Member, settings: Policy) -> None:
+    def __init__(self, weak: PricedBackend, settings: DraftingSettings) -> None:
         self._weak = weak
         self._settings = settings
-        self._availability = Availability()
+        self._availability = WeakModelAvailability()
         self._quiet_until = 0.0
 
     def obstacle(self, request: Request) -> str | None:
@@ -74,7 +74,7 @@ class Drafter:
         if error.status in _ABOUT_THE_REQUEST:
             return "weak model cannot take this request" if isinstance(error, InvalidRequestError) else FAILED
         entry = self._weak.entry
-        own_key = isinstance(entry, RemoteModel) and entry.api_key_from_caller
+        own_key = isinstance(entry, RemoteModelSettings) and entry.api_key_from_caller
         is_callers = error.status in _ABOUT_THE_CALLER and (own_key or entry.model is None)
         self._availability.note_failure(request, outage=not is_callers)
         return REFUSED if is_callers else FAILED

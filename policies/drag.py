@@ -5,7 +5,7 @@ _SAME_STEP_SECONDS = 0.001
 _KEEP = 0.95
 
 
-class Drag:
+class ProbeSlowdown:
     FAILURE_SECONDS = 0.1
     """What a refused probe counts for, so that a server which refuses them all is left alone."""
 

@@ -9,29 +9,29 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
-from agentspec.config import ForkModel
-from agentspec.core.backend import Backend, Score, count_tokens, embed, score
+from agentspec.config import ForkSettings
+from agentspec.core.backend import Backend, ReplyScore, count_tokens, embed, score
 from agentspec.core.events import Event, Finish
 from agentspec.core.messages import Message
-from agentspec.core.request import Embedding, Request
+from agentspec.core.request import EmbeddingRequest, Request
 from agentspec.policies.draft import meaning_of
-from agentspec.policies.drag import Drag
-from agentspec.policies.payoff import Payoff
+from agentspec.policies.drag import ProbeSlowdown
+from agentspec.policies.payoff import Governor
 from agentspec.policies.prober import Prober
 from agentspec.state.shared import SharedRecord
 from agentspec.state.store import Store
-from agentspec.telemetry.ledger import PROBE, Ledger, Row
+from agentspec.telemetry.ledger import PROBE, LedgerKey, SavingsLedger
 
 _UNTIMED_TOOL_SECONDS = 1.0
 """Taken for a tool whose time is not known. Crediting all the reasoning that was left would hide many later losses."""
 
 
 class Fork:
-    def __init__(self, name: str, settings: ForkModel, inner: Backend, store: Store, ledger: Ledger) -> None:
+    def __init__(self, name: str, settings: ForkSettings, inner: Backend, store: Store, ledger: SavingsLedger) -> None:
         self._name, self._settings, self._inner, self._ledger = name, settings, inner, ledger
         record = SharedRecord(store, "estimates", f"{name} fork {settings.model}")
-        self._payoff = Payoff(f"Forking in {name!r}", record, "seconds" if settings.governor else None)
-        self._drag = Drag()
+        self._payoff = Governor(f"Forking in {name!r}", record, "seconds" if settings.governor else None)
+        self._drag = ProbeSlowdown()
 
     async def stream(self, request: Request) -> AsyncGenerator[Event]:
         wanted = request.client_reads and request.tool_choice.mode == "auto" and request.output is None
@@ -43,10 +43,10 @@ class Fork:
     async def count_tokens(self, request: Request) -> int | None:
         return await count_tokens(self._inner, request)
 
-    async def score(self, request: Request, reply: Message) -> Score | None:
+    async def score(self, request: Request, reply: Message) -> ReplyScore | None:
         return await score(self._inner, request, reply)
 
-    async def embed(self, request: Embedding) -> bytes | None:
+    async def embed(self, request: EmbeddingRequest) -> bytes | None:
         return await embed(self._inner, replace(request, by_name=False))
 
     async def aclose(self) -> None:
@@ -95,7 +95,7 @@ class Fork:
             self._payoff.note_turn(probe.kind, {"seconds": overlap - probe.delay})
             counts = {"turns": 1, "judged": int(probe.call is not None), "agreed": int(hit)}
             figures = {"named": int(probe.name is not None), "named_right": int(named), "delay": probe.delay}
-            self._ledger.add(Row(self._name, "live", PROBE, str(number)), counts | figures | {"overlap": overlap})
+            self._ledger.add(LedgerKey(self._name, "live", PROBE, str(number)), counts | figures | {"overlap": overlap})
             outcome = "hit" if hit else "missed" if probe.call else "withheld"
             # What it won is counted where the guess is used.
             probe.span.note(policy=self._name, mode="live", overlap_seconds=overlap, saved_seconds=-probe.delay)

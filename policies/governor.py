@@ -3,9 +3,9 @@
 from typing import Literal
 
 from agentspec.core.events import Usage
-from agentspec.policies.pace import Pace
-from agentspec.policies.payoff import ALL, FEWEST, PRIOR_WEIGHT, Payoff, add_to
-from agentspec.policies.sampling import Sampler
+from agentspec.policies.pace import LatencyModel
+from agentspec.policies.payoff import ALL, FEWEST, PRIOR_WEIGHT, Governor, add_to
+from agentspec.policies.sampling import TurnSampler
 from agentspec.state.shared import SharedRecord
 
 Decision = Literal["draft", "retry", "losing", "timing"]
@@ -15,12 +15,12 @@ _TRUSTED_FROM = 2 / 3
 """The share of reads that must have been accepted, counting one rejection in advance. Three in a row reach it."""
 
 
-class Governor(Payoff):
+class DraftGovernor(Governor):
     def __init__(self, name: str, record: SharedRecord, measure: str | None, *, cautious: bool = False) -> None:
         """`cautious`: time the strong model before the first draft, and hold reads until they have earned trust."""
         super().__init__(f"Drafting in {name!r}", record, measure)
         self._cautious = cautious and measure is not None
-        self._first_timings, self._later_timings = Sampler(0.25), Sampler(0.005)
+        self._first_timings, self._later_timings = TurnSampler(0.25), TurnSampler(0.005)
         self._drafted = 0
 
     def decide(self, kind: str) -> Decision:
@@ -36,8 +36,8 @@ class Governor(Payoff):
         return "timing" if self._drafted > FEWEST and timings.picks() else "draft"
 
     @property
-    def pace(self) -> Pace:
-        return Pace(self._record.value.get("pace", {}))
+    def pace(self) -> LatencyModel:
+        return LatencyModel(self._record.value.get("pace", {}))
 
     @property
     def read_agreement(self) -> float:
@@ -54,7 +54,9 @@ class Governor(Payoff):
         return not self._cautious or bool(reads.get("sum", 0) / (reads.get("weight", 0) + 1) >= _TRUSTED_FROM)
 
     def note_strong(self, usage: Usage, seconds: float, *, full_turn: bool) -> None:
-        self._record.edit(lambda value: Pace(value.setdefault("pace", {})).learn(usage, seconds, full_turn=full_turn))
+        self._record.edit(
+            lambda value: LatencyModel(value.setdefault("pace", {})).learn(usage, seconds, full_turn=full_turn)
+        )
 
     def note_read(self, *, agreed: bool) -> None:
         self._record.edit(lambda value: add_to(value.setdefault("reads", {}), agreed, _KEEP_OF_READS))

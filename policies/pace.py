@@ -13,7 +13,7 @@ def _terms(usage: Usage) -> tuple[float, float, float]:
     return 1, usage.output_tokens / 100, max(0, usage.input_tokens - usage.cached_tokens) / 1000
 
 
-class Pace:
+class LatencyModel:
     """A view of fading sums. Seconds are fitted as a start, plus a rate for output, plus a rate for uncached input."""
 
     def __init__(self, sums: Json) -> None:

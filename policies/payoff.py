@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Literal
 
 from agentspec.core.jsontext import Json
-from agentspec.policies.sampling import Sampler
+from agentspec.policies.sampling import TurnSampler
 from agentspec.state.shared import SharedRecord
-from agentspec.telemetry.stops import Stops
+from agentspec.telemetry.stops import GovernorStops
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +38,16 @@ def baseline_of(measure: str) -> str:
     return f"{measure} alone"
 
 
-class Payoff:
+class Governor:
     """Its record holds fading sums, by kind of turn, of whatever is observed."""
 
     def __init__(self, activity: str, record: SharedRecord, measure: str | None, fewest: int = FEWEST) -> None:
         """`measure` is what to save. With None the estimates are kept, and every turn is tried."""
         self._activity, self._record, self._measure, self._fewest = activity, record, measure, fewest
-        self._retries = Sampler(_RETRY_SHARE)
+        self._retries = TurnSampler(_RETRY_SHARE)
         self._refused = Counter[str]()
         self._stopped: set[str] = set()
-        self._stops = Stops(record.store, activity)
+        self._stops = GovernorStops(record.store, activity)
 
     async def refresh(self) -> None:
         await self._record.refresh()

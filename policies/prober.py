@@ -9,17 +9,17 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from agentspec.config import ForkModel
+from agentspec.config import ForkSettings
 from agentspec.core.backend import Backend
 from agentspec.core.errors import ApiError
 from agentspec.core.estimate import estimate_text
-from agentspec.core.events import Delta, End, Event, Finish, Guess, Logprobs, Start, TokenLogprob
+from agentspec.core.events import Event, Finish, GuessedCall, Logprobs, PartDelta, PartEnd, PartStart, TokenLogprob
 from agentspec.core.messages import Reasoning, ReplyPart, Text, ToolCall
-from agentspec.core.request import Probe, Request, Sampling
+from agentspec.core.request import ProbePrefix, Request, SamplingSettings
 from agentspec.core.spans import Span
 from agentspec.policies.draft import calls_fit, meaning_of
-from agentspec.policies.drag import Drag
-from agentspec.policies.payoff import Payoff
+from agentspec.policies.drag import ProbeSlowdown
+from agentspec.policies.payoff import Governor
 from agentspec.policies.situation import situation_of
 
 log = logging.getLogger(__name__)
@@ -46,12 +46,12 @@ class Sounding:
 class Prober:
     def __init__(
         self,
-        settings: ForkModel,
+        settings: ForkSettings,
         model: Backend,
         request: Request,
-        payoff: Payoff,
-        drag: Drag,
-        pass_on: Callable[[Guess], None],
+        payoff: Governor,
+        drag: ProbeSlowdown,
+        pass_on: Callable[[GuessedCall], None],
     ) -> None:
         self.probes: list[Sounding] = []
         self.calls: list[ToolCall] = []
@@ -66,13 +66,13 @@ class Prober:
 
     def see(self, event: Event) -> None:
         match event:
-            case Start(part):
+            case PartStart(part):
                 self._part = part
                 if isinstance(part, ToolCall):
                     self.stop()
-            case End(ToolCall() as call):
+            case PartEnd(ToolCall() as call):
                 self.calls.append(call)
-            case Delta(text) if isinstance(self._part, Reasoning | Text):
+            case PartDelta(text) if isinstance(self._part, Reasoning | Text):
                 self._time_step()
                 if isinstance(self._part, Reasoning):
                     self._reasoning += text
@@ -112,7 +112,7 @@ class Prober:
         kind = f"probe {self._chances} {situation_of(self._request.messages)}"
         if not self._are_tools_too_quick() and self._payoff.outlook(kind) != "losing":
             self.probes.append(sounding := Sounding(kind, self._request.span.child("probe", self._settings.model)))
-            self.tasks.append(asyncio.create_task(self._probe(sounding, Probe(self._reasoning, self._text))))
+            self.tasks.append(asyncio.create_task(self._probe(sounding, ProbePrefix(self._reasoning, self._text))))
 
     def _are_tools_too_quick(self) -> bool:
         """A hit saves no more than its tool takes, and reading a probe's opening holds the reply up by about a step."""
@@ -124,9 +124,11 @@ class Prober:
             self._payoff.note_ruled_out("turns with quick tools", "Each read takes less than one step of the model.")
         return too_quick
 
-    async def _probe(self, sounding: Sounding, probe: Probe) -> None:
+    async def _probe(self, sounding: Sounding, probe: ProbePrefix) -> None:
         settings = self._settings
-        request = replace(self._request, sampling=Sampling(temperature=0), max_tokens=settings.probe_tokens, stop=())
+        request = replace(
+            self._request, sampling=SamplingSettings(temperature=0), max_tokens=settings.probe_tokens, stop=()
+        )
         request = replace(request, probe=probe, logprobs=0, retry=False, span=sounding.span)
         tokens: list[TokenLogprob] = []
         try:
@@ -135,12 +137,12 @@ class Prober:
                     match event:
                         case Logprobs():
                             tokens += event.tokens
-                        case Start(ToolCall() as call):
+                        case PartStart(ToolCall() as call):
                             sounding.name = call.name
                             sure = _confidence(tokens) >= settings.min_confidence
                             if not (sure and call.qualified_name in request.client_reads):
                                 return None
-                        case End(ToolCall() as call):
+                        case PartEnd(ToolCall() as call):
                             return self._found(sounding, call)
         except ApiError as error:
             sounding.delay += self._drag.FAILURE_SECONDS
@@ -156,7 +158,7 @@ class Prober:
             self._stopped = True  # the model has made up its mind
         elif calls_fit([call], self._request):
             sounding.call, sounding.at = call, time.monotonic()
-            self._pass_on(Guess(call))
+            self._pass_on(GuessedCall(call))
 
 
 def _confidence(tokens: list[TokenLogprob]) -> float:

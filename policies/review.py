@@ -1,12 +1,12 @@
 """Step review: the weak model's reads go out at once, and everything else waits for the strong one."""
 
-from agentspec.config import ReviewModel
-from agentspec.core.effects.presets import Reads
+from agentspec.config import ReviewSettings
+from agentspec.core.effects.presets import ReadClassifier
 from agentspec.core.request import Request
 from agentspec.policies.draft import Draft
 from agentspec.policies.rules import Plan, Route
 from agentspec.policies.situation import situation_of
-from agentspec.policies.window import Window
+from agentspec.policies.window import ReviewWindow
 
 _FULL = "full window"
 
@@ -14,11 +14,11 @@ _FULL = "full window"
 class ReviewRules:
     rejected_path = "replaced"
 
-    def __init__(self, settings: ReviewModel) -> None:
-        self._reads = Reads((one.rule for one in settings.read_only), settings.presets, settings.workspace)
+    def __init__(self, settings: ReviewSettings) -> None:
+        self._reads = ReadClassifier((one.rule for one in settings.read_only), settings.presets, settings.workspace)
         self._max_steps = settings.max_steps
 
-    def plan(self, request: Request, window: Window) -> Plan:
+    def plan(self, request: Request, window: ReviewWindow) -> Plan:
         if not request.tools:
             return Plan("without tools", may_go_unreviewed=False)
         if window.steps >= self._max_steps or (window.steps and not window.is_known):

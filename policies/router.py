@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from agentspec.config import CascadeModel
+from agentspec.config import CascadeSettings
 from agentspec.core.messages import Message
-from agentspec.policies.ask import Ask, AskReader
+from agentspec.policies.ask import UserPrompt, UserPromptReader
 
 Lane = Literal["skip", "verify", "strong"]
 
@@ -15,10 +15,10 @@ _FOLLOW_UP = re.compile(r"\W*(yes|no|ok|okay|sure|and|now|go|continue|again|try|
 _FOLLOW_UP_WORDS = 6
 
 
-class Router:
-    def __init__(self, settings: CascadeModel) -> None:
+class CascadeRouter:
+    def __init__(self, settings: CascadeSettings) -> None:
         self._settings = settings
-        self._asks = AskReader(settings.boilerplate)
+        self._asks = UserPromptReader(settings.boilerplate)
         self._verify_words, self._strong_words = _any_of(settings.verify_words), _any_of(settings.strong_words)
 
     def lane(self, messages: Sequence[Message]) -> Lane:
@@ -29,7 +29,7 @@ class Router:
                 break
         return lane
 
-    def _lane_of(self, ask: Ask) -> Lane:
+    def _lane_of(self, ask: UserPrompt) -> Lane:
         settings, text = self._settings, ask.text
         if self._strong_words.search(text) or (settings.strong_chars is not None and len(text) > settings.strong_chars):
             return "strong"

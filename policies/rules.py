@@ -5,7 +5,7 @@ from typing import Protocol
 
 from agentspec.core.request import Request
 from agentspec.policies.draft import Draft
-from agentspec.policies.window import Window
+from agentspec.policies.window import ReviewWindow
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Rules(Protocol):
     rejected_path: str
     """What the client is told when the strong model writes in place of a draft."""
 
-    def plan(self, request: Request, window: Window) -> Plan | None:
+    def plan(self, request: Request, window: ReviewWindow) -> Plan | None:
         """None sends the turn straight to the strong model."""
         ...
 

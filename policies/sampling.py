@@ -3,7 +3,7 @@
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-class Sampler:
+class TurnSampler:
     """Steps of the golden ratio: more even than chance, and never in step with an agent's loop."""
 
     def __init__(self, share: float) -> None:

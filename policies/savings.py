@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from agentspec.core.events import Usage
 from agentspec.policies.judges.judge import ACCEPTED, REJECTED, REPLACED
-from agentspec.policies.pace import Pace
+from agentspec.policies.pace import LatencyModel
 from agentspec.policies.turn import Turn
-from agentspec.policies.work import Member, Work
+from agentspec.policies.work import ModelCall, PricedBackend
 
 _CACHES_FROM = 0.1
 
@@ -22,7 +22,7 @@ class Saving(NamedTuple):
 
 
 class Appraiser:
-    def __init__(self, strong: Member, pace: Pace) -> None:
+    def __init__(self, strong: PricedBackend, pace: LatencyModel) -> None:
         self._strong, self._pace = strong, pace
 
     def live(self, turn: Turn, read_agreement: float) -> dict[str, Saving]:
@@ -40,7 +40,7 @@ class Appraiser:
         worth = read_agreement if last is None and turn.route and turn.route.reads else 1
         return _net(turn, _times(alone, worth), alone)
 
-    def projected(self, rehearsal: Turn, answer: Work, *, agreed: bool) -> dict[str, Saving]:
+    def projected(self, rehearsal: Turn, answer: ModelCall, *, agreed: bool) -> dict[str, Saving]:
         """What going live would have saved, on a turn that the strong model has answered."""
         alone, route = _spent([answer]), rehearsal.route
         if route is None:
@@ -96,7 +96,7 @@ def _net(turn: Turn, credit: Amounts, alone: Amounts, roles: list[str] | None = 
     return {name: Saving(credit[name] - spent[name], alone[name]) for name in spent if name in credit and name in alone}
 
 
-def _spent(works: Iterable[Work]) -> Amounts:
+def _spent(works: Iterable[ModelCall]) -> Amounts:
     seconds, costs = zip(*((work.seconds, work.cost) for work in works), strict=True)
     return _known(seconds=sum(seconds), cost=None if None in costs else sum(costs))
 

@@ -4,27 +4,27 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 
-from agentspec.config import CascadeModel, ReviewModel
+from agentspec.config import CascadeSettings, ReviewSettings
 from agentspec.core.backend import count_tokens, embed
-from agentspec.core.events import PATH_HEADER, REASON_HEADER, End, Event, Finish, Head, Usage
-from agentspec.core.messages import Opaque
+from agentspec.core.events import PATH_HEADER, REASON_HEADER, Event, Finish, PartEnd, ReplyInfo, Usage
+from agentspec.core.messages import OpaquePart
 from agentspec.core.reply import whole_part
-from agentspec.core.request import Embedding, Request
+from agentspec.core.request import EmbeddingRequest, Request
 from agentspec.policies.auditor import Auditor
 from agentspec.policies.books import Books
 from agentspec.policies.draft import Draft
 from agentspec.policies.drafter import Drafter
-from agentspec.policies.governor import Governor
+from agentspec.policies.governor import DraftGovernor
 from agentspec.policies.judges.judge import ACCEPTED, REJECTED, REPLACED, Judge
 from agentspec.policies.judges.score import ScoreJudge
 from agentspec.policies.judges.verdict import VerdictJudge
 from agentspec.policies.rules import Rules
 from agentspec.policies.turn import Turn
-from agentspec.policies.window import Authors
-from agentspec.policies.work import Member
+from agentspec.policies.window import AuthorLog
+from agentspec.policies.work import PricedBackend
 from agentspec.state.shared import SharedRecord
 from agentspec.state.store import Store
-from agentspec.telemetry.ledger import Ledger
+from agentspec.telemetry.ledger import SavingsLedger
 
 _STRONG = "strong"
 _LOOK_BACK = 16
@@ -34,16 +34,18 @@ class Speculation:
     def __init__(
         self,
         name: str,
-        settings: CascadeModel | ReviewModel,
+        settings: CascadeSettings | ReviewSettings,
         rules: Rules,
-        weak: Member,
-        strong: Member,
+        weak: PricedBackend,
+        strong: PricedBackend,
         store: Store,
-        ledger: Ledger,
+        ledger: SavingsLedger,
     ) -> None:
         self._name, self._settings, self._rules, self._weak, self._strong = name, settings, rules, weak, strong
         self._ledger = ledger
-        self._authors = Authors(store, _LOOK_BACK + (settings.max_steps if isinstance(settings, ReviewModel) else 0))
+        self._authors = AuthorLog(
+            store, _LOOK_BACK + (settings.max_steps if isinstance(settings, ReviewSettings) else 0)
+        )
         self._drafter = Drafter(weak, settings)
         self._judge: Judge = (
             ScoreJudge(strong, settings.min_odds) if settings.judge == "score" else VerdictJudge(strong)
@@ -54,7 +56,7 @@ class Speculation:
         # A model that scores is local. It checks a read for the price of that read's tokens, and a check after
         # the reply would use the same processors. But a wasted draft costs it about a whole turn.
         cautious = settings.judge == "score"
-        self._governor = Governor(name, estimates, measure if settings.governor else None, cautious=cautious)
+        self._governor = DraftGovernor(name, estimates, measure if settings.governor else None, cautious=cautious)
         self._books = Books(name, settings.mode, strong, self._governor, ledger)
         self._auditor = Auditor(name, settings, rules, self._drafter, self._judge, self._books)
 
@@ -66,7 +68,7 @@ class Speculation:
                     if isinstance(event, Finish):
                         finish = event
                         continue
-                    turn.reply += [event.part] if isinstance(event, End) else []
+                    turn.reply += [event.part] if isinstance(event, PartEnd) else []
                     yield event
             if finish is None:
                 raise RuntimeError("a backend ended its stream without a Finish")
@@ -83,7 +85,7 @@ class Speculation:
     async def count_tokens(self, request: Request) -> int | None:
         return await count_tokens(self._strong.backend, request)
 
-    async def embed(self, request: Embedding) -> bytes | None:
+    async def embed(self, request: EmbeddingRequest) -> bytes | None:
         return await embed(self._strong.backend, replace(request, by_name=False))
 
     async def aclose(self) -> None:
@@ -162,16 +164,16 @@ class Speculation:
         work = turn.works["draft"]
         work.outcome = ACCEPTED if path == ACCEPTED else "unreviewed"
         yield self._announced(turn, path)
-        yield Head(prompt=prompt)
+        yield ReplyInfo(prompt=prompt)
         for part in draft.parts:
             yield from whole_part(part)
         # Agents compact on usage, so it describes the conversation and not the sum of the attempts.
         usage = replace(prompt, output_tokens=max(1, work.usage.output_tokens - work.usage.reasoning_tokens))
         yield Finish("tool_calls" if draft.calls else "stop", usage, stop_sequence=draft.finish.stop_sequence)
 
-    def _announced(self, turn: Turn, path: str) -> Head:
+    def _announced(self, turn: Turn, path: str) -> ReplyInfo:
         turn.path = path
-        return Head({PATH_HEADER: path} | ({REASON_HEADER: turn.reason} if turn.reason else {}))
+        return ReplyInfo({PATH_HEADER: path} | ({REASON_HEADER: turn.reason} if turn.reason else {}))
 
     async def _note_author(self, turn: Turn) -> None:
         """Before the client can send its next turn."""
@@ -187,5 +189,5 @@ def _can_be_drafted(request: Request) -> bool:
     """Not if it asks for the strong model's own tokens, or if asking twice could do something twice."""
     own_tokens = request.logprobs is not None or request.sampling.logit_bias or request.max_tokens == 0
     continues = not request.messages or request.messages[-1].role == "assistant"
-    acts = any(isinstance(tool, Opaque) and tool.acts for tool in request.tools)
+    acts = any(isinstance(tool, OpaquePart) and tool.acts for tool in request.tools)
     return not (own_tokens or continues or acts or request.postscript)

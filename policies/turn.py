@@ -8,14 +8,14 @@ from agentspec.core.request import Request
 from agentspec.core.spans import Span
 from agentspec.policies.draft import Draft
 from agentspec.policies.rules import Plan, Route
-from agentspec.policies.window import Window
-from agentspec.policies.work import Member, Work
+from agentspec.policies.window import ReviewWindow
+from agentspec.policies.work import ModelCall, PricedBackend
 
 
 @dataclass(slots=True)
 class Turn:
     request: Request
-    window: Window
+    window: ReviewWindow
     plan: Plan | None
     span: Span
     route: Route | None = None
@@ -29,11 +29,11 @@ class Turn:
     unreviewed: Draft | None = None
     """The draft, if it went out without a review."""
     reply: list[ReplyPart] = field(default_factory=list)
-    works: dict[Role, Work] = field(default_factory=dict)
+    works: dict[Role, ModelCall] = field(default_factory=dict)
 
-    def begin(self, role: Role, member: Member, request: Request) -> Work:
+    def begin(self, role: Role, member: PricedBackend, request: Request) -> ModelCall:
         cached = 0 if role == "draft" else self.window.cached_tokens
-        work = self.works[role] = Work(member, role, request, self.span, cached)
+        work = self.works[role] = ModelCall(member, role, request, self.span, cached)
         return work
 
     @property
@@ -41,6 +41,6 @@ class Turn:
         return self.works["review"].outcome if "review" in self.works else None
 
     @property
-    def strong_work(self) -> Work | None:
+    def strong_work(self) -> ModelCall | None:
         """The strong model's last."""
         return self.works.get("answer") or self.works.get("review")

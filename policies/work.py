@@ -5,22 +5,22 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 
-from agentspec.config import LocalModel, RemoteModel
+from agentspec.config import LocalModelSettings, RemoteModelSettings
 from agentspec.core.backend import Backend
 from agentspec.core.errors import ApiError
 from agentspec.core.estimate import estimate_text, estimate_tokens
-from agentspec.core.events import Attempt, Delta, Event, Finish, Role, Usage
+from agentspec.core.events import Attempt, Event, Finish, PartDelta, Role, Usage
 from agentspec.core.request import Request
 from agentspec.core.spans import Span
 from agentspec.telemetry.prices import cost_of
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class PricedBackend:
     """A policy's weak or strong side."""
 
     backend: Backend
-    entry: LocalModel | RemoteModel
+    entry: LocalModelSettings | RemoteModelSettings
     """If the backend is itself a policy: its strong model."""
     keeps_books: bool = False
     """It is a cascade or review, which accounts for its own calls."""
@@ -32,8 +32,8 @@ class Member:
         return cost_of(usage, self.entry, self.model(request))
 
 
-class Work:
-    def __init__(self, member: Member, role: Role, request: Request, turn: Span, likely_cached: int) -> None:
+class ModelCall:
+    def __init__(self, member: PricedBackend, role: Role, request: Request, turn: Span, likely_cached: int) -> None:
         self.role, self.outcome = role, "cancelled"
         self.usage, self.seconds = Usage(), 0.0
         self.cost: float | None = 0
@@ -94,7 +94,7 @@ class Work:
     async def _events(self) -> AsyncGenerator[Event]:
         async with aclosing(self._member.backend.stream(self.request)) as events:
             async for event in events:
-                if isinstance(event, Delta):
+                if isinstance(event, PartDelta):
                     self._written.append(event.text)
                 elif isinstance(event, Finish):
                     self.finish, self.usage = event, replace(event.usage, native=None)

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from agentspec.adapters.backends.local.prompt import Prompter
+from agentspec.adapters.backends.local.prompt import PromptBuilder
 from agentspec.adapters.wire import chat
 from agentspec.engine.hub import fetch_weights, find_checkpoint
 from agentspec.engine.machine import usable_cores
 from agentspec.engine.reference import logits_from_disk
-from agentspec.engine.runners.base import Span
+from agentspec.engine.runners.base import SequenceChunk
 from tests.support.models import tuned_runner
 
 CHUNK = 256
@@ -37,7 +37,7 @@ def chunked_losses(runner, text):
     tokens, slots = np.int32(text), np.arange(len(text), dtype=np.int32)
     for start in range(0, len(text) - 1, CHUNK):
         end = min(start + CHUNK, len(text) - 1)
-        (logits,) = runner.forward([Span(tokens[start:end], slots[:end], end - start)])
+        (logits,) = runner.forward([SequenceChunk(tokens[start:end], slots[:end], end - start)])
         yield losses(logits, text[start + 1 : end + 1])
 
 
@@ -50,7 +50,7 @@ def main():
     options = parser.parse_args()
     checkpoint = find_checkpoint(options.model)
     fetch_weights(checkpoint)
-    prompter = Prompter(checkpoint)
+    prompter = PromptBuilder(checkpoint)
     for file in options.files:
         lines = file.read_text().splitlines()
         episodes = map(json.loads, lines[:: max(1, len(lines) // options.episodes)][: options.episodes])

@@ -11,7 +11,7 @@ import pytest
 from agentspec.bench.episodes import read_episodes
 from agentspec.cli import _parser
 from agentspec.cli.benchmarks import with_benchmark_named
-from agentspec.config import Config, McpServer, PrefetchSettings, load_config
+from agentspec.config import Config, McpServerSettings, PrefetchSettings, load_config
 from agentspec.config.whole import KINDS
 from tests import reference
 from tests.gateway.conftest import start, upstream, upstream_server  # noqa: F401
@@ -80,7 +80,9 @@ def test_every_python_example_runs_and_its_client_gets_an_answer(start, upstream
 def test_the_reference_is_what_make_docs_writes_and_has_every_setting():
     page = reference.PAGE.read_text()
     assert reference.generated(page) == page
-    settings = {name for kind in (Config, PrefetchSettings, McpServer, *KINDS.values()) for name in kind.model_fields}
+    settings = {
+        name for kind in (Config, PrefetchSettings, McpServerSettings, *KINDS.values()) for name in kind.model_fields
+    }
     assert [name for name in settings - {"kind"} if f"| `{name}` |" not in page] == []
 
 

@@ -5,28 +5,28 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from agentspec.adapters.fitting.choices import all_choices
-from agentspec.adapters.fitting.destination import Destination
+from agentspec.adapters.fitting.destination import DestinationProfile
 from agentspec.adapters.fitting.features import translatable
 from agentspec.adapters.fitting.history import with_legal_ids, with_paired_results
-from agentspec.adapters.fitting.reasoning import ReasoningLedger
-from agentspec.adapters.fitting.tools import ToolMap
+from agentspec.adapters.fitting.reasoning import ReasoningTracker
+from agentspec.adapters.fitting.tools import ToolTranslator
 from agentspec.adapters.wire import thinking
-from agentspec.core.backend import Backend, Score, context_window, count_tokens, embed, score
+from agentspec.core.backend import Backend, ReplyScore, context_window, count_tokens, embed, score
 from agentspec.core.errors import InvalidRequestError, UpstreamError
-from agentspec.core.events import Aside, End, Event, Finish
+from agentspec.core.events import Event, Finish, PartEnd, PassthroughEvent
 from agentspec.core.messages import Message
-from agentspec.core.request import Completion, Embedding, Request
+from agentspec.core.request import CompletionPrompts, EmbeddingRequest, Request
 from agentspec.state.store import Store
 
 
-class Fitted:
-    def __init__(self, inner: Backend, destination: Destination, store: Store) -> None:
+class TranslatingBackend:
+    def __init__(self, inner: Backend, destination: DestinationProfile, store: Store) -> None:
         self._inner, self._destination, self._store = inner, destination, store
 
     def stream(self, request: Request) -> AsyncGenerator[Event]:
         return self._complete(request, request.completion) if request.completion else self._reply(request)
 
-    async def _complete(self, request: Request, completion: Completion) -> AsyncGenerator[Event]:
+    async def _complete(self, request: Request, completion: CompletionPrompts) -> AsyncGenerator[Event]:
         to = self._destination
         if to.protocol == "messages":
             problem = f"{to.name!r} is a Messages upstream, which has no plain completions. Use /v1/chat/completions."
@@ -46,9 +46,11 @@ class Fitted:
         async with aclosing(self._inner.stream(fitted)) as events:
             async for written in events:
                 for event in tools.restored(written):
-                    if isinstance(event, End):
-                        event = End(reasoning.noted(event.part))
-                    elif isinstance(event, Aside) and event.content and self._destination.translates(request):
+                    if isinstance(event, PartEnd):
+                        event = PartEnd(reasoning.noted(event.part))
+                    elif (
+                        isinstance(event, PassthroughEvent) and event.content and self._destination.translates(request)
+                    ):
                         raise UpstreamError(
                             f"The model replied with {event.content}, which this protocol cannot carry."
                         )
@@ -61,20 +63,20 @@ class Fitted:
     async def count_tokens(self, request: Request) -> int | None:
         return await count_tokens(self._inner, (await self._fit(request))[0])
 
-    async def score(self, request: Request, reply: Message) -> Score | None:
+    async def score(self, request: Request, reply: Message) -> ReplyScore | None:
         fitted, tools, _ = await self._fit(request)
         return await score(self._inner, fitted, tools.lowered_message(reply))
 
     async def context_window(self, model: str) -> int | None:
         return await context_window(self._inner, model)
 
-    async def embed(self, request: Embedding) -> bytes | None:
+    async def embed(self, request: EmbeddingRequest) -> bytes | None:
         return await embed(self._inner, request)
 
     async def aclose(self) -> None:
         await self._inner.aclose()
 
-    async def _fit(self, request: Request) -> tuple[Request, ToolMap, ReasoningLedger]:
+    async def _fit(self, request: Request) -> tuple[Request, ToolTranslator, ReasoningTracker]:
         to = self._destination
         translated = to.translates(request)
         if translated:
@@ -82,9 +84,9 @@ class Fitted:
         if to.protocol == "local" and thinking.is_hidden(request):
             # Its client would wait for that reasoning and spend its token limit on it, and never see it.
             request = replace(request, reasoning_effort="none")
-        reasoning = ReasoningLedger(self._store, request, to)
+        reasoning = ReasoningTracker(self._store, request, to)
         messages = tuple(with_legal_ids(await reasoning.sorted_out(request.messages), to.call_id_pattern(request)))
         if translated:
             messages = tuple(with_paired_results(messages))
-        tools = ToolMap(request, translated=translated)
+        tools = ToolTranslator(request, translated=translated)
         return tools.lowered(replace(request, messages=messages)), tools, reasoning

@@ -8,13 +8,13 @@ from dataclasses import replace
 from agentspec.adapters.wire.completions.writer import ChoiceWriter
 from agentspec.core.backend import Backend
 from agentspec.core.events import Event, Finish, Usage
-from agentspec.core.request import Completion, Request
+from agentspec.core.request import CompletionPrompts, Request
 
 _AT_ONCE = 16
 """A large batch leaves room in the model's queue for other callers."""
 
 
-async def all_choices(model: Backend, request: Request, completion: Completion) -> AsyncGenerator[Event]:
+async def all_choices(model: Backend, request: Request, completion: CompletionPrompts) -> AsyncGenerator[Event]:
     """Write the choices side by side. If one fails, the request fails and the others are cancelled."""
     pieces: asyncio.Queue[Event | None] = asyncio.Queue()
     places = asyncio.Semaphore(_AT_ONCE)
@@ -22,7 +22,7 @@ async def all_choices(model: Backend, request: Request, completion: Completion) 
 
     async def write(index: int) -> None:
         prompt = completion.prompts[index // completion.copies]
-        single = replace(request, completion=Completion((prompt,), echo=completion.echo))
+        single = replace(request, completion=CompletionPrompts((prompt,), echo=completion.echo))
         if request.sampling.seed is not None:
             seed = request.sampling.seed + index % completion.copies
             single = replace(single, sampling=replace(request.sampling, seed=seed))

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from agentspec.adapters.fitting.destination import Destination
+from agentspec.adapters.fitting.destination import DestinationProfile
 from agentspec.adapters.wire import extensions
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.jsontext import dumps
-from agentspec.core.messages import Document, Image, Message, Opaque, Part, Text, ToolResult
+from agentspec.core.messages import Document, Image, Message, OpaquePart, Part, Text, ToolResult
 from agentspec.core.request import Request, Tool, ToolChoice
 
 Item = TypeVar("Item", bound=Part | Tool)
@@ -16,7 +16,7 @@ Item = TypeVar("Item", bound=Part | Tool)
 _PROTOCOL_NAMES = {"chat": "Chat Completions", "responses": "Responses", "messages": "Messages"}
 
 
-def translatable(request: Request, to: Destination) -> Request:
+def translatable(request: Request, to: DestinationProfile) -> Request:
     lacks = to.lacks_for(request)
     lost = [*request.untranslatable, *(name for name in _settings_used(request) if name in lacks)]
     if to.protocol == "local":
@@ -27,7 +27,7 @@ def translatable(request: Request, to: Destination) -> Request:
         for item in items:
             if (name := _obstacle(item, to)) is None:
                 staying.append(item)
-            elif not (isinstance(item, Opaque) and item.dispensable):
+            elif not (isinstance(item, OpaquePart) and item.dispensable):
                 lost.append(name)
         return tuple(staying)
 
@@ -61,7 +61,7 @@ def _is_plain(message: Message) -> bool:
     """Most of a history is text and calls, which every model takes."""
     for part in message.parts:
         for inner in part.content if type(part) is ToolResult else (part,):
-            if isinstance(inner, (Opaque, Image, Document)):
+            if isinstance(inner, (OpaquePart, Image, Document)):
                 return False
     return True
 
@@ -80,8 +80,8 @@ def _settings_used(request: Request) -> list[str]:
     return [name for name, value in used.items() if value] + extensions.names_used(request)
 
 
-def _obstacle(item: Part | Tool, to: Destination) -> str | None:
-    if isinstance(item, Opaque):
+def _obstacle(item: Part | Tool, to: DestinationProfile) -> str | None:
+    if isinstance(item, OpaquePart):
         return item.kind
     if isinstance(item, Image):
         return "image" if "image" in to.lacks else None

@@ -13,11 +13,11 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
-from agentspec.adapters.fitting.destination import Destination
+from agentspec.adapters.fitting.destination import DestinationProfile
 from agentspec.core.jsontext import Json, dumps, object_or_none
 from agentspec.core.messages import Message, Part, Reasoning, ReplyPart, ToolCall, has_unique_id, joined_text
 from agentspec.core.request import Request
-from agentspec.core.wire import Native
+from agentspec.core.wire import WireJson
 from agentspec.state.store import Store, StoreUnavailableError
 
 log = logging.getLogger(__name__)
@@ -27,10 +27,10 @@ _OUR_SEAL = "_agentspec"
 _WORD = re.compile(r"(\w+)(?:\.0+\b)?")
 
 
-class ReasoningLedger:
+class ReasoningTracker:
     """For one request and its reply."""
 
-    def __init__(self, store: Store, request: Request, to: Destination) -> None:
+    def __init__(self, store: Store, request: Request, to: DestinationProfile) -> None:
         self._store, self._caller, self._protocol = store, request.caller, to.protocol
         self._issuer, self._translated = to.issuer(request), to.translates(request)
         # A local model's prompt must depend on the request alone.
@@ -118,7 +118,7 @@ class ReasoningLedger:
                 if with_reasoning:
                     restored[after_last_call:after_last_call] = self._originals(record)
                 if record["call"]:
-                    part = replace(part, native=Native(self._protocol, record["call"]))
+                    part = replace(part, native=WireJson(self._protocol, record["call"]))
             restored.append(part)
             if isinstance(part, ToolCall):
                 after_last_call = len(restored)
@@ -126,7 +126,7 @@ class ReasoningLedger:
 
     def _originals(self, record: Json) -> list[Part]:
         return [
-            Reasoning(one["text"], one["seal"], native=Native(self._protocol, one["raw"]) if one["raw"] else None)
+            Reasoning(one["text"], one["seal"], native=WireJson(self._protocol, one["raw"]) if one["raw"] else None)
             for one in record["reasoning"]
         ]
 

@@ -5,9 +5,9 @@ import re
 from dataclasses import replace
 
 from agentspec.core.errors import UpstreamError
-from agentspec.core.events import Delta, End, Event, Start
+from agentspec.core.events import Event, PartDelta, PartEnd, PartStart
 from agentspec.core.jsontext import Json, dumps, object_or_none
-from agentspec.core.messages import Message, Opaque, Part, ToolCall
+from agentspec.core.messages import Message, OpaquePart, Part, ToolCall
 from agentspec.core.request import Request, Tool
 
 _LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
@@ -18,7 +18,7 @@ _INPUT: Json = {
 }
 
 
-class ToolMap:
+class ToolTranslator:
     """For one request and its reply."""
 
     def __init__(self, request: Request, *, translated: bool) -> None:
@@ -48,23 +48,23 @@ class ToolMap:
 
     def restored(self, event: Event) -> list[Event]:
         """A free-form call is held until its end, since its text has to be taken out of the JSON."""
-        if isinstance(event, Delta):
+        if isinstance(event, PartDelta):
             return [] if self._holding else [event]
-        if not isinstance(event, Start | End) or not isinstance(call := event.part, ToolCall):
+        if not isinstance(event, PartStart | PartEnd) or not isinstance(call := event.part, ToolCall):
             return [event]
         if (tool := self._sent.get(call.name)) is None:
             return [event]
         call = replace(call, name=tool.name, namespace=tool.namespace if self._translated else call.namespace)
         if not (self._translated and tool.freeform):
             return [type(event)(call)]
-        self._holding = isinstance(event, Start)
+        self._holding = isinstance(event, PartStart)
         if self._holding:
             return []
         text = (object_or_none(call.arguments) or {}).get("input")
         if not isinstance(text, str):
             raise UpstreamError(f"The model called the free-form tool {tool.name} without its input.")
         call = replace(call, arguments="", freeform=True)
-        return [Start(call), Delta(text), End(replace(call, arguments=text))]
+        return [PartStart(call), PartDelta(text), PartEnd(replace(call, arguments=text))]
 
     def _name(self, tool: Tool | ToolCall) -> str:
         if tool.namespace is None:
@@ -79,8 +79,8 @@ class ToolMap:
         digest = hashlib.sha256(dumps([tool.namespace, tool.name])).hexdigest()[:8]
         return f"{re.sub(r'[^a-zA-Z0-9_-]', '_', name)[:55]}_{digest}"
 
-    def _lowered_tool(self, tool: Tool | Opaque) -> Tool | Opaque:
-        if isinstance(tool, Opaque):
+    def _lowered_tool(self, tool: Tool | OpaquePart) -> Tool | OpaquePart:
+        if isinstance(tool, OpaquePart):
             return tool
         if self._translated and tool.freeform:
             grammar = tool.grammar and f"The input must follow this grammar:\n{tool.grammar}"

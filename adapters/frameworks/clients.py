@@ -10,8 +10,8 @@ from contextlib import aclosing, closing
 from typing import Any, TypeVar
 
 from agentspec.adapters.frameworks.current import current_session
-from agentspec.adapters.frameworks.in_process import InProcess
-from agentspec.adapters.frameworks.listener import Listener
+from agentspec.adapters.frameworks.in_process import InProcessRequest
+from agentspec.adapters.frameworks.listener import ModelTrafficObserver
 from agentspec.adapters.wire import chat, guesses, messages, responses
 
 Client = TypeVar("Client")
@@ -39,15 +39,15 @@ def tap(holder: object, depth: int = 4) -> bool:
     return sum(tap(one, depth - 1) for one in inner if one is not None) > 0
 
 
-def _listen(request: Any) -> tuple[Listener, InProcess | None] | None:
+def _listen(request: Any) -> tuple[ModelTrafficObserver, InProcessRequest | None] | None:
     session, codecs = current_session(), (chat.CODEC, responses.CODEC, messages.CODEC)
     codec = next((codec for codec in codecs if request.url.path.endswith(codec.path)), None)
     if session is None or codec is None or request.method != "POST" or "/threads/" in request.url.path:
         return None
-    listener = Listener(session, codec, lambda: request.content)
+    listener = ModelTrafficObserver(session, codec, lambda: request.content)
     request.headers.update({name: value for name, value in listener.headers.items() if name not in request.headers})
     here = listener.model is not None and session.home.catalog.answers(listener.model)
-    return listener, InProcess(session.home, codec.path, request) if here else None
+    return listener, InProcessRequest(session.home, codec.path, request) if here else None
 
 
 def _send(send: Callable[..., Any]) -> Callable[..., Any]:
@@ -98,7 +98,7 @@ def _async_send(send: Callable[..., Any]) -> Callable[..., Any]:
     return tapped
 
 
-def _heard(response: Any, listener: Listener) -> Callable[..., Iterator[bytes]]:
+def _heard(response: Any, listener: ModelTrafficObserver) -> Callable[..., Iterator[bytes]]:
     def iter_bytes(*args: Any, **kwargs: Any) -> Iterator[bytes]:
         del response.iter_bytes
         with closing(listener):
@@ -109,7 +109,7 @@ def _heard(response: Any, listener: Listener) -> Callable[..., Iterator[bytes]]:
     return iter_bytes
 
 
-def _async_heard(response: Any, listener: Listener) -> Callable[..., AsyncIterator[bytes]]:
+def _async_heard(response: Any, listener: ModelTrafficObserver) -> Callable[..., AsyncIterator[bytes]]:
     async def aiter_bytes(*args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
         del response.aiter_bytes
         with closing(listener):
@@ -121,7 +121,7 @@ def _async_heard(response: Any, listener: Listener) -> Callable[..., AsyncIterat
     return aiter_bytes
 
 
-def _heard_whole(response: Any, listener: Listener) -> Any:
+def _heard_whole(response: Any, listener: ModelTrafficObserver) -> Any:
     if response.is_success:
         (listener.chunk if listener.streamed else listener.whole)(response.content)
     listener.close()

@@ -4,23 +4,23 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from agentspec.policies.prefetch.flight import on_a_guess
-from agentspec.policies.prefetch.writes import Writes
+from agentspec.policies.prefetch.writes import WriteTracker
 
 if TYPE_CHECKING:
-    from agentspec.adapters.frameworks.session import Session
+    from agentspec.adapters.frameworks.session import AgentSession
 
-PROCESS_WRITES = Writes()
+PROCESS_WRITES = WriteTracker()
 """Runs in one process may share any state, so by default a write in one voids the guesses of all."""
 
-active: ContextVar["Session | None"] = ContextVar("agentspec_session", default=None)
+active: ContextVar["AgentSession | None"] = ContextVar("agentspec_session", default=None)
 
 
-def current_session() -> "Session | None":
+def current_session() -> "AgentSession | None":
     """None inside a guess: what a tool does there is not the agent's doing."""
     session = active.get()
     return None if session is None or session.run.closed or on_a_guess() else session
 
 
-def current_writes() -> Writes:
+def current_writes() -> WriteTracker:
     session = active.get()
     return session.run.writes if session else PROCESS_WRITES

@@ -8,15 +8,15 @@ from contextlib import ExitStack, aclosing, closing, contextmanager
 from typing import Any, TypeVar, cast
 
 from agentspec.adapters.frameworks.functions import awaited_within
-from agentspec.adapters.frameworks.home import Address, ConfigSource
-from agentspec.adapters.frameworks.session import Session
+from agentspec.adapters.frameworks.home import BackgroundLoopHandle, ConfigSource
+from agentspec.adapters.frameworks.session import AgentSession
 from agentspec.adapters.frameworks.tools import describe, names_in
 from agentspec.core.catalog import is_glob
 from agentspec.core.errors import suggestion
 from agentspec.telemetry.traces import made_current
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
-Opener = Callable[[], Session]
+Opener = Callable[[], AgentSession]
 
 
 def accelerate(
@@ -36,11 +36,13 @@ def accelerate(
         raise ValueError(f"Two tools are named {twice!r}. Tell them apart with agentspec.tool(..., name=...).")
     if unknown := next((name for name in reads if name not in names and not is_glob(name)), None):
         raise ValueError(f"read_only names {unknown!r}, which is not among the tools. {suggestion(unknown, names)}")
-    address = Address(config)
+    address = BackgroundLoopHandle(config)
 
     def decorate(loop: Loop) -> Loop:
         name = getattr(loop, "__name__", "")
-        return cast(Loop, functools.wraps(loop)(_of_the_same_kind(loop, lambda: Session(address.home, known, name))))
+        return cast(
+            Loop, functools.wraps(loop)(_of_the_same_kind(loop, lambda: AgentSession(address.home, known, name)))
+        )
 
     return decorate
 
@@ -96,7 +98,7 @@ def _of_the_same_kind(loop: Callable[..., Any], open_session: Opener) -> Callabl
 
 
 @contextmanager
-def _inside(session: Session) -> Iterator[None]:
+def _inside(session: AgentSession) -> Iterator[None]:
     with session.entered(), made_current(session.span), ExitStack() as more:
         if "langchain_core" in sys.modules:
             from agentspec.adapters.frameworks.langchain_models import watching

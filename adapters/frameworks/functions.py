@@ -13,11 +13,11 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from agentspec.adapters.frameworks.current import current_session, current_writes
 from agentspec.core.jsontext import Json, dumps
 from agentspec.policies.prefetch.flight import refuse_if_guessing
-from agentspec.policies.prefetch.patience import Patience
-from agentspec.policies.prefetch.toolbox import Invocation, Prepared
+from agentspec.policies.prefetch.patience import WaitLimit
+from agentspec.policies.prefetch.toolbox import PreparedCall, ToolInvocation
 
 if TYPE_CHECKING:
-    from agentspec.policies.prefetch.run import Run
+    from agentspec.policies.prefetch.run import PrefetchRun
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +26,14 @@ _MARK = "__agentspec__"
 _NOT_COMPARED = "run_manager"
 
 
-class Declared:
+class DeclaredFunction:
     def __init__(self, function: Callable[..., Any], name: str, *, read_only: bool | None) -> None:
         """`read_only` None: it can take a guess, and each agent says for itself whether it is a read."""
         self.function, self.name, self.read_only = function, name, read_only
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         self.is_lazy = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         self._hides_async = not self.is_async and inspect.iscoroutinefunction(inspect.unwrap(function))
-        self._patience = Patience()
+        self._patience = WaitLimit()
         self._signature: inspect.Signature | None = None
         with suppress(ValueError):  # some built-in functions have none
             self._signature = inspect.signature(function)
@@ -48,12 +48,12 @@ class Declared:
             return False
         return self.read_only is not False
 
-    def prepared(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Prepared | None:
+    def prepared(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PreparedCall | None:
         if self.is_lazy or self._patience.gets_stuck or (invocation := self._invocation(args, kwargs)) is None:
             return None
         # The function may change its arguments, and they are still to be compared.
         own = copy.deepcopy(dict(kwargs))
-        return Prepared(invocation, lambda: self.function(*args, **own), self.is_async or self._hides_async)
+        return PreparedCall(invocation, lambda: self.function(*args, **own), self.is_async or self._hides_async)
 
     def checked(self, arguments: Json) -> Json | None:
         """By the annotations. A value is converted only if it must be: most loops pass on what the model wrote."""
@@ -71,7 +71,7 @@ class Declared:
         # In a tuple, because a model or a dataclass takes no settings from outside.
         return {name: TypeAdapter(tuple[hint], config=settings) for name, hint in hints.items() if name != "return"}  # type: ignore[valid-type]
 
-    def _invocation(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Invocation | None:
+    def _invocation(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ToolInvocation | None:
         try:
             bound = self._signature.bind(*args, **kwargs) if self._signature else None
         except TypeError:
@@ -79,7 +79,7 @@ class Declared:
         if bound is None:
             return None
         bound.apply_defaults()
-        return Invocation(self, {name: value for name, value in bound.arguments.items() if name != _NOT_COMPARED})
+        return ToolInvocation(self, {name: value for name, value in bound.arguments.items() if name != _NOT_COMPARED})
 
     def _reader(self) -> Callable[..., Any]:
         function = self.function
@@ -143,7 +143,7 @@ async def awaited_within(scope: Callable[[], Any], coroutine: Coroutine[Any, Any
         return await coroutine
 
 
-async def _joined(run: "Run", invocation: Invocation, coroutine: Coroutine[Any, Any, Any]) -> Any:
+async def _joined(run: "PrefetchRun", invocation: ToolInvocation, coroutine: Coroutine[Any, Any, Any]) -> Any:
     with closing(coroutine):
         return await run.aread(invocation, lambda: coroutine)
 
@@ -153,9 +153,9 @@ def warn_once(message: str) -> None:
     log.warning(message)
 
 
-def declaration_of(function: object) -> Declared | None:
+def declaration_of(function: object) -> DeclaredFunction | None:
     declared = getattr(function, _MARK, None)
-    return declared if isinstance(declared, Declared) else None
+    return declared if isinstance(declared, DeclaredFunction) else None
 
 
 def declare(function: Callable[..., Any], name: str, *, read_only: bool | None) -> Callable[..., Any]:
@@ -163,7 +163,7 @@ def declare(function: Callable[..., Any], name: str, *, read_only: bool | None) 
         if (earlier.name, earlier.read_only) == (name, read_only):
             return function
         function = earlier.function
-    return Declared(function, name, read_only=read_only).wrapper
+    return DeclaredFunction(function, name, read_only=read_only).wrapper
 
 
 def _as_annotated(value: Any, annotation: TypeAdapter[Any] | None) -> Any:

@@ -16,18 +16,18 @@ from agentspec.config import Config, load_config
 from agentspec.core.errors import SetupError
 from agentspec.policies.prefetch.prefetcher import Prefetcher
 from agentspec.state.store import Store
-from agentspec.telemetry.observer import Observer
+from agentspec.telemetry.observer import TelemetryObserver
 
 log = logging.getLogger(__name__)
 
 ConfigSource = str | os.PathLike[str] | None
 
 _FLUSH_SECONDS = 3
-_homes: dict[tuple[int, str], "Home"] = {}
+_homes: dict[tuple[int, str], "BackgroundLoop"] = {}
 _opening = threading.Lock()
 
 
-class Home:
+class BackgroundLoop:
     def __init__(self, config: Config) -> None:
         self.loop = asyncio.new_event_loop()
         try:
@@ -37,7 +37,7 @@ class Home:
             self.loop.close()
             raise
         self.prefetcher: Prefetcher = assembly.build_prefetcher(config, store, self.catalog, self.loop)
-        self.observer = Observer(store)
+        self.observer = TelemetryObserver(store)
         self.app: ASGIApp = assembly.build_embedded_app(store, self.catalog, self.observer)
         self._process = os.getpid()
         threading.Thread(target=self.loop.run_forever, name="agentspec", daemon=True).start()
@@ -54,7 +54,7 @@ class Home:
         await self.observer.aclose()
 
 
-class Address:
+class BackgroundLoopHandle:
     """A config, read at once so that a mistake shows early. Its home opens on first use, and again after a fork."""
 
     def __init__(self, source: ConfigSource) -> None:
@@ -62,10 +62,10 @@ class Address:
         self._key = self.config.model_dump_json() + os.fspath(Path(self.config.state_dir).expanduser())
 
     @property
-    def home(self) -> Home:
+    def home(self) -> BackgroundLoop:
         if (key := (os.getpid(), self._key)) not in _homes:
             with _opening:
-                _homes[key] = _homes.get(key) or Home(self.config)
+                _homes[key] = _homes.get(key) or BackgroundLoop(self.config)
         return _homes[key]
 
 

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from starlette.types import Message
 
 if TYPE_CHECKING:
-    from agentspec.adapters.frameworks.home import Home
+    from agentspec.adapters.frameworks.home import BackgroundLoop
 
 
-class InProcess:
-    def __init__(self, home: "Home", path: str, request: Any) -> None:
+class InProcessRequest:
+    def __init__(self, home: "BackgroundLoop", path: str, request: Any) -> None:
         self._home, self._path, self._request = home, path, request
         # The SDKs use httpx or httpx2, according to their age.
         self._httpx = sys.modules[type(request).__module__.partition(".")[0]]

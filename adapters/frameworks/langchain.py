@@ -20,9 +20,9 @@ from langchain_core.tools import BaseTool
 
 from agentspec.adapters.frameworks.clients import tap
 from agentspec.adapters.frameworks.functions import writing
-from agentspec.adapters.frameworks.home import Address, ConfigSource
+from agentspec.adapters.frameworks.home import BackgroundLoopHandle, ConfigSource
 from agentspec.adapters.frameworks.langchain_models import watching
-from agentspec.adapters.frameworks.session import Session
+from agentspec.adapters.frameworks.session import AgentSession
 from agentspec.adapters.frameworks.tools import describe, names_in, warn_of_misspellings
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ class Prefetch(AgentMiddleware[Any, Any]):
     """Starts read-only tools before the model asks: `create_agent(..., middleware=[Prefetch(read_only=["get_*"])])`."""
 
     def __init__(self, read_only: Iterable[str] = (), *, config: ConfigSource = None) -> None:
-        self._read_only, self._address = names_in(read_only), Address(config)
-        self._sessions: dict[object, Session] = {}
+        self._read_only, self._address = names_in(read_only), BackgroundLoopHandle(config)
+        self._sessions: dict[object, AgentSession] = {}
         self._lock = threading.Lock()
         self._siblings: list[object] | None = None
         self._pauses = False
@@ -97,11 +97,11 @@ class Prefetch(AgentMiddleware[Any, Any]):
                     self._sessions.pop(invocation, None)
                 session.close()
 
-    def _session_of(self, invocation: object) -> Session:
+    def _session_of(self, invocation: object) -> AgentSession:
         """A run that is paused or ends in a tool gives no sign, so the longest idle make room."""
         with self._lock:
             if (session := self._sessions.pop(invocation, None)) is None:
-                session = Session(self._address.home)
+                session = AgentSession(self._address.home)
                 session.run.sees_every_call()
             self._sessions[invocation] = session
             if len(self._sessions) > _MAX_OPEN_RUNS:

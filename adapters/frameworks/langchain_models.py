@@ -15,21 +15,21 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 
 from agentspec.adapters.frameworks.current import current_session
-from agentspec.adapters.frameworks.session import Session
+from agentspec.adapters.frameworks.session import AgentSession
 from agentspec.core.jsontext import Json, dumps
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult, new_call_id
 from agentspec.core.request import Request, Tool
 from agentspec.core.streamed_text import StreamedText
-from agentspec.policies.prefetch.flight import Surroundings
-from agentspec.policies.prefetch.turn import Turn
+from agentspec.policies.prefetch.flight import CallContext
+from agentspec.policies.prefetch.turn import PrefetchTurn
 
-_watcher: ContextVar["_Watcher | None"] = ContextVar("agentspec_langchain", default=None)
+_watcher: ContextVar["_PrefetchCallbackHandler | None"] = ContextVar("agentspec_langchain", default=None)
 register_configure_hook(_watcher, inheritable=True)
 
 
 @contextmanager
-def watching(session: Session) -> Iterator[None]:
-    token = _watcher.set(_Watcher(session))
+def watching(session: AgentSession) -> Iterator[None]:
+    token = _watcher.set(_PrefetchCallbackHandler(session))
     try:
         yield
     finally:
@@ -43,12 +43,12 @@ class _StreamedCall:
     arguments: StreamedText = field(default_factory=StreamedText)
 
 
-class _Watcher(BaseCallbackHandler):
+class _PrefetchCallbackHandler(BaseCallbackHandler):
     run_inline = True
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: AgentSession) -> None:
         self._session = session
-        self._turns: dict[UUID, Turn] = {}
+        self._turns: dict[UUID, PrefetchTurn] = {}
         self._chunks: dict[UUID, dict[object, _StreamedCall]] = defaultdict(dict)
         self._writing: set[UUID] = set()
 
@@ -98,7 +98,7 @@ class _Watcher(BaseCallbackHandler):
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
         self.on_tool_end(error, run_id=run_id)
 
-    def _close(self, run_id: UUID) -> Turn | None:
+    def _close(self, run_id: UUID) -> PrefetchTurn | None:
         self._chunks.pop(run_id, None)
         return self._turns.pop(run_id, None)
 
@@ -116,9 +116,9 @@ class _Watcher(BaseCallbackHandler):
         return tuple(Tool(name, None, tool.schema) for name, tool in known.items())
 
 
-def _surroundings() -> Surroundings:
+def _surroundings() -> CallContext:
     """A guess keeps the user's own settings, but cannot reach the graph's state, stream or interrupts."""
-    here = Surroundings.here()
+    here = CallContext.here()
     settings = (var_child_runnable_config.get() or {}).get("configurable", {})
     own = {name: value for name, value in settings.items() if not name.startswith(("__pregel", "checkpoint_"))}
     here.context.run(var_child_runnable_config.set, {"configurable": own} if own else None)

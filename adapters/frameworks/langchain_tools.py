@@ -9,9 +9,9 @@ from langchain_core.tools import BaseTool, InjectedToolArg, StructuredTool, Tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from agentspec.adapters.frameworks.functions import declaration_of, declare
-from agentspec.adapters.frameworks.tools import KnownTool
+from agentspec.adapters.frameworks.tools import ToolDescription
 from agentspec.core.jsontext import Json
-from agentspec.policies.prefetch.toolbox import Prepared
+from agentspec.policies.prefetch.toolbox import PreparedCall
 
 _INJECTED = re.compile("RunnableConfig|ToolRuntime|Injected")
 
@@ -30,21 +30,21 @@ def declare_tool(tool: BaseTool, *, read_only: bool | None) -> None:
         object.__setattr__(tool, "__class__", type(own.__name__, (own,), bodies | {"__module__": own.__module__}))
 
 
-def describe_tool(tool: BaseTool) -> KnownTool:
+def describe_tool(tool: BaseTool) -> ToolDescription:
     bodies = _bodies(tool).values()
     declared = [(one, body) for body in bodies if (one := declaration_of(body))]
     read_only = next((one.read_only for one, _ in declared), None)
     reads = [one for one, body in declared if one.may_start_as(body)]
     if not reads or any(_is_injected_into(one.function) for one in reads):
-        return KnownTool(tool.name, read_only)
+        return ToolDescription(tool.name, read_only)
     owner = [] if isinstance(tool, StructuredTool | Tool) else [tool]
 
-    def starter(arguments: Json, on_a_loop: bool) -> Prepared | None:
+    def starter(arguments: Json, on_a_loop: bool) -> PreparedCall | None:
         args, kwargs = tool._to_args_and_kwargs(arguments, None)
         body = next((one for one in reads if one.is_async == on_a_loop), reads[0])
         return body.prepared([*owner, *args], kwargs)
 
-    return KnownTool(tool.name, read_only, starter, convert_to_openai_tool(tool)["function"].get("parameters"))
+    return ToolDescription(tool.name, read_only, starter, convert_to_openai_tool(tool)["function"].get("parameters"))
 
 
 def _bodies(tool: BaseTool) -> dict[str, Callable[..., Any]]:

@@ -4,24 +4,24 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from agentspec.adapters.frameworks.session import Session
+from agentspec.adapters.frameworks.session import AgentSession
 from agentspec.adapters.wire import guesses, sse
 from agentspec.adapters.wire.protocol import Codec
 from agentspec.core.errors import ApiError
-from agentspec.core.events import Event, Guess
+from agentspec.core.events import Event, GuessedCall
 from agentspec.core.jsontext import loads
-from agentspec.policies.prefetch.turn import Turn
+from agentspec.policies.prefetch.turn import PrefetchTurn
 
 log = logging.getLogger(__name__)
 
 
-class Listener:
-    def __init__(self, session: Session, codec: Codec, body: Callable[[], bytes]) -> None:
+class ModelTrafficObserver:
+    def __init__(self, session: AgentSession, codec: Codec, body: Callable[[], bytes]) -> None:
         self.model: str | None = None
         self.streamed = False
         self._session, self._reader = session, codec.reply_reader()
-        self._framer = sse.Framer(self._comment)
-        self._turn: Turn | None = None
+        self._framer = sse.SseParser(self._comment)
+        self._turn: PrefetchTurn | None = None
         self._owns_turn = self._lost = False
         with self._guarded():
             request = codec.read_request(loads(body()))
@@ -60,7 +60,7 @@ class Listener:
     def _comment(self, line: bytes) -> None:
         with self._guarded():
             if call := guesses.read_guess(line):
-                self._see([Guess(call)])
+                self._see([GuessedCall(call)])
 
     def _see(self, events: list[Event]) -> None:
         if self._turn is None:

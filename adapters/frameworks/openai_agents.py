@@ -11,16 +11,16 @@ from agents.models import _openai_shared, openai_provider
 
 from agentspec.adapters.frameworks.clients import tap
 from agentspec.adapters.frameworks.functions import declaration_of, declare
-from agentspec.adapters.frameworks.home import Address, ConfigSource
-from agentspec.adapters.frameworks.session import Session
-from agentspec.adapters.frameworks.tools import KnownTool, describe, names_in, warn_of_misspellings
+from agentspec.adapters.frameworks.home import BackgroundLoopHandle, ConfigSource
+from agentspec.adapters.frameworks.session import AgentSession
+from agentspec.adapters.frameworks.tools import ToolDescription, describe, names_in, warn_of_misspellings
 from agentspec.adapters.wire import responses
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import ToolCall
 from agentspec.core.request import Request, Tool
-from agentspec.policies.prefetch.toolbox import Prepared
-from agentspec.policies.prefetch.turn import Turn
+from agentspec.policies.prefetch.toolbox import PreparedCall
+from agentspec.policies.prefetch.turn import PrefetchTurn
 
 _MARK = "_agentspec_read_only"
 
@@ -29,33 +29,35 @@ class PrefetchRunner:
     """In place of `Runner`, with the same methods. It starts read-only tools before the model asks for them."""
 
     def __init__(self, read_only: Iterable[str] = (), *, config: ConfigSource = None) -> None:
-        self._read_only, self._address = names_in(read_only), Address(config)
+        self._read_only, self._address = names_in(read_only), BackgroundLoopHandle(config)
 
     async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
-        with closing(Session(self._address.home)) as session, session.entered():
+        with closing(AgentSession(self._address.home)) as session, session.entered():
             return await Runner.run(starting_agent, input, **self._watched(session, options))
 
     def run_sync(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
-        with closing(Session(self._address.home)) as session, session.entered():
+        with closing(AgentSession(self._address.home)) as session, session.entered():
             return Runner.run_sync(starting_agent, input, **self._watched(session, options))
 
     def run_streamed(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResultStreaming:
-        with (session := Session(self._address.home)).entered():
+        with (session := AgentSession(self._address.home)).entered():
             result = Runner.run_streamed(starting_agent, input, **self._watched(session, options))
         if result.run_loop_task:
             result.run_loop_task.add_done_callback(lambda _: session.close())
         return result
 
-    def _watched(self, session: Session, options: Json) -> Json:
-        hooks = _Hooks(session, self._read_only, options.get("hooks") or RunHooks(), options.get("run_config"))
+    def _watched(self, session: AgentSession, options: Json) -> Json:
+        hooks = _PrefetchHooks(session, self._read_only, options.get("hooks") or RunHooks(), options.get("run_config"))
         return options | {"hooks": hooks}
 
 
-class _Hooks(RunHooks[Any]):
-    def __init__(self, session: Session, read_only: tuple[str, ...], own: RunHooks[Any], run_config: object) -> None:
+class _PrefetchHooks(RunHooks[Any]):
+    def __init__(
+        self, session: AgentSession, read_only: tuple[str, ...], own: RunHooks[Any], run_config: object
+    ) -> None:
         self._session, self._read_only, self._own, self._run_config = session, read_only, own, run_config
-        self._turn: Turn | None = None
-        for name in (name for name in dir(RunHooks) if name.startswith("on_") and name not in vars(_Hooks)):
+        self._turn: PrefetchTurn | None = None
+        for name in (name for name in dir(RunHooks) if name.startswith("on_") and name not in vars(_PrefetchHooks)):
             setattr(self, name, getattr(own, name))
 
     async def on_llm_start(self, context: Any, agent: Agent[Any], system_prompt: str | None, input_items: Any) -> None:
@@ -111,21 +113,21 @@ def declare_tool(tool: FunctionTool, *, read_only: bool | None) -> None:
         tool.on_invoke_tool = invoker.__agents_bind_function_tool__(tool)  # type: ignore[attr-defined]
 
 
-def describe_tool(tool: FunctionTool) -> KnownTool:
+def describe_tool(tool: FunctionTool) -> ToolDescription:
     declared = declaration_of(function := getattr(tool, "__wrapped__", None))
     read_only = declared.read_only if declared else getattr(tool, _MARK, None)
     if declared is None or not declared.may_start_as(function):
-        return KnownTool(tool.qualified_name, read_only)
+        return ToolDescription(tool.qualified_name, read_only)
     schema = function_schema(
         declared.function, name_override=tool.name, use_docstring_info=False, strict_json_schema=False
     )
     if schema.takes_context or tool.needs_approval or tool.tool_input_guardrails or tool.is_enabled is not True:
-        return KnownTool(tool.qualified_name, read_only)
+        return ToolDescription(tool.qualified_name, read_only)
 
-    def starter(arguments: Json, on_a_loop: bool) -> Prepared | None:
+    def starter(arguments: Json, on_a_loop: bool) -> PreparedCall | None:
         return declared.prepared(*schema.to_call_args(schema.params_pydantic_model(**arguments)))
 
-    return KnownTool(tool.qualified_name, read_only, starter)
+    return ToolDescription(tool.qualified_name, read_only, starter)
 
 
 def _request(system_prompt: str | None, items: Any) -> Request:

@@ -25,32 +25,32 @@ from pydantic_ai.toolsets import ApprovalRequiredToolset, FunctionToolset
 
 from agentspec.adapters.frameworks.clients import tap
 from agentspec.adapters.frameworks.functions import declaration_of, declare, writing
-from agentspec.adapters.frameworks.home import Address, ConfigSource
-from agentspec.adapters.frameworks.session import Session
-from agentspec.adapters.frameworks.tools import KnownTool, is_among, names_in, warn_of_misspellings
+from agentspec.adapters.frameworks.home import BackgroundLoopHandle, ConfigSource
+from agentspec.adapters.frameworks.session import AgentSession
+from agentspec.adapters.frameworks.tools import ToolDescription, is_among, names_in, warn_of_misspellings
 from agentspec.core.jsontext import Json, dumps
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult
 from agentspec.core.request import Request, Tool
-from agentspec.policies.prefetch.toolbox import Prepared
+from agentspec.policies.prefetch.toolbox import PreparedCall
 
 
 class Prefetch(AbstractCapability[Any]):
     """Starts read-only tools before the model asks: `Agent(..., capabilities=[Prefetch(read_only=["get_*"])])`."""
 
-    _session: Session
+    _session: AgentSession
     """Of the copy that serves one run."""
 
     def __init__(self, read_only: Iterable[str] = (), *, config: ConfigSource = None) -> None:
-        self._read_only, self._address = names_in(read_only), Address(config)
+        self._read_only, self._address = names_in(read_only), BackgroundLoopHandle(config)
 
     async def for_run(self, ctx: RunContext[Any]) -> "Prefetch":
         own = copy.copy(self)
-        own._session = Session(self._address.home)
+        own._session = AgentSession(self._address.home)
         own._session.run.sees_every_call()
         return own
 
     def get_wrapper_model(self, model: Model) -> Model:
-        return _StreamsInSession(model, self._session)
+        return _SessionBoundModel(model, self._session)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
         with closing(self._session):
@@ -83,7 +83,7 @@ class Prefetch(AbstractCapability[Any]):
         with session.entered(), nullcontext() if session.is_read(call.tool_name) else writing(call.tool_name):
             return await handler(args)
 
-    def _known_tools(self, ctx: RunContext[Any]) -> Iterator[KnownTool]:
+    def _known_tools(self, ctx: RunContext[Any]) -> Iterator[ToolDescription]:
         if (manager := ctx.tool_manager) is None:
             return
         unguarded = list(_unguarded(manager.toolset))
@@ -93,7 +93,7 @@ class Prefetch(AbstractCapability[Any]):
                 leaf = leaf.source_tool
             schema, named = getattr(getattr(leaf, "call_func", None), "__self__", None), is_among(name, self._read_only)
             if not hasattr(schema, "function"):
-                yield KnownTool(name, named)
+                yield ToolDescription(name, named)
                 continue
             known, definition = _described(name, schema), offered.tool_def
             if known.read_only is None and named:
@@ -106,10 +106,10 @@ class Prefetch(AbstractCapability[Any]):
             yield known if is_free and known.read_only else replace(known, starter=None)
 
 
-class _StreamsInSession(WrapperModel):
+class _SessionBoundModel(WrapperModel):
     """A stream is opened by the task that reads it, which is outside `wrap_model_request`."""
 
-    def __init__(self, model: Model, session: Session) -> None:
+    def __init__(self, model: Model, session: AgentSession) -> None:
         super().__init__(model)
         self._session = session
 
@@ -125,7 +125,7 @@ def declare_tool(tool: AgentTool[Any], *, read_only: bool | None) -> None:
     _declare(tool.function_schema, read_only=read_only)
 
 
-def describe_tool(tool: AgentTool[Any]) -> KnownTool:
+def describe_tool(tool: AgentTool[Any]) -> ToolDescription:
     known = _described(tool.name, tool.function_schema)
     return replace(known, starter=None) if tool.requires_approval or tool.args_validator else known
 
@@ -134,14 +134,14 @@ def _declare(schema: Any, *, read_only: bool | None) -> None:
     schema.function = declare(schema.function, getattr(schema.function, "__name__", schema.name), read_only=read_only)
 
 
-def _described(name: str, schema: Any) -> KnownTool:
+def _described(name: str, schema: Any) -> ToolDescription:
     if (declared := declaration_of(schema.function)) is None or not declared.may_start_as(schema.function):
-        return KnownTool(name, declared.read_only if declared else None)
+        return ToolDescription(name, declared.read_only if declared else None)
 
-    def starter(arguments: Json, on_a_loop: bool) -> Prepared | None:
+    def starter(arguments: Json, on_a_loop: bool) -> PreparedCall | None:
         return declared.prepared((), schema.validator.validate_json(dumps(arguments)))
 
-    return KnownTool(name, declared.read_only, None if schema.takes_ctx else starter)
+    return ToolDescription(name, declared.read_only, None if schema.takes_ctx else starter)
 
 
 def _unguarded(toolset: object) -> Iterator[FunctionToolset[Any]]:

@@ -8,29 +8,29 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from agentspec.adapters.frameworks.current import PROCESS_WRITES, active
-from agentspec.adapters.frameworks.home import Home
-from agentspec.adapters.frameworks.tools import KnownTool
+from agentspec.adapters.frameworks.home import BackgroundLoop
+from agentspec.adapters.frameworks.tools import ToolDescription
 from agentspec.core.messages import Message, ToolCall, ToolResult
 from agentspec.core.request import Request, Tool
 from agentspec.core.spans import Span
-from agentspec.policies.prefetch.flight import Surroundings
-from agentspec.policies.prefetch.run import Run
-from agentspec.policies.prefetch.toolbox import Toolbox
-from agentspec.policies.prefetch.turn import Turn
-from agentspec.policies.prefetch.writes import Writes
+from agentspec.policies.prefetch.flight import CallContext
+from agentspec.policies.prefetch.run import PrefetchRun
+from agentspec.policies.prefetch.toolbox import AgentTools
+from agentspec.policies.prefetch.turn import PrefetchTurn
+from agentspec.policies.prefetch.writes import WriteTracker
 from agentspec.policies.situation import last_calls
 
 
-class Session:
-    def __init__(self, home: Home, tools: Iterable[KnownTool] = (), name: str = "") -> None:
+class AgentSession:
+    def __init__(self, home: BackgroundLoop, tools: Iterable[ToolDescription] = (), name: str = "") -> None:
         self.home, self.tools = home, {tool.name: tool for tool in tools}
         outer, apart = active.get(), home.prefetcher.settings.independent_runs
-        writes: Writes = outer.run.writes if outer else Writes() if apart else PROCESS_WRITES
-        self.run: Run = home.prefetcher.new_run(writes, PROCESS_WRITES)
+        writes: WriteTracker = outer.run.writes if outer else WriteTracker() if apart else PROCESS_WRITES
+        self.run: PrefetchRun = home.prefetcher.new_run(writes, PROCESS_WRITES)
         self.span = Span("agent", name, home.observer)
         self._caller = secrets.token_hex(8) if apart else ""
-        self._turns: list[Turn] = []
-        self._untapped: list[Turn] = []
+        self._turns: list[PrefetchTurn] = []
+        self._untapped: list[PrefetchTurn] = []
         self._lock = threading.Lock()
 
     @contextmanager
@@ -41,14 +41,14 @@ class Session:
         finally:
             active.reset(token)
 
-    def begin(self, request: Request, surroundings: Surroundings | None = None) -> Turn:
+    def begin(self, request: Request, surroundings: CallContext | None = None) -> PrefetchTurn:
         """A turn as a framework reports it."""
-        turn = self._begin(request, surroundings or Surroundings.here())
+        turn = self._begin(request, surroundings or CallContext.here())
         with self._lock:
             self._untapped = [*(one for one in self._untapped if not one.outcome.done()), turn]
         return turn
 
-    def begin_or_join(self, request: Request) -> tuple[Turn, bool]:
+    def begin_or_join(self, request: Request) -> tuple[PrefetchTurn, bool]:
         """A turn as it goes over the wire, and whether a framework has not already reported it."""
         answered = _answered(request)
         with self._lock:
@@ -56,7 +56,7 @@ class Session:
                 if not turn.outcome.done() and _answered(turn.request) == answered:
                     self._untapped.remove(turn)
                     return turn, False
-        return self._begin(request, Surroundings.here()), True
+        return self._begin(request, CallContext.here()), True
 
     def is_read(self, name: str) -> bool:
         return name in self.tools and bool(self.tools[name].read_only)
@@ -67,12 +67,12 @@ class Session:
             turn.end(finished=False)
         self.span.end()
 
-    def _begin(self, request: Request, surroundings: Surroundings) -> Turn:
+    def _begin(self, request: Request, surroundings: CallContext) -> PrefetchTurn:
         offered = {tool.qualified_name for tool in request.tools if isinstance(tool, Tool)}
         tools = dict(self.tools)
         starters = {name: tool.starter for name, tool in tools.items() if tool.starter and name in offered}
         reads = {name for name, tool in tools.items() if tool.read_only}
-        toolbox = Toolbox(lambda call: call.qualified_name in reads, starters)
+        toolbox = AgentTools(lambda call: call.qualified_name in reads, starters)
         span = self.span.child("step", timeline=secrets.token_hex(8))
         request = replace(request, messages=self._whole_history(request), caller=self._caller, span=span)
         turn = self.home.prefetcher.begin(self.run, request, toolbox, surroundings, _asker())

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar, cast, overload
 from agentspec.adapters.frameworks.functions import declaration_of, declare, warn_once
 from agentspec.core.catalog import is_glob
 from agentspec.core.jsontext import Json
-from agentspec.policies.prefetch.toolbox import Prepared, Starter
+from agentspec.policies.prefetch.toolbox import PreparedCall, Starter
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _FRAMEWORKS = {"langchain_core": "langchain_tools", "agents": "openai_agents", "
 
 
 @dataclass(frozen=True, slots=True)
-class KnownTool:
+class ToolDescription:
     name: str
     read_only: bool | None
     """None if it has not been declared either way."""
@@ -29,11 +29,11 @@ class KnownTool:
     schema: Json | None = None
 
 
-class Framework(Protocol):
+class FrameworkToolAdapter(Protocol):
     def declare_tool(self, tool: Any, *, read_only: bool | None) -> None:
         """In place, since the user's loop holds this very object."""
 
-    def describe_tool(self, tool: Any) -> KnownTool: ...
+    def describe_tool(self, tool: Any) -> ToolDescription: ...
 
 
 @overload
@@ -61,13 +61,13 @@ def tool(function: Any = None, /, *, name: str | None = None, read_only: bool = 
     return declare(function, name, read_only=read_only)
 
 
-def describe(one: object, read_only: Iterable[str] = ()) -> KnownTool:
+def describe(one: object, read_only: Iterable[str] = ()) -> ToolDescription:
     """`read_only`: one agent's names and globs for a framework's tools. A tool's own declaration wins."""
     if framework := _framework_of(one):
         if (known := framework.describe_tool(one)).read_only is not None:
             return known
         if not is_among(known.name, read_only):
-            return KnownTool(known.name, None)
+            return ToolDescription(known.name, None)
         if known.starter is None:  # or else an earlier turn has prepared it
             framework.declare_tool(one, read_only=None)
             known = framework.describe_tool(one)
@@ -75,16 +75,16 @@ def describe(one: object, read_only: Iterable[str] = ()) -> KnownTool:
     if declared := declaration_of(one):
         owner = [one.__self__] if inspect.ismethod(one) and declared.function is not one else []
 
-        def starter(arguments: Json, on_a_loop: bool) -> Prepared | None:
+        def starter(arguments: Json, on_a_loop: bool) -> PreparedCall | None:
             checked = declared.checked(arguments)
             return None if checked is None else declared.prepared(owner, checked)
 
-        return KnownTool(declared.name, declared.read_only, starter if declared.may_start_as(one) else None)
+        return ToolDescription(declared.name, declared.read_only, starter if declared.may_start_as(one) else None)
     if not callable(one):
         raise TypeError(f"tools must hold the functions or tools themselves, not {one!r:.80}.")
     if is_among(name := getattr(one, "__name__", ""), read_only):
         raise TypeError(f"{name} is a plain function: declare it with @agentspec.tool(read_only=True).")
-    return KnownTool(name, None)
+    return ToolDescription(name, None)
 
 
 def names_in(read_only: Iterable[str]) -> tuple[str, ...]:
@@ -105,9 +105,9 @@ def is_among(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs)
 
 
-def _framework_of(one: object) -> Framework | None:
+def _framework_of(one: object) -> FrameworkToolAdapter | None:
     for base in type(one).__mro__:
         package = base.__module__.partition(".")[0]
         if package in _FRAMEWORKS and base.__name__ in ("BaseTool", "FunctionTool", "Tool"):
-            return cast(Framework, import_module(f"{__package__}.{_FRAMEWORKS[package]}"))
+            return cast(FrameworkToolAdapter, import_module(f"{__package__}.{_FRAMEWORKS[package]}"))
     return None

@@ -20,12 +20,12 @@ _ON_BY_DEFAULT = ("add_generation_prompt", "include_reasoning")
 """Switches of vLLM and llama.cpp for which false is the value that asks for something."""
 
 
-class Fields:
+class JsonFields:
     """A JSON object and its place in the body. null reads as absent."""
 
     __slots__ = ("_index", "_key", "_parent", "raw")
 
-    def __init__(self, raw: Any, key: str = "", parent: "Fields | None" = None, index: int | None = None) -> None:
+    def __init__(self, raw: Any, key: str = "", parent: "JsonFields | None" = None, index: int | None = None) -> None:
         self.raw: Json = raw
         self._key, self._parent, self._index = key, parent, index
         if type(raw) is not dict:
@@ -83,13 +83,13 @@ class Fields:
             raise self.error(key, "must hold only strings")
         return (value,) if type(value) is str else tuple(value)
 
-    def child(self, key: str) -> "Fields":
+    def child(self, key: str) -> "JsonFields":
         """An absent object reads as an empty one."""
-        return Fields(self.get(key, dict) or {}, key, self)
+        return JsonFields(self.get(key, dict) or {}, key, self)
 
-    def children(self, key: str) -> list["Fields"]:
+    def children(self, key: str) -> list["JsonFields"]:
         items = self.get(key, list)
-        return [Fields(item, key, self, index) for index, item in enumerate(items)] if items else []
+        return [JsonFields(item, key, self, index) for index, item in enumerate(items)] if items else []
 
     def error(self, key: str, problem: str) -> InvalidRequestError:
         return InvalidRequestError(f"{self._path_of(key)} {problem}.", self._path_of(key))

@@ -5,8 +5,8 @@ from typing import Any
 
 from agentspec.adapters.wire import thinking
 from agentspec.adapters.wire.errors import raw_error
-from agentspec.adapters.wire.fields import Fields, present
-from agentspec.adapters.wire.quirks import Quirks
+from agentspec.adapters.wire.fields import JsonFields, present
+from agentspec.adapters.wire.quirks import ModelQuirks
 from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError
 from agentspec.core.events import TokenLogprob
 from agentspec.core.jsontext import Json
@@ -22,13 +22,13 @@ HARMLESS_FIELDS = frozenset(
 )
 
 
-def read_cache_mark(part: Fields) -> Json | None:
+def read_cache_mark(part: JsonFields) -> Json | None:
     """OpenAI's own mark, or Anthropic's as other gateways accept it."""
     explicit = {"type": "ephemeral"} if part.raw.get("prompt_cache_breakpoint") else None
     return part.get("cache_control", dict) or explicit
 
 
-def read_tool_choice(body: Fields, *, nested: bool) -> ToolChoice | None:
+def read_tool_choice(body: JsonFields, *, nested: bool) -> ToolChoice | None:
     """None for a form that no other protocol has. `nested`: a tool's name is inside a field named after its type."""
     choice, parallel = body.get("tool_choice", str, dict), body.get("parallel_tool_calls", bool) is not False
     if choice is None:
@@ -41,7 +41,7 @@ def read_tool_choice(body: Fields, *, nested: bool) -> ToolChoice | None:
     return ToolChoice("required", (named.child(kind) if nested else named).text("name"), parallel)
 
 
-def untranslatable_choice(body: Fields, choice: ToolChoice | None) -> list[str]:
+def untranslatable_choice(body: JsonFields, choice: ToolChoice | None) -> list[str]:
     return [] if choice else [f"tool_choice.{body.raw['tool_choice']['type']}"]
 
 
@@ -58,7 +58,7 @@ def write_tool_choice(request: Request) -> Json:
     return present(tool_choice=mode, parallel_tool_calls=None if choice.parallel else False) if request.tools else {}
 
 
-def read_output_format(kind: Fields, details: Fields) -> OutputFormat | None:
+def read_output_format(kind: JsonFields, details: JsonFields) -> OutputFormat | None:
     match kind.choice("type", ("text", "json_object", "json_schema")) if kind.raw else "text":
         case "json_schema":
             return OutputFormat(
@@ -91,7 +91,7 @@ def is_strict(schema: Any) -> bool:
     return all(map(is_strict, schema.values()))
 
 
-def with_postscript(items: list[Json], request: Request, quirks: Quirks, text_type: str) -> list[Json]:
+def with_postscript(items: list[Json], request: Request, quirks: ModelQuirks, text_type: str) -> list[Json]:
     if request.postscript is None:
         return items
     if quirks.cache_breakpoints and items:
@@ -108,11 +108,11 @@ def _with_breakpoint(item: Json, text_type: str) -> Json:
     return item | {field: [*before, last | {"prompt_cache_breakpoint": {"mode": "explicit"}}]}
 
 
-def write_sampling(request: Request, quirks: Quirks) -> Json:
+def write_sampling(request: Request, quirks: ModelQuirks) -> Json:
     return present(temperature=request.sampling.temperature, top_p=request.sampling.top_p) if quirks.sampling else {}
 
 
-def effort(request: Request, quirks: Quirks) -> str | None:
+def effort(request: Request, quirks: ModelQuirks) -> str | None:
     if quirks.reasoning == "none":
         return None
     asked = thinking.effort_of(request)
@@ -123,7 +123,7 @@ def effort(request: Request, quirks: Quirks) -> str | None:
     return asked
 
 
-def read_logprob(entry: Fields) -> TokenLogprob:
+def read_logprob(entry: JsonFields) -> TokenLogprob:
     alternatives = tuple(map(read_logprob, entry.children("top_logprobs")))
     spelling = entry.get("bytes", list)
     utf8 = None if spelling is None else bytes(spelling)

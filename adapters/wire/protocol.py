@@ -46,7 +46,7 @@ class ReplyReader(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class TargetModel:
     """The model that a request is written for."""
 
     model: str
@@ -63,7 +63,7 @@ class Codec:
     path: str
     """Under /v1."""
     read_request: Callable[[Any], Request]
-    write_request: Callable[[Request, Target], Json]
+    write_request: Callable[[Request, TargetModel], Json]
     reply_reader: Callable[[], ReplyReader]
     reply_writer: Callable[[Request], ReplyWriter]
     write_error: Callable[[ApiError], Json]

@@ -7,7 +7,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True, slots=True)
-class Quirks:
+class ModelQuirks:
     pattern: str
     reasoning: Literal["none", "budget", "effort"] = "effort"
     sampling: bool = True
@@ -27,24 +27,26 @@ class Quirks:
 
 
 _TABLE = (
-    Quirks(r"claude-3-(?!7)", reasoning="none", late_system=False, strict_tools=False, default_max_tokens=4096),
-    Quirks(r"claude-3-7|claude-\w+-4(-[01]\b|-20|$|@)", "budget", late_system=False, strict_tools=False),
-    Quirks(r"claude-\w+-4-5", "budget", late_system=False, default_max_tokens=64_000),
-    Quirks(r"claude-\w+-4-6", late_system=False, default_max_tokens=64_000),
-    Quirks(r"claude-opus-4-7|claude-sonnet-5(?!-\d\b)", sampling=False, late_system=False, default_max_tokens=64_000),
-    Quirks(r"claude-", sampling=False, default_max_tokens=64_000),
-    Quirks(r"(^|[:/])(chat)?gpt-[34]", reasoning="none"),
-    Quirks(
+    ModelQuirks(r"claude-3-(?!7)", reasoning="none", late_system=False, strict_tools=False, default_max_tokens=4096),
+    ModelQuirks(r"claude-3-7|claude-\w+-4(-[01]\b|-20|$|@)", "budget", late_system=False, strict_tools=False),
+    ModelQuirks(r"claude-\w+-4-5", "budget", late_system=False, default_max_tokens=64_000),
+    ModelQuirks(r"claude-\w+-4-6", late_system=False, default_max_tokens=64_000),
+    ModelQuirks(
+        r"claude-opus-4-7|claude-sonnet-5(?!-\d\b)", sampling=False, late_system=False, default_max_tokens=64_000
+    ),
+    ModelQuirks(r"claude-", sampling=False, default_max_tokens=64_000),
+    ModelQuirks(r"(^|[:/])(chat)?gpt-[34]", reasoning="none"),
+    ModelQuirks(
         r"(^|[:/])gpt-(5\.[6-9]|[6-9])", sampling=False, limit_field="max_completion_tokens", cache_breakpoints=True
     ),
-    Quirks(r"(^|[:/])(o\d|gpt-\d)", sampling=False, limit_field="max_completion_tokens"),
-    Quirks(r"(mi[sx]|mini|code|dev|magi|pix)s?tral", reasoning="none", call_id=r"[a-zA-Z0-9]{9}"),
-    Quirks(r"gemini-[3-9]", signs_calls="thought_signature"),
-    Quirks(r"deepseek-(reasoner|v[4-9])|kimi-k(2[.-](thinking|[5-9])|[3-9])", signs_calls="reasoning_content"),
-    Quirks(r""),
+    ModelQuirks(r"(^|[:/])(o\d|gpt-\d)", sampling=False, limit_field="max_completion_tokens"),
+    ModelQuirks(r"(mi[sx]|mini|code|dev|magi|pix)s?tral", reasoning="none", call_id=r"[a-zA-Z0-9]{9}"),
+    ModelQuirks(r"gemini-[3-9]", signs_calls="thought_signature"),
+    ModelQuirks(r"deepseek-(reasoner|v[4-9])|kimi-k(2[.-](thinking|[5-9])|[3-9])", signs_calls="reasoning_content"),
+    ModelQuirks(r""),
 )
 
 
 @lru_cache(maxsize=256)
-def quirks_of(model: str) -> Quirks:
+def quirks_of(model: str) -> ModelQuirks:
     return next(row for row in _TABLE if re.search(row.pattern, model, re.IGNORECASE))

@@ -5,15 +5,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from agentspec.core.errors import UpstreamError
-from agentspec.core.events import Aside, Delta, End, Event, Finish, Start, filled, text_of
+from agentspec.core.events import Event, Finish, PartDelta, PartEnd, PartStart, PassthroughEvent, filled, text_of
 from agentspec.core.jsontext import is_unfinished
 from agentspec.core.messages import ReplyPart, ToolCall
 from agentspec.core.streamed_text import StreamedText
-from agentspec.core.wire import Native
+from agentspec.core.wire import WireJson
 
 
 @dataclass(eq=False, slots=True)
-class Lane:
+class OpenPart:
     """A part that an upstream is writing, perhaps alongside others."""
 
     part: ReplyPart
@@ -39,40 +39,40 @@ class Lane:
         return self.abandoned or (self.doubtful and bool(self.text.strip()) and is_unfinished(self.text))
 
 
-class Sequencer:
+class PartSequencer:
     def __init__(self) -> None:
-        self.lanes: dict[Hashable, Lane] = {}
+        self.lanes: dict[Hashable, OpenPart] = {}
         """The latest lane under each of the upstream's indexes or ids."""
-        self._unended: deque[Lane] = deque()
+        self._unended: deque[OpenPart] = deque()
         self._events: list[Event] = []
         self._called = False
 
-    def open(self, key: Hashable, part: ReplyPart) -> Lane:
+    def open(self, key: Hashable, part: ReplyPart) -> OpenPart:
         """Any text that `part` has already counts as written."""
-        lane = self.lanes[key] = Lane(filled(part, ""))
+        lane = self.lanes[key] = OpenPart(filled(part, ""))
         self._unended.append(lane)
         self._advance()
         self.write(lane, text_of(part))
         return lane
 
-    def write(self, lane: Lane, text: str, native: Native | None = None) -> None:
+    def write(self, lane: OpenPart, text: str, native: WireJson | None = None) -> None:
         if lane.closed and lane not in self._unended:
             if text.strip():
                 raise UpstreamError("The upstream added to a part of its reply that was complete.")
         elif text:
             lane.written.add(text)
-            self._emit(lane, Delta(text, native=native))
+            self._emit(lane, PartDelta(text, native=native))
 
-    def aside(self, lane: Lane | None, native: Native) -> None:
+    def aside(self, lane: OpenPart | None, native: WireJson) -> None:
         if lane in self._unended and lane is not None:
-            self._emit(lane, Aside(native=native))
+            self._emit(lane, PassthroughEvent(native=native))
         else:
-            self.add(Aside(native=native))
+            self.add(PassthroughEvent(native=native))
 
     def add(self, event: Event) -> None:
         self._events.append(event)
 
-    def close(self, lane: Lane) -> None:
+    def close(self, lane: OpenPart) -> None:
         lane.closed = True
         self._advance()
 
@@ -121,7 +121,7 @@ class Sequencer:
         # Some servers report a call that ran out of tokens as finished.
         return lane.doubtful and (interrupted or lane.stops_short)
 
-    def _emit(self, lane: Lane, event: Event) -> None:
+    def _emit(self, lane: OpenPart, event: Event) -> None:
         if lane is self._unended[0]:
             if not lane.started:
                 self._start(lane)
@@ -129,12 +129,12 @@ class Sequencer:
         else:
             lane.held.append(event)
 
-    def _start(self, lane: Lane) -> None:
+    def _start(self, lane: OpenPart) -> None:
         """Put off until there is content, so that an upstream which fails first can be retried unseen."""
         if isinstance(lane.part, ToolCall) and not lane.part.name:
             raise UpstreamError("The upstream sent a tool call with no name.")
         lane.started = True
-        self._events += [Start(lane.part), *lane.held]
+        self._events += [PartStart(lane.part), *lane.held]
 
     def _end(self) -> None:
         lane = self._unended[0]
@@ -144,7 +144,7 @@ class Sequencer:
             self._start(lane)
         lane.closed = True
         self._called |= isinstance(lane.part, ToolCall)
-        self._events.append(End(filled(lane.part, lane.text)))
+        self._events.append(PartEnd(filled(lane.part, lane.text)))
         self._unended.popleft()
         if self._unended and self._unended[0].held:
             self._start(self._unended[0])

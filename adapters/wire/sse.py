@@ -14,7 +14,7 @@ def frame(data: Json, name: object = None) -> bytes:
     return b"data: %s\n\n" % dumps(data)
 
 
-class Framer:
+class SseParser:
     """Gives each event's data. Every protocol repeats the event's name there, but servers' errors may not."""
 
     def __init__(self, on_comment: Callable[[bytes], object] | None = None) -> None:

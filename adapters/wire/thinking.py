@@ -1,6 +1,6 @@
 """Whether and how much a request wants its model to think, whichever way its client said so."""
 
-from agentspec.adapters.wire.fields import Fields
+from agentspec.adapters.wire.fields import JsonFields
 from agentspec.core.request import Request
 
 OPENING_TAG = "<think>"
@@ -51,7 +51,7 @@ def is_hidden(request: Request) -> bool:
     body = request.raw("messages")
     if body is None or _template_switch(request):
         return False
-    return Fields(body).child("thinking").text("type", "disabled") == "disabled"
+    return JsonFields(body).child("thinking").text("type", "disabled") == "disabled"
 
 
 def _template_switch(request: Request) -> bool | None:

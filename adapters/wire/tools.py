@@ -1,9 +1,9 @@
 """What holds for tools in every protocol."""
 
-from agentspec.adapters.wire.fields import Fields
-from agentspec.core.messages import Opaque
+from agentspec.adapters.wire.fields import JsonFields
+from agentspec.core.messages import OpaquePart
 from agentspec.core.request import Tool, ToolChoice
-from agentspec.core.wire import Native
+from agentspec.core.wire import WireJson
 
 # Searches, and tools that the provider defines but the client runs.
 _INERT = (
@@ -12,11 +12,11 @@ _INERT = (
 )
 
 
-def provider_tool(kind: str, native: Native, *, dispensable: bool = False) -> Opaque:
-    return Opaque(kind, dispensable, acts=not kind.startswith(_INERT), native=native)
+def provider_tool(kind: str, native: WireJson, *, dispensable: bool = False) -> OpaquePart:
+    return OpaquePart(kind, dispensable, acts=not kind.startswith(_INERT), native=native)
 
 
-def checked_choice(body: Fields, choice: ToolChoice, tools: tuple[Tool | Opaque, ...]) -> ToolChoice:
+def checked_choice(body: JsonFields, choice: ToolChoice, tools: tuple[Tool | OpaquePart, ...]) -> ToolChoice:
     if choice.mode == "required" and not tools:
         raise body.error("tool_choice", "requires a call, and there are no tools")
     # An opaque tool may have the name; then its upstream is the judge.

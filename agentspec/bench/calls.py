@@ -14,10 +14,10 @@ from rich.console import Console
 from rich.table import Table
 
 from agentspec.adapters.wire import chat
-from agentspec.adapters.wire.fields import Fields
+from agentspec.adapters.wire.fields import JsonFields
 from agentspec.assembly import build_catalog, open_store
 from agentspec.bench.lines import evenly_spaced, read_lines
-from agentspec.config import Config, LocalModel, ReviewModel
+from agentspec.config import Config, LocalModelSettings, ReviewSettings
 from agentspec.core.errors import ApiError, SetupError
 from agentspec.core.jsontext import Json, object_or_none
 from agentspec.core.messages import ToolCall
@@ -30,7 +30,7 @@ _LABELS = {"weak": "weak alone", "strong": "strong alone", "verdict": "review by
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class ToolCallCase:
     request: Request
     accepted: list[Json]
     """For each wanted call: its name, and for each argument the right values. "" means that it may be left out."""
@@ -46,8 +46,8 @@ def measure_calls(path: Path, weak: str, strong: str, count: int) -> None:
     chosen = evenly_spaced(read_lines(path, _read_case), count)
     # No tool is read-only, so every draft is reviewed.
     shared: Json = {"weak": "weak", "strong": "strong", "governor": False, "sample": 0, "draft_timeout": 600}
-    models: Json = {"weak": LocalModel(model=weak), "strong": LocalModel(model=strong)}
-    models |= {"verdict": ReviewModel(judge="verdict", **shared), "score": ReviewModel(judge="score", **shared)}
+    models: Json = {"weak": LocalModelSettings(model=weak), "strong": LocalModelSettings(model=strong)}
+    models |= {"verdict": ReviewSettings(judge="verdict", **shared), "score": ReviewSettings(judge="score", **shared)}
     with tempfile.TemporaryDirectory() as folder:
         tallies = asyncio.run(_tally(Config(state_dir=folder, models=models), chosen))
     columns = ("drafts judged", "accepted", "wrong and accepted", "replaced", "unusable verdicts")
@@ -58,7 +58,7 @@ def measure_calls(path: Path, weak: str, strong: str, count: int) -> None:
     Console().print(table)
 
 
-async def _tally(config: Config, cases: list[Case]) -> dict[str, Counter[str]]:
+async def _tally(config: Config, cases: list[ToolCallCase]) -> dict[str, Counter[str]]:
     store = open_store(config)
     catalog, tallies = build_catalog(config, store), {name: Counter[str]() for name in config.models}
     try:
@@ -83,7 +83,7 @@ async def _tally(config: Config, cases: list[Case]) -> dict[str, Counter[str]]:
     return tallies
 
 
-def _read_case(line: Fields) -> Case:
+def _read_case(line: JsonFields) -> ToolCallCase:
     body = {name: line.need(name, list) for name in ("messages", "tools")}
     line.need("accepted", list)
     wanted = line.children("accepted")
@@ -93,7 +93,7 @@ def _read_case(line: Fields) -> Case:
         for name in arguments.raw:
             arguments.need(name, list)
     request = chat.CODEC.read_request(body | {"model": "any", "temperature": 0, "max_tokens": _MAX_TOKENS})
-    return Case(request, [call.raw for call in wanted])
+    return ToolCallCase(request, [call.raw for call in wanted])
 
 
 def _call_matches(call: ToolCall, accepted: Json) -> bool:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from agentspec.adapters.wire import chat
-from agentspec.adapters.wire.fields import Fields
+from agentspec.adapters.wire.fields import JsonFields
 from agentspec.bench.lines import read_lines
 from agentspec.core.jsontext import Json, dumps, object_or_none
 
@@ -14,7 +14,7 @@ Action = tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class EpisodeStep:
     """A reply, and all that follows it up to the next."""
 
     reply: Json
@@ -44,7 +44,7 @@ class Episode:
     tools: list[Json]
     read_only: tuple[str, ...]
     opening: list[Json]
-    steps: list[Step]
+    steps: list[EpisodeStep]
     model: str | None = None
     id: str | None = None
 
@@ -52,7 +52,7 @@ class Episode:
     def messages(self) -> list[Json]:
         return [*self.opening, *(message for step in self.steps for message in (step.reply, *step.then))]
 
-    def is_read(self, step: Step) -> bool:
+    def is_read(self, step: EpisodeStep) -> bool:
         return bool(step.calls) and all(call["name"] in self.read_only for call in step.calls)
 
 
@@ -62,17 +62,17 @@ def action_of(text: str | None, calls: list[Json]) -> Action:
 
 
 def read_episodes(path: Path) -> list[Episode]:
-    return [episode for episode in read_lines(path, _Joiner().read) if episode]
+    return [episode for episode in read_lines(path, _EpisodeAssembler().read) if episode]
 
 
-class _Joiner:
+class _EpisodeAssembler:
     """A line is a whole episode or, as `serve --record` writes them, a turn and the id of the one that it follows."""
 
     def __init__(self) -> None:
         self._turns: dict[str, tuple[Episode, int, int]] = {}
         """Each one's episode, and how many steps and messages before its reply that had then."""
 
-    def read(self, line: Fields) -> Episode | None:
+    def read(self, line: JsonFields) -> Episode | None:
         """None if the line goes on an earlier one's episode."""
         messages = _checked_messages(line)
         if "follows" not in line.raw:
@@ -81,7 +81,7 @@ class _Joiner:
                 raise line.error("messages", "must have a prompt and then an assistant message")
             bounds = pairwise([*replies, len(messages)])
             return _begun(
-                line, messages[: replies[0]], [Step(messages[at], messages[at + 1 : end]) for at, end in bounds]
+                line, messages[: replies[0]], [EpisodeStep(messages[at], messages[at + 1 : end]) for at, end in bounds]
             )
         if len(messages) < 2 or messages[-1]["role"] != "assistant":
             raise line.error("messages", "must end with an assistant message, after its prompt")
@@ -97,18 +97,18 @@ class _Joiner:
         else:
             raise line.error("follows", f"is {follows[:40]!r}, which is the id of no earlier line")
         settings = {name: line.raw[name] for name in chat.TURN_SETTINGS if name in line.raw}
-        episode.steps.append(Step(messages[-1], [], settings))
+        episode.steps.append(EpisodeStep(messages[-1], [], settings))
         self._turns[line.text("id")] = episode, len(episode.steps), known + len(messages) - 1
         return episode if len(episode.steps) == 1 else None
 
 
-def _begun(line: Fields, opening: list[Json], steps: list[Step]) -> Episode:
+def _begun(line: JsonFields, opening: list[Json], steps: list[EpisodeStep]) -> Episode:
     name = line.get("id", str, int)
     tools, reads = line.get("tools", list) or [], line.strings("read_only")
     return Episode(tools, reads, opening, steps, line.get("model", str), None if name is None else str(name))
 
 
-def _checked_messages(line: Fields) -> list[Json]:
+def _checked_messages(line: JsonFields) -> list[Json]:
     chat.CODEC.read_request(line.raw | {"model": "any"})
     for message in (messages := line.children("messages")):
         if message.raw["role"] == "assistant":
@@ -125,17 +125,17 @@ def read_heavy_episodes(count: int = 60) -> list[Episode]:
     def words(tokens: int) -> str:
         return " ".join(f"{chance.randrange(1000):03}" for _ in range(tokens))
 
-    def call(name: str, argument_tokens: int, result_tokens: int) -> Step:
+    def call(name: str, argument_tokens: int, result_tokens: int) -> EpisodeStep:
         call_id, arguments = f"call_{chance.randbytes(12).hex()}", dumps({"input": words(argument_tokens)}).decode()
         calls = [{"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}]
         result = {"role": "tool", "tool_call_id": call_id, "content": words(result_tokens)}
-        return Step({"role": "assistant", "content": None, "tool_calls": calls}, [result])
+        return EpisodeStep({"role": "assistant", "content": None, "tool_calls": calls}, [result])
 
-    def reads(number: int) -> list[Step]:
+    def reads(number: int) -> list[EpisodeStep]:
         return [call(chance.choice(("read", "search")), 20, 400) for _ in range(number)]
 
     def episode() -> Episode:
-        answer = Step({"role": "assistant", "content": words(100)}, [])
+        answer = EpisodeStep({"role": "assistant", "content": words(100)}, [])
         steps = [*reads(10), call("edit", 100, 10), *reads(4), call("edit", 100, 10), answer]
         return Episode(tools, ("read", "search"), [system, {"role": "user", "content": words(60)}], steps)
 

@@ -16,10 +16,10 @@ from rich.table import Table
 
 from agentspec.adapters.frameworks.clients import wrap
 from agentspec.adapters.frameworks.decorator import accelerate
-from agentspec.adapters.frameworks.home import Address
+from agentspec.adapters.frameworks.home import BackgroundLoopHandle
 from agentspec.adapters.frameworks.tools import tool
 from agentspec.adapters.wire import chat
-from agentspec.adapters.wire.fields import Fields
+from agentspec.adapters.wire.fields import JsonFields
 from agentspec.assembly import open_store
 from agentspec.bench.lines import evenly_spaced, read_lines
 from agentspec.bench.processes import started
@@ -54,7 +54,7 @@ _CALL_TOKENS, _ANSWER_TOKENS = 300, 60
 
 
 @dataclass(slots=True)
-class Outcome:
+class ForkCaseResult:
     seconds: float
     waited: float
     said: list[Any]
@@ -73,20 +73,20 @@ def measure_fork(path: Path, model: str, count: int, tool_seconds: float, *, rea
         fork = '[models.forked]\nkind = "fork"\nmodel = "plain"\n'
         (folder / "agentspec.toml").write_text(common + local + fork, encoding="utf-8")
         with started("agentspec", [sys.executable, "-m", "agentspec", "serve", "--port", "{port}"], folder) as proxy:
-            agent = _Agent(proxy.port, folder / "agent.toml", tool_seconds)
+            agent = _ForkBenchAgent(proxy.port, folder / "agent.toml", tool_seconds)
             pairs = asyncio.run(agent.compare(chosen))
-            Address(folder / "agent.toml").home.flush()
+            BackgroundLoopHandle(folder / "agent.toml").home.flush()
             probes = asyncio.run(_probe_counts(folder / "agentspec.toml"))
     _print(pairs, probes)
 
 
 @dataclass(frozen=True, slots=True)
-class _Agent:
+class _ForkBenchAgent:
     port: int
     config: Path
     tool_seconds: float
 
-    async def compare(self, cases: list[Json]) -> list[tuple[Outcome, Outcome]]:
+    async def compare(self, cases: list[Json]) -> list[tuple[ForkCaseResult, ForkCaseResult]]:
         """Each side has its own key, and so its own prefix cache. They take turns to go first."""
         url, pairs = f"http://127.0.0.1:{self.port}/v1", []
         async with async_client(url, "plain") as plain, wrap(async_client(url, "forked")) as forked:
@@ -114,7 +114,7 @@ class _Agent:
 
         return tool(function, name=name, read_only=True)
 
-    async def _loop(self, client: Any, model: str, case: Json, tools: dict[str, Callable[..., Any]]) -> Outcome:
+    async def _loop(self, client: Any, model: str, case: Json, tools: dict[str, Callable[..., Any]]) -> ForkCaseResult:
         """A turn, its calls, and the beginning of the turn after."""
         began, history = time.perf_counter(), list(case["messages"])
 
@@ -133,7 +133,7 @@ class _Agent:
         if first.tool_calls:
             replies.append(await turn(_ANSWER_TOKENS))
         said = [(one.content, [call.function for call in one.tool_calls or ()]) for one in replies]
-        return Outcome(time.perf_counter() - began, waited, said, bool(first.content), bool(first.tool_calls))
+        return ForkCaseResult(time.perf_counter() - began, waited, said, bool(first.content), bool(first.tool_calls))
 
 
 async def _probe_counts(config: Path) -> dict[str, Counts]:
@@ -145,7 +145,7 @@ async def _probe_counts(config: Path) -> dict[str, Counts]:
         await store.aclose()
 
 
-def _print(pairs: list[tuple[Outcome, Outcome]], probes: dict[str, Counts]) -> None:
+def _print(pairs: list[tuple[ForkCaseResult, ForkCaseResult]], probes: dict[str, Counts]) -> None:
     columns = {
         "turns": "forks",
         "named": "named a tool",
@@ -181,7 +181,7 @@ def _prompted_to_reason(case: Json) -> Json:
     return case | {"messages": [*_EXAMPLE, *earlier, last | {"content": last["content"] + _THINK}]}
 
 
-def _read_case(line: Fields) -> Json:
+def _read_case(line: JsonFields) -> Json:
     body = {name: line.need(name, list) for name in ("messages", "tools")}
     chat.CODEC.read_request(body | {"model": "any"})  # for its checks
     for one in line.children("tools"):

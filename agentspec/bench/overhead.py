@@ -17,8 +17,8 @@ from rich.console import Console
 from rich.table import Table
 
 from agentspec.adapters.wire import chat, messages, responses
-from agentspec.adapters.wire.protocol import Codec, Target
-from agentspec.bench.processes import Server, started
+from agentspec.adapters.wire.protocol import Codec, TargetModel
+from agentspec.bench.processes import ServerProcess, started
 from agentspec.bench.upstream import CHUNKS, LAST_WORD
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import dumps
@@ -32,12 +32,12 @@ _SOURCE_LINE = '    total = sum(order.price for order in orders if order.state =
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class OverheadCase:
     name: str
     request: Request
 
     def body(self, codec: Codec) -> bytes:
-        written = codec.write_request(self.request, Target("scripted"))
+        written = codec.write_request(self.request, TargetModel("scripted"))
         written.pop("stream_options", None)
         written.pop("include", None)
         return dumps(written | {"stream": self.request.stream})
@@ -73,7 +73,7 @@ def measure_overhead(litellm: str | None, rounds: int) -> None:
 
 
 def _proxies(
-    upstream: Server, litellm: str | None, folder: Path
+    upstream: ServerProcess, litellm: str | None, folder: Path
 ) -> Iterator[tuple[str, list[str], Path, dict[str, str]]]:
     url = f"http://127.0.0.1:{upstream.port}/v1"
     (folder / "agentspec.toml").write_text(f'state_dir = "."\n[models.scripted]\nkind = "openai"\nbase_url = "{url}"\n')
@@ -93,10 +93,10 @@ def _proxies(
         yield "LiteLLM", command, folder, {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": _KEY}
 
 
-def _cases() -> list[Case]:
+def _cases() -> list[OverheadCase]:
     small = _conversation(1)
-    stream = Case(f"{CHUNKS}-chunk stream", replace(small, stream=True))
-    return [Case("2 KB", small), Case("200 KB", _conversation(100)), stream]
+    stream = OverheadCase(f"{CHUNKS}-chunk stream", replace(small, stream=True))
+    return [OverheadCase("2 KB", small), OverheadCase("200 KB", _conversation(100)), stream]
 
 
 def _conversation(turns: int) -> Request:
@@ -109,7 +109,9 @@ def _conversation(turns: int) -> Request:
     return Request("scripted", tuple(history), tools=(tool,), max_tokens=1000)
 
 
-def _added(case: Case, codec: Codec, upstream: Server, proxies: list[Server], rounds: int) -> tuple[float, list[float]]:
+def _added(
+    case: OverheadCase, codec: Codec, upstream: ServerProcess, proxies: list[ServerProcess], rounds: int
+) -> tuple[float, list[float]]:
     """The servers take turns in every round, so that a slow spell of the machine falls on all alike."""
     routes = [(upstream, chat.CODEC), *((proxy, codec) for proxy in proxies)]
     with ExitStack() as connections:
@@ -127,7 +129,7 @@ def _added(case: Case, codec: Codec, upstream: Server, proxies: list[Server], ro
     return direct, [seconds - direct for seconds in through]
 
 
-def _seconds(server: Server, connection: HTTPConnection, codec: Codec, body: bytes) -> float:
+def _seconds(server: ServerProcess, connection: HTTPConnection, codec: Codec, body: bytes) -> float:
     began = time.perf_counter()
     connection.request(
         "POST", f"/v1{codec.path}", body, {"content-type": "application/json", "authorization": f"Bearer {_KEY}"}

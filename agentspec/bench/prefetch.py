@@ -15,7 +15,7 @@ from rich.table import Table
 
 from agentspec.adapters.frameworks.clients import wrap
 from agentspec.adapters.frameworks.decorator import accelerate
-from agentspec.adapters.frameworks.home import Address
+from agentspec.adapters.frameworks.home import BackgroundLoopHandle
 from agentspec.adapters.frameworks.tools import tool
 from agentspec.adapters.wire.chat.writer import ChatWriter
 from agentspec.bench.episodes import Episode, read_episodes
@@ -33,7 +33,7 @@ _CONFIG = 'state_dir = "state"\n[prefetch]\nindependent_runs = true\n'
 
 
 @dataclass(slots=True)
-class Replay:
+class EpisodeReplay:
     """One episode. Its tools answer as recorded, and after a write as they did after that write."""
 
     episode: Episode
@@ -115,8 +115,8 @@ def measure_prefetch(path: Path, ignored: Collection[str], seconds: float, at_on
         runs = []
         for name, chosen in (("plain", None), ("decorated", config)):
             print(f"Replaying through the {name} loop", file=sys.stderr)
-            runs.append(asyncio.run(_run([Replay(one, ignored, seconds) for one in episodes], chosen, at_once)))
-        Address(config).home.flush()
+            runs.append(asyncio.run(_run([EpisodeReplay(one, ignored, seconds) for one in episodes], chosen, at_once)))
+        BackgroundLoopHandle(config).home.flush()
     plain, decorated = runs
     if not (lookups := sum(one.lookups for one in plain)):
         raise SetupError(f"{path} has no call of a tool that is listed under read_only.")
@@ -135,7 +135,7 @@ def measure_prefetch(path: Path, ignored: Collection[str], seconds: float, at_on
         raise SetupError("The decorator changed what the agent did.")
 
 
-async def _run(replays: list[Replay], config: Path | None, at_once: int) -> list[Replay]:
+async def _run(replays: list[EpisodeReplay], config: Path | None, at_once: int) -> list[EpisodeReplay]:
     async def answer(http: web.Request) -> web.Response:
         began, body = time.perf_counter(), loads(await http.read())
         replay = replays[int(body["model"])]
@@ -151,7 +151,7 @@ async def _run(replays: list[Replay], config: Path | None, at_once: int) -> list
     places = asyncio.Semaphore(at_once)
     async with answering(answer) as url, async_client(f"{url}/v1") as client:
 
-        async def play(number: int, replay: Replay) -> None:
+        async def play(number: int, replay: EpisodeReplay) -> None:
             async with places:
                 tools = replay.tools()
                 loop = accelerate(tools.values(), config=config)(replay.loop) if config else replay.loop

@@ -15,7 +15,7 @@ _START_SECONDS = 120
 
 
 @dataclass(frozen=True, slots=True)
-class Server:
+class ServerProcess:
     name: str
     port: int
     process: subprocess.Popen[bytes]
@@ -42,7 +42,7 @@ def started(
     folder: Path,
     env: Mapping[str, str] | None = None,
     start_seconds: float = _START_SECONDS,
-) -> Iterator[Server]:
+) -> Iterator[ServerProcess]:
     """`{port}` in the command stands for a free one."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -63,7 +63,7 @@ def started(
             if process.poll() is not None or time.perf_counter() - began > start_seconds:
                 raise SetupError(f"{name} did not start:\n{log.read_text(errors='replace')[-1000:]}")
             time.sleep(0.01)
-        yield Server(name, port, process, time.perf_counter() - began)
+        yield ServerProcess(name, port, process, time.perf_counter() - began)
     finally:
         process.kill()
         process.wait()

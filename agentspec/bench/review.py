@@ -13,15 +13,15 @@ import aiohttp
 from rich.console import Console
 from rich.table import Table
 
-from agentspec.bench.episodes import Episode, Step, action_of, read_episodes, read_heavy_episodes
+from agentspec.bench.episodes import Episode, EpisodeStep, action_of, read_episodes, read_heavy_episodes
 from agentspec.bench.processes import started
-from agentspec.bench.simulation import PROFILES, Ask, Simulation, answering
+from agentspec.bench.simulation import PROFILES, SimulatedRequest, SimulatedUpstream, answering
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json, dumps, loads
 
 
 @dataclass(frozen=True, slots=True)
-class Sweep:
+class ReviewBenchOptions:
     agreements: list[float]
     verdict_tokens: int
     optimize: str
@@ -29,10 +29,10 @@ class Sweep:
 
 
 @dataclass(slots=True)
-class Outcome:
+class EpisodeResult:
     """Of one episode."""
 
-    asks: list[Ask]
+    asks: list[SimulatedRequest]
     seconds: float = 0
     drafts_used: int = 0
     wrong_reads: int = 0
@@ -44,7 +44,7 @@ class Outcome:
         return sum(ask.cost for ask in self.asks)
 
 
-def measure_review(path: Path | None, sweep: Sweep) -> None:
+def measure_review(path: Path | None, sweep: ReviewBenchOptions) -> None:
     episodes = read_episodes(path) if path else read_heavy_episodes()
     steps = [episode.is_read(step) for episode in episodes for step in episode.steps]
     print("Replaying on the strong model alone", file=sys.stderr)
@@ -74,14 +74,14 @@ def measure_review(path: Path | None, sweep: Sweep) -> None:
         raise SetupError(f"{unreviewed} writes or answers reached the agent without a review.")
 
 
-def _against(outcomes: list[Outcome], alone: list[Outcome]) -> tuple[str, str]:
+def _against(outcomes: list[EpisodeResult], alone: list[EpisodeResult]) -> tuple[str, str]:
     speed = sum(one.seconds for one in alone) / sum(one.seconds for one in outcomes)
     return f"{speed:.2f}x", f"{sum(one.cost for one in outcomes) / sum(one.cost for one in alone) - 1:+.1%}"
 
 
-async def _run(episodes: list[Episode], model: str, agreement: float, sweep: Sweep) -> list[Outcome]:
+async def _run(episodes: list[Episode], model: str, agreement: float, sweep: ReviewBenchOptions) -> list[EpisodeResult]:
     """With a new proxy, and nothing cached or learned."""
-    simulation, places = Simulation(episodes, agreement, sweep.verdict_tokens), asyncio.Semaphore(sweep.at_once)
+    simulation, places = SimulatedUpstream(episodes, agreement, sweep.verdict_tokens), asyncio.Semaphore(sweep.at_once)
     async with (
         answering(simulation.answer) as upstream,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
@@ -91,9 +91,9 @@ async def _run(episodes: list[Episode], model: str, agreement: float, sweep: Swe
             with started(
                 "agentspec", [sys.executable, "-m", "agentspec", "serve", "--port", "{port}"], Path(name)
             ) as proxy:
-                agent = _Agent(http, f"http://127.0.0.1:{proxy.port}/v1/chat/completions", model, simulation)
+                agent = _ReviewBenchAgent(http, f"http://127.0.0.1:{proxy.port}/v1/chat/completions", model, simulation)
 
-                async def play(number: int, episode: Episode) -> Outcome:
+                async def play(number: int, episode: Episode) -> EpisodeResult:
                     # Not all in the same instant, which would measure the queue.
                     await asyncio.sleep(min(number, sweep.at_once) * 0.05)
                     async with places:
@@ -119,20 +119,20 @@ def _write_config(folder: Path, upstream: str, episodes: list[Episode], optimize
 
 
 @dataclass(frozen=True, slots=True)
-class _Agent:
+class _ReviewBenchAgent:
     http: aiohttp.ClientSession
     url: str
     model: str
-    simulation: Simulation
+    simulation: SimulatedUpstream
 
-    async def play(self, episode: Episode, dice: random.Random) -> Outcome:
-        outcome, history = Outcome([]), list(episode.opening)
+    async def play(self, episode: Episode, dice: random.Random) -> EpisodeResult:
+        outcome, history = EpisodeResult([]), list(episode.opening)
         for right in episode.steps:
             while True:
-                outcome.asks.append(ask := Ask(episode, right, dice))
+                outcome.asks.append(ask := SimulatedRequest(episode, right, dice))
                 reply, path = await self._timed(ask, history, outcome)
                 outcome.drafts_used += path in ("read", "accepted")
-                taken = Step(reply, [])
+                taken = EpisodeStep(reply, [])
                 correct = action_of(reply.get("content"), taken.calls) == right.action
                 if not episode.is_read(taken):
                     outcome.unreviewed += not (correct and ask.endorsed)
@@ -144,7 +144,9 @@ class _Agent:
                 history += [reply, *(one for one in ask.drafted.following(reply) if one["role"] == "tool")]
         return outcome
 
-    async def _timed(self, ask: Ask, history: list[Json], outcome: Outcome) -> tuple[Json, str | None]:
+    async def _timed(
+        self, ask: SimulatedRequest, history: list[Json], outcome: EpisodeResult
+    ) -> tuple[Json, str | None]:
         body = {"model": self.model, "messages": history, "seed": len(self.simulation.asks)}
         self.simulation.asks.append(ask)
         data = dumps(body | ({"tools": ask.episode.tools} if ask.episode.tools else {}))

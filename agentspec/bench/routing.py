@@ -8,30 +8,30 @@ from statistics import fmean, pvariance
 from rich.console import Console
 from rich.table import Table
 
-from agentspec.adapters.wire.fields import Fields
+from agentspec.adapters.wire.fields import JsonFields
 from agentspec.bench.lines import read_lines
 from agentspec.bench.simulation import PROFILES
-from agentspec.config import CascadeModel
+from agentspec.config import CascadeSettings
 from agentspec.core.estimate import estimate_text
 from agentspec.core.events import Usage
 from agentspec.core.messages import Message, Text
-from agentspec.policies.router import Router
+from agentspec.policies.router import CascadeRouter
 from agentspec.telemetry.prices import cost_at
 
 _SKIP_CHARS = (0, 100, 150, 200, 250, 300, 400, 1500)
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class RecordedAnswer:
     right: bool
     cost: float
 
 
 @dataclass(frozen=True, slots=True)
-class Pair:
+class AnswerPair:
     prompt: str
-    weak: Answer
-    strong: Answer
+    weak: RecordedAnswer
+    strong: RecordedAnswer
 
 
 def measure_router(path: Path) -> None:
@@ -41,7 +41,7 @@ def measure_router(path: Path) -> None:
         title=f"Recorded answers to {len(pairs)} prompts",
     )
     for chars in _SKIP_CHARS:
-        router = Router(CascadeModel(weak="weak", strong="strong", skip=True, skip_chars=chars))
+        router = CascadeRouter(CascadeSettings(weak="weak", strong="strong", skip=True, skip_chars=chars))
         skips = [router.lane([Message("user", (Text(pair.prompt),))]) == "skip" for pair in pairs]
         table.add_row(str(chars), *_beside_random(pairs, skips))
     table.add_row("weak alone", *_beside_random(pairs, [True] * len(pairs)))
@@ -54,17 +54,17 @@ def measure_router(path: Path) -> None:
     )
 
 
-def _read_pair(line: Fields) -> Pair:
+def _read_pair(line: JsonFields) -> AnswerPair:
     prompt = line.text("prompt")
 
-    def answer(model: str) -> Answer:
+    def answer(model: str) -> RecordedAnswer:
         usage = Usage(estimate_text(prompt) + 1, estimate_text(line.text(model, "")))
-        return Answer(line.need(f"{model}_correct", bool), cost_at(PROFILES[model].price, usage))
+        return RecordedAnswer(line.need(f"{model}_correct", bool), cost_at(PROFILES[model].price, usage))
 
-    return Pair(prompt, answer("weak"), answer("strong"))
+    return AnswerPair(prompt, answer("weak"), answer("strong"))
 
 
-def _beside_random(pairs: list[Pair], skips: list[bool]) -> list[str]:
+def _beside_random(pairs: list[AnswerPair], skips: list[bool]) -> list[str]:
     """Random routing is given the same cost, not the same share: short prompts are also the cheap ones."""
     chosen = [pair.weak if skip else pair.strong for pair, skip in zip(pairs, skips, strict=True)]
     cost, full_cost = fmean(answer.cost for answer in chosen), fmean(pair.strong.cost for pair in pairs)

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from agentspec.adapters.wire import chat
 from agentspec.adapters.wire.chat.writer import ChatWriter
-from agentspec.bench.episodes import Episode, Step, action_of
+from agentspec.bench.episodes import Episode, EpisodeStep, action_of
 from agentspec.config import Price
 from agentspec.core.estimate import estimate_text, estimate_tokens
 from agentspec.core.events import Finish, Usage
@@ -23,15 +23,15 @@ from agentspec.telemetry.prices import cost_at
 
 
 @dataclass(frozen=True, slots=True)
-class Profile:
+class SimulatedModelProfile:
     first_token_seconds: float
     tokens_per_second: float
     price: Price
 
 
 PROFILES = {
-    "strong": Profile(0.5, 50, Price(input=1, output=5, cache_read=0.1)),
-    "weak": Profile(0.1, 250, Price(input=0.1, output=0.5, cache_read=0.01)),
+    "strong": SimulatedModelProfile(0.5, 50, Price(input=1, output=5, cache_read=0.1)),
+    "weak": SimulatedModelProfile(0.1, 250, Price(input=0.1, output=0.5, cache_read=0.01)),
 }
 
 # A change to one of these misses a provider's cache.
@@ -40,13 +40,13 @@ _REVIEW = re.compile(r"^(?P<draft>\{.*\})\n.*\bOK-(?P<code>\d+)", re.MULTILINE)
 
 
 @dataclass(slots=True)
-class Ask:
+class SimulatedRequest:
     """One request by an agent. Its number is the request's `seed`, by which the models know what is right."""
 
     episode: Episode
-    right: Step
+    right: EpisodeStep
     dice: random.Random
-    drafted: Step | None = None
+    drafted: EpisodeStep | None = None
     endorsed: bool = False
     """The strong model has written or accepted the right step."""
     cost: float = 0
@@ -66,9 +66,9 @@ async def answering(handler: Callable[[web.Request], Awaitable[web.Response]]) -
         await runner.cleanup()
 
 
-class Simulation:
+class SimulatedUpstream:
     def __init__(self, episodes: list[Episode], agreement: float, verdict_tokens: int) -> None:
-        self.asks: list[Ask] = []
+        self.asks: list[SimulatedRequest] = []
         self._agreement, self._verdict_tokens = agreement, verdict_tokens
         self._steps = [step for episode in episodes for step in episode.steps]
         self._cached: set[int] = set()
@@ -85,16 +85,16 @@ class Simulation:
         await asyncio.sleep(began + profile.first_token_seconds + written / profile.tokens_per_second - clock())
         return web.Response(body=answer, content_type="application/json")
 
-    def _weak(self, ask: Ask) -> tuple[list[ReplyPart], int]:
+    def _weak(self, ask: SimulatedRequest) -> tuple[list[ReplyPart], int]:
         """A wrong draft is any other recorded step: so a read, a write or an answer, whichever was wanted."""
         ask.drafted = ask.right
         if ask.dice.random() >= self._agreement:
             others = (ask.dice.choice(self._steps) for _ in range(1000))
-            made_up = Step({"role": "assistant", "content": "A wrong answer."}, [])
+            made_up = EpisodeStep({"role": "assistant", "content": "A wrong answer."}, [])
             ask.drafted = next((step for step in others if step.action != ask.right.action), made_up)
         return _written(ask.drafted)
 
-    def _strong(self, ask: Ask, request: Request) -> tuple[list[ReplyPart], int]:
+    def _strong(self, ask: SimulatedRequest, request: Request) -> tuple[list[ReplyPart], int]:
         """As a judge it is never wrong."""
         parts, written = _written(ask.right)
         ask.endorsed = True
@@ -118,7 +118,7 @@ class Simulation:
         return estimate_tokens(Request("", request.messages[:known], tools=request.tools)) if known else 0
 
 
-def _written(step: Step) -> tuple[list[ReplyPart], int]:
+def _written(step: EpisodeStep) -> tuple[list[ReplyPart], int]:
     text = step.reply.get("content") or ""
     calls = [ToolCall(new_call_id(), call["name"], call["arguments"]) for call in step.calls]
     tokens = estimate_text(text + "".join(call.name + call.arguments for call in calls))

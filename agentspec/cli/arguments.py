@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from agentspec.core.errors import SetupError
 
 if TYPE_CHECKING:
-    from agentspec.config.command_line import Pair
+    from agentspec.config.command_line import WeakStrongFlags
 
 _MODEL_HELP = "as [KIND:]MODEL[@URL]: claude-…, gpt-…, llama@http://host:8080, a Hugging Face id or a folder"
 
@@ -25,12 +25,14 @@ def add_pair(command: argparse.ArgumentParser) -> None:
     command.add_argument("--shadow", action="store_true", help="only judge a sample of drafts, and use none")
 
 
-def pair_in(arguments: argparse.Namespace, defaults: tuple[str | None, str | None] = (None, None)) -> "Pair | None":
-    from agentspec.config.command_line import Pair
+def pair_in(
+    arguments: argparse.Namespace, defaults: tuple[str | None, str | None] = (None, None)
+) -> "WeakStrongFlags | None":
+    from agentspec.config.command_line import WeakStrongFlags
 
     weak, strong = arguments.weak or defaults[0], arguments.strong or defaults[1]
     if weak and strong:
-        return Pair(weak, strong, tuple(arguments.read_only), arguments.shadow)
+        return WeakStrongFlags(weak, strong, tuple(arguments.read_only), arguments.shadow)
     if weak or strong or arguments.read_only or arguments.shadow:
         raise SetupError("Name both models, with --weak and --strong.")
     return None

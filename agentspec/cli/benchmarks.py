@@ -114,7 +114,7 @@ def _peer(text: str) -> tuple[str, str]:
 
 
 def _bench_replay(arguments: argparse.Namespace) -> None:
-    from agentspec.bench.traffic.run import Options, replay_traffic
+    from agentspec.bench.traffic.run import EngineBenchOptions, replay_traffic
     from agentspec.config.command_line import DEFAULT_FILE, config_for
 
     if not ((pair := pair_in(arguments)) or arguments.config or DEFAULT_FILE.exists()):
@@ -123,7 +123,7 @@ def _bench_replay(arguments: argparse.Namespace) -> None:
     replay_traffic(
         arguments.file,
         config_for(None, arguments.config, pair),
-        Options(**given, agreed=lambda asked: arguments.yes or agreed(asked)),
+        EngineBenchOptions(**given, agreed=lambda asked: arguments.yes or agreed(asked)),
     )
 
 
@@ -131,12 +131,14 @@ def _bench_engine(arguments: argparse.Namespace) -> None:
     from agentspec.assembly import check_local_extra
 
     check_local_extra()
-    from agentspec.bench.engine.run import Options, measure_engine
+    from agentspec.bench.engine.run import EngineBenchOptions, measure_engine
 
     if len(peers := dict(arguments.peer)) < len(arguments.peer):
         raise SetupError("Two peers have the same name.")
     sizes = arguments.episodes, arguments.turns, arguments.quick
-    measure_engine(arguments.files, Options(arguments.model, arguments.draft_model, peers, arguments.only, *sizes))
+    measure_engine(
+        arguments.files, EngineBenchOptions(arguments.model, arguments.draft_model, peers, arguments.only, *sizes)
+    )
 
 
 def _bench_gpu(arguments: argparse.Namespace) -> None:
@@ -157,9 +159,9 @@ def _bench_overhead(arguments: argparse.Namespace) -> None:
 
 
 def _bench_review(arguments: argparse.Namespace) -> None:
-    from agentspec.bench.review import Sweep, measure_review
+    from agentspec.bench.review import ReviewBenchOptions, measure_review
 
-    sweep = Sweep(arguments.agreement, arguments.verdict_tokens, arguments.optimize, arguments.at_once)
+    sweep = ReviewBenchOptions(arguments.agreement, arguments.verdict_tokens, arguments.optimize, arguments.at_once)
     measure_review(arguments.episodes, sweep)
 
 

@@ -8,20 +8,20 @@ from agentspec.assembly import build_app, check_workers
 from agentspec.cli.arguments import pair_in
 from agentspec.config.command_line import config_for
 from agentspec.server import request_log
-from agentspec.server.access import Access
-from agentspec.server.listener import Listener
-from agentspec.server.workers import Workers
-from agentspec.telemetry.exports import Seldom
+from agentspec.server.access import AccessControl
+from agentspec.server.listener import ListeningSocket
+from agentspec.server.workers import WorkerSupervisor
+from agentspec.telemetry.exports import ExportErrorLogFilter
 
 
 def serve(arguments: argparse.Namespace) -> None:
     for handler in (*logging.root.handlers, *request_log.log.handlers):
-        handler.addFilter(Seldom())
+        handler.addFilter(ExportErrorLogFilter())
         if arguments.log_format == "json":
-            handler.setFormatter(request_log.JsonLines())
+            handler.setFormatter(request_log.JsonLogFormatter())
     config = config_for(arguments.model, arguments.config, pair_in(arguments))
-    listener = Listener(arguments.host, arguments.port)
-    access = Access.from_environment(listener.address, allow_no_keys=arguments.allow_no_keys)
+    listener = ListeningSocket(arguments.host, arguments.port)
+    access = AccessControl.from_environment(listener.address, allow_no_keys=arguments.allow_no_keys)
     build = partial(build_app, config, access, arguments.record)
 
     def announce() -> None:
@@ -31,7 +31,7 @@ def serve(arguments: argparse.Namespace) -> None:
 
     if arguments.workers > 1:
         check_workers(config)
-        Workers(listener, build).serve(arguments.workers, announce)
+        WorkerSupervisor(listener, build).serve(arguments.workers, announce)
     else:
         app = build()
         announce()

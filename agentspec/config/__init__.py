@@ -1,23 +1,30 @@
 """The settings in agentspec.toml. `make docs` copies their docstrings into docs/configuration.md."""
 
 from agentspec.config.file import load_config
-from agentspec.config.models import LocalModel, Price, RemoteModel
-from agentspec.config.policies import CascadeModel, Composite, ForkModel, Policy, ReadRule, ReviewModel
-from agentspec.config.tools import McpServer, PrefetchSettings
+from agentspec.config.models import LocalModelSettings, Price, RemoteModelSettings
+from agentspec.config.policies import (
+    CascadeSettings,
+    DraftingSettings,
+    ForkSettings,
+    PolicySettings,
+    ReadRuleSettings,
+    ReviewSettings,
+)
+from agentspec.config.tools import McpServerSettings, PrefetchSettings
 from agentspec.config.whole import Config
 
 __all__ = [
-    "CascadeModel",
-    "Composite",
+    "CascadeSettings",
     "Config",
-    "ForkModel",
-    "LocalModel",
-    "McpServer",
-    "Policy",
+    "DraftingSettings",
+    "ForkSettings",
+    "LocalModelSettings",
+    "McpServerSettings",
+    "PolicySettings",
     "PrefetchSettings",
     "Price",
-    "ReadRule",
-    "RemoteModel",
-    "ReviewModel",
+    "ReadRuleSettings",
+    "RemoteModelSettings",
+    "ReviewSettings",
     "load_config",
 ]

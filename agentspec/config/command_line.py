@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from agentspec.config.explain import explain
 from agentspec.config.file import load_config
-from agentspec.config.models import LocalModel
+from agentspec.config.models import LocalModelSettings
 from agentspec.config.whole import Config
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json
@@ -25,7 +25,7 @@ _SPEC = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Pair:
+class WeakStrongFlags:
     """`--weak` and `--strong`, and the flags that go with them."""
 
     weak: str
@@ -57,14 +57,14 @@ def config_if_any(path: Path | None) -> Config:
     return load_config(path or DEFAULT_FILE) if path or DEFAULT_FILE.exists() else Config()
 
 
-def config_for(model: str | None, path: Path | None, pair: Pair | None = None) -> Config:
+def config_for(model: str | None, path: Path | None, pair: WeakStrongFlags | None = None) -> Config:
     if model and pair:
         raise SetupError("Give either MODEL or --weak and --strong.")
     if not (model or pair) and path is None and DEFAULT_FILE.exists():
         path = DEFAULT_FILE
     config = load_config(path) if path else Config()
     if model:  # unless the file has its own default, this model answers every name
-        models = {model: LocalModel(model=model), **config.models}
+        models = {model: LocalModelSettings(model=model), **config.models}
         config = config.model_copy(update={"models": models, "default": config.default or model})
     if pair:
         config = _with_pair(config, pair)
@@ -78,7 +78,7 @@ def config_for(model: str | None, path: Path | None, pair: Pair | None = None) -
     return config
 
 
-def _with_pair(config: Config, pair: Pair) -> Config:
+def _with_pair(config: Config, pair: WeakStrongFlags) -> Config:
     """Review for turns with tools, and a cascade for the rest, answer every name."""
     specs = {"weak": pair.weak, "strong": pair.strong}
     added = {role: entry_for(spec) for role, spec in specs.items() if spec not in config.models}

@@ -6,12 +6,12 @@ from typing import Any
 from pydantic_core import ErrorDetails
 
 from agentspec.config.models import Price, Settings
-from agentspec.config.policies import ReadRule
-from agentspec.config.tools import McpServer, PrefetchSettings
+from agentspec.config.policies import ReadRuleSettings
+from agentspec.config.tools import McpServerSettings, PrefetchSettings
 from agentspec.config.whole import KINDS, Config, Key, Problem
 from agentspec.core.errors import suggestion
 
-_INNER: dict[str | int, type[Settings]] = {"price": Price, "read_only": ReadRule}
+_INNER: dict[str | int, type[Settings]] = {"price": Price, "read_only": ReadRuleSettings}
 
 
 def explain(errors: list[ErrorDetails]) -> list[Problem]:
@@ -27,7 +27,7 @@ def _explain(error: ErrorDetails) -> Problem:
         owner, key = KINDS[str(key[2])], key[:2] + key[3:]
         owner = _INNER.get(key[2], owner) if len(key) > 3 else owner
     elif key[0] == "mcp" and len(key) > 2:
-        owner = ReadRule if len(key) > 3 else McpServer
+        owner = ReadRuleSettings if len(key) > 3 else McpServerSettings
     elif key[0] == "prefetch" and len(key) > 1:
         owner = PrefetchSettings
     name = next(step for step in reversed(key) if isinstance(step, str))

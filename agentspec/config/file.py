@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from agentspec.config.explain import explain
-from agentspec.config.models import LocalModel
+from agentspec.config.models import LocalModelSettings
 from agentspec.config.text import read_text
 from agentspec.config.whole import Config, Key, cross_check
 from agentspec.core.errors import SetupError
@@ -46,7 +46,7 @@ def _relative_to(folder: Path, config: Config) -> Config:
     """Paths in the file are relative to the file."""
     models = dict(config.models)
     for name, entry in models.items():
-        if isinstance(entry, LocalModel) and (entry.model.startswith(".") or (folder / entry.model).is_dir()):
+        if isinstance(entry, LocalModelSettings) and (entry.model.startswith(".") or (folder / entry.model).is_dir()):
             models[name] = entry.model_copy(update={"model": str((folder / entry.model).resolve())})
     state_dir = str(folder / Path(config.state_dir).expanduser())
     servers = {

@@ -62,7 +62,7 @@ class Price(Settings):
     cache_write: float | None = Field(default=None, ge=0)
 
 
-class Model(Settings):
+class ModelEntrySettings(Settings):
     drop: list[str] = Field(default_factory=list)
     """Names of [what cannot be carried](protocols.md#refused-by-name), to leave out in place of refusing. For a remote
     model, top-level fields with these names are also removed from every request."""
@@ -73,7 +73,7 @@ class Model(Settings):
     """Requests that may wait for the model, first come first served. The next gets a 429."""
 
 
-class LocalModel(Model):
+class LocalModelSettings(ModelEntrySettings):
     kind: Literal["local"] = "local"
     model: str = Field(min_length=1)
     """A Hugging Face id or a folder. Set `HF_TOKEN` for a gated model."""
@@ -101,7 +101,7 @@ class LocalModel(Model):
     """One of the [formats of tool calls](local-chat.md#tool-calls). By default the chat template shows which."""
 
 
-class RemoteModel(Model):
+class RemoteModelSettings(ModelEntrySettings):
     kind: Literal["openai", "responses", "anthropic"]
     model: str | None = None
     """The name sent upstream. By default, the one that the client used."""

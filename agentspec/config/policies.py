@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from agentspec.config.models import Settings
-from agentspec.core.effects.rules import Rule
+from agentspec.core.effects.rules import ReadOnlyRule
 
 # Asks that usually take more than recall.
 _VERIFY_WORDS = (
@@ -34,7 +34,7 @@ def _as_choices(given: Any) -> Any:
     return choices
 
 
-class ReadRule(Settings):
+class ReadRuleSettings(Settings):
     tool: Word
     where: dict[str, Annotated[list[Allowed], BeforeValidator(_as_choices)]] = Field(default_factory=dict)
     paths: list[str] = Field(default_factory=list)
@@ -42,14 +42,14 @@ class ReadRule(Settings):
     others: list[str] | None = None
 
     @property
-    def rule(self) -> Rule:
-        return Rule(self.tool, self.where, self.paths, self.shell, self.others)
+    def rule(self) -> ReadOnlyRule:
+        return ReadOnlyRule(self.tool, self.where, self.paths, self.shell, self.others)
 
 
-ReadRules = list[Annotated[ReadRule, BeforeValidator(_as_rule)]]
+ReadRules = list[Annotated[ReadRuleSettings, BeforeValidator(_as_rule)]]
 
 
-class Composite(Settings):
+class PolicySettings(Settings):
     """An entry that is made of other entries."""
 
     @property
@@ -62,7 +62,7 @@ class Composite(Settings):
         return next(iter(self.members.values()))
 
 
-class ForkModel(Composite):
+class ForkSettings(PolicySettings):
     kind: Literal["fork"] = "fork"
     model: str
     """The entry to [fork](prefetch.md#the-fork): a local one, or an `"openai"` one on vLLM, SGLang or llama.cpp."""
@@ -82,7 +82,7 @@ class ForkModel(Composite):
         return {"model": self.model}
 
 
-class Policy(Composite):
+class DraftingSettings(PolicySettings):
     weak: str
     """The entry that drafts."""
     strong: str
@@ -117,7 +117,7 @@ class Policy(Composite):
         return {"strong": self.strong, "weak": self.weak}
 
 
-class CascadeModel(Policy):
+class CascadeSettings(DraftingSettings):
     kind: Literal["cascade"] = "cascade"
     tool_turns: str | None = None
     """The entry for turns with tools, by default `strong`. It has a `mode` of its own."""
@@ -139,7 +139,7 @@ class CascadeModel(Policy):
         return super().members | ({"tool_turns": self.tool_turns} if self.tool_turns else {})
 
 
-class ReviewModel(Policy):
+class ReviewSettings(DraftingSettings):
     kind: Literal["review"] = "review"
     read_only: ReadRules = Field(default_factory=list)
     """Names, globs and [rules](review.md#which-calls-are-reads)."""

@@ -30,7 +30,7 @@ class PrefetchSettings(Settings):
     """Runs or callers share no state, so one's write does not void another's guesses."""
 
 
-class McpServer(Settings):
+class McpServerSettings(Settings):
     command: str | None = Field(default=None, min_length=1)
     """A program that speaks MCP on its standard streams."""
     args: list[str] = Field(default_factory=list)

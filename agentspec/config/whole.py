@@ -6,16 +6,16 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ByteSize, Field
 
-from agentspec.config.models import LocalModel, RemoteModel, Settings
-from agentspec.config.policies import CascadeModel, Composite, ForkModel, Policy, ReviewModel
-from agentspec.config.tools import McpServer, PrefetchSettings
+from agentspec.config.models import LocalModelSettings, RemoteModelSettings, Settings
+from agentspec.config.policies import CascadeSettings, DraftingSettings, ForkSettings, PolicySettings, ReviewSettings
+from agentspec.config.tools import McpServerSettings, PrefetchSettings
 from agentspec.core.effects.paths import is_absolute
 from agentspec.core.errors import suggestion
 
 Key = tuple[str | int, ...]
 Problem = tuple[Key, str]
 
-_Entry = LocalModel | RemoteModel | CascadeModel | ReviewModel | ForkModel
+_Entry = LocalModelSettings | RemoteModelSettings | CascadeSettings | ReviewSettings | ForkSettings
 ModelSettings = Annotated[_Entry, Field(discriminator="kind")]
 KINDS: dict[str, type[Settings]] = {
     kind: one for one in get_args(_Entry) for kind in get_args(one.model_fields["kind"].annotation)
@@ -49,21 +49,25 @@ class Config(Settings):
     """A table for each entry, with its `kind`."""
     prefetch: PrefetchSettings = Field(default_factory=PrefetchSettings)
     """The table [below](#prefetch)."""
-    mcp: dict[str, McpServer] = Field(default_factory=dict)
+    mcp: dict[str, McpServerSettings] = Field(default_factory=dict)
     """A table for each [MCP server](#mcp-servers)."""
 
-    def model_behind(self, name: str) -> LocalModel | RemoteModel:
+    def model_behind(self, name: str) -> LocalModelSettings | RemoteModelSettings:
         """The entry itself, or the model that has the last word in it."""
         entry = self.models[name]
-        return entry if isinstance(entry, LocalModel | RemoteModel) else self.model_behind(entry.principal)
+        return (
+            entry if isinstance(entry, LocalModelSettings | RemoteModelSettings) else self.model_behind(entry.principal)
+        )
 
     def is_local(self, name: str) -> bool:
         entry = self.models[name]
-        return isinstance(self.models[entry.model] if isinstance(entry, ForkModel) else entry, LocalModel)
+        return isinstance(self.models[entry.model] if isinstance(entry, ForkSettings) else entry, LocalModelSettings)
 
 
 def cross_check(config: Config) -> list[Problem]:
-    policies: dict[str, Composite] = {name: one for name, one in config.models.items() if isinstance(one, Composite)}
+    policies: dict[str, PolicySettings] = {
+        name: one for name, one in config.models.items() if isinstance(one, PolicySettings)
+    }
     named: dict[Key, str | None] = {("default",): config.default, ("prefetch", "weak"): config.prefetch.weak}
     named |= {("models", name, role): one for name, entry in policies.items() for role, one in entry.members.items()}
     problems = [
@@ -80,27 +84,31 @@ def cross_check(config: Config) -> list[Problem]:
     return problems or [problem for name, entry in policies.items() for problem in _check_policy(config, name, entry)]
 
 
-def _reached(start: str, policies: dict[str, Composite]) -> list[str]:
+def _reached(start: str, policies: dict[str, PolicySettings]) -> list[str]:
     names = [start]
     for name in names:
         names += [one for one in policies[name].members.values() if one not in names] if name in policies else []
     return names
 
 
-def _check_policy(config: Config, name: str, entry: Composite) -> Iterator[Problem]:
-    if isinstance(entry, ForkModel):
+def _check_policy(config: Config, name: str, entry: PolicySettings) -> Iterator[Problem]:
+    if isinstance(entry, ForkSettings):
         if problem := _obstacle_to_forking(config.models[entry.model]):
             yield ("models", name, "model"), f"{entry.model!r} cannot be forked: {problem}."
-    elif isinstance(entry, Policy) and entry.judge == "score" and not config.is_local(entry.strong):
+    elif isinstance(entry, DraftingSettings) and entry.judge == "score" and not config.is_local(entry.strong):
         yield ("models", name, "judge"), f'judge = "score" needs a local strong model, and {entry.strong!r} is not one.'
-    if isinstance(entry, ReviewModel) and entry.workspace is not None and not is_absolute(entry.workspace):
+    if isinstance(entry, ReviewSettings) and entry.workspace is not None and not is_absolute(entry.workspace):
         yield ("models", name, "workspace"), "workspace must be a whole path from /, as the agent's machine has it."
 
 
 def _obstacle_to_forking(entry: Settings) -> str | None:
-    if isinstance(entry, LocalModel):
+    if isinstance(entry, LocalModelSettings):
         return None if entry.prefix_cache else "a probe shares the reply's KV, which needs prefix_cache"
-    if isinstance(entry, RemoteModel) and entry.kind == "openai" and urlsplit(entry.url).hostname != "api.openai.com":
+    if (
+        isinstance(entry, RemoteModelSettings)
+        and entry.kind == "openai"
+        and urlsplit(entry.url).hostname != "api.openai.com"
+    ):
         return None
     return (
         "it must continue an assistant turn and give log probabilities, "

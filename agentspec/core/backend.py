@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 
 from agentspec.core.events import Event, Usage
 from agentspec.core.messages import Message
-from agentspec.core.request import Embedding, Request
+from agentspec.core.request import EmbeddingRequest, Request
 from agentspec.core.value import value
 
 
@@ -26,7 +26,7 @@ class TokenCounter(Protocol):
 
 @runtime_checkable
 class Embedder(Protocol):
-    async def embed(self, request: Embedding) -> bytes | None:
+    async def embed(self, request: EmbeddingRequest) -> bytes | None:
         """OpenAI's embeddings call, or None if this model has none."""
         ...
 
@@ -39,7 +39,7 @@ class WindowReporter(Protocol):
 
 
 @value
-class Score:
+class ReplyScore:
     odds: tuple[float, ...]
     """For each token of the reply and its end: its probability over that of the model's own first choice."""
     usage: Usage
@@ -47,12 +47,12 @@ class Score:
 
 @runtime_checkable
 class Scorer(Protocol):
-    async def score(self, request: Request, reply: Message) -> Score | None:
+    async def score(self, request: Request, reply: Message) -> ReplyScore | None:
         """How likely the model is to give this reply, from one pass over it. None if this model cannot say."""
         ...
 
 
-async def score(backend: Backend, request: Request, reply: Message) -> Score | None:
+async def score(backend: Backend, request: Request, reply: Message) -> ReplyScore | None:
     return await backend.score(request, reply) if isinstance(backend, Scorer) else None
 
 
@@ -60,7 +60,7 @@ async def count_tokens(backend: Backend, request: Request) -> int | None:
     return await backend.count_tokens(request) if isinstance(backend, TokenCounter) else None
 
 
-async def embed(backend: Backend, request: Embedding) -> bytes | None:
+async def embed(backend: Backend, request: EmbeddingRequest) -> bytes | None:
     return await backend.embed(request) if isinstance(backend, Embedder) else None
 
 

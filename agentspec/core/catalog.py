@@ -16,7 +16,7 @@ def entry_for(name: str, entries: Collection[str], default: str | None) -> str |
     return name if name in entries else next((glob for glob in entries if fnmatchcase(name, glob)), default)
 
 
-class Catalog:
+class ModelCatalog:
     def __init__(
         self,
         backends: Mapping[str, Backend],

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import field, replace
 from typing import Literal
 
-from agentspec.core.messages import Opaque, ReplyPart, ToolCall
+from agentspec.core.messages import OpaquePart, ReplyPart, ToolCall
 from agentspec.core.value import value
 from agentspec.core.wire import FromWire
 
@@ -19,7 +19,7 @@ Role = Literal["answer", "draft", "review"]
 
 
 @value
-class Head(FromWire):
+class ReplyInfo(FromWire):
     """What an upstream says about the reply as a whole. A later one adds to it."""
 
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -28,23 +28,23 @@ class Head(FromWire):
 
 
 @value
-class Start:
+class PartStart:
     part: ReplyPart
     """Without its text or arguments."""
 
 
 @value
-class Delta(FromWire):
+class PartDelta(FromWire):
     text: str
 
 
 @value
-class End:
+class PartEnd:
     part: ReplyPart
 
 
 @value
-class Aside(FromWire):
+class PassthroughEvent(FromWire):
     """An event that means nothing to us, for a client of the same protocol."""
 
     content: str | None = None
@@ -104,20 +104,20 @@ class Finish(FromWire):
 
 
 @value
-class Guess:
+class GuessedCall:
     """A call that the reply may come to. It is no part of the reply, and comes only if there are `client_reads`."""
 
     call: ToolCall
 
 
-Event = Head | Start | Delta | End | Aside | Logprobs | Guess | Finish
+Event = ReplyInfo | PartStart | PartDelta | PartEnd | PassthroughEvent | Logprobs | GuessedCall | Finish
 
 
 def filled(part: ReplyPart, text: str) -> ReplyPart:
-    if isinstance(part, Opaque):
+    if isinstance(part, OpaquePart):
         return part
     return replace(part, arguments=text) if isinstance(part, ToolCall) else replace(part, text=text)
 
 
 def text_of(part: ReplyPart) -> str:
-    return "" if isinstance(part, Opaque) else part.arguments if isinstance(part, ToolCall) else part.text
+    return "" if isinstance(part, OpaquePart) else part.arguments if isinstance(part, ToolCall) else part.text

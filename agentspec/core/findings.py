@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 
-class Finding(NamedTuple):
+class DoctorFinding(NamedTuple):
     state: Literal["ok", "note", "FAIL"]
     subject: str
     text: str

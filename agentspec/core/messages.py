@@ -14,13 +14,13 @@ _SHORTEST_RANDOM_ID = 16
 
 
 @value
-class Cacheable(FromWire):
+class CacheMarked(FromWire):
     cache_mark: Json | None = field(default=None, compare=False, kw_only=True, repr=False)
     """The client's wish to cache the prompt up to here, in Anthropic's form."""
 
 
 @value
-class Text(Cacheable):
+class Text(CacheMarked):
     text: str
 
 
@@ -30,27 +30,27 @@ class Refusal(Text):
 
 
 @value
-class Image(Cacheable):
+class Image(CacheMarked):
     url: str
     """A web address, or the image itself as a data URL."""
     detail: str | None = None
 
 
 @value
-class Document(Cacheable):
+class Document(CacheMarked):
     url: str
     name: str | None = None
 
 
 @value
-class Reasoning(Cacheable):
+class Reasoning(CacheMarked):
     text: str
     seal: str | None = None
     """The signature or id by which its issuer knows it."""
 
 
 @value
-class ToolCall(Cacheable):
+class ToolCall(CacheMarked):
     id: str
     name: str
     arguments: str
@@ -64,7 +64,7 @@ class ToolCall(Cacheable):
 
 
 @value
-class Opaque(Cacheable):
+class OpaquePart(CacheMarked):
     """A part or tool that only its own protocol understands."""
 
     kind: str
@@ -74,17 +74,17 @@ class Opaque(Cacheable):
     """A tool that the provider runs, and that may change something."""
 
 
-Content = Text | Image | Document | Opaque
+Content = Text | Image | Document | OpaquePart
 
 
 @value
-class ToolResult(Cacheable):
+class ToolResult(CacheMarked):
     call_id: str
     content: tuple[Content, ...]
     is_error: bool = False
 
 
-ReplyPart = Text | Reasoning | ToolCall | Opaque
+ReplyPart = Text | Reasoning | ToolCall | OpaquePart
 Part = Content | Reasoning | ToolCall | ToolResult
 Role = Literal["system", "user", "assistant", "tool"]
 

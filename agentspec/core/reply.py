@@ -3,7 +3,19 @@
 from collections.abc import AsyncIterable, Iterable
 from dataclasses import dataclass
 
-from agentspec.core.events import Aside, Delta, End, Event, Finish, Head, Logprobs, Start, TokenLogprob, filled, text_of
+from agentspec.core.events import (
+    Event,
+    Finish,
+    Logprobs,
+    PartDelta,
+    PartEnd,
+    PartStart,
+    PassthroughEvent,
+    ReplyInfo,
+    TokenLogprob,
+    filled,
+    text_of,
+)
 from agentspec.core.messages import ReplyPart
 
 
@@ -14,31 +26,31 @@ class Reply:
     cut_off: bool
     """The last part never ended."""
     logprobs: tuple[TokenLogprob, ...]
-    heads: tuple[Head, ...]
-    asides: tuple[Aside, ...]
+    heads: tuple[ReplyInfo, ...]
+    asides: tuple[PassthroughEvent, ...]
 
 
 def fold(events: Iterable[Event]) -> Reply:
     parts: list[ReplyPart] = []
     logprobs: list[TokenLogprob] = []
-    heads: list[Head] = []
-    asides: list[Aside] = []
+    heads: list[ReplyInfo] = []
+    asides: list[PassthroughEvent] = []
     unended: ReplyPart | None = None
     pieces: list[str] = []
     for event in events:
         match event:
-            case Delta(text):
+            case PartDelta(text):
                 pieces.append(text)
-            case Start(part):
+            case PartStart(part):
                 unended, pieces = part, []
-            case End(part):
+            case PartEnd(part):
                 parts.append(part)
                 unended = None
             case Logprobs(tokens):
                 logprobs += tokens
-            case Head():
+            case ReplyInfo():
                 heads.append(event)
-            case Aside():
+            case PassthroughEvent():
                 asides.append(event)
             case Finish():
                 if unended is not None:
@@ -49,7 +61,7 @@ def fold(events: Iterable[Event]) -> Reply:
 
 def whole_part(part: ReplyPart) -> list[Event]:
     """The events of a part that is already written."""
-    return [Start(filled(part, "")), Delta(text_of(part)), End(part)]
+    return [PartStart(filled(part, "")), PartDelta(text_of(part)), PartEnd(part)]
 
 
 async def collect(events: AsyncIterable[Event]) -> Reply:

@@ -5,14 +5,14 @@ from dataclasses import field
 from typing import Any, Literal
 
 from agentspec.core.jsontext import Json
-from agentspec.core.messages import Cacheable, Message, Opaque
+from agentspec.core.messages import CacheMarked, Message, OpaquePart
 from agentspec.core.spans import Span
 from agentspec.core.value import value
 from agentspec.core.wire import FromWire
 
 
 @value
-class Tool(Cacheable):
+class Tool(CacheMarked):
     name: str
     description: str | None
     parameters: Json | None
@@ -36,7 +36,7 @@ class ToolChoice:
 
 
 @value
-class Sampling:
+class SamplingSettings:
     """None leaves a setting to the model."""
 
     temperature: float | None = None
@@ -59,7 +59,7 @@ class OutputFormat:
 
 
 @value
-class Probe:
+class ProbePrefix:
     """What a reply in progress has written. The model is to go on from there with a tool call, at once."""
 
     reasoning: str
@@ -67,7 +67,7 @@ class Probe:
 
 
 @value
-class Completion:
+class CompletionPrompts:
     """Texts to continue as they are, without a chat template."""
 
     prompts: tuple[str | tuple[int, ...], ...]
@@ -87,7 +87,7 @@ class Credential:
 
 
 @value
-class Embedding:
+class EmbeddingRequest:
     body: Json
     by_name: bool
     """The client named this very entry."""
@@ -102,9 +102,9 @@ class Request(FromWire):
     """Who is asking. Every cache and store is scoped by it."""
     credential: Credential | None = field(default=None, compare=False)
     stream: bool = False
-    tools: tuple[Tool | Opaque, ...] = ()
+    tools: tuple[Tool | OpaquePart, ...] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingSettings = field(default_factory=SamplingSettings)
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
@@ -126,12 +126,12 @@ class Request(FromWire):
     """The tools that the client has declared read-only and would start on a guess, with the seconds that each takes."""
     trunk: str | None = None
     """Names a reply that may be forked, in its own request and in those of its probes."""
-    probe: Probe | None = None
+    probe: ProbePrefix | None = None
     span: Span = field(default_factory=Span, compare=False, repr=False)
     """Work for this request goes under it."""
     reasoning_budget: int | None = None
     """The most tokens of reasoning. 0 turns thinking off, as does an effort of "none" or "minimal"."""
     template_options: Mapping[str, Any] = field(default_factory=dict)
     """Variables for the model's chat template. They win over the effort and the budget."""
-    completion: Completion | None = None
+    completion: CompletionPrompts | None = None
     """A plain completion has this in place of messages."""

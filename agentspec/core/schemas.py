@@ -16,7 +16,7 @@ _SAME_VALUE_KEYWORDS = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 
 
 @dataclass(slots=True)
-class _Definition:
+class _SchemaDefinition:
     """The root, or a part that is referred to. Others are named by their `id`."""
 
     depth: int = 0
@@ -76,7 +76,7 @@ def _leaves_first(graph: dict[int, set[int]]) -> list[int]:
     return ordered
 
 
-def _definitions_in(root: Json) -> dict[int, _Definition]:
+def _definitions_in(root: Json) -> dict[int, _SchemaDefinition]:
     objects = _objects_in(root)
     # An $id below the root changes what the pointers under it mean.
     rebased = any(isinstance(one.get("$id"), str) and not one["$id"].startswith("#") for one in objects[1:])
@@ -86,9 +86,9 @@ def _definitions_in(root: Json) -> dict[int, _Definition]:
     return {name: _measured(start, targets, starts) for name, start in starts.items()}
 
 
-def _measured(start: Json, targets: dict[str, Any], starts: dict[int, Json]) -> _Definition:
+def _measured(start: Json, targets: dict[str, Any], starts: dict[int, Json]) -> _SchemaDefinition:
     """Walk one definition, as far as the others that lie inside it."""
-    definition = _Definition()
+    definition = _SchemaDefinition()
     pending: list[tuple[Any, int, bool]] = [(start, 1, True)]
     while pending:
         part, depth, same_value = pending.pop()

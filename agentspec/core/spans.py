@@ -10,7 +10,7 @@ Fact = str | int | float | bool
 Kind = Literal["agent", "step", "guess", "request", "turn", "audit", Role, "probe", "chat", "prefill", "decode"]
 
 
-class Watcher(Protocol):
+class SpanObserver(Protocol):
     def opened(self, span: "Span") -> None: ...
 
     def closed(self, spans: list["Span"]) -> None:
@@ -25,7 +25,7 @@ class Span:
         self,
         kind: Kind = "request",
         label: str = "",
-        watcher: Watcher | None = None,
+        watcher: SpanObserver | None = None,
         *,
         parent: "Span | None" = None,
         timeline: str = "",

@@ -7,7 +7,7 @@ from agentspec.core.value import value
 
 
 @value
-class Native:
+class WireJson:
     """An object as it was on the wire, kept so that a peer of the same protocol loses nothing."""
 
     protocol: str
@@ -16,7 +16,7 @@ class Native:
 
 @value
 class FromWire:
-    native: Native | None = field(default=None, compare=False, kw_only=True, repr=False)
+    native: WireJson | None = field(default=None, compare=False, kw_only=True, repr=False)
 
     def raw(self, protocol: str) -> Json | None:
         """How it was written, if it came in this protocol."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from agentspec.core.regression import nonnegative_fit
 from agentspec.engine.arrays import no_ints
-from agentspec.engine.picking import Ask, picker_of
-from agentspec.engine.runners.base import Recurrent, Runner, Span
+from agentspec.engine.picking import SamplingRequest, picker_of
+from agentspec.engine.runners.base import ModelRunner, SequenceChunk, StatefulRunner
 
 _SAMPLES_A_KIND = 5
 _KINDS_KEPT = 48
@@ -22,7 +22,7 @@ _WIDE_CHUNK = 1024
 """A runner that takes prompts in chunks this large has arithmetic to spare, and will be given long drafts."""
 
 
-class Shape(NamedTuple):
+class PassShape(NamedTuple):
     """One sequence's share of a pass."""
 
     rows: float
@@ -30,7 +30,7 @@ class Shape(NamedTuple):
     outputs: float
 
 
-class CostCurve:
+class PassCostModel:
     """A sum of terms, none negative. So a further row never costs less than the one before it."""
 
     def __init__(self) -> None:
@@ -38,17 +38,17 @@ class CostCurve:
         self._samples: dict[tuple[int, ...], deque[tuple[float, list[float]]]] = {}
         self._unfitted = 0
 
-    def seconds(self, shapes: Iterable[Shape]) -> float:
+    def seconds(self, shapes: Iterable[PassShape]) -> float:
         return float(sum(map(mul, self._weights, _terms(shapes))))
 
     @contextmanager
-    def timing(self, spans: list[Span]) -> Iterator[None]:
+    def timing(self, spans: list[SequenceChunk]) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        shapes = [Shape(len(span.tokens), len(span.slots) - len(span.tokens), span.outputs) for span in spans]
+        shapes = [PassShape(len(span.tokens), len(span.slots) - len(span.tokens), span.outputs) for span in spans]
         self.record(shapes, time.perf_counter() - started)
 
-    def record(self, shapes: list[Shape], seconds: float) -> None:
+    def record(self, shapes: list[PassShape], seconds: float) -> None:
         rows, context = int(sum(shape.rows for shape in shapes)), sum(shape.context for shape in shapes)
         kind = (rows if rows < 8 else 4 + rows.bit_length(), len(shapes).bit_length(), (context >> 9).bit_length())
         samples = self._samples.pop(kind, deque(maxlen=_SAMPLES_A_KIND))
@@ -70,24 +70,24 @@ class CostCurve:
         self._weights = nonnegative_fit(np.array(relative) * np.array(trust)[:, None], np.array(trust)).tolist()
 
 
-def measured_curve(runner: Runner, window: int) -> CostCurve:
+def measured_curve(runner: ModelRunner, window: int) -> PassCostModel:
     """A first curve, from a few passes. They write to the runner's slots, which must be unused."""
     wide, picker = runner.prefill_chunk >= _WIDE_CHUNK, picker_of(runner)
     far = min(_WIDE_PROBE_CONTEXT if wide else _PROBE_CONTEXT, window - 32)
-    if isinstance(runner, Recurrent):
+    if isinstance(runner, StatefulRunner):
         far = 0  # it would have to read the whole context, to have a state there
     probes = [(1, 0), (4, 0), (16, 0), (2, 0), (8, 0), (1, far), (8, far), (1, 0), (4, 0)]
     if wide:
         probes += [(32, 0), (32, far), (min(128, window), 0), (min(512, window), 0)]
 
-    def measure(sizes: list[tuple[int, int]]) -> CostCurve:
-        curve = CostCurve()
+    def measure(sizes: list[tuple[int, int]]) -> PassCostModel:
+        curve = PassCostModel()
         for rows, context in sizes:
             # A CPU's slots take memory once they are touched, so there a few stand in for a long context.
             slots = np.arange(context + rows, dtype=np.int32) % (runner.capacity if wide else 64)
-            spans = [Span(np.zeros(rows, np.int32), slots, outputs := min(rows, 32))]
+            spans = [SequenceChunk(np.zeros(rows, np.int32), slots, outputs := min(rows, 32))]
             with curve.timing(spans):
-                picker(spans, [Ask(no_ints(), outputs)])
+                picker(spans, [SamplingRequest(no_ints(), outputs)])
         return curve
 
     # A GPU loads a kernel on first use, and picks it by the shape.
@@ -95,7 +95,7 @@ def measured_curve(runner: Runner, window: int) -> CostCurve:
     return measure(probes)
 
 
-def _terms(shapes: Iterable[Shape]) -> list[float]:
+def _terms(shapes: Iterable[PassShape]) -> list[float]:
     """The first rows of a pass hide behind the time to read the weights, and those of a sequence behind its KV."""
     rows = outputs = read = attended = attended_later = 0.0
     for shape in shapes:

@@ -12,22 +12,22 @@ from agentspec.engine import machine
 log = logging.getLogger(__name__)
 
 
-class Choice(NamedTuple):
+class DeviceChoice(NamedTuple):
     device: torch.device
     why: str
 
 
-def choose_device(name: str) -> Choice:
+def choose_device(name: str) -> DeviceChoice:
     if name != "auto":
-        return Choice(_named(name), f'device = "{name}"')
+        return DeviceChoice(_named(name), f'device = "{name}"')
     if torch.cuda.is_available():
         if (problem := _problem(card := torch.device("cuda", torch.cuda.current_device()))) is None:
-            return Choice(card, "torch finds it")
+            return DeviceChoice(card, "torch finds it")
         log.warning("Going on with the CPU: %s", problem)
-        return Choice(torch.device("cpu"), problem)
+        return DeviceChoice(torch.device("cpu"), problem)
     if torch.mps.is_available():
-        return Choice(torch.device("mps"), "torch finds it")
-    return Choice(torch.device("cpu"), _why_no_card())
+        return DeviceChoice(torch.device("mps"), "torch finds it")
+    return DeviceChoice(torch.device("cpu"), _why_no_card())
 
 
 def free_memory(device: torch.device) -> int:

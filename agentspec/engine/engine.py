@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from agentspec.engine.costs import CostCurve, Shape
-from agentspec.engine.drafting.base import Drafter
+from agentspec.engine.costs import PassCostModel, PassShape
+from agentspec.engine.drafting.base import TokenDrafter
 from agentspec.engine.memory import KvMemory
 from agentspec.engine.picking import Picker, picker_of
-from agentspec.engine.runners.base import Recurrent, Runner, Span
-from agentspec.engine.sampler import Pick
-from agentspec.engine.scheduler import MAX_RUNNING, Scheduler, Turn
+from agentspec.engine.runners.base import ModelRunner, SequenceChunk, StatefulRunner
+from agentspec.engine.sampler import SampledToken
+from agentspec.engine.scheduler import MAX_RUNNING, ScheduledSequence, Scheduler
 from agentspec.engine.sequence import Ending, Sequence
-from agentspec.engine.spill.blocks import Shelf
-from agentspec.engine.spill.host import HostBlocks, HostCache
-from agentspec.engine.spill.restorer import Restorer
-from agentspec.engine.spill.writer import Writer
+from agentspec.engine.spill.blocks import BlobStore
+from agentspec.engine.spill.host import HostKvBlocks, HostKvCache
+from agentspec.engine.spill.restorer import KvRestorer
+from agentspec.engine.spill.writer import KvSpillWriter
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +26,11 @@ _MAX_DRAFT = 31
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class StepOutput:
     """What one step added to a sequence."""
 
     sequence: Sequence
-    picks: list[Pick]
+    picks: list[SampledToken]
     drafted: int
     accepted: int
     """The first this many picks were drafted."""
@@ -38,7 +38,7 @@ class Progress:
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class StepFailure:
     sequence: Sequence
     error: Exception
 
@@ -52,28 +52,28 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
-        drafter: Drafter | None = None,
+        runner: ModelRunner,
+        drafter: TokenDrafter | None = None,
         *,
         prefix_cache: bool = True,
-        curve: CostCurve | None = None,
-        shelves: Collection[Shelf] = (),
-        host_blocks: HostBlocks | None = None,
+        curve: PassCostModel | None = None,
+        shelves: Collection[BlobStore] = (),
+        host_blocks: HostKvBlocks | None = None,
         picker: Picker | None = None,
     ) -> None:
         """Each pass is recorded in `curve`."""
         self._runner = runner
         self._picker = picker or picker_of(runner)
         self._drafter = drafter
-        self._host = HostCache(host_blocks) if host_blocks and prefix_cache else None
+        self._host = HostKvCache(host_blocks) if host_blocks and prefix_cache else None
         self._prefix_cache = prefix_cache
-        self.curve = curve or CostCurve()
+        self.curve = curve or PassCostModel()
         self._short_window: int = getattr(runner, "short_window", None) or sys.maxsize
-        self._recurrent = runner if isinstance(runner, Recurrent) else None
+        self._recurrent = runner if isinstance(runner, StatefulRunner) else None
         # Stored KV would be of no use without the recurrent state that goes with it.
         spills = prefix_cache and shelves and not self._recurrent
-        self._writer = Writer(runner, list(shelves)) if spills else None
-        self._restorer = Restorer(runner, self.curve, list(shelves)) if spills else None
+        self._writer = KvSpillWriter(runner, list(shelves)) if spills else None
+        self._restorer = KvRestorer(runner, self.curve, list(shelves)) if spills else None
         self.reset()
 
     def reset(self) -> None:
@@ -112,19 +112,19 @@ class Engine:
         self.scheduler.remove(sequence)
         self._tell_writer()
 
-    def step(self) -> list[Progress | Failure]:
+    def step(self) -> list[StepOutput | StepFailure]:
         if self._restorer:
             self._restorer.advance()
         turns = self.scheduler.schedule()
         results = self._run(turns) if turns else []
-        results += [Failure(fork, ForkDroppedError()) for fork in self.scheduler.dropped_forks]
+        results += [StepFailure(fork, ForkDroppedError()) for fork in self.scheduler.dropped_forks]
         self.scheduler.dropped_forks.clear()
         self._tell_writer()
         if self._restorer and not (turns or results):
             self._restorer.await_any()
         return results
 
-    def _run(self, turns: list[Turn]) -> list[Progress | Failure]:
+    def _run(self, turns: list[ScheduledSequence]) -> list[StepOutput | StepFailure]:
         drafts = self._drafts(turns)
         try:
             spans = [_span(turn, drafts.get(turn.sequence, [])) for turn in turns]
@@ -137,7 +137,7 @@ class Engine:
         except Exception as error:
             return [self._fail(turn.sequence, error) for turn in turns]
 
-        results: list[Progress | Failure] = []
+        results: list[StepOutput | StepFailure] = []
         for turn, answer in zip(turns, answers, strict=True):
             sequence = turn.sequence
             sequence.computed += turn.count
@@ -154,12 +154,12 @@ class Engine:
                 results.append(self._fail(sequence, error))
         return results
 
-    def _drafts(self, turns: list[Turn]) -> dict[Sequence, list[int]]:
+    def _drafts(self, turns: list[ScheduledSequence]) -> dict[Sequence, list[int]]:
         sampling = [turn.sequence for turn in turns if turn.samples]
         if self._drafter is None or not sampling:
             return {}
         limits = {sequence: self._draft_limit(sequence) for sequence in sampling}
-        shapes = {turn.sequence: Shape(turn.count, turn.sequence.computed, turn.samples) for turn in turns}
+        shapes = {turn.sequence: PassShape(turn.count, turn.sequence.computed, turn.samples) for turn in turns}
         try:
             drafts = self._drafter.drafts(limits, shapes)
         except Exception:
@@ -174,9 +174,9 @@ class Engine:
         limit = min(_MAX_DRAFT, sequence.max_length - sequence.length - 1)
         return limit if sequence.long else min(limit, self._short_window - sequence.length)
 
-    def _verify(self, sequence: Sequence, draft: list[int], by_row: Iterator[Pick]) -> Progress:
+    def _verify(self, sequence: Sequence, draft: list[int], by_row: Iterator[SampledToken]) -> StepOutput:
         """Take each row's pick in turn, for as long as the next row was computed on the token just picked."""
-        picks: list[Pick] = []
+        picks: list[SampledToken] = []
         accepted, ending = 0, None
         for pick, guess in zip(by_row, [*draft, None], strict=True):
             picks.append(pick)
@@ -191,22 +191,22 @@ class Engine:
             self.scheduler.remove(sequence)
         elif sequence.length > self._short_window and not sequence.long:
             self.scheduler.start_again_as_long(sequence)
-        return Progress(sequence, picks, len(draft), accepted, ending)
+        return StepOutput(sequence, picks, len(draft), accepted, ending)
 
-    def _fail(self, sequence: Sequence, error: Exception) -> Failure:
+    def _fail(self, sequence: Sequence, error: Exception) -> StepFailure:
         log.error("A step of the local engine failed", exc_info=error)
         self.scheduler.remove(sequence)
-        return Failure(sequence, error)
+        return StepFailure(sequence, error)
 
     def _tell_writer(self) -> None:
         if self._writer:
             self._writer.engine_is(busy=not self.idle)
 
 
-def _span(turn: Turn, draft: list[int]) -> Span:
+def _span(turn: ScheduledSequence, draft: list[int]) -> SequenceChunk:
     sequence = turn.sequence
     end = sequence.computed + turn.count
     tokens = np.concatenate([sequence.tokens[sequence.computed : end], np.array(draft, np.int32)])
     slots = sequence.slots[: end + len(draft)]
     outputs = max(0, end - sequence.first_output) + len(draft)
-    return Span(tokens, slots, outputs, sequence.kv_scope, sequence.boundaries, sequence.long, id(sequence))
+    return SequenceChunk(tokens, slots, outputs, sequence.kv_scope, sequence.boundaries, sequence.long, id(sequence))

@@ -11,7 +11,7 @@ from agentspec.engine.weights.packed import rotation_names
 
 
 @dataclass(frozen=True, slots=True)
-class Footprint:
+class ModelFootprint:
     matrices: int
     """The numbers that int8 can hold: those of the layers' matrices and of the head."""
     step_matrices: int
@@ -36,13 +36,13 @@ class Footprint:
         return self.matrices - self.embedding
 
 
-def footprint_of(checkpoint: Checkpoint) -> Footprint:
+def footprint_of(checkpoint: Checkpoint) -> ModelFootprint:
     if checkpoint.spec:
         return _of_spec(checkpoint.spec, checkpoint.context_window)
     return _of_modules(checkpoint)
 
 
-def _of_spec(spec: ModelSpec, window: int) -> Footprint:
+def _of_spec(spec: ModelSpec, window: int) -> ModelFootprint:
     embedding = spec.vocabulary * spec.width
     attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim * spec.width
     matrices = step_matrices = embedding + len(spec.layers) * attention
@@ -53,10 +53,10 @@ def _of_spec(spec: ModelSpec, window: int) -> Footprint:
         step_matrices += one_mlp * (routing.used if routing else 1)
     kv = 2 * len(spec.layers) * spec.kv_heads * spec.head_dim
     angles = sum(2 * len(rotation.frequencies) * window for rotation in rotation_names(spec))
-    return Footprint(matrices, step_matrices, embedding, spec.tied, kv, angles=angles)
+    return ModelFootprint(matrices, step_matrices, embedding, spec.tied, kv, angles=angles)
 
 
-def _of_modules(checkpoint: Checkpoint) -> Footprint:
+def _of_modules(checkpoint: Checkpoint) -> ModelFootprint:
     # Slow to import.
     from agentspec.engine.general.cache import is_recurrent, new_cache
     from agentspec.engine.general.int8 import packable_experts, packable_linears
@@ -77,7 +77,7 @@ def _of_modules(checkpoint: Checkpoint) -> Footprint:
     sharing = getattr(config, "num_kv_shared_layers", 0) or 0
     keeping = list(config.per_layer_config)[: -sharing or None]
     kv = sum(_kv_width(own) for own, layer in zip(keeping, layers, strict=False) if hasattr(layer, "keys"))
-    return Footprint(
+    return ModelFootprint(
         matrices=in_linears + in_experts,
         step_matrices=in_linears + sum(one[:used].numel() for one in experts),
         embedding=table.numel(),

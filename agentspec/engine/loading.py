@@ -6,16 +6,16 @@ from agentspec.core.errors import SetupError
 from agentspec.engine import machine, trust
 from agentspec.engine.arrays import Floats
 from agentspec.engine.gpu.weights import load_weights
-from agentspec.engine.plan import Plan
-from agentspec.engine.runners.base import Runner
+from agentspec.engine.plan import LoadPlan
+from agentspec.engine.runners.base import ModelRunner
 from agentspec.engine.runners.gpu import GpuRunner
 from agentspec.engine.weights.cache import REFERENCE, PackedWeights, WeightCache
 from agentspec.engine.weights.packed import Named, Track, packed_arrays
 
 
 def load_runner(
-    plan: Plan, threads: int | None = None, track: Track = iter, cache: WeightCache | None = None
-) -> Runner:
+    plan: LoadPlan, threads: int | None = None, track: Track = iter, cache: WeightCache | None = None
+) -> ModelRunner:
     threads = threads or machine.usable_cores()
     try:
         if plan.runner == "tuned":
@@ -31,7 +31,7 @@ def load_runner(
         ) from None
 
 
-def _tuned(plan: Plan, threads: int, track: Track, cache: WeightCache | None) -> Runner:
+def _tuned(plan: LoadPlan, threads: int, track: Track, cache: WeightCache | None) -> ModelRunner:
     from agentspec.engine.runners.tuned import TunedRunner  # needs the compiled kernels
 
     checkpoint = plan.checkpoint
@@ -50,7 +50,7 @@ def _tuned(plan: Plan, threads: int, track: Track, cache: WeightCache | None) ->
     return runner
 
 
-def _gpu(plan: Plan, track: Track) -> Runner:
+def _gpu(plan: LoadPlan, track: Track) -> ModelRunner:
     checkpoint = plan.checkpoint
     paths = plan.check_paths()
     wanted = _reference(plan)
@@ -60,14 +60,14 @@ def _gpu(plan: Plan, track: Track) -> Runner:
     return runner
 
 
-def _reference(plan: Plan) -> Floats:
+def _reference(plan: LoadPlan) -> Floats:
     from agentspec.engine.reference import logits_from_disk  # slow to import
 
     with trust.refusing(plan.checkpoint):
         return trust.sampled(logits_from_disk(plan.checkpoint, trust.probe_tokens(plan.checkpoint), plan.device))
 
 
-def _general(plan: Plan, threads: int) -> Runner:
+def _general(plan: LoadPlan, threads: int) -> ModelRunner:
     # Slow to import.
     from agentspec.engine.general.int8 import pack_in_place
     from agentspec.engine.general.loading import load_model
@@ -90,7 +90,7 @@ def _general(plan: Plan, threads: int) -> Runner:
         # With the rounding on both sides, the cache can be held to the strict limit.
         wanted = rounded
         allowed = trust.allowed_error("float32")
-    runner: Runner
+    runner: ModelRunner
     if plan.footprint.recurrent:
         runner = RecurrentRunner(checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes, plan.state_bytes)
         ignored = runner.ignored_state()

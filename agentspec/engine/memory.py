@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from agentspec.engine.arrays import Ints, no_ints
-from agentspec.engine.radix import Prefix, RadixCache
-from agentspec.engine.runners.base import Recurrent
+from agentspec.engine.radix import CachedPrefix, RadixCache
+from agentspec.engine.runners.base import StatefulRunner
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.slots import FreeSlots
 from agentspec.engine.spill.blocks import BLOCK
-from agentspec.engine.spill.host import HostCache
-from agentspec.engine.spill.writer import Writer
+from agentspec.engine.spill.host import HostKvCache
+from agentspec.engine.spill.writer import KvSpillWriter
 
 # Sequences grow by this many slots at a time, so that those decoding together do not interleave.
 GROWTH = 32
@@ -24,9 +24,9 @@ class KvMemory:
         capacity: int,
         *,
         prefix_cache: bool = True,
-        writer: Writer | None = None,
-        host: HostCache | None = None,
-        recurrent: Recurrent | None = None,
+        writer: KvSpillWriter | None = None,
+        host: HostKvCache | None = None,
+        recurrent: StatefulRunner | None = None,
     ) -> None:
         self.capacity = capacity
         self.prefix_cache = prefix_cache
@@ -101,7 +101,7 @@ class KvMemory:
             "in use": np.concatenate([no_ints(), *pinned, *map(_own_slots, running)]),
         }
 
-    def _share(self, sequence: Sequence, prefix: Prefix | None) -> None:
+    def _share(self, sequence: Sequence, prefix: CachedPrefix | None) -> None:
         if prefix is not None:
             self._cache.pin(prefix)
         if sequence.shared is not None:

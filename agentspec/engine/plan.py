@@ -10,9 +10,9 @@ import torch
 from agentspec.core.errors import SetupError
 from agentspec.engine import devices
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.footprint import Footprint, footprint_of
-from agentspec.engine.gpu.geometry import Geometry, unsupported_trait
-from agentspec.engine.gpu.paths import PATHS, Verdict, check_paths
+from agentspec.engine.footprint import ModelFootprint, footprint_of
+from agentspec.engine.gpu.geometry import ModelDimensions, unsupported_trait
+from agentspec.engine.gpu.paths import PATHS, FastPathStatus, check_paths
 from agentspec.engine.kernels import kernels_built
 from agentspec.engine.runners.base import SMALLEST_CACHE
 
@@ -31,7 +31,7 @@ _GPU_SHARE = 0.85
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
+class LoadOptions:
     checkpoint: Checkpoint
     device: str = "auto"
     precision: Precision = "auto"
@@ -41,9 +41,9 @@ class Wish:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class LoadPlan:
     checkpoint: Checkpoint
-    footprint: Footprint
+    footprint: ModelFootprint
     device: torch.device
     why_there: str
     precision: Precision
@@ -94,8 +94,8 @@ class Plan:
         return self.weight_bytes + 4 * self.footprint.angles + self.state_bytes + unpacked + working
 
     @property
-    def geometry(self) -> Geometry:
-        return Geometry.of(self.checkpoint.required_spec)
+    def geometry(self) -> ModelDimensions:
+        return ModelDimensions.of(self.checkpoint.required_spec)
 
     @property
     def _number_bytes(self) -> int:
@@ -107,17 +107,17 @@ class Plan:
     def _matrix_bytes(self, numbers: int) -> int:
         return numbers * 17 // 16 if self.precision == "int8" else numbers * self._number_bytes
 
-    def check_paths(self) -> dict[str, Verdict]:
+    def check_paths(self) -> dict[str, FastPathStatus]:
         return check_paths(self.geometry, self.device, self.precision, self.fast_paths)
 
 
 def make_plan(
     checkpoint: Checkpoint, device: str = "auto", precision: Precision = "auto", kv_bytes: int | None = None
-) -> Plan:
-    return make_plans([Wish(checkpoint, device, precision, kv_bytes)])[0]
+) -> LoadPlan:
+    return make_plans([LoadOptions(checkpoint, device, precision, kv_bytes)])[0]
 
 
-def make_plans(wishes: Sequence[Wish]) -> list[Plan]:
+def make_plans(wishes: Sequence[LoadOptions]) -> list[LoadPlan]:
     """Models in one memory are sized together. Those with a budget of their own come first, and the rest share."""
     choices = {name: devices.choose_device(name) for name in {wish.device for wish in wishes}}
     plans = [_placed(wish, choices[wish.device]) for wish in wishes]
@@ -136,7 +136,7 @@ def make_plans(wishes: Sequence[Wish]) -> list[Plan]:
     return plans
 
 
-def _placed(wish: Wish, choice: devices.Choice) -> Plan:
+def _placed(wish: LoadOptions, choice: devices.DeviceChoice) -> LoadPlan:
     device = choice.device
     precision = _precision(wish, device)
     why_general = _why_general(wish.checkpoint, device, precision)
@@ -144,10 +144,10 @@ def _placed(wish: Wish, choice: devices.Choice) -> Plan:
     if why_general:
         runner = "general"
     footprint = footprint_of(wish.checkpoint)
-    return Plan(wish.checkpoint, footprint, device, choice.why, precision, runner, why_general, wish.fast_paths)
+    return LoadPlan(wish.checkpoint, footprint, device, choice.why, precision, runner, why_general, wish.fast_paths)
 
 
-def _precision(wish: Wish, device: torch.device) -> Precision:
+def _precision(wish: LoadOptions, device: torch.device) -> Precision:
     if device.type != "cpu":
         if wish.precision == "int8":
             raise SetupError(
@@ -177,11 +177,11 @@ def _why_general(checkpoint: Checkpoint, device: torch.device, precision: Precis
     return "" if kernels_built() else "the C kernels were not built"
 
 
-def _memory_of(plan: Plan) -> torch.device:
+def _memory_of(plan: LoadPlan) -> torch.device:
     return plan.device if plan.device.type == "cuda" else torch.device("cpu")
 
 
-def _capacity(plan: Plan, kv_bytes: int | None, free: int, others: list[Plan], shared: int) -> int:
+def _capacity(plan: LoadPlan, kv_bytes: int | None, free: int, others: list[LoadPlan], shared: int) -> int:
     """`shared`: what has gone to those of the others that have no budget of their own."""
     name, slot, on_card = plan.checkpoint.name, plan.slot_bytes, plan.device.type == "cuda"
     taken = sum(other.needed_bytes + (other.kv_bytes or SMALLEST_CACHE * other.slot_bytes) for other in others)

@@ -16,34 +16,34 @@ Losing = Callable[[str, Ints, Ints, int], object]
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class RadixNode:
     key: Key
     tokens: Ints
     slots: Ints
-    parent: "Node | None"
-    children: dict[Key, "Node"] = field(default_factory=dict)
+    parent: "RadixNode | None"
+    children: dict[Key, "RadixNode"] = field(default_factory=dict)
     pins: int = 0
     last_used: int = 0
 
-    def __lt__(self, other: "Node") -> bool:
+    def __lt__(self, other: "RadixNode") -> bool:
         return self.last_used < other.last_used
 
 
 @dataclass(frozen=True, slots=True)
-class Prefix:
+class CachedPrefix:
     """A path from the root. Its slots are safe from eviction while it is pinned."""
 
-    end: Node
+    end: RadixNode
     slots: Ints
 
 
 class RadixCache:
     def __init__(self) -> None:
         self.evictable = 0
-        self._root = Node(0, no_ints(), no_ints(), None)
+        self._root = RadixNode(0, no_ints(), no_ints(), None)
         self._clock = count(1)
 
-    def match(self, scope: str, tokens: Ints) -> Prefix:
+    def match(self, scope: str, tokens: Ints) -> CachedPrefix:
         """The longest cached prefix of these tokens."""
         node, found, runs = self._root, 0, [no_ints()]
         while found < len(tokens) and (child := node.children.get(_key(scope, tokens, found))):
@@ -51,26 +51,26 @@ class RadixCache:
             node = child if shared == len(child.tokens) else _split(node, child, shared)
             found += shared
             runs.append(node.slots)
-        return Prefix(node, np.concatenate(runs))
+        return CachedPrefix(node, np.concatenate(runs))
 
-    def insert(self, scope: str, tokens: Ints, slots: Ints) -> Prefix:
+    def insert(self, scope: str, tokens: Ints, slots: Ints) -> CachedPrefix:
         """Cache these tokens. Where some are cached already, the result has the older slots."""
         known = self.match(scope, tokens)
         found = len(known.slots)
         if found == len(tokens):
             return known
-        leaf = Node(_key(scope, tokens, found), tokens[found:].copy(), slots[found:].copy(), known.end)
+        leaf = RadixNode(_key(scope, tokens, found), tokens[found:].copy(), slots[found:].copy(), known.end)
         known.end.children[leaf.key] = leaf
         self.evictable += len(leaf.slots)
-        return Prefix(leaf, np.concatenate([known.slots, leaf.slots]))
+        return CachedPrefix(leaf, np.concatenate([known.slots, leaf.slots]))
 
-    def pin(self, prefix: Prefix) -> None:
+    def pin(self, prefix: CachedPrefix) -> None:
         for node in _path(prefix.end):
             if node.pins == 0:
                 self.evictable -= len(node.slots)
             node.pins += 1
 
-    def unpin(self, prefix: Prefix) -> None:
+    def unpin(self, prefix: CachedPrefix) -> None:
         now = next(self._clock)
         for node in _path(prefix.end):
             node.pins -= 1
@@ -98,7 +98,7 @@ class RadixCache:
                     heapq.heappush(leaves, parent)
         return np.concatenate(freed)
 
-    def nodes(self) -> Iterator[Node]:
+    def nodes(self) -> Iterator[RadixNode]:
         waiting = list(self._root.children.values())
         while waiting:
             node = waiting.pop()
@@ -110,23 +110,23 @@ def _key(scope: str, tokens: Ints, at: int) -> Key:
     return int(tokens[at]) if at else (scope, int(tokens[0]))
 
 
-def _announce(leaf: Node, kept: int, losing: Losing) -> None:
+def _announce(leaf: RadixNode, kept: int, losing: Losing) -> None:
     path = list(_path(leaf))[::-1]
     tokens, slots = np.concatenate([node.tokens for node in path]), np.concatenate([node.slots for node in path])
     if isinstance(top := path[0].key, tuple):
         losing(top[0], tokens, slots, len(slots) - len(leaf.slots) + kept)
 
 
-def _split(parent: Node, node: Node, at: int) -> Node:
+def _split(parent: RadixNode, node: RadixNode, at: int) -> RadixNode:
     """Put a new node above `node`, so that prefixes which end at `node` stay valid."""
-    head = Node(node.key, node.tokens[:at].copy(), node.slots[:at].copy(), parent, {}, node.pins, node.last_used)
+    head = RadixNode(node.key, node.tokens[:at].copy(), node.slots[:at].copy(), parent, {}, node.pins, node.last_used)
     node.key, node.tokens, node.slots, node.parent = int(node.tokens[at]), node.tokens[at:], node.slots[at:], head
     parent.children[head.key] = head
     head.children[node.key] = node
     return head
 
 
-def _path(node: Node) -> Iterator[Node]:
+def _path(node: RadixNode) -> Iterator[RadixNode]:
     while node.parent is not None:
         yield node
         node = node.parent

@@ -18,7 +18,7 @@ _COLDEST = 1e-5
 
 
 @dataclass(frozen=True, slots=True)
-class Pick:
+class SampledToken:
     token: int
     logprob: float | None = None
     """Under the model's own distribution: before temperature, penalties and truncation."""
@@ -26,7 +26,7 @@ class Pick:
 
 
 @dataclass(frozen=True, slots=True)
-class Sampler:
+class TokenSampler:
     temperature: float = 0
     top_p: float = 1
     top_k: int = 0
@@ -44,7 +44,7 @@ class Sampler:
 
     def pick(
         self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None, prompted: Ints | None = None
-    ) -> Pick:
+    ) -> SampledToken:
         """`written` is the reply so far and `prompted` has the prompt's tokens. Both are for the penalties."""
         scores = self._adjusted(logits, written, prompted)
         token = self._choose(scores, position, attempt=0)
@@ -52,11 +52,11 @@ class Sampler:
         if grammar and not grammar.allows([token]):
             token = self._choose(np.where(grammar.next_tokens(), scores, -np.inf), position, attempt=1)
         if self.logprobs is None:
-            return Pick(token)
+            return SampledToken(token)
         logprobs = logits - logits.max()
         logprobs -= np.log(np.exp(logprobs).sum())
         alternatives = tuple((int(other), float(logprobs[other])) for other in _largest(logprobs, self.logprobs))
-        return Pick(token, float(logprobs[token]), alternatives)
+        return SampledToken(token, float(logprobs[token]), alternatives)
 
     @property
     def greedy(self) -> bool:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from agentspec.engine.arrays import common_length
 from agentspec.engine.memory import GROWTH, KvMemory
 from agentspec.engine.sequence import Sequence
-from agentspec.engine.spill.restorer import Restorer
+from agentspec.engine.spill.restorer import KvRestorer
 
 MAX_RUNNING = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class ScheduledSequence:
     """A sequence's part in a pass: its next `count` pending tokens."""
 
     sequence: Sequence
@@ -25,7 +25,7 @@ class Turn:
 
 class Scheduler:
     def __init__(
-        self, memory: KvMemory, prefill_chunk: int, restorer: Restorer | None = None, max_running: int = MAX_RUNNING
+        self, memory: KvMemory, prefill_chunk: int, restorer: KvRestorer | None = None, max_running: int = MAX_RUNNING
     ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -64,14 +64,14 @@ class Scheduler:
         elif sequence in self.dropped_forks:
             self.dropped_forks.remove(sequence)
 
-    def schedule(self) -> list[Turn]:
+    def schedule(self) -> list[ScheduledSequence]:
         self._make_room()
         is_full = not self._admit_waiting()
         if is_full and (fork := next((one for one in self.running if one.parent), None)):
             self._preempt(fork)
             return self.schedule()
         ready = [sequence for sequence in self.running if not (self._restorer and sequence in self._restorer)]
-        turns = [Turn(sequence, 1) for sequence in ready if sequence.pending == 1]
+        turns = [ScheduledSequence(sequence, 1) for sequence in ready if sequence.pending == 1]
         # Streams wait for the whole pass, so prompts take less of it while any are open.
         budget = max(1, self._prefill_chunk // 4) if turns else self._prefill_chunk
         prefilling = [sequence for sequence in ready if sequence.pending > 1]
@@ -79,7 +79,7 @@ class Scheduler:
         shares = {sequence: min(sequence.pending, (budget + 1) // 2) for sequence in prefilling[:1]}
         for sequence in sorted(prefilling, key=lambda one: self._awaited.get(one, one.pending)):
             shares[sequence] = min(sequence.pending, shares.get(sequence, 0) + budget - sum(shares.values()))
-        return turns + [Turn(sequence, count) for sequence, count in shares.items() if count]
+        return turns + [ScheduledSequence(sequence, count) for sequence, count in shares.items() if count]
 
     def _make_room(self) -> None:
         """Every running sequence gets slots for its tokens. Forks give theirs up, then the youngest run again later."""

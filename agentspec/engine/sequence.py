@@ -8,9 +8,9 @@ import numpy as np
 
 from agentspec.engine.arrays import Ints, no_ints
 from agentspec.engine.grammar import Grammar
-from agentspec.engine.picking import Ask
-from agentspec.engine.radix import Prefix
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.picking import SamplingRequest
+from agentspec.engine.radix import CachedPrefix
+from agentspec.engine.sampler import TokenSampler
 
 Ending = Literal["end_token", "length"]
 
@@ -19,7 +19,7 @@ class Sequence:
     def __init__(
         self,
         prompt: Iterable[int],
-        sampler: Sampler,
+        sampler: TokenSampler,
         max_tokens: int,
         end_tokens: Collection[int] = (),
         scope: str = "",
@@ -43,7 +43,7 @@ class Sequence:
         """The tokens before this have their KV in `slots`. A rejected draft lies past it, and is overwritten."""
         self.slots = no_ints()
         """By position. The first are `shared` with the prefix cache; the rest are this sequence's own."""
-        self.shared: Prefix | None = None
+        self.shared: CachedPrefix | None = None
         self.boundaries = _message_boundaries(given, end_tokens)
         """The lengths at which a recurrent model's state is worth saving."""
         self.long = False
@@ -83,13 +83,15 @@ class Sequence:
         """The first position whose logits are still wanted. It has to run, even if its KV is cached."""
         return self.length - 1 - self.unscored
 
-    def ask(self, outputs: int, draft: list[int]) -> Ask:
+    def ask(self, outputs: int, draft: list[int]) -> SamplingRequest:
         """For a pass that gives this many rows of logits, the draft's included."""
         scored = self._tokens[self.first_output + 1 :][: min(self.unscored, outputs)]
         reachable = list(takewhile(lambda token: token not in self._end_tokens, draft))
         written = self.tokens[self.prompt_length :]
         picks = outputs - len(scored)
-        return Ask(scored, picks, self.sampler, self.length, written, reachable, self.grammar, self._prompted)
+        return SamplingRequest(
+            scored, picks, self.sampler, self.length, written, reachable, self.grammar, self._prompted
+        )
 
     def note_odds(self, odds: list[float]) -> None:
         self.odds += odds

@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from agentspec.engine.engine import Engine, Failure, Progress
+from agentspec.engine.engine import Engine, StepFailure, StepOutput
 from agentspec.engine.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
-Listener = Callable[[Progress | Failure], object]
+Listener = Callable[[StepOutput | StepFailure], object]
 
 
 class EngineThread:
@@ -50,23 +50,23 @@ class EngineThread:
                 log.exception("The local engine failed, and starts afresh")
                 self.engine.reset()
                 for sequence in list(self._listeners):
-                    self._report(Failure(sequence, error))
+                    self._report(StepFailure(sequence, error))
 
     def _add(self, sequence: Sequence, listener: Listener) -> None:
         self._listeners[sequence] = listener
         try:
             self.engine.add(sequence)
         except ValueError as error:
-            self._report(Failure(sequence, error))
+            self._report(StepFailure(sequence, error))
 
     def _cancel(self, sequence: Sequence) -> None:
         self._listeners.pop(sequence, None)
         self.engine.cancel(sequence)
 
-    def _report(self, result: Progress | Failure) -> None:
+    def _report(self, result: StepOutput | StepFailure) -> None:
         try:
             self._listeners[result.sequence](result)
-            over = isinstance(result, Failure) or result.ending is not None
+            over = isinstance(result, StepFailure) or result.ending is not None
         except RuntimeError:  # the listener's event loop has closed
             over = True
         if over:

@@ -12,7 +12,7 @@ import torch
 from agentspec.core.errors import DeviceLostError, SetupError
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import ELSEWHERE, Checkpoint
-from agentspec.engine.runners.base import Runner, Span
+from agentspec.engine.runners.base import ModelRunner, SequenceChunk
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def sampled(logits: Floats) -> Floats:
     return np.ascontiguousarray(logits[:, :: max(1, logits.shape[1] // _COLUMNS)])
 
 
-def check_runner(checkpoint: Checkpoint, runner: Runner, wanted: Floats, allowed: float) -> None:
+def check_runner(checkpoint: Checkpoint, runner: ModelRunner, wanted: Floats, allowed: float) -> None:
     """Refuse the model unless the runner's `sampled` logits for `probe_tokens` are these. It writes the first slots."""
     with refusing(checkpoint):
         got = sampled(_in_pieces(runner, probe_tokens(checkpoint)))
@@ -97,7 +97,7 @@ def cause_of(error: Exception) -> str:
     return textwrap.shorten(f"{type(error).__name__}: {error}", 300).rstrip(".")
 
 
-def _in_pieces(runner: Runner, tokens: Ints) -> Floats:
+def _in_pieces(runner: ModelRunner, tokens: Ints) -> Floats:
     """Run the tokens as the engine might: in chunks, then one by one, then past a draft that is rejected.
 
     Another sequence runs in between, which shows up a model that keeps state of its own.
@@ -106,7 +106,7 @@ def _in_pieces(runner: Runner, tokens: Ints) -> Floats:
     others = tokens[::-1].copy()
 
     def run(text: Ints, own_slots: Ints, start: int, end: int) -> Floats:
-        return runner.forward([Span(text[start:end], own_slots[:end], end - start, _SCOPE)])[0]
+        return runner.forward([SequenceChunk(text[start:end], own_slots[:end], end - start, _SCOPE)])[0]
 
     _, first_chunk, prompt, steps, length = _ENDS
     logits = [run(tokens, slots, 0, first_chunk)]

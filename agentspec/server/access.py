@@ -21,13 +21,13 @@ _SHORTEST_KEY = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Access:
+class AccessControl:
     digests: frozenset[bytes] = frozenset()
     """Of the keys, so that the time of a comparison tells nothing of one."""
     any_host: bool = False
 
     @classmethod
-    def from_environment(cls, address: str, *, allow_no_keys: bool) -> "Access":
+    def from_environment(cls, address: str, *, allow_no_keys: bool) -> "AccessControl":
         keys = os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()
         if not all(len(key) >= _SHORTEST_KEY and key.isascii() and key.isprintable() for key in keys):
             raise SetupError(

@@ -13,35 +13,35 @@ from starlette.routing import Route
 
 from agentspec.adapters.wire import chat, completions, messages, responses
 from agentspec.adapters.wire.fields import present
-from agentspec.core.catalog import Catalog
+from agentspec.core.catalog import ModelCatalog
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import Json, dumps
-from agentspec.server.access import Access
-from agentspec.server.door import Door, refusal
-from agentspec.server.exchange import Endpoint
-from agentspec.server.handlers import Handlers
+from agentspec.server.access import AccessControl
+from agentspec.server.door import AdmissionMiddleware, refusal
+from agentspec.server.exchange import ApiEndpoint
+from agentspec.server.handlers import RouteHandlers
 from agentspec.server.monitoring import Monitoring
-from agentspec.server.recorder import Recorder
-from agentspec.server.streaming import Patience
-from agentspec.server.tool_front import ToolFront
+from agentspec.server.recorder import EpisodeRecorder
+from agentspec.server.streaming import StreamTimings
+from agentspec.server.tool_front import ToolGateway
 from agentspec.state.store import Store
-from agentspec.telemetry.exports import Worker
-from agentspec.telemetry.observer import Observer
+from agentspec.telemetry.exports import WorkerIdentity
+from agentspec.telemetry.observer import TelemetryObserver
 
 
 def create_app(
-    catalog: Catalog,
+    catalog: ModelCatalog,
     store: Store,
     *,
-    observer: Observer | None = None,
-    patience: Patience | None = None,
-    tools: ToolFront | None = None,
-    recorder: Recorder | None = None,
-    access: Access | None = None,
-    worker: Worker | None = None,
+    observer: TelemetryObserver | None = None,
+    patience: StreamTimings | None = None,
+    tools: ToolGateway | None = None,
+    recorder: EpisodeRecorder | None = None,
+    access: AccessControl | None = None,
+    worker: WorkerIdentity | None = None,
 ) -> Starlette:
     """With an `observer`, it is part of another application, and exports nothing itself."""
-    handlers, monitoring = Handlers(catalog, store, patience or Patience(), tools, recorder), None
+    handlers, monitoring = RouteHandlers(catalog, store, patience or StreamTimings(), tools, recorder), None
     if observer is None:
         monitoring = Monitoring(store, worker)
         observer = monitoring.observer
@@ -79,7 +79,10 @@ def create_app(
         ("/embeddings", chat.CODEC, handlers.embed),
     ]
     routes = [
-        *(Route(f"/v1{path}", Endpoint(codec, handler, observer), methods=["POST"]) for path, codec, handler in posts),
+        *(
+            Route(f"/v1{path}", ApiEndpoint(codec, handler, observer), methods=["POST"])
+            for path, codec, handler in posts
+        ),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/v1/health", health),
@@ -98,7 +101,7 @@ def create_app(
 
     app = Starlette(
         routes=routes,
-        middleware=[Middleware(Door, access or Access())],
+        middleware=[Middleware(AdmissionMiddleware, access or AccessControl())],
         lifespan=lifespan,
         exception_handlers={HTTPException: refuse, ApiError: refuse},
     )
@@ -106,7 +109,7 @@ def create_app(
     return app
 
 
-def _mcp_routes(tools: ToolFront) -> list[Route]:
+def _mcp_routes(tools: ToolGateway) -> list[Route]:
     async def status(request: Request) -> Response:
         return _json(tools.status())
 
@@ -117,7 +120,7 @@ def _json(body: Json, status: int = 200) -> Response:
     return Response(dumps(body), status, media_type="application/json")
 
 
-async def _model(catalog: Catalog, name: str) -> Json:
+async def _model(catalog: ModelCatalog, name: str) -> Json:
     """Describe a model in the forms of OpenAI, vLLM and Anthropic at once."""
     window = await catalog.context_window(name)
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}

@@ -9,13 +9,13 @@ from agentspec.adapters.wire.callers import SCOPE_KEY
 from agentspec.core import limits
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import dumps
-from agentspec.server.access import Access
+from agentspec.server.access import AccessControl
 from agentspec.server.request_limits import check_size
 from agentspec.server.request_log import log_refusal
 
 
-class Door:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+class AdmissionMiddleware:
+    def __init__(self, app: ASGIApp, access: AccessControl) -> None:
         self._app, self._access, self._open = app, access, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

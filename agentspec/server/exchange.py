@@ -17,7 +17,7 @@ from agentspec.adapters.wire.protocol import Codec
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import dumps
 from agentspec.core.messages import ToolCall
-from agentspec.core.spans import Span, Watcher
+from agentspec.core.spans import Span, SpanObserver
 from agentspec.server.body import read_json
 from agentspec.server.request_log import ABANDONED, log_request
 
@@ -31,7 +31,7 @@ _STREAM_HEADERS = {
 }
 
 
-class Exchange:
+class HttpExchange:
     def __init__(self, http: HttpRequest, send: Send, codec: Codec, span: Span) -> None:
         self.http, self.codec, self.span = http, codec, span
         self.headers: dict[str, str] = {}
@@ -76,10 +76,12 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
 
-class Endpoint:
+class ApiEndpoint:
     """Runs a handler, writes its errors in the codec's form, and cancels it if the client leaves."""
 
-    def __init__(self, codec: Codec, handler: Callable[[Exchange, Any], Awaitable[None]], watcher: Watcher) -> None:
+    def __init__(
+        self, codec: Codec, handler: Callable[[HttpExchange, Any], Awaitable[None]], watcher: SpanObserver
+    ) -> None:
         self._codec, self._handler, self._watcher = codec, handler, watcher
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -87,7 +89,7 @@ class Endpoint:
         given = http.headers.get(guesses.ID_HEADER, "")
         name = given if _ID.fullmatch(given) else secrets.token_hex(8)
         span = Span("request", scope["path"], self._watcher, timeline=name, headers=http.headers)
-        exchange, failure = Exchange(http, send, self._codec, span), None
+        exchange, failure = HttpExchange(http, send, self._codec, span), None
         try:
             body, exchange.body_bytes = await read_json(http)
             await self._handle(exchange, body)
@@ -108,7 +110,7 @@ class Endpoint:
             span.end(status=status, error=str(status) if status >= 500 else None)
             log_request(span, failure.message if failure else None)
 
-    async def _handle(self, exchange: Exchange, body: Any) -> None:
+    async def _handle(self, exchange: HttpExchange, body: Any) -> None:
         handling = asyncio.ensure_future(self._handler(exchange, body))
         leaving = asyncio.ensure_future(exchange.http.receive())
         try:

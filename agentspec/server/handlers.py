@@ -6,24 +6,24 @@ from dataclasses import replace
 from typing import Any
 
 from agentspec.adapters.wire import guesses
-from agentspec.adapters.wire.fields import Fields
+from agentspec.adapters.wire.fields import JsonFields
 from agentspec.adapters.wire.protocol import ReplyWriter
 from agentspec.adapters.wire.responses.writer import ResponsesWriter
 from agentspec.core.backend import count_tokens, embed
-from agentspec.core.catalog import Catalog
+from agentspec.core.catalog import ModelCatalog
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.estimate import estimate_tokens
-from agentspec.core.events import PATH_HEADER, REASON_HEADER, End, Event, Finish, Guess, Head
+from agentspec.core.events import PATH_HEADER, REASON_HEADER, Event, Finish, GuessedCall, PartEnd, ReplyInfo
 from agentspec.core.jsontext import dumps
 from agentspec.core.messages import ReplyPart
 from agentspec.core.reply import fold
-from agentspec.core.request import Embedding, Request
-from agentspec.server.exchange import Exchange
-from agentspec.server.recorder import Recorder
+from agentspec.core.request import EmbeddingRequest, Request
+from agentspec.server.exchange import HttpExchange
+from agentspec.server.recorder import EpisodeRecorder
 from agentspec.server.request_limits import check_request
 from agentspec.server.stored_responses import StoredResponses
-from agentspec.server.streaming import KeptAlive, Patience
-from agentspec.server.tool_front import ToolFront
+from agentspec.server.streaming import KeepAliveStream, StreamTimings
+from agentspec.server.tool_front import ToolGateway
 from agentspec.state.store import Store
 
 BeforeEnd = Callable[[], Awaitable[None]] | None
@@ -33,32 +33,37 @@ _DIRECT = "direct"
 _COUNTS = ("input_tokens", "cached_tokens", "output_tokens", "drafted_tokens", "accepted_tokens")
 
 
-class Handlers:
+class RouteHandlers:
     def __init__(
-        self, catalog: Catalog, store: Store, patience: Patience, tools: ToolFront | None, recorder: Recorder | None
+        self,
+        catalog: ModelCatalog,
+        store: Store,
+        patience: StreamTimings,
+        tools: ToolGateway | None,
+        recorder: EpisodeRecorder | None,
     ) -> None:
         self._recorder = recorder
         self._catalog, self._store, self._patience, self._tools = catalog, store, patience, tools
 
-    async def complete(self, exchange: Exchange, body: Any) -> None:
+    async def complete(self, exchange: HttpExchange, body: Any) -> None:
         request = _decoded(exchange, body)
         await self._answer(exchange, request, exchange.codec.reply_writer(request))
 
-    async def respond(self, exchange: Exchange, body: Any) -> None:
+    async def respond(self, exchange: HttpExchange, body: Any) -> None:
         stored = StoredResponses(self._store, exchange.caller.name)
         request = _decoded(exchange, await stored.expanded(body))
         writer = ResponsesWriter(request)
         await self._answer(exchange, request, writer, lambda: stored.save(writer.id, writer.output))
 
-    async def count_tokens(self, exchange: Exchange, body: Any) -> None:
+    async def count_tokens(self, exchange: HttpExchange, body: Any) -> None:
         request = _decoded(exchange, body)
         if (tokens := await count_tokens(self._catalog.find(request.model), request)) is None:
             tokens, exchange.headers["x-agentspec-estimate"] = estimate_tokens(request), "true"
         await exchange.whole(dumps({"input_tokens": tokens}))
 
-    async def embed(self, exchange: Exchange, body: Any) -> None:
-        name = Fields(body).text("model")
-        request = Embedding(body, name in self._catalog, exchange.caller.credential)
+    async def embed(self, exchange: HttpExchange, body: Any) -> None:
+        name = JsonFields(body).text("model")
+        request = EmbeddingRequest(body, name in self._catalog, exchange.caller.credential)
         if (answer := await embed(self._catalog.find(name), request)) is None:
             raise InvalidRequestError(
                 f"{name!r} goes to a model that has no embeddings. "
@@ -68,7 +73,7 @@ class Handlers:
         await exchange.whole(answer)
 
     async def _answer(
-        self, exchange: Exchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd = None
+        self, exchange: HttpExchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd = None
     ) -> None:
         exchange.span.note(model=request.model[:200], entry=self._catalog.entry_for(request.model))
         finish, parts = await (self._streamed if request.stream else self._whole)(exchange, request, writer, before_end)
@@ -84,11 +89,13 @@ class Handlers:
             return self._tools.watched(backend, request)
         return backend.stream(request)
 
-    async def _whole(self, exchange: Exchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd) -> Answer:
+    async def _whole(
+        self, exchange: HttpExchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd
+    ) -> Answer:
         written: list[Event] = []
         async with aclosing(self._events(request)) as events:
             async for event in events:
-                if isinstance(event, Guess):
+                if isinstance(event, GuessedCall):
                     await exchange.guess_before_whole(event.call)
                 else:
                     written.append(event)
@@ -103,12 +110,12 @@ class Handlers:
         return reply.finish, reply.parts
 
     async def _streamed(
-        self, exchange: Exchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd
+        self, exchange: HttpExchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd
     ) -> Answer:
         finish, parts, told = None, list[ReplyPart](), False
-        async with aclosing(self._events(request)) as events, KeptAlive(exchange, writer, self._patience) as line:
+        async with aclosing(self._events(request)) as events, KeepAliveStream(exchange, writer, self._patience) as line:
             async for event in events:
-                if isinstance(event, Head):
+                if isinstance(event, ReplyInfo):
                     exchange.headers |= event.headers
                     writer.event(event)
                     told |= PATH_HEADER in event.headers and not exchange.streaming
@@ -117,10 +124,10 @@ class Handlers:
                     exchange.headers[PATH_HEADER], told = _DIRECT, not exchange.streaming
                 if isinstance(event, Finish):
                     finish = event
-                elif isinstance(event, Guess):
+                elif isinstance(event, GuessedCall):
                     await line.send(guesses.write_guess(event.call))
                 else:
-                    parts += [event.part] if isinstance(event, End) else []
+                    parts += [event.part] if isinstance(event, PartEnd) else []
                     if data := writer.event(event):
                         await line.send(data)
         if finish is None:
@@ -132,12 +139,12 @@ class Handlers:
         return finish, parts
 
 
-def _path_in(exchange: Exchange) -> dict[str, str]:
+def _path_in(exchange: HttpExchange) -> dict[str, str]:
     names = {"path": PATH_HEADER, "reason": REASON_HEADER}
     return {name: exchange.headers[header] for name, header in names.items() if header in exchange.headers}
 
 
-def _decoded(exchange: Exchange, body: Any) -> Request:
+def _decoded(exchange: HttpExchange, body: Any) -> Request:
     passed: dict[str, str] = {}
     for name, value in exchange.http.headers.items():
         if name.startswith(exchange.codec.passed_headers):

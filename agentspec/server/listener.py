@@ -15,7 +15,7 @@ from starlette.applications import Starlette
 from starlette.types import ASGIApp
 
 from agentspec.core.errors import SetupError
-from agentspec.server.heads import BoundedHeads
+from agentspec.server.heads import HeaderLimitProtocol
 
 _BACKLOG = 2048
 _OPEN_FILES = 10_240
@@ -24,7 +24,7 @@ _TICKS_BETWEEN_COLLECTIONS = 100
 """Of a tenth of a second."""
 
 
-class _Server(uvicorn.Server):
+class _DrainingServer(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Ctrl-C stops at once. SIGTERM lets open requests finish first."""
         self.config.timeout_graceful_shutdown = 1 if sig == signal.SIGINT else _DRAIN_SECONDS
@@ -42,7 +42,7 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
 
-class Listener:
+class ListeningSocket:
     """Binds at once, so that a port in use is reported before any model loads, but accepts only when ready."""
 
     def __init__(self, host: str, port: int) -> None:
@@ -78,14 +78,14 @@ class Listener:
         # Idle connections outlast the clients' pools, or a client could reuse one just as it is closed.
         settings = uvicorn.Config(
             app,
-            http=BoundedHeads,
+            http=HeaderLimitProtocol,
             log_config=None,
             access_log=False,
             backlog=_BACKLOG,
             timeout_keep_alive=120,
             ws="none",
         )
-        _Server(settings).run([self._socket])
+        _DrainingServer(settings).run([self._socket])
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -10,14 +10,14 @@ from starlette.routing import Route
 
 from agentspec.server.dashboard import Dashboard
 from agentspec.state.store import Store
-from agentspec.telemetry.exports import Exports, Worker
-from agentspec.telemetry.observer import Observer
+from agentspec.telemetry.exports import TelemetryExporters, WorkerIdentity
+from agentspec.telemetry.observer import TelemetryObserver
 
 
 class Monitoring:
-    def __init__(self, store: Store, worker: Worker | None) -> None:
-        self._exports, dashboard = Exports(worker), Dashboard(store)
-        self.observer = Observer(store, self._exports.tracers, self._exports.meters)
+    def __init__(self, store: Store, worker: WorkerIdentity | None) -> None:
+        self._exports, dashboard = TelemetryExporters(worker), Dashboard(store)
+        self.observer = TelemetryObserver(store, self._exports.tracers, self._exports.meters)
         pages = {"/v1/metrics": self._metrics, "/v1/dashboard": dashboard.page, "/v1/dashboard/data": dashboard.data}
         self.routes = [Route(path, page) for path, page in pages.items()]
 

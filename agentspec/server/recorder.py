@@ -14,9 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from agentspec.adapters.fitting.history import with_paired_results
-from agentspec.adapters.fitting.tools import ToolMap
+from agentspec.adapters.fitting.tools import ToolTranslator
 from agentspec.adapters.wire import chat
-from agentspec.adapters.wire.protocol import Target
+from agentspec.adapters.wire.protocol import TargetModel
 from agentspec.core.bare import as_if_translated
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json, dumps
@@ -29,7 +29,7 @@ _TURNS_REMEMBERED = 20_000
 _MOST_WAITING = 1000
 
 
-class Recorder:
+class EpisodeRecorder:
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
@@ -104,4 +104,4 @@ def _in_chat_form(request: Request) -> Json:
     """Without reasoning or anything else that only one provider takes."""
     bare = as_if_translated(request)
     bare = replace(bare, messages=tuple(with_paired_results(bare.messages)))
-    return chat.CODEC.write_request(ToolMap(bare, translated=True).lowered(bare), Target("any"))
+    return chat.CODEC.write_request(ToolTranslator(bare, translated=True).lowered(bare), TargetModel("any"))

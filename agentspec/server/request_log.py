@@ -39,7 +39,7 @@ def log_refusal(path: str, error: ApiError) -> None:
     log.warning("%a: %d %r", path[:80], error.status, error.message, extra={"fields": fields})
 
 
-class JsonLines(logging.Formatter):
+class JsonLogFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         head = {"time": time, "level": record.levelname.lower(), "logger": record.name}

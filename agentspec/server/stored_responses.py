@@ -4,7 +4,7 @@ import logging
 from itertools import accumulate
 from typing import Any
 
-from agentspec.adapters.wire.fields import Fields
+from agentspec.adapters.wire.fields import JsonFields
 from agentspec.adapters.wire.responses.request import input_items
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import Json, dumps
@@ -27,7 +27,7 @@ class StoredResponses:
 
     async def expanded(self, raw: Any) -> Any:
         """The body with its whole history in `input`."""
-        body = Fields(raw)
+        body = JsonFields(raw)
         self._wanted = body.get("store", bool) is not False
         try:
             self._input = await self._resolved([item.raw for item in input_items(body)])

@@ -7,19 +7,19 @@ from types import TracebackType
 from typing import Self
 
 from agentspec.adapters.wire.protocol import ReplyWriter
-from agentspec.server.exchange import Exchange
+from agentspec.server.exchange import HttpExchange
 
 
 @dataclass(frozen=True, slots=True)
-class Patience:
+class StreamTimings:
     hold: float = 15
     """Seconds that the headers wait for the first content, so that an early error keeps its status."""
     keep_alive: float = 5
     """Seconds of silence, after that, between signs of life."""
 
 
-class KeptAlive:
-    def __init__(self, exchange: Exchange, writer: ReplyWriter, patience: Patience) -> None:
+class KeepAliveStream:
+    def __init__(self, exchange: HttpExchange, writer: ReplyWriter, patience: StreamTimings) -> None:
         self._exchange, self._writer, self._patience = exchange, writer, patience
         self._due = time.monotonic() + patience.hold
         # Events carry sequence numbers, so they must go out in the order in which they were made.

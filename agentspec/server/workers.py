@@ -20,8 +20,8 @@ from pathlib import Path
 from starlette.types import ASGIApp
 
 from agentspec.core.errors import SetupError
-from agentspec.server.listener import Listener
-from agentspec.telemetry.exports import Worker
+from agentspec.server.listener import ListeningSocket
+from agentspec.telemetry.exports import WorkerIdentity
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,10 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _FORK = multiprocessing.get_context("fork")
 
 
-class Workers:
-    def __init__(self, listener: Listener, build: Callable[[Worker], ASGIApp]) -> None:
+class WorkerSupervisor:
+    def __init__(self, listener: ListeningSocket, build: Callable[[WorkerIdentity], ASGIApp]) -> None:
         self._listener, self._build = listener, build
-        self._running: dict[Worker, BaseProcess] = {}
+        self._running: dict[WorkerIdentity, BaseProcess] = {}
         self._stopping = False
 
     def serve(self, count: int, when_ready: Callable[[], object]) -> None:
@@ -41,7 +41,7 @@ class Workers:
             signal.signal(number, lambda number, _: self._stop(number))
         with tempfile.TemporaryDirectory(prefix="agentspec-") as folder:
             try:
-                for report in [self._start(Worker(number, Path(folder))) for number in range(count)]:
+                for report in [self._start(WorkerIdentity(number, Path(folder))) for number in range(count)]:
                     if problem := _problem_in(report):
                         raise SetupError(problem)
                 if not self._stopping:
@@ -63,7 +63,7 @@ class Workers:
                 if not self._stopping and (problem := _problem_in(self._start(worker))):
                     log.error("%s", problem)
 
-    def _start(self, worker: Worker) -> Connection:
+    def _start(self, worker: WorkerIdentity) -> Connection:
         report, reporting = _FORK.Pipe(duplex=False)
         # A signal in between would find a child that is not listed, or a child that still has our handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
@@ -73,7 +73,7 @@ class Workers:
         reporting.close()
         return report
 
-    def _work(self, worker: Worker, reporting: Connection, supervisor: int) -> None:
+    def _work(self, worker: WorkerIdentity, reporting: Connection, supervisor: int) -> None:
         os.setpgid(0, 0)  # Ctrl-C would otherwise come twice, which skips the clean-up
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)

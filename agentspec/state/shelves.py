@@ -26,13 +26,13 @@ _PREFIX = "agentspec:{kv1}:"
 _USES = _PREFIX + "used"
 
 
-class _Entry(NamedTuple):
+class _BlobInfo(NamedTuple):
     used: float
     key: str
     size: int
 
 
-class Budgeted(ABC):
+class SizeLimitedBlobStore(ABC):
     """Processes that share a shelf count it afresh every few seconds, so together they can overrun it for that long."""
 
     name: str
@@ -71,7 +71,7 @@ class Budgeted(ABC):
     def _write(self, key: str, value: bytes) -> None: ...
 
     @abstractmethod
-    def _entries(self) -> Iterator[_Entry]: ...
+    def _entries(self) -> Iterator[_BlobInfo]: ...
 
 
 def _stamps(keys: Sequence[str]) -> Iterator[tuple[str, float]]:
@@ -79,7 +79,7 @@ def _stamps(keys: Sequence[str]) -> Iterator[tuple[str, float]]:
     return ((key, now - index * 1e-5) for index, key in enumerate(keys))
 
 
-class DiskShelf(Budgeted):
+class DiskBlobStore(SizeLimitedBlobStore):
     """A file for each value, whose time of modification is that of its last use."""
 
     def __init__(self, folder: Path, retention: Retention) -> None:
@@ -118,15 +118,15 @@ class DiskShelf(Budgeted):
             finally:
                 Path(part.name).unlink(missing_ok=True)
 
-    def _entries(self) -> Iterator[_Entry]:
+    def _entries(self) -> Iterator[_BlobInfo]:
         with suppress(FileNotFoundError), os.scandir(self._folder) as files:
             for file in files:
                 with suppress(FileNotFoundError):
                     if file.is_file():
-                        yield _Entry(file.stat().st_mtime, file.name, file.stat().st_size)
+                        yield _BlobInfo(file.stat().st_mtime, file.name, file.stat().st_size)
 
 
-class RedisShelf(Budgeted):
+class RedisBlobStore(SizeLimitedBlobStore):
     """A string for each value, and a sorted set of their last uses."""
 
     name = "Redis"
@@ -172,13 +172,13 @@ class RedisShelf(Budgeted):
             commands.pexpire(_USES, self._milliseconds)
             commands.execute()
 
-    def _entries(self) -> Iterator[_Entry]:
+    def _entries(self) -> Iterator[_BlobInfo]:
         with self._reported(), self._redis.pipeline(transaction=False) as commands:
             uses: Any = self._redis.zrange(_USES, 0, -1, withscores=True)
             for key, _ in uses:
                 commands.strlen(_PREFIX + key.decode())
             sizes = commands.execute()
-        return (_Entry(used, key.decode(), size) for (key, used), size in zip(uses, sizes, strict=True))
+        return (_BlobInfo(used, key.decode(), size) for (key, used), size in zip(uses, sizes, strict=True))
 
     @contextmanager
     def _reported(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import dumps
-from agentspec.state.sqlite_file import Connections, code_of, connect, inode_of, is_damage
+from agentspec.state.sqlite_file import SqliteConnections, code_of, connect, inode_of, is_damage
 from agentspec.state.store import Retention, Store, StoreUnavailableError
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _PASSING = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY)
 class SqliteStore(Store):
     def __init__(self, path: Path, retention: Retention) -> None:
         self._path, self._retention = path, retention
-        self._file: Connections | None = None
+        self._file: SqliteConnections | None = None
         self._damaged: int | None = None
         self._reading, self._resting_until = threading.Lock(), 0.0
         try:
@@ -126,7 +126,7 @@ class SqliteStore(Store):
                 self._resting_until = time.monotonic() + _REST_SECONDS
             raise StoreUnavailableError(f"SQLite failed: {error}") from error
 
-    def _current(self) -> Connections:
+    def _current(self) -> SqliteConnections:
         """Opens the file anew if it is damaged, or has been replaced or removed."""
         if self._file is None or self._damaged is not None or inode_of(self._path) != self._file.inode:
             self._close()

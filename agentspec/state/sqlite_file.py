@@ -37,7 +37,7 @@ _DROP = "DROP TABLE entries; DROP TABLE contents; DROP TABLE total;"
 
 
 @dataclass(frozen=True, slots=True)
-class Connections:
+class SqliteConnections:
     writer: sqlite3.Connection
     reader: sqlite3.Connection
     inode: int
@@ -47,7 +47,7 @@ class Connections:
         self.writer.close()
 
 
-def connect(path: Path, damaged: int | None = None) -> Connections:
+def connect(path: Path, damaged: int | None = None) -> SqliteConnections:
     """`damaged`: the inode of a file that was found to be so. Another process may have replaced it already."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _locked(path.parent):
@@ -93,7 +93,7 @@ def inode_of(path: Path) -> int | None:
         return None
 
 
-def _connect(path: Path) -> Connections:
+def _connect(path: Path) -> SqliteConnections:
     if not path.exists():  # closing any descriptor of a file that is in use would drop this process's locks on it
         path.touch(mode=0o600)
     writer = sqlite3.connect(path, timeout=2, check_same_thread=False)
@@ -104,7 +104,9 @@ def _connect(path: Path) -> Connections:
         writer.executescript(
             f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; BEGIN IMMEDIATE; {_SCHEMA} COMMIT;"
         )
-        return Connections(writer, sqlite3.connect(path, timeout=0.1, check_same_thread=False), path.stat().st_ino)
+        return SqliteConnections(
+            writer, sqlite3.connect(path, timeout=0.1, check_same_thread=False), path.stat().st_ino
+        )
     except BaseException:
         writer.close()
         raise

@@ -11,7 +11,7 @@ from agentspec.core.spans import Span
 from agentspec.state.shared import EVERYONE, SharedRecord
 from agentspec.state.store import Store
 from agentspec.telemetry.conventions import encodable
-from agentspec.telemetry.ledger import Ledger, Row
+from agentspec.telemetry.ledger import LedgerKey, SavingsLedger
 
 TRAFFIC = "traffic"
 REQUESTS, MODELS = "requests", "models"
@@ -28,9 +28,9 @@ _SHOWN = (
 _LONGEST_TEXT = 80
 
 
-class Activity:
+class TrafficRecorder:
     def __init__(self, store: Store) -> None:
-        self._traffic = Ledger(store, TRAFFIC, _BATCH_SECONDS)
+        self._traffic = SavingsLedger(store, TRAFFIC, _BATCH_SECONDS)
         self._recent = SharedRecord(store, *_RECENT, batch_seconds=_BATCH_SECONDS)
 
     def record(self, spans: Sequence[Span]) -> None:
@@ -56,7 +56,7 @@ class Activity:
         if span.kind == "request" and "entry" in facts:
             step = round(STEPS_AN_OCTAVE * math.log2(max(span.seconds, 1e-3)))
             path = str(facts["path"]) if facts["status"] == 200 else "abandoned" if facts["status"] == 499 else "failed"
-            self._traffic.add(Row(REQUESTS, "", path), {str(step): 1})
+            self._traffic.add(LedgerKey(REQUESTS, "", path), {str(step): 1})
         elif span.kind == "chat" and ("finish" in facts or "input_tokens" in facts):
             counts = {name: float(facts.get(name, 0)) for name in ("input_tokens", "cached_tokens", "output_tokens")}
             counts |= {"calls": 1, "unpriced": "cost" not in facts and ("input_tokens" in facts or _is_bar(span))}
@@ -65,7 +65,7 @@ class Activity:
         if span.kind in ("prefill", "decode"):
             counts[f"{span.kind}_saved"] = float(facts.get("saved_seconds", 0))
         if counts or span.paid:
-            self._traffic.add(Row(MODELS, "", "", encodable(span.label)), counts | {"cost": span.paid})
+            self._traffic.add(LedgerKey(MODELS, "", "", encodable(span.label)), counts | {"cost": span.paid})
 
 
 async def read_timelines(store: Store) -> list[Json]:

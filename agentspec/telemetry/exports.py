@@ -27,7 +27,7 @@ _EXPORTERS = {"TRACES": ("trace_exporter", "OTLPSpanExporter"), "METRICS": ("met
 _TRANSPORTS = {"http/protobuf": "http", "grpc": "grpc"}
 
 
-class Worker(NamedTuple):
+class WorkerIdentity(NamedTuple):
     """One of several processes behind one /metrics."""
 
     number: int
@@ -35,8 +35,8 @@ class Worker(NamedTuple):
     """Where each leaves its latest figures for the others."""
 
 
-class Exports:
-    def __init__(self, worker: Worker | None = None) -> None:
+class TelemetryExporters:
+    def __init__(self, worker: WorkerIdentity | None = None) -> None:
         own = {SERVICE_NAME: "agentspec"} | ({"worker": str(worker.number)} if worker else {})
         resource = Resource.create(own).merge(OTELResourceDetector().detect())
         self._registry, self._worker, self._sharing = CollectorRegistry(), worker, threading.Lock()
@@ -64,14 +64,14 @@ class Exports:
         if self._worker is None:
             return generate_latest(self._registry)
         self._share(self._worker)
-        return generate_latest(_AllWorkers(self._worker.folder))
+        return generate_latest(_WorkerMetricsCollector(self._worker.folder))
 
-    def _keep_sharing(self, worker: Worker) -> None:
+    def _keep_sharing(self, worker: WorkerIdentity) -> None:
         while True:
             self._share(worker)
             time.sleep(_SHARE_SECONDS)
 
-    def _share(self, worker: Worker) -> None:
+    def _share(self, worker: WorkerIdentity) -> None:
         with self._sharing, suppress(OSError):
             (part := worker.folder / f"{worker.number}.part").write_bytes(generate_latest(self._registry))
             part.replace(part.with_suffix(".txt"))
@@ -86,7 +86,7 @@ class Exports:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-class _AllWorkers(Collector):
+class _WorkerMetricsCollector(Collector):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -99,7 +99,7 @@ class _AllWorkers(Collector):
         return families.values()
 
 
-class Seldom(logging.Filter):
+class ExportErrorLogFilter(logging.Filter):
     """Lets through one of OpenTelemetry's complaints a minute: it makes several for each batch that it cannot send."""
 
     _quiet_until = 0.0

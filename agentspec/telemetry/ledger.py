@@ -23,7 +23,7 @@ _LONGEST_TOOL = 64
 Counts = Mapping[str, float]
 
 
-class Row(NamedTuple):
+class LedgerKey(NamedTuple):
     policy: str
     mode: str
     route: str
@@ -40,12 +40,12 @@ def saving_counts(measure: str, saved: float, alone: float) -> Counts:
     return {f"{measure}_{name}": value for name, value in sums.items()}
 
 
-class Ledger:
+class SavingsLedger:
     def __init__(self, store: Store, kind: str = _KIND, batch_seconds: float = 0.2) -> None:
         self._new_day = partial(SharedRecord, store, kind, batch_seconds=batch_seconds)
         self._days: dict[str, SharedRecord] = {}
 
-    def add(self, row: Row, counts: Counts) -> None:
+    def add(self, row: LedgerKey, counts: Counts) -> None:
         def edit(day: Json) -> None:
             key = row.key if row.key in day or len(day) < _MAX_ROWS else row._replace(tool="(others)").key
             totals = day.setdefault(key, {})
@@ -71,12 +71,12 @@ class Ledger:
         return self._days[date]
 
 
-async def read_ledger(store: Store, days: int, kind: str = _KIND) -> dict[Row, Counts]:
+async def read_ledger(store: Store, days: int, kind: str = _KIND) -> dict[LedgerKey, Counts]:
     """A count that was never added to reads as 0."""
-    rows: dict[Row, Counter[str]] = defaultdict(Counter)
+    rows: dict[LedgerKey, Counter[str]] = defaultdict(Counter)
     for day in await store.get(EVERYONE, kind, [_date(ago) for ago in range(days)]):
         for key, totals in (day or {}).items():
-            rows[Row(*loads(key))].update(totals)
+            rows[LedgerKey(*loads(key))].update(totals)
     return dict(sorted(rows.items()))
 
 

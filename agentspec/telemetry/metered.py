@@ -6,12 +6,12 @@ from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
-from agentspec.config import LocalModel, RemoteModel
-from agentspec.core.backend import Backend, Score, context_window, count_tokens, embed, score
+from agentspec.config import LocalModelSettings, RemoteModelSettings
+from agentspec.core.backend import Backend, ReplyScore, context_window, count_tokens, embed, score
 from agentspec.core.errors import ApiError
-from agentspec.core.events import Delta, End, Event, Finish, Usage
+from agentspec.core.events import Event, Finish, PartDelta, PartEnd, Usage
 from agentspec.core.messages import Message, Part, Text
-from agentspec.core.request import Embedding, Request
+from agentspec.core.request import EmbeddingRequest, Request
 from agentspec.core.spans import Span
 from agentspec.telemetry import conventions
 
@@ -19,17 +19,17 @@ _PROVIDERS = {"responses": "openai", "local": "agentspec"}
 
 
 @dataclass(slots=True)
-class _Call:
+class _MeteredCall:
     request: Request
     usage: Usage | None = None
     finish: str | None = None
     reply: list[Part] = field(default_factory=list)
 
 
-class Metered:
-    def __init__(self, inner: Backend, entry: LocalModel | RemoteModel) -> None:
+class MeteredBackend:
+    def __init__(self, inner: Backend, entry: LocalModelSettings | RemoteModelSettings) -> None:
         self._inner, self._entry, self._with_content = inner, entry, conventions.content_is_wanted()
-        url = urlsplit(entry.url if isinstance(entry, RemoteModel) else "")
+        url = urlsplit(entry.url if isinstance(entry, RemoteModelSettings) else "")
         self._place = {"provider": _PROVIDERS.get(entry.kind, entry.kind), "address": url.hostname}
         self._port = url.port or {"http": 80, "https": 443}.get(url.scheme)
 
@@ -38,16 +38,16 @@ class Metered:
             span, waiting = call.request.span, request.stream
             async with aclosing(self._inner.stream(call.request)) as events:
                 async for event in events:
-                    if isinstance(event, Delta):
+                    if isinstance(event, PartDelta):
                         if waiting:
                             waiting, span.facts["first_chunk"] = False, time.time() - span.began
-                    elif isinstance(event, End):
+                    elif isinstance(event, PartEnd):
                         call.reply.append(event.part)
                     elif isinstance(event, Finish):
                         call.usage, call.finish = event.usage, event.reason
                     yield event
 
-    async def score(self, request: Request, reply: Message) -> Score | None:
+    async def score(self, request: Request, reply: Message) -> ReplyScore | None:
         with self._calling(request) as call:
             scored = await score(self._inner, call.request, reply)
             call.usage = scored.usage if scored else None
@@ -59,16 +59,16 @@ class Metered:
     async def context_window(self, model: str) -> int | None:
         return await context_window(self._inner, model)
 
-    async def embed(self, request: Embedding) -> bytes | None:
+    async def embed(self, request: EmbeddingRequest) -> bytes | None:
         return await embed(self._inner, request)
 
     async def aclose(self) -> None:
         await self._inner.aclose()
 
     @contextmanager
-    def _calling(self, request: Request) -> Iterator[_Call]:
+    def _calling(self, request: Request) -> Iterator[_MeteredCall]:
         span = request.span.child("chat", self._entry.model or request.model)
-        call = _Call(replace(request, span=span))
+        call = _MeteredCall(replace(request, span=span))
         span.later = lambda span: self._describe(span, call)
         try:
             yield call
@@ -78,7 +78,7 @@ class Metered:
         finally:
             span.end()
 
-    def _describe(self, span: Span, call: _Call) -> None:
+    def _describe(self, span: Span, call: _MeteredCall) -> None:
         from agentspec.telemetry.prices import cost_of  # slow to import
 
         request = call.request

@@ -14,7 +14,7 @@ _MOST_NAMES, _LONGEST_NAME = 50, 64
 _FROM_CLIENTS = ("gen_ai.request.model", "gen_ai.tool.name", "error.type", "tool")
 
 
-class Metrics:
+class MetricsRecorder:
     def __init__(self, provider: MeterProvider | None) -> None:
         """With None, the application's."""
         meter = get_meter("agentspec", meter_provider=provider)

@@ -7,21 +7,25 @@ from opentelemetry.trace import INVALID_SPAN, TracerProvider
 
 from agentspec.core.spans import Span
 from agentspec.state.store import Store
-from agentspec.telemetry.activity import Activity
-from agentspec.telemetry.metrics import Metrics
-from agentspec.telemetry.traces import Traces
+from agentspec.telemetry.activity import TrafficRecorder
+from agentspec.telemetry.metrics import MetricsRecorder
+from agentspec.telemetry.traces import TraceRecorder
 
 log = logging.getLogger(__name__)
 
 _ON_THE_AGENTS_THREAD = ("agent", "step")
 
 
-class Observer:
+class TelemetryObserver:
     def __init__(
         self, store: Store, tracers: TracerProvider | None = None, meters: MeterProvider | None = None
     ) -> None:
         """Without providers it uses the application's, and installs none."""
-        self._traces, self._metrics, self._activity = Traces(tracers), Metrics(meters), Activity(store)
+        self._traces, self._metrics, self._activity = (
+            TraceRecorder(tracers),
+            MetricsRecorder(meters),
+            TrafficRecorder(store),
+        )
 
     def opened(self, span: Span) -> None:
         try:

@@ -9,11 +9,11 @@ from agentspec.core.jsontext import Json
 from agentspec.state.store import Store
 from agentspec.telemetry.activity import MODELS, REQUESTS, STEPS_AN_OCTAVE, TRAFFIC, read_timelines
 from agentspec.telemetry.intervals import proportion
-from agentspec.telemetry.ledger import PREFETCH, PROBE, Counts, Row, read_ledger, summed
+from agentspec.telemetry.ledger import PREFETCH, PROBE, Counts, LedgerKey, read_ledger, summed
 from agentspec.telemetry.stops import read_stops
 
 Key = TypeVar("Key", bound=Hashable)
-Rows = Mapping[Row, Counts]
+Rows = Mapping[LedgerKey, Counts]
 
 
 async def overview(store: Store, days: int) -> Json:
@@ -37,7 +37,7 @@ async def overview(store: Store, days: int) -> Json:
     }
 
 
-def _grouped(rows: Rows, key: Callable[[Row], Key]) -> dict[Key, Counts]:
+def _grouped(rows: Rows, key: Callable[[LedgerKey], Key]) -> dict[Key, Counts]:
     groups = defaultdict(list)
     for row, counts in rows.items():
         groups[key(row)].append(counts)

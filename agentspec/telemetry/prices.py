@@ -7,15 +7,15 @@ from genai_prices import Usage as PricedUsage
 from genai_prices import calc_price
 from genai_prices.types import PriceCalculation
 
-from agentspec.config import LocalModel, Price, RemoteModel
+from agentspec.config import LocalModelSettings, Price, RemoteModelSettings
 from agentspec.core.events import Usage
 
 
-def cost_of(usage: Usage, entry: LocalModel | RemoteModel, model: str) -> float | None:
+def cost_of(usage: Usage, entry: LocalModelSettings | RemoteModelSettings, model: str) -> float | None:
     """In US dollars. `model` is the name that goes upstream."""
     if entry.price is not None:
         return cost_at(entry.price, usage)
-    if isinstance(entry, LocalModel):
+    if isinstance(entry, LocalModelSettings):
         return 0
     if (listed := _listed(model, entry.url)) is None:
         return None

@@ -14,7 +14,7 @@ from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json
 from agentspec.state.store import Store, StoreUnavailableError
 from agentspec.telemetry.intervals import proportion, ratio
-from agentspec.telemetry.ledger import PREFETCH, PROBE, Counts, Row, read_ledger, summed
+from agentspec.telemetry.ledger import PREFETCH, PROBE, Counts, LedgerKey, read_ledger, summed
 
 _MAX_DAYS = 3650
 _LEGEND = (
@@ -34,7 +34,7 @@ def report(store: Store, days: int, *, as_json: bool) -> None:
         _print(summaries, days)
 
 
-async def _read(store: Store, days: int) -> dict[Row, Counts]:
+async def _read(store: Store, days: int) -> dict[LedgerKey, Counts]:
     try:
         return await read_ledger(store, days)
     except StoreUnavailableError as error:
@@ -43,7 +43,7 @@ async def _read(store: Store, days: int) -> dict[Row, Counts]:
         await store.aclose()
 
 
-def _summarised(rows: Mapping[Row, Counts]) -> list[Json]:
+def _summarised(rows: Mapping[LedgerKey, Counts]) -> list[Json]:
     """An object for each policy and mode."""
     summaries = []
     for (policy, mode), group in groupby(rows, lambda row: row[:2]):

@@ -11,7 +11,7 @@ _ENTRY = ("stops", "all")
 _RENEW_SECONDS, _SHOWN_SECONDS = 60, 86_400
 
 
-class Stops:
+class GovernorStops:
     def __init__(self, store: Store, activity: str) -> None:
         self._record, self._activity = SharedRecord(store, *_ENTRY), activity
         self._noted: dict[str, Json | None] = {}

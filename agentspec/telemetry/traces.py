@@ -16,7 +16,7 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 _SENDING = ("step", "chat")
 
 
-class Traces:
+class TraceRecorder:
     def __init__(self, provider: TracerProvider | None) -> None:
         """With None, the application's."""
         self._tracer = trace.get_tracer("agentspec", tracer_provider=provider)

@@ -8,8 +8,8 @@ import re
 from dataclasses import replace
 
 from agentspec.core.errors import UpstreamError
-from agentspec.core.events import Delta, End, Event, Finish, Start
-from agentspec.core.messages import Opaque, Reasoning, Refusal, ReplyPart, Text, ToolCall
+from agentspec.core.events import Event, Finish, PartDelta, PartEnd, PartStart
+from agentspec.core.messages import OpaquePart, Reasoning, Refusal, ReplyPart, Text, ToolCall
 from agentspec.core.reply import whole_part
 from agentspec.core.request import Request
 from agentspec.policies.draft import Draft, calls_fit
@@ -38,7 +38,7 @@ class VerdictReader:
 
     def read(self, event: Event) -> list[Event]:
         """The events for the client, without a Finish. Reasoning is not among them: it is about the draft."""
-        if isinstance(event, Start):
+        if isinstance(event, PartStart):
             self._part = event.part
         if isinstance(self._part, Reasoning) and not isinstance(event, Finish):
             return []
@@ -46,19 +46,19 @@ class VerdictReader:
 
     def _before_verdict(self, event: Event) -> list[Event]:
         match event:
-            case Start(Opaque() | Refusal()):
+            case PartStart(OpaquePart() | Refusal()):
                 self.verdict = UNUSABLE
-            case Start(ToolCall()) if self._first_line not in (self._yes, self._no):
+            case PartStart(ToolCall()) if self._first_line not in (self._yes, self._no):
                 self.verdict = UNUSABLE
-            case Delta(text) if isinstance(self._part, Text):
+            case PartDelta(text) if isinstance(self._part, Text):
                 self._held += text
                 return self._weigh_text(more=True)
-            case End(Text()):
+            case PartEnd(Text()):
                 events = self._weigh_text(more=False)
                 if self.verdict == REPLACED:
                     return events + self._passed_on(event)
                 self._held += "\n"
-            case End(ToolCall() as call):
+            case PartEnd(ToolCall() as call):
                 self._calls.append(replace(call, native=None))
             case Finish():
                 return self._weigh_ending(event)
@@ -107,9 +107,9 @@ class VerdictReader:
     def _passed_on(self, event: Event) -> list[Event]:
         """Without what ties a part to the reasoning that was left out, and without the traces of a provider's tools."""
         if isinstance(self._part, Text):
-            self._held += event.text if isinstance(event, Delta) else ""
-            return self._text(more=isinstance(event, Delta)) if isinstance(event, Delta | End) else []
-        if not (isinstance(event, End) and isinstance(call := event.part, ToolCall)):
+            self._held += event.text if isinstance(event, PartDelta) else ""
+            return self._text(more=isinstance(event, PartDelta)) if isinstance(event, PartDelta | PartEnd) else []
+        if not (isinstance(event, PartEnd) and isinstance(call := event.part, ToolCall)):
             return []
         if self._markers.search(call.arguments):
             raise UpstreamError("The strong model wrote its verdict into a tool call. Send the request again.")
@@ -119,10 +119,10 @@ class VerdictReader:
         ready, self._held = self._ready(more=more)
         events: list[Event] = []
         if ready:
-            events += [Delta(ready)] if self._shown else [Start(Text("")), Delta(ready)]
+            events += [PartDelta(ready)] if self._shown else [PartStart(Text("")), PartDelta(ready)]
             self._shown.append(ready)
         if not more and self._shown:
-            events.append(End(Text("".join(self._shown))))
+            events.append(PartEnd(Text("".join(self._shown))))
             self._shown = []
         return events
 

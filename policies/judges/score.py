@@ -9,13 +9,13 @@ from agentspec.core.request import Request
 from agentspec.policies.draft import Draft
 from agentspec.policies.judges.judge import ACCEPTED, REJECTED, UNUSABLE
 from agentspec.policies.turn import Turn
-from agentspec.policies.work import Member
+from agentspec.policies.work import PricedBackend
 
 _NO_REPLACEMENT: tuple[Event, ...] = ()
 
 
 class ScoreJudge:
-    def __init__(self, strong: Member, min_odds: float) -> None:
+    def __init__(self, strong: PricedBackend, min_odds: float) -> None:
         self._strong, self._min_odds = strong, min_odds
 
     def can_judge(self, request: Request) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 
 from agentspec.core.errors import ApiError
-from agentspec.core.events import Event, Finish, Head
+from agentspec.core.events import Event, Finish, ReplyInfo
 from agentspec.core.jsontext import Json, dumps, loads
 from agentspec.core.messages import ToolCall
 from agentspec.core.request import Request
@@ -17,7 +17,7 @@ from agentspec.policies.draft import Draft
 from agentspec.policies.judges.judge import REPLACED, UNUSABLE
 from agentspec.policies.judges.reading import VerdictReader
 from agentspec.policies.turn import Turn
-from agentspec.policies.work import Member
+from agentspec.policies.work import PricedBackend
 
 # Every word is paid for in every review. As JSON, the draft is one line that cannot end its own quotation.
 _PROMPT = """\
@@ -28,7 +28,7 @@ yourself without mentioning this."""
 
 
 class VerdictJudge:
-    def __init__(self, strong: Member) -> None:
+    def __init__(self, strong: PricedBackend) -> None:
         self._strong = strong
 
     def can_judge(self, request: Request) -> bool:
@@ -50,8 +50,8 @@ class VerdictJudge:
                     work.outcome = reader.verdict or work.outcome
                     if reader.verdict == UNUSABLE:
                         return
-                    if isinstance(event, Head) and event.prompt:
-                        count = [Head(prompt=work.without_postscript(event.prompt))]
+                    if isinstance(event, ReplyInfo) and event.prompt:
+                        count = [ReplyInfo(prompt=work.without_postscript(event.prompt))]
                     if shown:  # any event would announce a replacement, so the count waits for one
                         for one in [*count, *shown]:
                             yield one

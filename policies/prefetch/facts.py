@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from agentspec.core.jsontext import loads, object_or_none
 from agentspec.core.messages import Message, ToolCall, ToolResult, joined_text
-from agentspec.policies.ask import AskReader
+from agentspec.policies.ask import UserPromptReader
 
 _LOOK_BACK = 16
 """Results, calls and asks: this many of each."""
@@ -27,20 +27,20 @@ _NOT_AT_A_TOKENS_END = "@.:+#~%?=&-"
 _QUOTED = re.compile(r'"([^"\n]+)"|`([^`\n]+)`|“([^“”\n]+)”|(?<!\w)\'([^\'\n]+)\'(?!\w)')
 _NAME = re.compile(r"(?<=[\w,] )[A-ZÀ-Þ][a-zß-ÿ]+(?: [A-ZÀ-Þ][a-zß-ÿ]+)*\b")
 _PLAIN_KEY = re.compile(r"[^\W\d]{1,40}\d?")
-_asks = AskReader()
+_asks = UserPromptReader()
 
 Sighting = tuple[str, Any]
 
 
-class Found(NamedTuple):
+class CandidateValue(NamedTuple):
     value: Any
     is_new: bool
     """It has come since the model last spoke."""
 
 
-class Facts:
+class ArgumentCandidates:
     def __init__(self, messages: Sequence[Message]) -> None:
-        self.places: dict[str, list[Found]] = defaultdict(list)
+        self.places: dict[str, list[CandidateValue]] = defaultdict(list)
         """By source: from the latest message first, and within a message in its own order."""
         parts = [(at, part) for at, message in enumerate(messages) for part in message.parts]
         self.calls = [part for _, part in parts if isinstance(part, ToolCall)]
@@ -64,7 +64,7 @@ class Facts:
     def _add(self, whose: str, sightings: Iterable[Sighting], *, is_new: bool) -> None:
         for where, value in sightings:
             if len(found := self.places[f"{whose}: {where}"]) < _MAX_VALUES:
-                found.append(Found(value, is_new))
+                found.append(CandidateValue(value, is_new))
 
 
 @lru_cache(maxsize=256)

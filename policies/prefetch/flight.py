@@ -11,19 +11,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agentspec.policies.prefetch.context import ContextSnapshot
-from agentspec.policies.prefetch.toolbox import Prepared
+from agentspec.policies.prefetch.toolbox import PreparedCall
 
-_current: ContextVar["Flight | None"] = ContextVar("agentspec_flight", default=None)
+_current: ContextVar["PendingCall | None"] = ContextVar("agentspec_flight", default=None)
 _threads = threading.Semaphore(128)
 """Guesses that hang outlive their runs."""
 
 
-class NotOnAGuessError(Exception):
+class WriteDuringGuessError(Exception):
     """A guess came to something that only a real call may do."""
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class CallContext:
     """Where the agent was when it asked the model, and so where a guess runs."""
 
     context: Context
@@ -39,12 +39,12 @@ class Surroundings:
         return self.snapshot.matches(ContextSnapshot(self.context))
 
     @classmethod
-    def here(cls) -> "Surroundings":
+    def here(cls) -> "CallContext":
         return cls(copy_context(), _running_loop())
 
 
-class Flight:
-    def __init__(self, call: Prepared, surroundings: Surroundings, is_wanted: Callable[[], bool]) -> None:
+class PendingCall:
+    def __init__(self, call: PreparedCall, surroundings: CallContext, is_wanted: Callable[[], bool]) -> None:
         """`is_wanted` is asked once more at the last moment."""
         self.call, self.result = call, None
         self.began = time.monotonic()
@@ -82,7 +82,7 @@ class Flight:
                 here = _running_loop() is self._task.get_loop()
                 _ = self._task.cancel() if here else self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
-    def suits(self, caller: Surroundings) -> bool:
+    def suits(self, caller: CallContext) -> bool:
         """Not if the agent has since moved to another loop, or changed what a context variable holds."""
         if self.call.is_async and caller.loop is not self._surroundings.loop:
             return False
@@ -130,7 +130,7 @@ class Flight:
 
     def _enter(self) -> None:
         if self._cancelled or not self._is_wanted() or not self._surroundings.is_unchanged:
-            raise NotOnAGuessError
+            raise WriteDuringGuessError
         _current.set(self)
 
     def _land(self, *, failed: bool = False) -> None:
@@ -148,7 +148,7 @@ def refuse_if_guessing(name: str) -> None:
     """The guess fails even if its tool catches the error."""
     if on_a_guess() and (flight := _current.get()):
         flight.failed = True
-        raise NotOnAGuessError(f"{name} is not read-only, so it does not run on a guess.")
+        raise WriteDuringGuessError(f"{name} is not read-only, so it does not run on a guess.")
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

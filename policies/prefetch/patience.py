@@ -10,7 +10,7 @@ _LEAST_SECONDS = 5
 _TIMES_THE_LONGEST = 5
 
 
-class Patience:
+class WaitLimit:
     """With one tool."""
 
     def __init__(self) -> None:

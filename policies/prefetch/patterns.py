@@ -14,7 +14,7 @@ from typing import Any
 from agentspec.core.jsontext import Json, dumps, loads, object_or_none
 from agentspec.core.messages import ToolCall, new_call_id
 from agentspec.core.request import Request, Tool
-from agentspec.policies.prefetch.facts import Facts, Found
+from agentspec.policies.prefetch.facts import ArgumentCandidates, CandidateValue
 from agentspec.policies.prefetch.toolbox import same
 from agentspec.policies.situation import situation_of
 from agentspec.state.shared import SharedRecord
@@ -33,7 +33,7 @@ _CONSTANT, _REMEMBERED = "constant: ", "remembered: "
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class PatternPrediction:
     """A call that a pattern would make now."""
 
     tool: Tool
@@ -44,15 +44,15 @@ class Trial:
 
 
 @dataclass(frozen=True, slots=True)
-class Forecast:
+class TurnPredictions:
     caller: str
     situation: str
     tools: Mapping[str, Tool]
-    facts: Facts
-    trials: list[Trial]
+    facts: ArgumentCandidates
+    trials: list[PatternPrediction]
 
 
-class Patterns:
+class PatternLearner:
     """The record maps a tool, a pattern and a circumstance to fading counts: [tried, right]."""
 
     def __init__(self, record: SharedRecord) -> None:
@@ -60,16 +60,18 @@ class Patterns:
         self._remembered: dict[str, Any] = {}
         """Values that a caller keeps using and no conversation shows. The store gets only a hash."""
 
-    def forecast(self, request: Request, names: Sequence[str]) -> Forecast:
+    def forecast(self, request: Request, names: Sequence[str]) -> TurnPredictions:
         tools = {tool.qualified_name: tool for tool in request.tools if isinstance(tool, Tool)}
         tools = {name: tool for name, tool in tools.items() if name in names}
-        forecast = Forecast(request.caller, situation_of(request.messages), tools, Facts(request.messages), [])
+        forecast = TurnPredictions(
+            request.caller, situation_of(request.messages), tools, ArgumentCandidates(request.messages), []
+        )
         for name, tool in tools.items():
             for pattern in self._record.value.get(name, ()):
                 forecast.trials.extend(self._trials(forecast, tool, pattern))
         return forecast
 
-    def likely_calls(self, forecast: Forecast) -> list[ToolCall]:
+    def likely_calls(self, forecast: TurnPredictions) -> list[ToolCall]:
         """The likeliest first."""
         chances = [(self._chance(trial, forecast.situation), trial) for trial in forecast.trials]
         return [
@@ -78,7 +80,7 @@ class Patterns:
             if chance >= _LIKELY
         ]
 
-    def learn(self, forecast: Forecast, calls: Sequence[ToolCall]) -> None:
+    def learn(self, forecast: TurnPredictions, calls: Sequence[ToolCall]) -> None:
         made = [(call.qualified_name, object_or_none(call.arguments)) for call in calls]
         trials = list(forecast.trials)
         for name, arguments in made:
@@ -101,39 +103,41 @@ class Patterns:
             situation = forecast.situation  # the edit may be kept a while, and should not keep the conversation
             self._record.edit(lambda record: _count(record, situation, lessons))
 
-    def _chance(self, trial: Trial, situation: str) -> float:
+    def _chance(self, trial: PatternPrediction, situation: str) -> float:
         counts = self._record.value[trial.tool.qualified_name][trial.pattern]
         tried_anywhere, right_anywhere = counts.get(f"{_ANYWHERE}, {trial.standing}", (0, 0))
         tried, right = counts.get(f"{situation}, {trial.standing}", (0, 0))
         return float((right + right_anywhere / (tried_anywhere + 1)) / (tried + 1))
 
-    def _trials(self, forecast: Forecast, tool: Tool, pattern: str) -> list[Trial]:
+    def _trials(self, forecast: TurnPredictions, tool: Tool, pattern: str) -> list[PatternPrediction]:
         """The values of the sources are taken in step, so that the fields of one record stay together."""
         columns = {name: self._values(forecast, source) for name, source in loads(pattern).items()}
         if not all(columns.values()):
             return []
         earlier = [object_or_none(call.arguments) for call in forecast.facts.calls if call.name == tool.name]
-        fresh: list[Trial] = []
-        repeated: list[Trial] = []
+        fresh: list[PatternPrediction] = []
+        repeated: list[PatternPrediction] = []
         for at in range(max(map(len, columns.values()), default=1)):
             row = {name: column[at if at < len(column) else 0] for name, column in columns.items()}
             arguments = {name: found.value for name, found in row.items()}
             age = "new" if any(found.is_new for found in row.values()) else "old"
             if arguments in earlier:
-                repeated = repeated or [Trial(tool, pattern, arguments, f"again, {age}")]
+                repeated = repeated or [PatternPrediction(tool, pattern, arguments, f"again, {age}")]
             elif len(fresh) < _DEPTH and all(trial.arguments != arguments for trial in fresh):
-                fresh.append(Trial(tool, pattern, arguments, f"choice {len(fresh) + 1}, {age}"))
+                fresh.append(PatternPrediction(tool, pattern, arguments, f"choice {len(fresh) + 1}, {age}"))
         return fresh + repeated
 
-    def _values(self, forecast: Forecast, source: str) -> list[Found]:
+    def _values(self, forecast: TurnPredictions, source: str) -> list[CandidateValue]:
         if source.startswith(_CONSTANT):
-            return [Found(loads(source.removeprefix(_CONSTANT)), is_new=False)]
+            return [CandidateValue(loads(source.removeprefix(_CONSTANT)), is_new=False)]
         if source in self._remembered:
             value = self._remembered[source]
-            return [Found(value, is_new=False)] if source == _remembered_as(forecast.caller, value) else []
+            return [CandidateValue(value, is_new=False)] if source == _remembered_as(forecast.caller, value) else []
         return forecast.facts.places.get(source, [])
 
-    def _explanations(self, forecast: Forecast, name: str, arguments: Json, known: set[str]) -> Iterator[list[Trial]]:
+    def _explanations(
+        self, forecast: TurnPredictions, name: str, arguments: Json, known: set[str]
+    ) -> Iterator[list[PatternPrediction]]:
         """The trials of each new pattern that would have made this call."""
         tool, names = forecast.tools[name], sorted(arguments)
         choices = [self._sources_of(forecast, tool, arguments[name]) for name in names]
@@ -143,7 +147,7 @@ class Patterns:
                 if any(same(trial.arguments, arguments) for trial in trials):
                     yield trials
 
-    def _sources_of(self, forecast: Forecast, tool: Tool, value: Any) -> list[str]:
+    def _sources_of(self, forecast: TurnPredictions, tool: Tool, value: Any) -> list[str]:
         ranked = sorted(
             (at, not found[at].is_new, source)
             for source, found in forecast.facts.places.items()

@@ -12,20 +12,20 @@ from typing import Any
 from agentspec.config import PrefetchSettings
 from agentspec.core.bare import as_if_translated
 from agentspec.core.errors import ApiError
-from agentspec.core.events import End
+from agentspec.core.events import PartEnd
 from agentspec.core.messages import ToolCall
 from agentspec.core.request import Request
-from agentspec.policies.payoff import FEWEST, Payoff
-from agentspec.policies.prefetch.flight import Surroundings
-from agentspec.policies.prefetch.patterns import Patterns
-from agentspec.policies.prefetch.run import Guess, Run
-from agentspec.policies.prefetch.toolbox import Toolbox
-from agentspec.policies.prefetch.turn import Turn
-from agentspec.policies.prefetch.writes import Writes
-from agentspec.policies.work import Member, Work
+from agentspec.policies.payoff import FEWEST, Governor
+from agentspec.policies.prefetch.flight import CallContext
+from agentspec.policies.prefetch.patterns import PatternLearner
+from agentspec.policies.prefetch.run import PrefetchRun, StartedGuess
+from agentspec.policies.prefetch.toolbox import AgentTools
+from agentspec.policies.prefetch.turn import PrefetchTurn
+from agentspec.policies.prefetch.writes import WriteTracker
+from agentspec.policies.work import ModelCall, PricedBackend
 from agentspec.state.shared import SharedRecord
 from agentspec.state.store import Store
-from agentspec.telemetry.ledger import PREFETCH, Ledger, Row, saving_counts
+from agentspec.telemetry.ledger import PREFETCH, LedgerKey, SavingsLedger, saving_counts
 
 log = logging.getLogger(__name__)
 
@@ -41,29 +41,33 @@ class Prefetcher:
     """It lives on one event loop. `new_run` and `begin` may be called from any thread."""
 
     def __init__(
-        self, settings: PrefetchSettings, store: Store, loop: asyncio.AbstractEventLoop, weak: Member | None = None
+        self,
+        settings: PrefetchSettings,
+        store: Store,
+        loop: asyncio.AbstractEventLoop,
+        weak: PricedBackend | None = None,
     ) -> None:
         self.settings, self._loop, self._weak = settings, loop, weak
         self._tool_seconds: dict[str, float] = {}
         self._record = SharedRecord(store, "patterns", "all")
-        self._patterns, self._ledger = Patterns(self._record), Ledger(store)
+        self._patterns, self._ledger = PatternLearner(self._record), SavingsLedger(store)
         measure = "seconds" if settings.governor else None
-        self._payoffs: dict[str, Payoff] = {}
+        self._payoffs: dict[str, Governor] = {}
         for source in (source for source in settings.sources if weak or source != "weak"):
             record = SharedRecord(store, "estimates", f"guesses {source}")
             # Patterns make several guesses a turn, so it takes that many more to have seen a few turns.
             fewest = FEWEST * (max(1, settings.max_in_flight) if source == "patterns" else 1)
-            self._payoffs[source] = Payoff(f"Guessing by {source}", record, measure, fewest)
+            self._payoffs[source] = Governor(f"Guessing by {source}", record, measure, fewest)
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def new_run(self, writes: Writes, *others: Writes) -> Run:
-        return Run(self.settings, writes, lambda *settled: self._post(self._enter, *settled), *others)
+    def new_run(self, writes: WriteTracker, *others: WriteTracker) -> PrefetchRun:
+        return PrefetchRun(self.settings, writes, lambda *settled: self._post(self._enter, *settled), *others)
 
     def begin(
-        self, run: Run, request: Request, toolbox: Toolbox, surroundings: Surroundings, asker: Hashable = None
-    ) -> Turn:
+        self, run: PrefetchRun, request: Request, toolbox: AgentTools, surroundings: CallContext, asker: Hashable = None
+    ) -> PrefetchTurn:
         """The turn must be ended. `asker` stands for the thread or task that will run the reply's calls."""
-        turn = Turn(run, request, toolbox, surroundings, asker)
+        turn = PrefetchTurn(run, request, toolbox, surroundings, asker)
         if toolbox.starters and request.tool_choice.mode != "none":
             turn.sources = {name for name, one in self._payoffs.items() if one.outlook(turn.situation) != "losing"}
             self._post(lambda: self._spawn(self._guess(run, turn)))
@@ -90,7 +94,7 @@ class Prefetcher:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _guess(self, run: Run, turn: Turn) -> None:
+    async def _guess(self, run: PrefetchRun, turn: PrefetchTurn) -> None:
         for refresh in (self._record.refresh, *(one.refresh for one in self._payoffs.values())):
             await refresh()
         asking, forecast = None, None
@@ -114,27 +118,27 @@ class Prefetcher:
         else:
             turn.outcome.add_done_callback(lambda _: self._post(conclude))
 
-    async def _ask_weak(self, weak: Member, turn: Turn) -> None:
+    async def _ask_weak(self, weak: PricedBackend, turn: PrefetchTurn) -> None:
         began, started = time.monotonic(), False
         request = replace(as_if_translated(turn.request), stream=True, max_tokens=_WEAK_TOKENS)
-        work = Work(weak, "draft", request, turn.request.span, 0)
+        work = ModelCall(weak, "draft", request, turn.request.span, 0)
         try:
             async with work.streamed() as events:
                 async for event in events:
-                    if isinstance(event, End) and isinstance(event.part, ToolCall):
+                    if isinstance(event, PartEnd) and isinstance(event.part, ToolCall):
                         started |= turn.offer("weak", event.part)
         except ApiError as error:
             log.debug("The weak model made no guess: %r", error.message)
         finally:
             work.outcome = "used" if started else "unused"
             if work.cost:
-                self._ledger.add(Row(PREFETCH, "live", "weak"), saving_counts("cost", -work.cost, 0))
+                self._ledger.add(LedgerKey(PREFETCH, "live", "weak"), saving_counts("cost", -work.cost, 0))
                 work.request.span.note(policy=PREFETCH, mode="live", saved_cost=-work.cost)
             work.end_span()
             if not started:
                 self._payoffs["weak"].note_turn(turn.situation, {"seconds": _wasted(time.monotonic() - began)})
 
-    def _enter(self, guess: Guess, outcome: str) -> None:
+    def _enter(self, guess: StartedGuess, outcome: str) -> None:
         flight, origin, used = guess.flight, guess.origin, outcome == "used"
         ahead = (guess.asked_at or flight.began) - flight.began
         saved = min(flight.seconds, ahead) if used else 0
@@ -149,7 +153,7 @@ class Prefetcher:
         if guess.asked_at:  # joining a guess that then fails loses time
             saved = saved if used else min(0, ahead - flight.seconds)
             counts |= saving_counts("seconds", saved, flight.seconds)
-        self._ledger.add(Row(PREFETCH, "live", origin.source, origin.tool), counts)
+        self._ledger.add(LedgerKey(PREFETCH, "live", origin.source, origin.tool), counts)
         span = origin.span.child("guess", origin.tool, began=time.time() - (time.monotonic() - flight.began))
         span.note(policy=PREFETCH, mode="live", source=origin.source, outcome=outcome, saved_seconds=saved)
         span.end(span.began + flight.seconds)

@@ -9,10 +9,10 @@ from typing import TypeVar, cast
 
 from agentspec.config import PrefetchSettings
 from agentspec.core.spans import Span
-from agentspec.policies.prefetch.flight import Flight, Surroundings
-from agentspec.policies.prefetch.patience import Patience
-from agentspec.policies.prefetch.toolbox import Invocation, Prepared
-from agentspec.policies.prefetch.writes import Writes
+from agentspec.policies.prefetch.flight import CallContext, PendingCall
+from agentspec.policies.prefetch.patience import WaitLimit
+from agentspec.policies.prefetch.toolbox import PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.writes import WriteTracker
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ _ANNOUNCED_SECONDS = 600
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class GuessOrigin:
     source: str
     tool: str
     situation: str
@@ -29,36 +29,38 @@ class Origin:
 
 
 @dataclass(slots=True, eq=False)
-class Guess:
-    flight: Flight
-    origin: Origin
+class StartedGuess:
+    flight: PendingCall
+    origin: GuessOrigin
     versions: tuple[int, ...]
     asked_at: float | None = None
     """When the real call came."""
 
 
-Settled = Callable[[Guess, str], None]
+Settled = Callable[[StartedGuess, str], None]
 """Told what became of each guess: used, failed, voided, stale or unused."""
 
 
-class Run:
-    def __init__(self, settings: PrefetchSettings, writes: Writes, settled: Settled, *others: Writes) -> None:
+class PrefetchRun:
+    def __init__(
+        self, settings: PrefetchSettings, writes: WriteTracker, settled: Settled, *others: WriteTracker
+    ) -> None:
         """`writes` is where its own writes count. Those in `others` void its guesses too."""
         self.writes, self.closed = writes, False
         self._settings, self._watched, self._settled = settings, (writes, *others), settled
         self._announcing = writes
         self._lock = threading.RLock()
-        self._waiting: list[Guess] = []
-        self._flights: list[Flight] = []
-        self._real: list[Invocation] = []
+        self._waiting: list[StartedGuess] = []
+        self._flights: list[PendingCall] = []
+        self._real: list[ToolInvocation] = []
         self._announced: dict[str | None, Hashable] = {}
 
     def sees_every_call(self) -> None:
         """Its writes count while they run, so one that is only asked for, or awaits approval, holds up no other run."""
-        self._announcing = Writes()
+        self._announcing = WriteTracker()
         self._watched += (self._announcing,)
 
-    def start(self, call: Prepared, origin: Origin, surroundings: Surroundings) -> bool:
+    def start(self, call: PreparedCall, origin: GuessOrigin, surroundings: CallContext) -> bool:
         with self._lock:
             self.sweep()
             # Read before looking for running writes, so that one which begins in between is not missed.
@@ -72,13 +74,13 @@ class Run:
                 or any(map(call.invocation.is_same_as, taken))
             ):
                 return False
-            flight = Flight(call, surroundings, lambda: self._versions() == versions)
-            self._waiting.append(Guess(flight, origin, versions))
+            flight = PendingCall(call, surroundings, lambda: self._versions() == versions)
+            self._waiting.append(StartedGuess(flight, origin, versions))
             self._flights.append(flight)
             flight.launch()
             return True
 
-    def read(self, invocation: Invocation, call: Callable[[], T], patience: Patience) -> T:
+    def read(self, invocation: ToolInvocation, call: Callable[[], T], patience: WaitLimit) -> T:
         """The result of a real call: from a guess if one will do, and otherwise from `call`."""
         with self._asking(invocation) as guess:
             if guess is None:
@@ -88,7 +90,7 @@ class Run:
                 return cast(T, guess.flight.hand_over())
             return patience.timed(call, 0 if landed else seconds)
 
-    async def aread(self, invocation: Invocation, call: Callable[[], Awaitable[T]]) -> T:
+    async def aread(self, invocation: ToolInvocation, call: Callable[[], Awaitable[T]]) -> T:
         with self._asking(invocation) as guess:
             if guess:
                 await guess.flight.await_landing()
@@ -141,8 +143,8 @@ class Run:
             self._announcing.end((self, call_id))
 
     @contextmanager
-    def _asking(self, invocation: Invocation) -> Iterator[Guess | None]:
-        here = Surroundings.here()
+    def _asking(self, invocation: ToolInvocation) -> Iterator[StartedGuess | None]:
+        here = CallContext.here()
         with self._lock:
             self.sweep()
             matching = (one for one in self._waiting if one.flight.call.invocation.is_same_as(invocation))
@@ -158,14 +160,14 @@ class Run:
             if guess and guess.flight.ended is None:  # the real call was cancelled
                 guess.flight.cancel()
 
-    def _is_good(self, guess: Guess) -> bool:
+    def _is_good(self, guess: StartedGuess) -> bool:
         self._settled(guess, (flaw := self._flaw(guess)) or "used")
         return flaw is None
 
-    def _flaw(self, guess: Guess) -> str | None:
+    def _flaw(self, guess: StartedGuess) -> str | None:
         return "voided" if guess.versions != self._versions() else "failed" if guess.flight.failed else None
 
-    def _staleness(self, guess: Guess) -> str | None:
+    def _staleness(self, guess: StartedGuess) -> str | None:
         return "stale" if time.monotonic() - guess.flight.began > self._settings.fresh_seconds else None
 
     def _versions(self) -> tuple[int, ...]:

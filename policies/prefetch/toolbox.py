@@ -9,12 +9,12 @@ from agentspec.core.messages import ToolCall
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Invocation:
+class ToolInvocation:
     tool: object
     """The very tool, since two agents may each have one of a name."""
     arguments: Mapping[str, Any]
 
-    def is_same_as(self, other: "Invocation") -> bool:
+    def is_same_as(self, other: "ToolInvocation") -> bool:
         try:
             return self.tool is other.tool and same(self.arguments, other.arguments)
         except Exception:  # arguments that cannot be compared, such as arrays
@@ -22,20 +22,20 @@ class Invocation:
 
 
 @dataclass(frozen=True, slots=True)
-class Prepared:
+class PreparedCall:
     """A call whose arguments have been checked."""
 
-    invocation: Invocation
+    invocation: ToolInvocation
     invoke: Callable[[], Any]
     is_async: bool
 
 
-Starter = Callable[[Json, bool], Prepared | None]
+Starter = Callable[[Json, bool], PreparedCall | None]
 """From arguments, and whether the agent is on an event loop. Gives None for arguments that the tool does not take."""
 
 
 @dataclass(frozen=True, slots=True)
-class Toolbox:
+class AgentTools:
     is_read: Callable[[ToolCall], bool]
     starters: Mapping[str, Starter] = field(default_factory=dict)
     """The reads that may start early, by the names under which the model is offered them."""

@@ -6,23 +6,23 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import replace
 
-from agentspec.core.events import Aside, Delta, End, Event, Finish, Guess, Start
+from agentspec.core.events import Event, Finish, GuessedCall, PartDelta, PartEnd, PartStart, PassthroughEvent
 from agentspec.core.jsontext import Json, object_or_none
-from agentspec.core.messages import Opaque, ToolCall, ToolResult
+from agentspec.core.messages import OpaquePart, ToolCall, ToolResult
 from agentspec.core.request import Request
 from agentspec.core.streamed_text import StreamedText
 from agentspec.policies.draft import calls_fit
-from agentspec.policies.prefetch.flight import Surroundings
-from agentspec.policies.prefetch.run import Origin, Run
-from agentspec.policies.prefetch.toolbox import Toolbox, same
+from agentspec.policies.prefetch.flight import CallContext
+from agentspec.policies.prefetch.run import GuessOrigin, PrefetchRun
+from agentspec.policies.prefetch.toolbox import AgentTools, same
 from agentspec.policies.situation import last_calls, situation_of
 
 log = logging.getLogger(__name__)
 
 
-class Turn:
+class PrefetchTurn:
     def __init__(
-        self, run: Run, request: Request, toolbox: Toolbox, surroundings: Surroundings, asker: Hashable
+        self, run: PrefetchRun, request: Request, toolbox: AgentTools, surroundings: CallContext, asker: Hashable
     ) -> None:
         self.request, self.toolbox, self.situation = request, toolbox, situation_of(request.messages)
         self.streaming = request.stream
@@ -52,20 +52,20 @@ class Turn:
     def see(self, event: Event) -> None:
         """Before the agent does."""
         match event:
-            case Guess(call):
+            case GuessedCall(call):
                 self.offer("fork", call)
-            case Start(part):
+            case PartStart(part):
                 self._open = part if isinstance(part, ToolCall) and not part.freeform else None
                 self._arguments = StreamedText()
-            case Delta(text) if self._open:
+            case PartDelta(text) if self._open:
                 # Chat Completions does not say when a call is complete.
                 self._arguments.add(text)
                 if self._arguments.is_object:
                     self.called(replace(self._open, arguments=self._arguments.text))
                     self._open = None
-            case End(ToolCall() as call):
+            case PartEnd(ToolCall() as call):
                 self.called(call)
-            case End(Opaque(dispensable=False)) | Aside(content=str()):
+            case PartEnd(OpaquePart(dispensable=False)) | PassthroughEvent(content=str()):
                 self.lose_track()
             case Finish():
                 self.end(finished=True)
@@ -105,7 +105,7 @@ class Turn:
         except Exception:  # from the tool's own validators
             log.debug("A guess at %s was not valid", call.name, exc_info=True)
             return False
-        origin = Origin(source, call.name, self.situation, self.request.span)
+        origin = GuessOrigin(source, call.name, self.situation, self.request.span)
         if started := prepared is not None and self._run.start(prepared, origin, self._surroundings):
             self._started.append((call.qualified_name, arguments))
         return started

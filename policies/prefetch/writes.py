@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 
-class Writes:
+class WriteTracker:
     """Those of all who share some state. For use from any thread."""
 
     def __init__(self) -> None:

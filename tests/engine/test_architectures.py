@@ -15,8 +15,8 @@ from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.loading import load_runner
 from agentspec.engine.plan import make_plan
 from agentspec.engine.runners import general
-from agentspec.engine.runners.base import Span
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.runners.base import SequenceChunk
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from tests.support.architectures import (
     END,
@@ -47,7 +47,7 @@ def assert_two_turns_are_as_generated(model, runner):
     second = [*first, *reply, END, *prompt(2, 6)]
     wanted = {len(first): reply, len(second): generated(model, second, 12)}
     engine = Engine(runner, sometimes_wrong(lambda sequence: wanted[sequence.prompt_length]))
-    sequences = [Sequence(tokens, Sampler(), 12, {END}) for tokens in (first, second)]
+    sequences = [Sequence(tokens, TokenSampler(), 12, {END}) for tokens in (first, second)]
     progress = [step for sequence in sequences for step in finish(engine, sequence)]
 
     assert [written(sequence) for sequence in sequences] == list(wanted.values())
@@ -81,7 +81,7 @@ def test_a_window_that_the_model_ignores_is_not_applied(tmp_path, stray):
     model = random_model("granite", **stray)
     model.save_pretrained(tmp_path)
     tokens = prompt(0, 40)
-    sequence = Sequence(tokens, Sampler(), 12, {END})
+    sequence = Sequence(tokens, TokenSampler(), 12, {END})
     finish(Engine(loaded(tmp_path)[1]), sequence)
     assert written(sequence) == generated(model, tokens, 12, use_cache=False)
 
@@ -126,7 +126,7 @@ def test_in_int8_the_general_runner_keeps_no_large_float_matrix_and_stays_near(t
     model.to(torch.bfloat16).save_pretrained(tmp_path)
     _, runner = loaded(tmp_path, "auto")
     tokens = prompt(0, 40)
-    (got,) = runner.forward([Span(tokens, np.arange(40, dtype=np.int32), 40)])
+    (got,) = runner.forward([SequenceChunk(tokens, np.arange(40, dtype=np.int32), 40)])
     wanted = model.float()(torch.tensor(tokens)[None].long()).logits[0].numpy()
 
     assert np.median((got - wanted).std(axis=1) / wanted.std(axis=1)) < 0.05
@@ -166,7 +166,7 @@ def test_with_longrope_a_sequence_that_outgrows_the_short_window_is_rotated_anew
     # They share a beginning, and run together. One stays short, one crosses over, and one begins long.
     prompts = [prompt(0, 60)[:length] for length in (20, 34, 60)]
     wanted = {len(tokens): generated(model, tokens, 12, use_cache=False) for tokens in prompts}
-    sequences = [Sequence(tokens, Sampler(), 12, {END}) for tokens in prompts]
+    sequences = [Sequence(tokens, TokenSampler(), 12, {END}) for tokens in prompts]
     finish(Engine(runner, sometimes_wrong(lambda sequence: wanted[sequence.prompt_length])), *sequences)
     assert [written(sequence) for sequence in sequences] == list(wanted.values())
 

@@ -6,14 +6,14 @@ from itertools import product
 import numpy as np
 import pytest
 
-from agentspec.engine.costs import CostCurve, Shape
-from agentspec.engine.drafting.base import Guess, Source
-from agentspec.engine.drafting.calibration import Calibration, evidence
-from agentspec.engine.drafting.lookup import GAP, Conversation, EarlierReplies
-from agentspec.engine.drafting.small_model import SmallModel
+from agentspec.engine.costs import PassCostModel, PassShape
+from agentspec.engine.drafting.base import DraftSource, TokenProposal
+from agentspec.engine.drafting.calibration import AcceptanceCalibration, evidence
+from agentspec.engine.drafting.lookup import GAP, EarlierReplyLookup, PromptLookup
+from agentspec.engine.drafting.small_model import DraftModelSource
 from agentspec.engine.engine import Engine
-from agentspec.engine.runners.base import Span
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.runners.base import SequenceChunk
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from tests.support.models import HashRunner, SetCurve, controller, finish, save_tiny_model, tuned_runner, written
 
@@ -21,39 +21,39 @@ TEXT = random.Random(0).choices(range(1000), k=3000)
 
 
 def guess(source, tokens, earlier=()):
-    sequence = Sequence(tokens, Sampler(), 1)
+    sequence = Sequence(tokens, TokenSampler(), 1)
     sequence.earlier_replies = np.array(earlier, np.int32)
     return source.guess(sequence, sequence.tokens)
 
 
 def test_a_lookup_prefers_the_longer_match_and_then_the_later():
-    assert guess(Conversation(), [1, 2, 3, 7, 0, 3, 8, 0, 3, 8, 1, 2, 3]).token == 7
-    assert guess(Conversation(), [9, 3, 7, 0, 3, 8, 1, 3]).token == 8
-    assert guess(Conversation(), [1, 2, 3]) is None
-    assert guess(Conversation(), [1]) is None
+    assert guess(PromptLookup(), [1, 2, 3, 7, 0, 3, 8, 0, 3, 8, 1, 2, 3]).token == 7
+    assert guess(PromptLookup(), [9, 3, 7, 0, 3, 8, 1, 3]).token == 8
+    assert guess(PromptLookup(), [1, 2, 3]) is None
+    assert guess(PromptLookup(), [1]) is None
 
 
 def test_among_matches_of_one_length_the_majority_wins():
-    assert guess(Conversation(), [10, 1, 7, 11, 1, 7, 12, 1, 8, 13, 1]).token == 7
+    assert guess(PromptLookup(), [10, 1, 7, 11, 1, 7, 12, 1, 8, 13, 1]).token == 7
 
 
 def test_a_lookup_is_surer_of_a_longer_match():
-    claims = [guess(Conversation(), [*TEXT[:31], 1000, *TEXT[30 - length : 30]]) for length in (1, 3, 10)]
+    claims = [guess(PromptLookup(), [*TEXT[:31], 1000, *TEXT[30 - length : 30]]) for length in (1, 3, 10)]
     assert {claim.token for claim in claims} == {TEXT[30]}
     assert claims[0].probability < claims[1].probability < claims[2].probability < 1
 
 
 def test_a_lookup_does_not_run_from_one_reply_into_the_next():
-    assert guess(EarlierReplies(), [0, 1], earlier=[1, 2, GAP, 3]).token == 2
-    assert guess(EarlierReplies(), [1, 2], earlier=[1, 2, GAP, 3]) is None
+    assert guess(EarlierReplyLookup(), [0, 1], earlier=[1, 2, GAP, 3]).token == 2
+    assert guess(EarlierReplyLookup(), [1, 2], earlier=[1, 2, GAP, 3]) is None
 
 
 def test_calibration_learns_how_often_each_claim_comes_true():
-    calibration, chance, truth = Calibration(), random.Random(0), {0.5: 0.1, 0.9: 0.6}
+    calibration, chance, truth = AcceptanceCalibration(), random.Random(0), {0.5: 0.1, 0.9: 0.6}
     for claim in chance.choices(list(truth), k=6000):
-        seen = evidence(Guess(0, claim), [])
+        seen = evidence(TokenProposal(0, claim), [])
         calibration.learn(seen, (chance.random() < truth[claim]) - calibration.chance(seen, 0))
-    assert {claim: calibration.chance(evidence(Guess(0, claim), []), 0) for claim in truth} == pytest.approx(
+    assert {claim: calibration.chance(evidence(TokenProposal(0, claim), []), 0) for claim in truth} == pytest.approx(
         truth, abs=0.1
     )
 
@@ -62,15 +62,15 @@ def test_the_cost_curve_recovers_a_machine_from_noisy_passes_and_stalls():
     def seconds(rows, context):
         return 0.02 + 0.003 * max(0, rows - 4) + context * (1e-6 + 2e-7 * rows)
 
-    curve, chance = CostCurve(), random.Random(0)
+    curve, chance = PassCostModel(), random.Random(0)
     for lap, rows, context in product(range(5), (1, 2, 4, 6, 12, 48, 192), (0, 1000, 4000)):
         stall = 20 if (lap + rows) % 5 == 0 else 1
-        curve.record([Shape(rows, context, 1)], seconds(rows, context) * chance.uniform(0.95, 1.05) * stall)
+        curve.record([PassShape(rows, context, 1)], seconds(rows, context) * chance.uniform(0.95, 1.05) * stall)
     for rows, context in product((1, 5, 30), (500, 6000)):
-        assert curve.seconds([Shape(rows, context, 1)]) == pytest.approx(seconds(rows, context), rel=0.15)
+        assert curve.seconds([PassShape(rows, context, 1)]) == pytest.approx(seconds(rows, context), rel=0.15)
 
 
-class Oracle(Source):
+class Oracle(DraftSource):
     """Right about TEXT at this rate, and always claims the same."""
 
     def __init__(self, rate, claim=None, cost=0):
@@ -82,14 +82,14 @@ class Oracle(Source):
 
     def guess(self, sequence, tokens):
         self.asked += 1
-        return Guess(TEXT[len(tokens)] if self.chance.random() < self.rate else 1000, self.claim)
+        return TokenProposal(TEXT[len(tokens)] if self.chance.random() < self.rate else 1000, self.claim)
 
 
 def speed_up(drafter, row, streams=1, tokens=2000, token_at=lambda position, draft: TEXT[position]):
     """A simulation: a pass costs 1, and `row` for each of its rows. Also gives the mean length of a draft."""
-    sequences, seconds, lengths = [Sequence(TEXT[:1], Sampler(), 2900) for _ in range(streams)], 0, []
+    sequences, seconds, lengths = [Sequence(TEXT[:1], TokenSampler(), 2900) for _ in range(streams)], 0, []
     while sequences[0].length < tokens:
-        drafts = drafter.drafts(dict.fromkeys(sequences, 31), {one: Shape(1, one.length, 1) for one in sequences})
+        drafts = drafter.drafts(dict.fromkeys(sequences, 31), {one: PassShape(1, one.length, 1) for one in sequences})
         seconds += 1 + row * sum(1 + len(draft) for draft in drafts.values())
         for sequence, draft in drafts.items():
             start = sequence.length
@@ -138,7 +138,7 @@ def test_text_that_foils_every_draft_loses_little(row):
 def test_a_source_that_fails_costs_only_its_drafts(caplog):
     broken = Oracle(1)
     broken.guess = lambda sequence, tokens: 1 / 0
-    finish(Engine(HashRunner(99), controller(broken)), sequence := Sequence([1], Sampler(), 9))
+    finish(Engine(HashRunner(99), controller(broken)), sequence := Sequence([1], TokenSampler(), 9))
     assert (len(written(sequence)), "Drafting failed" in caplog.text) == (9, True)
 
 
@@ -146,18 +146,18 @@ def test_a_source_that_fails_costs_only_its_drafts(caplog):
 def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, streams):
     """So each lane holds the KV of the sequence that uses it, also when there are more sequences than lanes."""
     _, checkpoint = save_tiny_model(tmp_path)
-    small = SmallModel(tuned_runner(checkpoint, 1024), SetCurve(0.01, 0), 203, 203)
+    small = DraftModelSource(tuned_runner(checkpoint, 1024), SetCurve(0.01, 0), 203, 203)
     small.guess = lambda *given, guess=small.guess: guess(*given)._replace(probability=0.9)
-    sequences = [Sequence([5] * 20 + [10 + number], Sampler(), 80) for number in range(streams)]
+    sequences = [Sequence([5] * 20 + [10 + number], TokenSampler(), 80) for number in range(streams)]
     progress = finish(Engine(tuned_runner(checkpoint, 1400), controller(small)), *sequences)
     assert sum(step.accepted for step in progress) == sum(step.drafted for step in progress) > 40 * streams
 
 
 def test_a_small_model_starts_again_from_the_last_tokens_when_its_lane_is_full(tmp_path):
     _, checkpoint = save_tiny_model(tmp_path)
-    small, alone = SmallModel(tuned_runner(checkpoint, 256), SetCurve(), 203, 203), tuned_runner(checkpoint, 64)
+    small, alone = DraftModelSource(tuned_runner(checkpoint, 256), SetCurve(), 203, 203), tuned_runner(checkpoint, 64)
     text = np.array(TEXT, np.int32) % 203
     for end in range(300, 400):
         seen = text[end - 32 - (end - 300) % 33 : end]
-        (logits,) = alone.forward([Span(seen, np.arange(len(seen), dtype=np.int32), 1)])
+        (logits,) = alone.forward([SequenceChunk(seen, np.arange(len(seen), dtype=np.int32), 1)])
         assert guess(small, text[:end]).token == logits.argmax()

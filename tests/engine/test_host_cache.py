@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from agentspec.engine.engine import Engine
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from tests.support.models import HashRunner, finish, prompt, written
 
@@ -27,7 +27,7 @@ def engine_with(places, capacity=400):
 
 
 def reused(engine, seed, scope=""):
-    finish(engine, sequence := Sequence(prompt(seed, 390), Sampler(), 2, scope=scope))
+    finish(engine, sequence := Sequence(prompt(seed, 390), TokenSampler(), 2, scope=scope))
     return sequence.reused
 
 
@@ -51,7 +51,7 @@ def test_no_order_of_evictions_and_returns_changes_a_reply(seed):
             (chance.integers(3), chance.integers(1, 300), chance.integers(30)) for _ in range(chance.integers(1, 4))
         ]
         prompts = [[*prompt(which, 300)[:shared], *prompt(9, own)] for which, shared, own in sizes]
-        with_host, without = ([Sequence(one, Sampler(), 40) for one in prompts] for _ in engines)
+        with_host, without = ([Sequence(one, TokenSampler(), 40) for one in prompts] for _ in engines)
         finish(engines[0], *with_host)
         finish(engines[1], *without)
         assert list(map(written, with_host)) == list(map(written, without))

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentspec.engine.kernels import _native
-from agentspec.engine.kernels.cpu import AttentionLayer, CpuKernels
+from agentspec.engine.kernels.cpu import CpuKernels, PackedAttention
 from agentspec.engine.kernels.kv import KvPool
 from agentspec.engine.kernels.packing import pack, pack_gated
 
@@ -69,7 +69,7 @@ def attention_layer(kv_heads, dim, length, half, window=None):
     angles = np.arange(length)[:, None] * np.logspace(0, -3, dim // 2)
     rotation = np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
     pool = KvPool(1, kv_heads, dim, 2 * length, half=half)
-    return AttentionLayer(pool.keys[0], pool.values[0], rotation, window=window or 0)
+    return PackedAttention(pool.keys[0], pool.values[0], rotation, window=window or 0)
 
 
 def attend_in_pieces(kernels, qkv, layer, slots, ends):

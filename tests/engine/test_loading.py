@@ -9,7 +9,7 @@ from agentspec.core.errors import SetupError
 from agentspec.engine import machine, plan
 from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.loading import load_runner
-from agentspec.engine.plan import Wish, make_plan, make_plans
+from agentspec.engine.plan import LoadOptions, make_plan, make_plans
 from agentspec.engine.runners.general import GeneralRunner
 from tests.support.models import save_tiny_model
 
@@ -86,7 +86,7 @@ def test_the_kv_budget_sets_the_capacity(checkpoint, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 3 * 10**9)
     make_plan(checkpoint, "cpu", kv_bytes=2 * 10**9)
     with pytest.raises(SetupError, match="Lower kv_memory"):
-        make_plans([Wish(checkpoint, "cpu", kv_bytes=2 * 10**9), Wish(checkpoint, "cpu", kv_bytes=10**9)])
+        make_plans([LoadOptions(checkpoint, "cpu", kv_bytes=2 * 10**9), LoadOptions(checkpoint, "cpu", kv_bytes=10**9)])
 
 
 def test_a_device_that_is_not_there_is_named(checkpoint):

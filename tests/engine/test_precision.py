@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from agentspec.adapters.backends.local.prompt import Prompter
+from agentspec.adapters.backends.local.prompt import PromptBuilder
 from agentspec.engine.hub import fetch_weights, find_checkpoint
 from tests.perplexity import perplexities
 from tests.support.models import SMALL_MODEL
@@ -12,7 +12,7 @@ from tests.support.models import SMALL_MODEL
 def test_int8_keeps_a_real_models_perplexity():
     checkpoint = find_checkpoint(SMALL_MODEL)
     fetch_weights(checkpoint)
-    text = Prompter(checkpoint).vocabulary.encode(inspect.getsource(textwrap))[:1024]
+    text = PromptBuilder(checkpoint).vocabulary.encode(inspect.getsource(textwrap))[:1024]
     full, packed = perplexities(checkpoint, [text])
     assert full < 30
     assert packed == pytest.approx(full, rel=0.02)

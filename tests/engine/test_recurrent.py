@@ -7,10 +7,10 @@ import torch
 from agentspec.engine.engine import Engine
 from agentspec.engine.general.states import SavedStates
 from agentspec.engine.hub import find_checkpoint
-from agentspec.engine.plan import Plan
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.plan import LoadPlan
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
-from agentspec.state.shelves import DiskShelf
+from agentspec.state.shelves import DiskBlobStore
 from agentspec.state.store import Retention
 from tests.support.architectures import END, generated, random_model, sometimes_wrong
 from tests.support.models import finish, general_runner, prompt, written
@@ -32,7 +32,7 @@ def message(seed, length=10):
 
 
 def reused(model, engine, tokens, scope=""):
-    sequence = Sequence(tokens, Sampler(), 4, {END}, scope)
+    sequence = Sequence(tokens, TokenSampler(), 4, {END}, scope)
     finish(engine, sequence)
     assert written(sequence) == generated(model, tokens, 4)
     return sequence.reused
@@ -61,7 +61,7 @@ def test_drafts_batching_preemption_and_lost_states_change_no_token(hybrid):
     model, checkpoint = hybrid
     prompts = [[*SYSTEM, *message(seed, 10 + seed), *HEADER] for seed in range(5)]
     wanted = {len(tokens): generated(model, tokens, 40) for tokens in prompts}
-    sequences = [Sequence(tokens, Sampler(), 40, {END}) for tokens in prompts]
+    sequences = [Sequence(tokens, TokenSampler(), 40, {END}) for tokens in prompts]
     runner = general_runner(checkpoint, 256)
     runner.prefill_chunk = 32
     runner._states = SavedStates(budget=12, state_bytes=1)
@@ -70,9 +70,9 @@ def test_drafts_batching_preemption_and_lost_states_change_no_token(hybrid):
 
 
 def test_no_more_sequences_run_than_there_is_memory_for_states(hybrid, monkeypatch):
-    monkeypatch.setattr(Plan, "state_bytes", 0)
+    monkeypatch.setattr(LoadPlan, "state_bytes", 0)
     engine = Engine(general_runner(hybrid[1], 256))
-    sequences = [Sequence(message(seed), Sampler(), 3) for seed in range(3)]
+    sequences = [Sequence(message(seed), TokenSampler(), 3) for seed in range(3)]
     order = [sequences.index(step.sequence) for step in finish(engine, *sequences)]
     assert order == [0, 0, 0, 1, 1, 1, 2, 2, 2]
 
@@ -86,17 +86,17 @@ def test_a_prompt_that_waits_half_read_is_not_read_again(hybrid, monkeypatch):
     )
     engine = Engine(runner)
     for seed, length in enumerate([500, 300]):
-        engine.add(Sequence(prompt(seed, length), Sampler(), 1))
+        engine.add(Sequence(prompt(seed, length), TokenSampler(), 1))
     for _ in range(10):
         engine.step()
-    finish(engine, Sequence(prompt(2, 150), Sampler(), 1))
+    finish(engine, Sequence(prompt(2, 150), TokenSampler(), 1))
     assert sum(rows) == 950
 
 
 def test_scored_tokens_get_their_odds_across_a_boundary(hybrid):
     model, checkpoint = hybrid
     tokens = [*SYSTEM, *message(1), *HEADER]
-    sequence = Sequence(tokens, Sampler(), 1, {END}, scored=20)
+    sequence = Sequence(tokens, TokenSampler(), 1, {END}, scored=20)
     finish(Engine(general_runner(checkpoint, 256)), sequence)
     logits = model(torch.tensor([tokens]).long()).logits[0, -21:-1].numpy()
     assert sequence.odds == pytest.approx(np.exp(logits[range(20), tokens[-20:]] - logits.max(axis=1)), rel=0.01)
@@ -104,7 +104,7 @@ def test_scored_tokens_get_their_odds_across_a_boundary(hybrid):
 
 def test_no_kv_is_stored_without_its_state(hybrid, tmp_path):
     model, checkpoint = hybrid
-    engine = Engine(general_runner(checkpoint, 256), shelves=[DiskShelf(tmp_path, Retention(3600, 10**9))])
+    engine = Engine(general_runner(checkpoint, 256), shelves=[DiskBlobStore(tmp_path, Retention(3600, 10**9))])
     reused(model, engine, [*SYSTEM, *HEADER])
     engine.close()
     assert not any(path.is_file() for path in tmp_path.rglob("*"))

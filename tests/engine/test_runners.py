@@ -7,8 +7,8 @@ import torch
 from agentspec.engine.engine import Engine
 from agentspec.engine.kernels import _native
 from agentspec.engine.kernels.packing import GROUP
-from agentspec.engine.runners.base import Span
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.runners.base import SequenceChunk
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from tests.support.models import (
     ARCHITECTURES,
@@ -55,7 +55,7 @@ def test_the_tuned_runner_matches_transformers(tiny, int8, tolerance, instructio
 @pytest.mark.parametrize("wider", [one for one in _native.instruction_sets() if one.startswith("avx512")])
 @pytest.mark.parametrize("int8", [False, True])
 def test_wider_vectors_change_no_bit(tiny, int8, wider):
-    span = Span(prompt(0, 600), np.arange(600, dtype=np.int32), 30)
+    span = SequenceChunk(prompt(0, 600), np.arange(600, dtype=np.int32), 30)
     wide, narrow = (tuned_runner(tiny[1], 600, int8, instruction_set=one).forward([span]) for one in (wider, "avx2"))
     assert np.array_equal(wide, narrow)
 
@@ -63,7 +63,7 @@ def test_wider_vectors_change_no_bit(tiny, int8, wider):
 def test_the_engine_on_the_general_runner_writes_what_generate_does(tiny):
     model, checkpoint = tiny
     tokens = prompt(2, 300)
-    sequence = Sequence(tokens, Sampler(), 20)
+    sequence = Sequence(tokens, TokenSampler(), 20)
     finish(Engine(general_runner(checkpoint, CAPACITY)), sequence)
     wanted = model.generate(torch.from_numpy(tokens)[None].long(), max_new_tokens=20, eos_token_id=None)
     assert written(sequence) == wanted[0, 300:].tolist()
@@ -74,7 +74,7 @@ def test_the_engine_on_the_general_runner_writes_what_generate_does(tiny):
 def test_drafting_caching_batching_and_preemption_change_no_bit(tiny, int8, temperature):
     def sequences():
         prompts = [np.concatenate([prompt(3, 490), prompt(seed, 5 + seed)]) for seed in range(5)]
-        return [Sequence(one, Sampler(temperature, seed=seed, logprobs=3), 90) for seed, one in enumerate(prompts)]
+        return [Sequence(one, TokenSampler(temperature, seed=seed, logprobs=3), 90) for seed, one in enumerate(prompts)]
 
     def picks(progress, sequence):
         return [pick for step in progress if step.sequence is sequence for pick in step.picks]

@@ -8,7 +8,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from agentspec.engine.arrays import no_ints
 from agentspec.engine.engine import Engine
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from tests.support.models import controller, finish, written
 
@@ -32,20 +32,20 @@ LOGITS = np.log(CHANCES).astype(np.float32) + 7
     ],
 )
 def test_picks_follow_the_distribution(options, weights):
-    picks = [Sampler(seed=-5, **options).pick(LOGITS, position, no_ints()).token for position in range(4000)]
+    picks = [TokenSampler(seed=-5, **options).pick(LOGITS, position, no_ints()).token for position in range(4000)]
     np.testing.assert_allclose(np.bincount(picks, minlength=4) / 4000, weights / np.sum(weights), atol=0.025)
 
 
 def test_a_wide_nucleus_is_not_cut_short():
     logits = np.linspace(0.001, 0, 2000, dtype=np.float32)
-    picks = [Sampler(1, top_p=0.5).pick(logits, position, no_ints()).token for position in range(300)]
+    picks = [TokenSampler(1, top_p=0.5).pick(logits, position, no_ints()).token for position in range(300)]
     assert 900 < max(picks) <= 1000
 
 
 def test_penalties_count_the_reply_so_far():
     twice = np.array([1, 1], np.int32)
-    assert Sampler(presence_penalty=0.5).pick(LOGITS, 0, twice).token == 1
-    assert Sampler(frequency_penalty=0.5).pick(LOGITS, 0, twice).token == 3
+    assert TokenSampler(presence_penalty=0.5).pick(LOGITS, 0, twice).token == 1
+    assert TokenSampler(frequency_penalty=0.5).pick(LOGITS, 0, twice).token == 3
 
 
 @pytest.mark.parametrize("penalty", [0.7, 1.3, 2])
@@ -58,19 +58,19 @@ def test_the_repetition_penalty_is_that_of_transformers(penalty, offset):
         wanted = RepetitionPenaltyLogitsProcessor(float(penalty))(
             torch.tensor(tokens[None], dtype=torch.long), torch.tensor(logits[None])
         )
-        pick = Sampler(repetition_penalty=penalty).pick(logits, 0, tokens[5:], prompted=tokens[:5])
+        pick = TokenSampler(repetition_penalty=penalty).pick(logits, 0, tokens[5:], prompted=tokens[:5])
         assert pick.token == wanted.argmax()
 
 
 def test_logprobs_are_the_models_own():
-    pick = Sampler(temperature=0.01, logprobs=2).pick(LOGITS, 0, no_ints())
+    pick = TokenSampler(temperature=0.01, logprobs=2).pick(LOGITS, 0, no_ints())
     assert (pick.token, pick.logprob) == (1, pytest.approx(np.log(0.5)))
     assert dict(pick.alternatives) == pytest.approx({1: np.log(0.5), 3: np.log(0.25)})
 
 
 def test_logits_that_are_not_numbers_are_an_error():
     with pytest.raises(FloatingPointError):
-        Sampler().pick(np.array([0, np.nan], np.float32), 0, no_ints())
+        TokenSampler().pick(np.array([0, np.nan], np.float32), 0, no_ints())
 
 
 class MarkovRunner:
@@ -82,7 +82,7 @@ class MarkovRunner:
 
 
 def test_drafting_keeps_the_distribution_of_whole_replies():
-    sequences = [Sequence([0, 1] * 4, Sampler(1, seed=seed), 3) for seed in range(3000)]
+    sequences = [Sequence([0, 1] * 4, TokenSampler(1, seed=seed), 3) for seed in range(3000)]
     progress = finish(Engine(MarkovRunner(), controller(row=0.001)), *sequences)
     assert sum(step.accepted for step in progress) > 2000
     counts = Counter(tuple(written(sequence)) for sequence in sequences)

@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentspec.engine.engine import Engine, Failure, ForkDroppedError
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.engine import Engine, ForkDroppedError, StepFailure
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.thread import EngineThread
 from tests.support.models import HashRunner, Scripted, controller, finish, written
 
 
 def sequence_of(prompt, max_tokens=1, **options):
-    return Sequence(prompt, Sampler(), max_tokens, **options)
+    return Sequence(prompt, TokenSampler(), max_tokens, **options)
 
 
 def plainly(prompt, max_tokens, vocabulary=4):
@@ -56,7 +56,7 @@ def test_any_operations_keep_every_slot_accounted_for_and_every_text_the_same(op
             cancelled.add(victim := sequences[number % len(sequences)])
             engine.cancel(victim)
         for _ in range(number if operation == "step" else 0):
-            assert not any(isinstance(result, Failure) for result in engine.step())
+            assert not any(isinstance(result, StepFailure) for result in engine.step())
             census(engine)
         census(engine)
     finish(engine)
@@ -119,7 +119,7 @@ def test_the_engines_thread_outlives_a_fault_in_its_bookkeeping(monkeypatch):
     thread, results = EngineThread(Engine(HashRunner(100))), SimpleQueue()
     monkeypatch.setattr(thread.engine.scheduler, "schedule", lambda: 1 / 0)
     thread.add(sequence_of([1]), results.put)
-    assert isinstance(results.get(timeout=30), Failure)
+    assert isinstance(results.get(timeout=30), StepFailure)
     thread.add(sequence_of([1]), results.put)
     assert results.get(timeout=30).ending == "length"
     thread.stop()
@@ -185,7 +185,7 @@ def test_scores_are_those_of_one_token_at_a_time(tokens, scored, cached):
     finish(engine, sequence := sequence_of(tokens, scored=scored))
     expected = []
     for end in range(len(tokens) - scored, len(tokens)):
-        (step,) = finish(Engine(HashRunner(200)), Sequence(tokens[:end], Sampler(logprobs=4), 1))
+        (step,) = finish(Engine(HashRunner(200)), Sequence(tokens[:end], TokenSampler(logprobs=4), 1))
         expected.append(np.exp(dict(step.picks[0].alternatives)[tokens[end]] - step.picks[0].logprob))
     assert sequence.odds == pytest.approx(expected, rel=1e-4)
     assert census(engine)["in use"] == 0
@@ -265,5 +265,5 @@ def test_a_fork_that_cannot_run_is_told_so(fate):
         assert fork in engine.scheduler.running
         engine.add(sequence_of([2] * 60))
     assert not engine.idle
-    (failure,) = [result for result in engine.step() if isinstance(result, Failure)]
+    (failure,) = [result for result in engine.step() if isinstance(result, StepFailure)]
     assert (failure.sequence, type(failure.error)) == (fork, ForkDroppedError)

@@ -12,8 +12,8 @@ from agentspec.engine import devices, plan
 from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.loading import load_runner
 from agentspec.engine.models import FAMILIES, llama
-from agentspec.engine.plan import Wish, make_plan
-from agentspec.engine.runners.base import Span
+from agentspec.engine.plan import LoadOptions, make_plan
+from agentspec.engine.runners.base import SequenceChunk
 from agentspec.engine.weights.cache import WeightCache
 from tests.support.models import (
     ARCHITECTURES,
@@ -55,7 +55,9 @@ def test_an_option_that_no_spec_states_sends_the_model_to_the_general_runner(tmp
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_card_takes_the_specs_that_it_can(tmp_path, architecture):
     _, checkpoint = save_tiny_model(tmp_path, architecture)
-    placed = plan._placed(Wish(checkpoint, precision="float16"), devices.Choice(torch.device("cuda:0"), "simulated"))
+    placed = plan._placed(
+        LoadOptions(checkpoint, precision="float16"), devices.DeviceChoice(torch.device("cuda:0"), "simulated")
+    )
     assert placed.runner == ("gpu" if architecture in GPU_ARCHITECTURES else "general")
     assert bool(placed.why_general) == (placed.runner == "general")
 
@@ -87,7 +89,7 @@ def test_experts_that_are_stored_stacked_give_the_same_logits(tmp_path):
         save_tiny_model(folder, "qwen3_moe", **saving)
         planned = replace(make_plan(find_checkpoint(str(folder)), "cpu"), capacity=256)
         tokens = prompt(0, 30)
-        return load_runner(planned).forward([Span(tokens, tokens.argsort().astype("int32"), 30)])[0].tolist()
+        return load_runner(planned).forward([SequenceChunk(tokens, tokens.argsort().astype("int32"), 30)])[0].tolist()
 
     assert logits(tmp_path / "apart") == logits(tmp_path / "stacked", save_original_format=False)
     assert "model.layers.1.mlp.experts.down_proj" in load_file(tmp_path / "stacked" / "model.safetensors")

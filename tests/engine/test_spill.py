@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from agentspec.engine.engine import Engine
 from agentspec.engine.hub import find_checkpoint
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, block_keys
-from agentspec.engine.spill.writer import Writer
-from agentspec.state.shelves import DiskShelf, RedisShelf
+from agentspec.engine.spill.writer import KvSpillWriter
+from agentspec.state.shelves import DiskBlobStore, RedisBlobStore
 from agentspec.state.store import Retention
 from tests.support.models import (
     ARCHITECTURES,
@@ -36,9 +36,9 @@ STORED_BYTES = BLOCK * HashRunner.slot_bytes + CHECKSUM_BYTES
 @pytest.fixture(params=["disk", "redis"])
 def open_shelf(request, tmp_path):
     if request.param == "disk":
-        return lambda retention=ROOMY: DiskShelf(tmp_path / "kv", retention)
+        return lambda retention=ROOMY: DiskBlobStore(tmp_path / "kv", retention)
     url = request.getfixturevalue("redis_server").url
-    return lambda retention=ROOMY: RedisShelf(url, retention)
+    return lambda retention=ROOMY: RedisBlobStore(url, retention)
 
 
 def engine_on(*shelves, runner=None, curve=None):
@@ -47,7 +47,7 @@ def engine_on(*shelves, runner=None, curve=None):
 
 
 def run(engine, prompt=PROMPT, scope="", max_tokens=5):
-    progress = finish(engine, sequence := Sequence(prompt, Sampler(logprobs=0), max_tokens, scope=scope))
+    progress = finish(engine, sequence := Sequence(prompt, TokenSampler(logprobs=0), max_tokens, scope=scope))
     return sequence.reused, [(pick.token, pick.logprob) for step in progress for pick in step.picks]
 
 
@@ -78,7 +78,7 @@ def test_restored_kv_gives_the_same_logits(tmp_path, architecture, kind):
             runner = general_runner(checkpoint, 700)
         else:
             runner = tuned_runner(checkpoint, 700, int8=kind == "int8")
-        engine = engine_on(DiskShelf(tmp_path / "kv", ROOMY), runner=runner)
+        engine = engine_on(DiskBlobStore(tmp_path / "kv", ROOMY), runner=runner)
         # The blocks then land on other slots than they left, and the first of them is partly in memory.
         if request:
             run(engine, **request)
@@ -168,7 +168,7 @@ def test_blocks_expire(open_shelf):
 
 
 def test_a_block_that_the_disk_lacks_comes_from_redis(tmp_path, redis_server):
-    shelves = DiskShelf(tmp_path / "kv", ROOMY), RedisShelf(redis_server.url, ROOMY)
+    shelves = DiskBlobStore(tmp_path / "kv", ROOMY), RedisBlobStore(redis_server.url, ROOMY)
     _, text = one_life(*shelves)
     shelves[0].remove(keys_of()[1:3])
     assert one_life(*shelves) == (4 * BLOCK, text)
@@ -177,13 +177,13 @@ def test_a_block_that_the_disk_lacks_comes_from_redis(tmp_path, redis_server):
 def test_shelves_that_cannot_be_used_cost_one_warning_each(tmp_path, redis_server, caplog):
     (tmp_path / "file").touch()
     redis_server.stop()
-    engine = engine_on(DiskShelf(tmp_path / "file" / "kv", ROOMY), RedisShelf(redis_server.url, ROOMY))
+    engine = engine_on(DiskBlobStore(tmp_path / "file" / "kv", ROOMY), RedisBlobStore(redis_server.url, ROOMY))
     assert [run(engine, scope=scope) for scope in "ab"] == [one_life()] * 2
     engine.close()
     assert [record.levelno for record in caplog.records] == [logging.WARNING] * 2
 
 
-class Stalled(DiskShelf):
+class Stalled(DiskBlobStore):
     """Holds up reads or writes until it is let go."""
 
     def __init__(self, folder, stalls):
@@ -205,7 +205,7 @@ class Stalled(DiskShelf):
 
 
 def test_a_shelf_slower_than_computing_is_given_up_and_then_left_alone(tmp_path):
-    _, text = one_life(DiskShelf(tmp_path, ROOMY))
+    _, text = one_life(DiskBlobStore(tmp_path, ROOMY))
     engine = engine_on(shelf := Stalled(tmp_path, "get"), curve=SetCurve(0.3, 0))
     assert (run(engine), run(engine, scope="next")[0], shelf.calls) == ((0, text), 0, 1)
     shelf.let_go.set()
@@ -213,10 +213,10 @@ def test_a_shelf_slower_than_computing_is_given_up_and_then_left_alone(tmp_path)
 
 
 def test_other_streams_go_on_while_a_prompt_waits_for_its_blocks(tmp_path):
-    _, text = one_life(DiskShelf(tmp_path, ROOMY))
+    _, text = one_life(DiskBlobStore(tmp_path, ROOMY))
     engine = engine_on(shelf := Stalled(tmp_path, "get"))
-    engine.add(waiting := Sequence(PROMPT, Sampler(), 5))
-    engine.add(stream := Sequence([1], Sampler(), 20))
+    engine.add(waiting := Sequence(PROMPT, TokenSampler(), 5))
+    engine.add(stream := Sequence([1], TokenSampler(), 20))
     for _ in range(20):
         engine.step()
     assert (len(written(stream)), waiting.computed) == (20, 0)
@@ -227,8 +227,8 @@ def test_other_streams_go_on_while_a_prompt_waits_for_its_blocks(tmp_path):
 
 
 def test_a_stalled_write_is_waited_for_once_and_saves_no_overwritten_slot(tmp_path, monkeypatch):
-    waits, finish_writes = [], Writer._finish
-    monkeypatch.setattr(Writer, "_finish", lambda *given: waits.append(given[-1]) or finish_writes(*given))
+    waits, finish_writes = [], KvSpillWriter._finish
+    monkeypatch.setattr(KvSpillWriter, "_finish", lambda *given: waits.append(given[-1]) or finish_writes(*given))
     engine = engine_on(shelf := Stalled(tmp_path, "put"), runner=HashRunner(300, 64, 50))
     _, text = run(engine)
     eventually(lambda: shelf.calls)
@@ -237,7 +237,7 @@ def test_a_stalled_write_is_waited_for_once_and_saves_no_overwritten_slot(tmp_pa
     assert (sum(map(bool, waits)), waits[-1]) == (1, 0)
     shelf.let_go.set()
     engine.close()
-    assert one_life(DiskShelf(tmp_path, ROOMY)) == (BLOCK, text)
+    assert one_life(DiskBlobStore(tmp_path, ROOMY)) == (BLOCK, text)
 
 
 requests = st.tuples(st.sampled_from([0, 40, 64, 130, 200]), st.integers(0, 1), st.integers(1, 70), st.integers(0, 6))
@@ -248,9 +248,9 @@ requests = st.tuples(st.sampled_from([0, 40, 64, 130, 200]), st.integers(0, 1), 
 def test_under_eviction_and_preemption_every_text_is_the_same(tmp_path_factory, requests):
     folder = tmp_path_factory.mktemp("kv")
     for _ in range(2):
-        engine, sequences = engine_on(DiskShelf(folder, ROOMY), runner=HashRunner(380, 64, 50)), []
+        engine, sequences = engine_on(DiskBlobStore(folder, ROOMY), runner=HashRunner(380, 64, 50)), []
         for shared, own, max_tokens, steps in requests:
-            sequences.append(Sequence(PROMPT[:shared] + [own] * 90, Sampler(), max_tokens))
+            sequences.append(Sequence(PROMPT[:shared] + [own] * 90, TokenSampler(), max_tokens))
             engine.add(sequences[-1])
             for _ in range(steps):
                 engine.step()

@@ -7,7 +7,7 @@ import pytest
 from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.loading import load_runner
 from agentspec.engine.plan import make_plan
-from agentspec.engine.runners.base import Span
+from agentspec.engine.runners.base import SequenceChunk
 from agentspec.engine.weights.cache import WeightCache
 from tests.support.models import save_tiny_model
 
@@ -28,7 +28,7 @@ def load(model, tmp_path):
             plan, 1, lambda layers: packed.append(1) or layers, WeightCache(folder, 3600) if folder else None
         )
         tokens = np.arange(9, dtype=np.int32)
-        return bool(packed), runner.identity, runner.forward([Span(tokens, tokens, 1)])[0].tolist()
+        return bool(packed), runner.identity, runner.forward([SequenceChunk(tokens, tokens, 1)])[0].tolist()
 
     return load
 

@@ -12,10 +12,10 @@ import numpy as np
 from agentspec.adapters.backends.local.formats import FORMATS
 from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.adapters.backends.remote.backend import parsed
-from agentspec.adapters.fitting.backend import Fitted
-from agentspec.adapters.fitting.destination import Destination
+from agentspec.adapters.fitting.backend import TranslatingBackend
+from agentspec.adapters.fitting.destination import DestinationProfile
 from agentspec.adapters.wire import chat, messages, responses, sse
-from agentspec.adapters.wire.protocol import Target
+from agentspec.adapters.wire.protocol import TargetModel
 from agentspec.core.effects.shell import only_reads
 from agentspec.core.effects.words import commands_in
 from agentspec.core.errors import ApiError
@@ -37,7 +37,7 @@ class Writing:
         self.codec = codec
 
     async def count_tokens(self, request):
-        return len(dumps(self.codec.write_request(request, Target("m"))))
+        return len(dumps(self.codec.write_request(request, TargetModel("m"))))
 
 
 class NoStore:
@@ -56,14 +56,14 @@ def request(data):
             read = client.read_request(body)
             client.reply_writer(read)
             estimate_tokens(read)
-            to = Destination("m", upstream.name, upstream.lacks)
-            Fitted(Writing(upstream), to, NoStore()).count_tokens(read).send(None)
+            to = DestinationProfile("m", upstream.name, upstream.lacks)
+            TranslatingBackend(Writing(upstream), to, NoStore()).count_tokens(read).send(None)
 
 
 def reply(data):
     """An upstream's bytes, with an event on each line, are refused or can be written for every client."""
     for upstream in CODECS:
-        reader, framer, events = upstream.reply_reader(), sse.Framer(), []
+        reader, framer, events = upstream.reply_reader(), sse.SseParser(), []
         try:
             if b"\n" not in data:
                 events = parsed(lambda data, reader=reader: reader.whole(loads(data)), data)
@@ -88,7 +88,7 @@ def reply(data):
 
 
 def framing(data):
-    whole, bytewise = sse.Framer(), sse.Framer()
+    whole, bytewise = sse.SseParser(), sse.SseParser()
     one_by_one = [event for byte in data for event in bytewise.feed(bytes([byte]))]
     assert whole.feed(data) + whole.close() == one_by_one + bytewise.close()
 

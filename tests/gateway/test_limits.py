@@ -5,12 +5,16 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
-from agentspec.adapters.backends.remote.limits import Limits, QueueFullError
+from agentspec.adapters.backends.remote.limits import QueueFullError, UpstreamRateLimiter
 from tests.support.providers import Say
 
 
 async def test_requests_start_in_order_within_both_limits():
-    limits, started, running = Limits("m", per_minute=5, concurrency=2, max_queue=99, minute=0.2), [], set()
+    limits, started, running = (
+        UpstreamRateLimiter("m", per_minute=5, concurrency=2, max_queue=99, minute=0.2),
+        [],
+        set(),
+    )
 
     async def request(number):
         async with limits.turn():
@@ -27,7 +31,7 @@ async def test_requests_start_in_order_within_both_limits():
 
 @pytest.mark.parametrize(("per_minute", "concurrency"), [(None, 1), (1, 2)])
 async def test_the_queue_is_bounded_and_those_who_leave_it_hold_nothing(per_minute, concurrency):
-    limits = Limits("m", per_minute, concurrency, max_queue=2, minute=0.3)
+    limits = UpstreamRateLimiter("m", per_minute, concurrency, max_queue=2, minute=0.3)
 
     async def request():
         async with limits.turn():

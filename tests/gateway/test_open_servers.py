@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from agentspec.adapters.wire.servers import server_of
-from agentspec.config import RemoteModel
+from agentspec.config import RemoteModelSettings
 from tests.gateway.conftest import each_client, each_mode, each_upstream, events_of
 from tests.support.providers import DONE, Say
 from tests.support.upstream import chunk
@@ -73,7 +73,7 @@ def test_providers_are_known_by_address_or_model_unless_the_server_is_named(url,
 
 def test_only_a_chat_completions_entry_names_its_server():
     with pytest.raises(ValidationError, match='only with kind = "openai"'):
-        RemoteModel(kind="anthropic", server="vllm")
+        RemoteModelSettings(kind="anthropic", server="vllm")
 
 
 @pytest.mark.parametrize(

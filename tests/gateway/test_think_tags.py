@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentspec.adapters.backends.remote.think_tags import ThinkSplitter
-from agentspec.core.events import Delta, End, Finish, Start, Usage
+from agentspec.adapters.backends.remote.think_tags import ThinkTagSplitter
+from agentspec.core.events import Finish, PartDelta, PartEnd, PartStart, Usage
 from agentspec.core.messages import Reasoning, Text
 from agentspec.core.reply import fold
 from agentspec.core.request import Request
@@ -24,12 +24,14 @@ def tagged(start):
 
 
 def split(pieces, opened, reason="stop"):
-    splitter = ThinkSplitter(Request("m", ()), opened, "m")
-    ending = [End(Text("".join(pieces))), Finish(reason, Usage())]
-    batches = [[Start(Text(""))], *([Delta(piece)] for piece in pieces), ending]
+    splitter = ThinkTagSplitter(Request("m", ()), opened, "m")
+    ending = [PartEnd(Text("".join(pieces))), Finish(reason, Usage())]
+    batches = [[PartStart(Text(""))], *([PartDelta(piece)] for piece in pieces), ending]
     events = [event for batch in batches for event in splitter.split(batch)]
     parts = fold(events).parts
-    assert "".join(event.text for event in events if isinstance(event, Delta)) == "".join(part.text for part in parts)
+    assert "".join(event.text for event in events if isinstance(event, PartDelta)) == "".join(
+        part.text for part in parts
+    )
     return parts
 
 

@@ -10,10 +10,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from agentspec.engine.gpu.geometry import Geometry
-from agentspec.engine.gpu.model import Model
-from agentspec.engine.gpu.weights import Layer, Projection, Rotation, Weights
-from agentspec.engine.runners.base import Span
+from agentspec.engine.gpu.geometry import ModelDimensions
+from agentspec.engine.gpu.model import GpuModel
+from agentspec.engine.gpu.weights import GpuLayerWeights, GpuLinear, GpuRope, GpuWeights
+from agentspec.engine.runners.base import SequenceChunk
 from tests.gpu.support import intercepting
 
 TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32"}
@@ -21,15 +21,15 @@ TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"
 
 def shapes_only(dtype):
     def matrix(*shape):
-        return Projection(torch.empty(shape, dtype=dtype, device="meta"))
+        return GpuLinear(torch.empty(shape, dtype=dtype, device="meta"))
 
     norm = torch.empty(4096, device="meta")
-    rotation = Rotation(torch.empty(8192, 128, device="meta"), torch.empty(40, 128, device="meta"), 1e-5)
-    layer = Layer(
+    rotation = GpuRope(torch.empty(8192, 128, device="meta"), torch.empty(40, 128, device="meta"), 1e-5)
+    layer = GpuLayerWeights(
         norm, matrix(6144, 4096), rotation, matrix(4096, 4096), norm, matrix(28_672, 4096), matrix(4096, 14_336)
     )
-    geometry = Geometry(4096, 14_336, 32, 8, 128, 1000, 1e-5, True, (None,))
-    return Weights(geometry, matrix(1000, 4096).weight, [layer], norm, matrix(1000, 4096))
+    geometry = ModelDimensions(4096, 14_336, 32, 8, 128, 1000, 1e-5, True, (None,))
+    return GpuWeights(geometry, matrix(1000, 4096).weight, [layer], norm, matrix(1000, 4096))
 
 
 def main(architecture):
@@ -53,9 +53,9 @@ def main(architecture):
 
     with intercepting(build):
         for dtype, sizes in [(torch.bfloat16, (1, 32, 2048)), (torch.float16, (1,))]:
-            model = Model(shapes_only(dtype), 4096, triton_attention=True, fused=True)
+            model = GpuModel(shapes_only(dtype), 4096, triton_attention=True, fused=True)
             for rows in sizes:
-                model.hidden(model.batch([Span(np.zeros(rows, np.int32), np.arange(4000, dtype=np.int32), 1)]))
+                model.hidden(model.batch([SequenceChunk(np.zeros(rows, np.int32), np.arange(4000, dtype=np.int32), 1)]))
 
 
 if __name__ == "__main__":

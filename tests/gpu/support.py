@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from agentspec.engine.gpu.capture import CudaCapture
-from agentspec.engine.gpu.paths import PATHS, Verdict
+from agentspec.engine.gpu.capture import CudaGraphCapture
+from agentspec.engine.gpu.paths import PATHS, FastPathStatus
 from agentspec.engine.gpu.weights import load_weights
 from agentspec.engine.runners.gpu import GpuRunner
 
@@ -80,11 +80,11 @@ class SimulatedGraph(TorchDispatchMode):
 
 
 def new_capture():
-    return CudaCapture() if ON_CARD else SimulatedGraph
+    return CudaGraphCapture() if ON_CARD else SimulatedGraph
 
 
 def verdicts(*on):
-    return {name: Verdict(name in on, "the test says so") for name in PATHS}
+    return {name: FastPathStatus(name in on, "the test says so") for name in PATHS}
 
 
 def gpu_runner(checkpoint, capacity, *on, dtype=torch.float32, capture=new_capture):

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from agentspec.engine.gpu import reference
-from agentspec.engine.gpu.geometry import Geometry
-from agentspec.engine.gpu.layout import Batch, Layout
-from agentspec.engine.gpu.reference import DiffersError, compare
+from agentspec.engine.gpu.geometry import ModelDimensions
+from agentspec.engine.gpu.layout import BatchLayout, DeviceBatch
+from agentspec.engine.gpu.reference import FastPathMismatchError, compare
 from agentspec.engine.gpu.transfer import upload
-from agentspec.engine.gpu.weights import Rotation
-from agentspec.engine.runners.base import Span
+from agentspec.engine.gpu.weights import GpuRope
+from agentspec.engine.runners.base import SequenceChunk
 from tests.gpu.support import DEVICE, DTYPES, ON_CARD, kernels
 
 SLOTS = 2000
@@ -44,12 +44,12 @@ class Case:
         slots = np.split(
             chance.permutation(SLOTS).astype(np.int32), np.cumsum(counts + chance.integers(0, longest, len(counts)))
         )
-        self.spans = [Span(np.zeros(rows, np.int32), own, 0) for rows, own in zip(counts, slots, strict=False)]
-        layout = Layout(Geometry(0, 0, self.heads, self.kv_heads, self.dim, 1, 0, False, ()), SLOTS, DEVICE)
+        self.spans = [SequenceChunk(np.zeros(rows, np.int32), own, 0) for rows, own in zip(counts, slots, strict=False)]
+        layout = BatchLayout(ModelDimensions(0, 0, self.heads, self.kv_heads, self.dim, 1, 0, False, ()), SLOTS, DEVICE)
         frame, self.rows = layout.frame(self.spans), sum(counts)
         if seed // 2 % 4 == 3:
             frame = replace(frame, rows=int(self.rows), busy_programs=0)
-        self.batch = Batch.over(upload(layout.table(self.spans, frame), DEVICE), frame, self.spans)
+        self.batch = DeviceBatch.over(upload(layout.table(self.spans, frame), DEVICE), frame, self.spans)
         self.qkv = 2 * self.random(frame.rows, (self.heads + 2 * self.kv_heads) * self.dim)
         self.pool = self.random(2, SLOTS + 1, self.kv_heads, self.dim)
         self.pool[:, slots[-1]] = torch.nan  # whatever reads another sequence's slot is found out
@@ -71,7 +71,7 @@ def test_the_cases_split_contexts_and_would_notice_one_key_too_many():
     cases = list(map(Case, range(24)))
     assert {int(case.batch.header[0]) > 1 for case in cases} == {False, True}
     case = cases[2]
-    with pytest.raises(DiffersError):
+    with pytest.raises(FastPathMismatchError):
         compare(*(reference.attend(case.qkv, *case.pool, case.batch, case.window + more) for more in (0, 1)))
 
 
@@ -81,7 +81,7 @@ def test_the_fused_kernels_match_torch(seed):
 
     case, results = Case(seed), []
     norms = case.random(case.heads + case.kv_heads, case.dim, dtype=torch.float32) if seed % 3 else None
-    rotation = Rotation(case.random(1000, case.dim, dtype=torch.float32), norms, 1e-5)
+    rotation = GpuRope(case.random(1000, case.dim, dtype=torch.float32), norms, 1e-5)
     width = int(case.chance.integers(8, 1500))
     residual, change, both, weight = (
         case.random(*shape) for shape in [(3, width), (3, width), (3, 2 * width), (width,)]

@@ -8,15 +8,15 @@ from dataclasses import replace
 
 import pytest
 
-from agentspec.bench.engine.gpu import SHAPE_8B, Sizes, measured
+from agentspec.bench.engine.gpu import SHAPE_8B, GpuBenchSizes, measured
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.gpu import paths, trials
-from agentspec.engine.gpu.geometry import Geometry
+from agentspec.engine.gpu.geometry import ModelDimensions
 from agentspec.engine.gpu.paths import PATHS, check_paths
 from agentspec.engine.plan import make_plan
 from tests.gpu.support import DEVICE, ON_CARD, needs_card
 
-SMALL = Geometry(32, 48, 2, 1, 16, 300, 1e-5, True, (None,))
+SMALL = ModelDimensions(32, 48, 2, 1, 16, 300, 1e-5, True, (None,))
 # Runs in the trials' process, before them.
 SABOTAGE = """
 import os
@@ -81,7 +81,9 @@ def test_a_trial_that_hangs_is_given_up(tmp_path, monkeypatch, said):
 def test_the_benchmark_takes_every_measure(tiny, trained):
     plan = replace(make_plan(tiny[1], str(DEVICE), "float32"), runner="gpu", fast_paths=PATHS if ON_CARD else ())
     said = [{"role": role, "content": "One two three four five six seven. " * 3} for role in ("user", "assistant")]
-    rows = {row.measure: row for row in measured(plan, {"talk": [said * 2]}, Sizes(100, 3, 40), trained=trained)}
+    rows = {
+        row.measure: row for row in measured(plan, {"talk": [said * 2]}, GpuBenchSizes(100, 3, 40), trained=trained)
+    }
     assert "as long" in rows["One-token step after 100 tokens"].ratio
     assert ", 48 tokens, " in rows["Decoding, following talk"].ours
     assert rows["Picks that flip in blocks of 32"].ours == "0 of 40"

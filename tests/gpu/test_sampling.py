@@ -9,10 +9,10 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from agentspec.engine.arrays import no_ints
 from agentspec.engine.engine import Engine
-from agentspec.engine.gpu.sampling import Picking
+from agentspec.engine.gpu.sampling import DeviceSampling
 from agentspec.engine.grammar import Grammar
-from agentspec.engine.picking import Ask, answer_on_host
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.picking import SamplingRequest, answer_on_host
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from tests.gpu.support import DEVICE, gpu_runner
 from tests.support.models import Scripted, finish, prompt, written
@@ -37,7 +37,7 @@ def random_ask(chance):
     def one_of(*choices):
         return choices[chance.integers(len(choices))]
 
-    sampler = Sampler(
+    sampler = TokenSampler(
         temperature=one_of(0, 1e-6, 0.3, 1, 2),
         top_p=one_of(1, 1, 0.9, 0),
         top_k=one_of(0, 0, 1, 20, 5000),
@@ -53,7 +53,9 @@ def random_ask(chance):
     picks, scored, so_far = one_of(0, 1, 6, 32), one_of(0, 0, 3), one_of(0, 20)
     tokens = chance.integers(0, 9, 60).astype(np.int32)
     prompted = np.arange(5, SIZE, 2, dtype=np.int32)
-    return Ask(tokens[:scored], picks, sampler, 7, tokens[:so_far], tokens[20 : 19 + picks].tolist(), None, prompted)
+    return SamplingRequest(
+        tokens[:scored], picks, sampler, 7, tokens[:so_far], tokens[20 : 19 + picks].tolist(), None, prompted
+    )
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -61,7 +63,7 @@ def test_any_mix_of_requests_gets_the_hosts_answers(seed):
     chance = np.random.default_rng(seed)
     asks = [random_ask(chance) for _ in range(chance.choice([1, 3, 20]))]
     rows = [3 * chance.standard_normal((len(ask.scored) + ask.picks, SIZE), np.float32) for ask in asks]
-    answers = Picking(torch.from_numpy(np.concatenate(rows)).to(DEVICE), asks).answers()
+    answers = DeviceSampling(torch.from_numpy(np.concatenate(rows)).to(DEVICE), asks).answers()
     for got, wanted in zip(answers, map(answer_on_host, asks, rows), strict=True):
         assert got.odds == pytest.approx(wanted.odds, rel=1e-4)
         for pick, right in zip(got.picks, wanted.picks, strict=True):
@@ -71,7 +73,7 @@ def test_any_mix_of_requests_gets_the_hosts_answers(seed):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_drafted_reply_under_a_grammar_is_the_hosts(tiny, temperature):
-    sampler = Sampler(temperature, seed=4, frequency_penalty=0.3, min_p=0.05, repetition_penalty=1.3)
+    sampler = TokenSampler(temperature, seed=4, frequency_penalty=0.3, min_p=0.05, repetition_penalty=1.3)
 
     def sequence():
         made = Sequence(prompt(0, 9), sampler, 60, [END])
@@ -94,9 +96,14 @@ def test_a_row_of_nan_or_a_broken_grammar_fails_its_own_request_alone():
         broken.advance(0)
     logits = torch.eye(4, SIZE, device=DEVICE)
     logits[:2] = torch.nan
-    samplers, grammars = [Sampler(1), Sampler(1, top_p=0.5), Sampler(), Sampler()], [None, grammar("a"), broken, None]
-    asks = [Ask(no_ints(), 1, sampler, grammar=own) for sampler, own in zip(samplers, grammars, strict=True)]
-    *failed, sound = Picking(logits, asks).answers()
+    samplers, grammars = (
+        [TokenSampler(1), TokenSampler(1, top_p=0.5), TokenSampler(), TokenSampler()],
+        [None, grammar("a"), broken, None],
+    )
+    asks = [
+        SamplingRequest(no_ints(), 1, sampler, grammar=own) for sampler, own in zip(samplers, grammars, strict=True)
+    ]
+    *failed, sound = DeviceSampling(logits, asks).answers()
     for answer, error in zip(failed, [FloatingPointError, FloatingPointError, ValueError], strict=True):
         with pytest.raises(error):
             next(answer.picks)
@@ -106,7 +113,10 @@ def test_a_row_of_nan_or_a_broken_grammar_fails_its_own_request_alone():
 def test_nothing_is_read_from_the_device_before_the_answers():
     """A tensor on the meta device has no values, so any read of one raises."""
     chance = np.random.default_rng(0)
-    asks = [*(random_ask(chance) for _ in range(20)), Ask(no_ints(), 2, Sampler(1), draft=[97], grammar=grammar("a+"))]
-    picking = Picking(torch.empty(sum(len(ask.scored) + ask.picks for ask in asks), SIZE, device="meta"), asks)
+    asks = [
+        *(random_ask(chance) for _ in range(20)),
+        SamplingRequest(no_ints(), 2, TokenSampler(1), draft=[97], grammar=grammar("a+")),
+    ]
+    picking = DeviceSampling(torch.empty(sum(len(ask.scored) + ask.picks for ask in asks), SIZE, device="meta"), asks)
     with pytest.raises(NotImplementedError, match="meta tensor"):
         picking.answers()

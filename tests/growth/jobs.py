@@ -14,11 +14,11 @@ from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.adapters.backends.remote.think_tags import splitter_for
 from agentspec.adapters.wire import chat, messages, responses, sse
 from agentspec.adapters.wire.errors import read_error
-from agentspec.adapters.wire.protocol import Target
-from agentspec.config import CascadeModel, PrefetchSettings
+from agentspec.adapters.wire.protocol import TargetModel
+from agentspec.config import CascadeSettings, PrefetchSettings
 from agentspec.core.effects.paths import matches_glob
 from agentspec.core.effects.shell import only_reads
-from agentspec.core.events import Delta, Finish, Start, Usage
+from agentspec.core.events import Finish, PartDelta, PartStart, Usage
 from agentspec.core.jsontext import dumps, loads
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult
 from agentspec.core.request import Request, Tool
@@ -26,13 +26,13 @@ from agentspec.core.schemas import excess_in
 from agentspec.policies.actions import may_be_action, may_want_action
 from agentspec.policies.draft import Draft
 from agentspec.policies.judges.reading import VerdictReader
-from agentspec.policies.prefetch.flight import Surroundings
-from agentspec.policies.prefetch.patterns import Patterns
-from agentspec.policies.prefetch.run import Run
-from agentspec.policies.prefetch.toolbox import Toolbox
-from agentspec.policies.prefetch.turn import Turn
-from agentspec.policies.prefetch.writes import Writes
-from agentspec.policies.router import Router
+from agentspec.policies.prefetch.flight import CallContext
+from agentspec.policies.prefetch.patterns import PatternLearner
+from agentspec.policies.prefetch.run import PrefetchRun
+from agentspec.policies.prefetch.toolbox import AgentTools
+from agentspec.policies.prefetch.turn import PrefetchTurn
+from agentspec.policies.prefetch.writes import WriteTracker
+from agentspec.policies.router import CascadeRouter
 from agentspec.server.request_limits import check_counts, check_json_values
 
 CODECS = {"chat": chat.CODEC, "responses": responses.CODEC, "messages": messages.CODEC}
@@ -62,7 +62,7 @@ class Unshared:
 
 
 def learn(history):
-    patterns = Patterns(Unshared())
+    patterns = PatternLearner(Unshared())
     for _ in range(2):
         forecast = patterns.forecast(Request("m", history, tools=REQUEST.tools), ["get"])
         patterns.learn(forecast, [ToolCall("b", "get", '{"id": "A-1"}')])
@@ -76,7 +76,7 @@ def turn_with(result, number=0):
 def text_readers(scale, run):
     text = run * (2000 * scale // len(run))
     said = (Message("user", (Text(text),)),)
-    router = Router(CascadeModel(weak="w", strong="s", skip=True))
+    router = CascadeRouter(CascadeSettings(weak="w", strong="s", skip=True))
 
     def work():
         learn((*said, *turn_with(text)))
@@ -99,9 +99,9 @@ def shell_reader(scale):
 
 
 def streamed_arguments(scale):
-    run = Run(PrefetchSettings(), Writes(), print)
-    turn = Turn(run, REQUEST, Toolbox(lambda call: True), Surroundings.here(), None)
-    return lambda: list(map(turn.see, [Start(ToolCall("a", "get", "")), *map(Delta, rows(scale))]))
+    run = PrefetchRun(PrefetchSettings(), WriteTracker(), print)
+    turn = PrefetchTurn(run, REQUEST, AgentTools(lambda call: True), CallContext.here(), None)
+    return lambda: list(map(turn.see, [PartStart(ToolCall("a", "get", "")), *map(PartDelta, rows(scale))]))
 
 
 def reply_reader(scale, protocol):
@@ -122,7 +122,7 @@ def reply_reader(scale, protocol):
         ],
     }[protocol]
     frames = list(map(sse.frame, events))
-    framer, reader, writer = sse.Framer(), CODECS[protocol].reply_reader(), CODECS[protocol].reply_writer(REQUEST)
+    framer, reader, writer = sse.SseParser(), CODECS[protocol].reply_reader(), CODECS[protocol].reply_writer(REQUEST)
     return lambda: [writer.event(event) for one in frames for data in framer.feed(one) for event in reader.feed(data)]
 
 
@@ -130,12 +130,12 @@ def request_reader(scale, protocol):
     history = (*HI, *(one for number in range(20 * scale) for one in turn_with("ok", number)))
     parts = Message("user", (Text("a"),) * (50 * scale))
     codec = CODECS[protocol]
-    data = dumps(codec.write_request(Request("m", (*history, parts), max_tokens=9), Target("m")))
+    data = dumps(codec.write_request(Request("m", (*history, parts), max_tokens=9), TargetModel("m")))
 
     def work():
         check_counts(body := loads(data))
         request = codec.read_request(body)
-        return [dumps(other.write_request(request, Target("m"))) for other in CODECS.values()]
+        return [dumps(other.write_request(request, TargetModel("m"))) for other in CODECS.values()]
 
     return work
 
@@ -156,13 +156,15 @@ def local_reply(scale, form, opening, piece):
 
 def think_tags(scale, piece):
     splitter = splitter_for(REQUEST, "split", "m", "vllm")
-    events = [Start(Text("")), Delta("<think>"), *[Delta(piece)] * (300 * scale)]
+    events = [PartStart(Text("")), PartDelta("<think>"), *[PartDelta(piece)] * (300 * scale)]
     return lambda: [splitter.split([event]) for event in events]
 
 
 def verdict_reader(scale, piece):
     reader = VerdictReader("123456", Draft("A draft.", (), Finish("stop", Usage())), REQUEST)
-    return lambda: list(map(reader.read, [Start(Text("")), Delta("NO-123456\n"), *[Delta(piece)] * (300 * scale)]))
+    return lambda: list(
+        map(reader.read, [PartStart(Text("")), PartDelta("NO-123456\n"), *[PartDelta(piece)] * (300 * scale)])
+    )
 
 
 def quadratic_control(scale):

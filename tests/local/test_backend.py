@@ -8,22 +8,30 @@ import httpx
 import pytest
 import torch
 
-from agentspec.adapters.backends.local.loading import LocalLoader
+from agentspec.adapters.backends.local.loading import LocalModelLoader
 from agentspec.adapters.backends.local.planning import plan_models
 from agentspec.adapters.backends.local.prompt import Prompt
-from agentspec.adapters.fitting.backend import Fitted
+from agentspec.adapters.fitting.backend import TranslatingBackend
 from agentspec.adapters.fitting.choices import all_choices
-from agentspec.adapters.fitting.destination import Destination
+from agentspec.adapters.fitting.destination import DestinationProfile
 from agentspec.adapters.wire import messages
 from agentspec.adapters.wire.thinking import wants_thinking
 from agentspec.assembly import open_store
-from agentspec.config import Config, LocalModel
-from agentspec.core.catalog import Catalog
+from agentspec.config import Config, LocalModelSettings
+from agentspec.core.catalog import ModelCatalog
 from agentspec.core.errors import ApiError
-from agentspec.core.events import Start
+from agentspec.core.events import PartStart
 from agentspec.core.messages import Message, Reasoning, Text
 from agentspec.core.reply import collect
-from agentspec.core.request import Completion, OutputFormat, Probe, Request, Sampling, Tool, ToolChoice
+from agentspec.core.request import (
+    CompletionPrompts,
+    OutputFormat,
+    ProbePrefix,
+    Request,
+    SamplingSettings,
+    Tool,
+    ToolChoice,
+)
 from agentspec.engine.gpu import transfer
 from agentspec.engine.runners.tuned import TunedRunner
 from tests.policies.conftest import post
@@ -35,8 +43,8 @@ from tests.support.schemas import chain, doubling
 @pytest.fixture(scope="module")
 def backend(tmp_path_factory):
     config = Config(state_dir=str(tmp_path_factory.mktemp("state")))
-    loaded = LocalLoader(config, store := open_store(config)).load(
-        plan_models({"m": LocalModel(model=SMALL_MODEL, device="cpu", speculate=False)})["m"]
+    loaded = LocalModelLoader(config, store := open_store(config)).load(
+        plan_models({"m": LocalModelSettings(model=SMALL_MODEL, device="cpu", speculate=False)})["m"]
     )
     yield loaded
     asyncio.run(loaded.aclose())
@@ -45,10 +53,10 @@ def backend(tmp_path_factory):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_slots(backend, monkeypatch, tmp_path, stream):
-    monkeypatch.setattr(Catalog, "aclose", lambda self: asyncio.sleep(0))
+    monkeypatch.setattr(ModelCatalog, "aclose", lambda self: asyncio.sleep(0))
     endless = {"messages": [{"role": "user", "content": "Go on."}], "logit_bias": {"2": -100}}
     body = json.dumps({"model": "m", "stream": stream, **endless}).encode()
-    with serving_here(Catalog({"m": backend}), open_store(Config(state_dir=str(tmp_path)))) as proxy:
+    with serving_here(ModelCatalog({"m": backend}), open_store(Config(state_dir=str(tmp_path)))) as proxy:
         with socket.create_connection(("127.0.0.1", int(proxy.url.split(":")[-1]))) as client:
             client.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n")
             client.sendall(b"content-length: %d\r\n\r\n%s" % (len(body), body))
@@ -68,8 +76,8 @@ async def test_a_full_queue_and_a_hopeless_prompt_are_refused_at_once(backend, m
 
 
 async def test_a_client_that_leaves_a_completion_cancels_all_its_choices(backend):
-    completion = Completion(("One,", "Two,"), copies=20)
-    request = Request("m", (), sampling=Sampling(logit_bias={2: -100}), completion=completion)
+    completion = CompletionPrompts(("One,", "Two,"), copies=20)
+    request = Request("m", (), sampling=SamplingSettings(logit_bias={2: -100}), completion=completion)
     async with aclosing(all_choices(backend, request, completion)) as pieces:
         await anext(pieces)
         assert not backend.engine.idle
@@ -101,9 +109,9 @@ async def test_a_model_thinks_for_a_messages_client_only_if_that_is_shown(
     monkeypatch.setattr(backend._prompter, "prompt", lambda request: seen.append(request) or render(request))
     request = messages.CODEC.read_request({"model": "m", "messages": [{"role": "user", "content": "hi"}]} | fields)
     async with aclosing(open_store(Config(state_dir=str(tmp_path)))) as store:
-        await Fitted(backend, Destination("m", "local", frozenset()), store).count_tokens(request)
+        await TranslatingBackend(backend, DestinationProfile("m", "local", frozenset()), store).count_tokens(request)
     assert wants_thinking(seen[0]) is thinks
-    assert (b"thinking" in messages.CODEC.reply_writer(request).event(Start(Reasoning("")))) is thinks
+    assert (b"thinking" in messages.CODEC.reply_writer(request).event(PartStart(Reasoning("")))) is thinks
 
 
 async def test_an_error_inside_the_engine_fails_one_request(backend, monkeypatch):
@@ -122,10 +130,12 @@ def test_a_lost_card_fails_the_health_check(backend, monkeypatch, tmp_path):
         with transfer.using(torch.device("cpu")):
             fail()
 
-    monkeypatch.setattr(Catalog, "aclose", lambda self: asyncio.sleep(0))
+    monkeypatch.setattr(ModelCatalog, "aclose", lambda self: asyncio.sleep(0))
     monkeypatch.setattr(TunedRunner, "forward", forward)
     monkeypatch.setattr(backend, "_on_fault", (faults := set()).add)
-    with serving_here(Catalog({"agent": backend}, faults=faults), open_store(Config(state_dir=str(tmp_path)))) as proxy:
+    with serving_here(
+        ModelCatalog({"agent": backend}, faults=faults), open_store(Config(state_dir=str(tmp_path)))
+    ) as proxy:
         assert (post(proxy).status_code, httpx.get(f"{proxy.url}/health").status_code) == (500, 200)
         monkeypatch.setattr(transfer, "wait_for", fail)
         assert "until agentspec restarts (an illegal memory access)" in post(proxy).text
@@ -136,21 +146,26 @@ async def test_a_prefill_is_continued_for_a_messages_client(backend, tmp_path):
     turns = [{"role": "user", "content": "Count to ten."}, {"role": "assistant", "content": "1, 2, 3, 4,"}]
     request = messages.CODEC.read_request({"model": "m", "max_tokens": 6, "temperature": 0, "messages": turns})
     async with aclosing(open_store(Config(state_dir=str(tmp_path)))) as store:
-        reply = await collect(Fitted(backend, Destination("m", "local", frozenset()), store).stream(request))
+        reply = await collect(
+            TranslatingBackend(backend, DestinationProfile("m", "local", frozenset()), store).stream(request)
+        )
     assert reply.parts == (Text(" 5, 6,"),)
 
 
 async def test_a_budget_cuts_reasoning_at_the_same_token_with_drafts_and_without(backend, tmp_path):
     ask = Message("user", (Text("Copy this list: " + "red, green, blue, " * 20),))
     begun = Message("assistant", (Text("<think>red, green, blue, red,"),))
-    sampling = Sampling(temperature=0, logit_bias={2: -100})
+    sampling = SamplingSettings(temperature=0, logit_bias={2: -100})
     request = Request(
         "m", (ask, begun), max_tokens=30, reasoning_budget=20, sampling=sampling, untranslatable=("prefill",)
     )
     plain = await collect(backend.stream(request))
     config = Config(state_dir=str(tmp_path), kv_disk_size=0)
-    planned = plan_models({"m": LocalModel(model=SMALL_MODEL, device="cpu")})["m"]
-    async with aclosing(open_store(config)) as store, aclosing(LocalLoader(config, store).load(planned)) as drafting:
+    planned = plan_models({"m": LocalModelSettings(model=SMALL_MODEL, device="cpu")})["m"]
+    async with (
+        aclosing(open_store(config)) as store,
+        aclosing(LocalModelLoader(config, store).load(planned)) as drafting,
+    ):
         drafted = await collect(drafting.stream(request))
     assert plain.parts == drafted.parts and list(map(type, plain.parts)) == [Reasoning, Text]
     assert plain.finish.usage.reasoning_tokens == drafted.finish.usage.reasoning_tokens == 20
@@ -170,7 +185,7 @@ async def test_a_probe_whose_fork_is_refused_ends_without_a_call(backend, monkey
         "m", (Message("user", (Text("Count."),)),), tools=(Tool("f", None, None),), trunk="t", max_tokens=40
     )
     async with aclosing(backend.stream(replace(request, tool_choice=ToolChoice("none")))) as reply, asyncio.timeout(60):
-        while not isinstance(await anext(reply), Start):
+        while not isinstance(await anext(reply), PartStart):
             pass
-        probed = await collect(backend.stream(replace(request, probe=Probe("", ""))))
+        probed = await collect(backend.stream(replace(request, probe=ProbePrefix("", ""))))
     assert not probed.parts

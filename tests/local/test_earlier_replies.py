@@ -6,7 +6,7 @@ from agentspec.adapters.backends.local.earlier_replies import KEPT_TOKENS, Reply
 from agentspec.assembly import open_store
 from agentspec.config import Config
 from agentspec.engine.drafting.lookup import GAP
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 
 
@@ -20,7 +20,7 @@ async def store(request, tmp_path):
 async def save(store, *replies):
     async with aclosing(ReplyHistory(store, "vocabulary", 100)) as history:
         for reply in replies:
-            sequence = Sequence([9, 8, 7, 6, 5], Sampler(), len(reply), scope="ann")
+            sequence = Sequence([9, 8, 7, 6, 5], TokenSampler(), len(reply), scope="ann")
             for token in reply:
                 sequence.append(token)
             history.add(sequence, len(reply))

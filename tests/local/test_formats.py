@@ -10,16 +10,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentspec.adapters.backends.local.constraints import Constraints
+from agentspec.adapters.backends.local.constraints import GrammarCompiler
 from agentspec.adapters.backends.local.formats import FORMATS, format_named
 from agentspec.adapters.backends.local.notations import markers_in
 from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.config.models import ToolFormatName
-from agentspec.core.events import Delta, End, Start, text_of
+from agentspec.core.events import PartDelta, PartEnd, PartStart, text_of
 from agentspec.core.messages import Reasoning, Text, ToolCall
-from agentspec.core.request import OutputFormat, Probe, Request, Tool, ToolChoice
+from agentspec.core.request import OutputFormat, ProbePrefix, Request, Tool, ToolChoice
 from agentspec.engine.arrays import no_ints
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.sampler import TokenSampler
 from tests.support.templates import ASK, byte_prompter, follows, transcribed
 
 SIZE = 300
@@ -59,7 +59,7 @@ class Family:
         special = sorted(set(markers_in(form.markup)) - {"<parameter=a>", "<function={name}>"})
         self.prompter = byte_prompter(source, folder, special, tool_format=form.name)
         self.form = self.prompter.form
-        self.constraints = Constraints(self.prompter, SIZE)
+        self.constraints = GrammarCompiler(self.prompter, SIZE)
         self.encode = self.prompter.vocabulary.encode
         self.end = min(self.prompter.end_tokens)
 
@@ -83,7 +83,7 @@ def parsed(form, pieces, **options):
     """The finished parts, with a call as its name and arguments, and then "cut" if the last did not end."""
     parser = ReplyParser(form, {tool.name: tool.parameters for tool in TOOLS}, **options)
     events = [event for piece in pieces for event in parser.feed(piece)] + parser.close()
-    parts = [event.part for event in events if isinstance(event, End)]
+    parts = [event.part for event in events if isinstance(event, PartEnd)]
     return [(p.name, p.arguments) if isinstance(p, ToolCall) else p for p in parts] + ["cut"] * parser.cut_off
 
 
@@ -153,7 +153,7 @@ def test_a_long_string_streams(family):
     form = family.form
     text = form.write([("put", {"text": "one two END"})])
     start, *deltas = ReplyParser(form, {"put": SCHEMA}).feed(text[: text.index(" END")])
-    assert isinstance(start, Start) and deltas == [Delta('{"text": "one two')]
+    assert isinstance(start, PartStart) and deltas == [PartDelta('{"text": "one two')]
 
 
 def test_an_answer_or_a_required_call_may_follow_reasoning(family):
@@ -166,7 +166,7 @@ def test_an_answer_or_a_required_call_may_follow_reasoning(family):
     assert not family.allows(thought + family.said("No."), required)
 
 
-@pytest.mark.parametrize("probe", [Probe("Hm", ""), Probe("", "Well")])
+@pytest.mark.parametrize("probe", [ProbePrefix("Hm", ""), ProbePrefix("", "Well")])
 def test_a_fork_goes_on_with_a_call(family, probe):
     form = family.form
     so_far = form.thought.opening + probe.reasoning if probe.reasoning else family.said(probe.text)
@@ -187,14 +187,14 @@ def test_a_model_that_slips_still_writes_calls_that_fit(family, seed):
     for token in [*meant, *meant[-40:] * 4, family.end]:
         logits = chance.random(SIZE, np.float32)
         logits[token] = 9 * (chance.random() > 0.01)
-        pick = Sampler().pick(logits, 0, no_ints(), grammar).token
+        pick = TokenSampler().pick(logits, 0, no_ints(), grammar).token
         if pick == family.end:
             break
         grammar.advance(pick)
         written.append(pick)
     parser = ReplyParser(family.form, {tool.name: tool.parameters for tool in TOOLS})
     events = parser.feed(family.prompter.vocabulary.decode(written)) + parser.close()
-    for part in (event.part for event in events if isinstance(event, End)):
+    for part in (event.part for event in events if isinstance(event, PartEnd)):
         if isinstance(part, ToolCall):
             jsonschema_rs.validate(SCHEMA if part.name == "put" else {"type": "object"}, json.loads(part.arguments))
     assert pick != family.end or not parser.cut_off

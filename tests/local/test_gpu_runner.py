@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from agentspec.adapters.backends.local.loading import LocalLoader
+from agentspec.adapters.backends.local.loading import LocalModelLoader
 from agentspec.adapters.backends.local.planning import plan_models
 from agentspec.assembly import open_store
-from agentspec.config import Config, LocalModel
+from agentspec.config import Config, LocalModelSettings
 from agentspec.core.messages import Message, Text
 from agentspec.core.reply import fold
-from agentspec.core.request import Request, Sampling, Tool, ToolChoice
+from agentspec.core.request import Request, SamplingSettings, Tool, ToolChoice
 from agentspec.engine.runners.gpu import GpuRunner
 from tests.support.models import SMALL_MODEL
 
@@ -19,7 +19,7 @@ WEATHER = Tool(
 )
 ASK = (Message("user", (Text("What is the weather in Rome?"),)),)
 REQUEST = Request(
-    "m", ASK, tools=(WEATHER,), tool_choice=ToolChoice("required", "weather"), sampling=Sampling(temperature=0)
+    "m", ASK, tools=(WEATHER,), tool_choice=ToolChoice("required", "weather"), sampling=SamplingSettings(temperature=0)
 )
 
 
@@ -27,8 +27,8 @@ REQUEST = Request(
 async def test_it_makes_the_tuned_runners_call_and_is_warm_after_a_restart(tmp_path, monkeypatch):
     monkeypatch.setattr(GpuRunner, "prefill_chunk", 256)  # spares a CPU the long probes of the cost curve
     config = Config(state_dir=str(tmp_path))
-    loader, replies = LocalLoader(config, store := open_store(config)), []
-    entry = LocalModel(model=SMALL_MODEL, precision="float32", kv_memory="30MB", device="cpu")
+    loader, replies = LocalModelLoader(config, store := open_store(config)), []
+    entry = LocalModelSettings(model=SMALL_MODEL, precision="float32", kv_memory="30MB", device="cpu")
     planned = plan_models({"m": entry})["m"]
     on_gpu = replace(planned, plan=replace(planned.plan, runner="gpu", fast_paths=["sampling", "host_cache"]))
     for one in (planned, on_gpu, on_gpu):

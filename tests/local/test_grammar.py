@@ -11,14 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from agentspec.adapters.backends.local.constraints import Constraints
+from agentspec.adapters.backends.local.constraints import GrammarCompiler
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.messages import Reasoning, Text, ToolCall
 from agentspec.core.request import OutputFormat, Request, Tool, ToolChoice
 from agentspec.engine.arrays import no_ints
-from agentspec.engine.drafting.lookup import Schemas
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.drafting.lookup import SchemaLookup
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from tests.support.templates import ASK, TEMPLATES, WRITTEN, prompter_with, transcribed
 
@@ -51,7 +51,7 @@ REQUESTS = {
 class Family:
     def __init__(self, name, template, folder):
         self.name, self.prompter = name, prompter_with(template, folder)
-        self.constraints = Constraints(self.prompter, SIZE)
+        self.constraints = GrammarCompiler(self.prompter, SIZE)
         self.encode, self.end = self.prompter.vocabulary.encode_within, min(self.prompter.end_tokens)
 
     def grammar(self, request):
@@ -152,7 +152,7 @@ def mistyped(family, request, text, seed):
         logits[closers] += chance.uniform(-0.5, 3, len(closers))
         if wanted and (token := wanted.pop(0)) and chance.random() > 0.05:
             logits[token] = 9
-        if (token := Sampler().pick(logits, 0, no_ints(), grammar).token) == family.end:
+        if (token := TokenSampler().pick(logits, 0, no_ints(), grammar).token) == family.end:
             return written
         grammar.advance(token)
         written.append(token)
@@ -272,7 +272,7 @@ def test_a_sentencepiece_model_is_held_to_a_schema_too(families):
     family = copy(families["mistral"])
     family.prompter, family.end = copy(family.prompter), len(pieces)
     family.prompter.vocabulary, family.prompter.end_tokens = Vocabulary("m", tokenizer), {family.end}
-    family.constraints, family.encode = Constraints(family.prompter, 270), family.prompter.vocabulary.encode_within
+    family.constraints, family.encode = GrammarCompiler(family.prompter, 270), family.prompter.vocabulary.encode_within
 
     assert family.allows(REQUESTS["answer"], ' {"ok": true}')
     assert not family.allows(REQUESTS["answer"], '{" ok": true}')
@@ -282,8 +282,8 @@ def test_a_sentencepiece_model_is_held_to_a_schema_too(families):
 
 def test_the_schemas_draft_the_fixed_text_of_the_tool_that_is_being_called(families):
     family, request = families["smollm2"], REQUESTS["auto"]
-    sequence = Sequence([1], Sampler(), 99)
+    sequence = Sequence([1], TokenSampler(), 99)
     sequence.grammar, sequence.fixed_text = family.constraints.of(request, family.prompter.prompt(request))
     for token in family.encode('<tool_call>[{"name": "book", "arguments": {"city": "Oslo", "n'):
         sequence.append(token)
-    assert Schemas().guess(sequence, sequence.tokens).token == family.encode("ights")[0]
+    assert SchemaLookup().guess(sequence, sequence.tokens).token == family.encode("ights")[0]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from agentspec.adapters.backends.local.formats import FORMATS, format_named
 from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.adapters.backends.local.stops import StopScanner
-from agentspec.core.events import Delta, End, Finish, Start, Usage
+from agentspec.core.events import Finish, PartDelta, PartEnd, PartStart, Usage
 from agentspec.core.messages import Reasoning, ToolCall
 from agentspec.core.reply import fold
 
@@ -21,8 +21,8 @@ def parse(form, pieces, tools=("ls", "cat"), **options):
     events = [event for piece in pieces for event in parser.feed(piece)] + parser.close()
     streamed = ""
     for event in events:
-        streamed = "" if isinstance(event, Start) else streamed + getattr(event, "text", "")
-        if isinstance(event, End):
+        streamed = "" if isinstance(event, PartStart) else streamed + getattr(event, "text", "")
+        if isinstance(event, PartEnd):
             assert streamed == getattr(event.part, "text", None) or streamed == event.part.arguments
     parts = [
         (p.name, p.arguments) if isinstance(p, ToolCall) else [p.text] if isinstance(p, Reasoning) else p.text
@@ -98,7 +98,7 @@ def test_any_arguments_come_back_as_written(form, arguments):
 def test_arguments_stream_before_the_call_is_complete():
     parser = ReplyParser(format_named("hermes"), {"cat": None})
     start, delta = parser.feed('<tool_call>\n{"name": "cat", "arguments": {"p": "/ho')
-    assert (start.part.name, delta) == ("cat", Delta('{"p": "/ho'))
+    assert (start.part.name, delta) == ("cat", PartDelta('{"p": "/ho'))
 
 
 def test_without_tools_a_call_is_text():
@@ -126,4 +126,4 @@ def test_stop_strings_cut_at_the_first_one_to_be_complete(pieces, stops):
 def test_a_repeated_closing_marker_is_no_part_of_the_answer():
     parser = ReplyParser(format_named("hermes"), {})
     events = [event for character in "<think>Hm.</think>\n\n</think>\nFour." for event in parser.feed(character)]
-    assert [event.part.text for event in events + parser.close() if isinstance(event, End)] == ["Hm.", "Four."]
+    assert [event.part.text for event in events + parser.close() if isinstance(event, PartEnd)] == ["Hm.", "Four."]

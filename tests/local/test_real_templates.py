@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from agentspec.adapters.backends.local.constraints import Constraints
+from agentspec.adapters.backends.local.constraints import GrammarCompiler
 from agentspec.adapters.backends.local.template import shared_start
 from agentspec.core.messages import Message, Reasoning, Text, ToolCall, ToolResult
 from agentspec.core.request import Request, Tool, ToolChoice
@@ -91,7 +91,7 @@ def test_a_template_loses_nothing_and_its_calls_are_read_back(name, caplog):
     assert [(part.name, json.loads(part.arguments)) for part in reply.parts] == [("read_file", ARGUMENTS)]
     assert reply.finish.reason == "tool_calls"
 
-    constraints = Constraints(prompter, 512)
+    constraints = GrammarCompiler(prompter, 512)
     required = replace(request, tool_choice=ToolChoice("required", "read_file"))
     prompt = prompter.prompt(required)
     rest = prompter.form.write([("read_file", ARGUMENTS)]).removeprefix(prompt.begun)

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from agentspec.adapters.backends.local.constraints import Constraints
+from agentspec.adapters.backends.local.constraints import GrammarCompiler
 from agentspec.adapters.backends.local.formats import format_named
 from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.core.errors import InvalidRequestError
-from agentspec.core.events import Delta
+from agentspec.core.events import PartDelta
 from agentspec.core.messages import Message, Reasoning, Text, ToolCall
 from agentspec.core.request import OutputFormat, Request, Tool
 from agentspec.engine.arrays import no_ints
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.sampler import TokenSampler
 from tests.support.templates import ASK, byte_prompter, follows, real_prompter, transcribed
 
 SIZE = 512
@@ -80,14 +80,14 @@ def test_template_options_are_text_and_cannot_replace_the_template(tmp_path):
 def brooded(prompter, request, answer):
     """The tokens of a model that would think for ever, and gives this answer once it has been made to stop."""
     form, vocabulary, prompt = prompter.form, prompter.vocabulary, prompter.prompt(request)
-    grammar, _ = Constraints(prompter, SIZE).of(request, prompt)
+    grammar, _ = GrammarCompiler(prompter, SIZE).of(request, prompt)
     wishes = vocabulary.encode(("" if prompt.thinking else form.thought.opening) + "猫 " * 100)
     written = []
     while not vocabulary.decode(written).endswith(form.thought.closing):
         wish = wishes.pop(0)
         masks = grammar.along([wish])
         assert masks[0][wish] == grammar.allows([wish]) == (len(masks) == 2)
-        written.append(Sampler().pick(np.eye(SIZE, dtype=np.float32)[wish], 0, no_ints(), grammar).token)
+        written.append(TokenSampler().pick(np.eye(SIZE, dtype=np.float32)[wish], 0, no_ints(), grammar).token)
         grammar.advance(written[-1])
     rest = vocabulary.encode(form.thought.after + (form.channels.text_headers[0] if form.channels else "") + answer)
     assert follows(grammar, rest)
@@ -114,7 +114,7 @@ def test_a_model_that_cannot_be_told_not_to_think_is_stopped_as_it_begins(templa
 @pytest.mark.parametrize("start", ["", "<think>Hm.</think>"])
 def test_a_budget_does_not_limit_the_answer(qwen, start):
     request = replace(PLAIN, reasoning_budget=30)
-    grammar, _ = Constraints(qwen, SIZE).of(request, qwen.prompt(request))
+    grammar, _ = GrammarCompiler(qwen, SIZE).of(request, qwen.prompt(request))
     assert follows(grammar, qwen.vocabulary.encode(start + "A long answer. " * 10))
 
 
@@ -164,7 +164,7 @@ def test_so_it_is_in_other_formats_and_reasoning_streams_on_after_a_call():
     call = prompter.form.write([("ls", {})])
     assert transcribed(prompter, WITH_TOOLS, f"Now.\n{call}").parts[1].name == "ls"
     parser = ReplyParser(format_named("function_tags"), {"ls": None}, thinking=True)
-    assert parser.feed(f"{call} or not")[-1] == Delta(f"{call} or not")
+    assert parser.feed(f"{call} or not")[-1] == PartDelta(f"{call} or not")
 
 
 def prefilled(text, request=PLAIN):
@@ -187,7 +187,7 @@ def test_a_prefill_may_open_the_reasoning(template):
 
 
 def test_a_schema_takes_hold_after_the_prefill(qwen):
-    constraints, wants_json = Constraints(qwen, SIZE), replace(PLAIN, output=OutputFormat(None))
+    constraints, wants_json = GrammarCompiler(qwen, SIZE), replace(PLAIN, output=OutputFormat(None))
     request = prefilled('{"a":', wants_json)
     grammar, _ = constraints.of(request, qwen.prompt(request))
     assert follows(grammar, qwen.vocabulary.encode(" 1}")) and not grammar.allows(qwen.vocabulary.encode("}"))

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from agentspec.adapters.backends.local.clock import ConversationClock
-from agentspec.adapters.backends.local.constraints import Constraints
+from agentspec.adapters.backends.local.constraints import GrammarCompiler
 from agentspec.core.errors import SetupError
 from agentspec.core.messages import Message, Reasoning, Text, ToolCall, ToolResult
 from agentspec.core.request import OutputFormat, Request, Tool
@@ -216,7 +216,7 @@ def test_a_new_format_of_calls_and_reasoning_is_worked_out_from_the_template(tmp
     assert (prompter.form.name, reasoning) == ("inferred", parts[0])
     assert [(call.name, call.arguments) for call in read] == [("cat", '{"p": "1"}'), ("cat", "{}")]
     for tokens, fits in [(written, True), (prompter.vocabulary.encode(prompter.form.write([("rm", {})])), False)]:
-        grammar, _ = Constraints(prompter, 512).of(REQUEST, prompter.prompt(REQUEST))
+        grammar, _ = GrammarCompiler(prompter, 512).of(REQUEST, prompter.prompt(REQUEST))
         assert follows(grammar, tokens) == fits
 
 
@@ -298,7 +298,7 @@ def test_a_sentencepiece_model_thinks_within_a_budget_and_calls(tmp_path, prefix
 
     call = prompter.form.write([("cat", {"p": "a b"})])
     written = prompter.vocabulary.encode_within(f"<|channel>thought\nA cat\n<channel|>{call}")
-    grammar, _ = Constraints(prompter, 512).of(request, prompter.prompt(request))
+    grammar, _ = GrammarCompiler(prompter, 512).of(request, prompter.prompt(request))
     assert follows(grammar, written) and grammar.allows([tokenizer.token_to_id("<|tool_response>")])
     reasoning, read = transcribed(prompter, request, written).parts
     assert (reasoning.text, read.arguments) == ("A cat", '{"p": "a b"}')

@@ -3,9 +3,9 @@ import threading
 import httpx
 import pytest
 
-from agentspec.config import CascadeModel
+from agentspec.config import CascadeSettings
 from agentspec.core.messages import Image, Message, Text
-from agentspec.policies.router import Router
+from agentspec.policies.router import CascadeRouter
 from tests.gateway.conftest import each_client, each_mode, each_upstream
 from tests.policies.conftest import calling, post, reject, said
 from tests.support.agents import AGENTS, SCHEMA
@@ -145,8 +145,8 @@ REPLY = Message("assistant", (Text("Shall I?"),))
     ],
 )
 def test_the_router_judges_what_the_user_asked(messages, lane):
-    settings = CascadeModel(weak="w", strong="s", skip=True, strong_words=["c++"], boilerplate=["mine"])
-    assert Router(settings).lane(messages) == lane
+    settings = CascadeSettings(weak="w", strong="s", skip=True, strong_words=["c++"], boilerplate=["mine"])
+    assert CascadeRouter(settings).lane(messages) == lane
 
 
 @pytest.mark.parametrize(

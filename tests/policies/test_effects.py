@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from agentspec.core.effects.presets import Reads
-from agentspec.core.effects.rules import Rule
+from agentspec.core.effects.presets import ReadClassifier
+from agentspec.core.effects.rules import ReadOnlyRule
 from agentspec.core.effects.shell import only_reads
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult
 
@@ -221,11 +221,16 @@ def call(name, namespace=None, **arguments):
 )
 def test_rules(made, is_read):
     rules = [
-        *(Rule("get_*"), Rule("docs.*"), Rule("deploy", {"dry_run": [True]}), Rule("open", paths=["path"])),
-        Rule("http", {"method": ["GET", "HEAD"], "url": ["https://wiki/*"]}, others=[]),
-        Rule("fetch", {"url": ["https://*.wiki/*"]}),
+        *(
+            ReadOnlyRule("get_*"),
+            ReadOnlyRule("docs.*"),
+            ReadOnlyRule("deploy", {"dry_run": [True]}),
+            ReadOnlyRule("open", paths=["path"]),
+        ),
+        ReadOnlyRule("http", {"method": ["GET", "HEAD"], "url": ["https://wiki/*"]}, others=[]),
+        ReadOnlyRule("fetch", {"url": ["https://*.wiki/*"]}),
     ]
-    assert Reads(rules, workspace="/work").cover([made], []) == is_read
+    assert ReadClassifier(rules, workspace="/work").cover([made], []) == is_read
 
 
 CLAUDE_CODE = [Message("system", (Text("# Environment\n - Primary working directory: /work/my app\n"),))]
@@ -260,4 +265,4 @@ FORGED = [
     ],
 )
 def test_presets(messages, made, is_read):
-    assert Reads([], ["claude-code", "codex"]).cover([made], messages) == is_read
+    assert ReadClassifier([], ["claude-code", "codex"]).cover([made], messages) == is_read

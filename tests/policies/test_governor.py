@@ -18,8 +18,8 @@ from agentspec.core.messages import Message, Text, ToolCall, ToolResult, new_cal
 from agentspec.core.reply import collect, whole_part
 from agentspec.core.request import Request, Tool
 from agentspec.policies.building import with_policies
-from agentspec.policies.governor import Governor
-from agentspec.policies.pace import Pace
+from agentspec.policies.governor import DraftGovernor
+from agentspec.policies.pace import LatencyModel
 from agentspec.policies.payoff import baseline_of
 from agentspec.state.shared import SharedRecord
 from agentspec.state.store import StoreUnavailableError
@@ -119,7 +119,7 @@ async def test_reads_count_as_savings_only_if_the_strong_model_wanted_them(tmp_p
 @pytest.mark.parametrize(("measure", "decision"), [("seconds", "losing"), ("cost", "draft"), (None, "draft")])
 async def test_it_goes_by_the_measure_that_was_chosen(tmp_path, measure, decision):
     store = open_store(Config(state_dir=str(tmp_path)))
-    governor = Governor("agent", SharedRecord(store, "estimates", "agent"), measure)
+    governor = DraftGovernor("agent", SharedRecord(store, "estimates", "agent"), measure)
     for _ in range(10):
         governor.note_turn("kind", {"seconds": -1, "cost": 1})
     assert governor.decide("kind") == decision
@@ -128,7 +128,7 @@ async def test_it_goes_by_the_measure_that_was_chosen(tmp_path, measure, decisio
 
 
 def test_the_pace_of_a_model_is_learned_through_noise():
-    pace, dice = Pace({}), random.Random(0)
+    pace, dice = LatencyModel({}), random.Random(0)
     assert pace.seconds(Usage(1000, 100)) is None
     for _ in range(200):
         usage = Usage(5000, dice.randrange(300), dice.randrange(5000))
@@ -194,7 +194,7 @@ async def play(folder, script, max_steps):
 )
 async def test_tries_that_clearly_lose_more_than_a_turn_stop_early(tmp_path, savings, decision):
     store = open_store(Config(state_dir=str(tmp_path)))
-    governor = Governor("agent", SharedRecord(store, "estimates", "agent"), "seconds")
+    governor = DraftGovernor("agent", SharedRecord(store, "estimates", "agent"), "seconds")
     for saved in savings:
         governor.note_turn("kind", {"seconds": saved, baseline_of("seconds"): 3})
     assert (governor.decide("kind"), governor.decide("another kind")) == (decision, decision)
@@ -205,7 +205,7 @@ async def test_tries_that_clearly_lose_more_than_a_turn_stop_early(tmp_path, sav
 @pytest.mark.parametrize(("loss", "retries"), [(0.1, 50), (1, 20), (30, 10)])
 async def test_the_more_a_try_loses_the_more_rarely_it_is_repeated(tmp_path, loss, retries):
     store = open_store(Config(state_dir=str(tmp_path)))
-    governor = Governor("agent", SharedRecord(store, "estimates", "agent"), "seconds")
+    governor = DraftGovernor("agent", SharedRecord(store, "estimates", "agent"), "seconds")
     for _ in range(10):
         governor.note_turn("kind", {"seconds": -loss, baseline_of("seconds"): 1})
     decisions = [governor.decide("kind") for _ in range(2000)]

@@ -8,7 +8,7 @@ import pytest
 
 from agentspec.assembly import open_store
 from agentspec.config import Config
-from agentspec.core.backend import Score
+from agentspec.core.backend import ReplyScore
 from agentspec.core.events import Finish, Usage
 from agentspec.core.reply import collect, whole_part
 from agentspec.core.request import Request
@@ -47,7 +47,7 @@ class Model:
         agrees = reply.parts[0].name == self.tool
         self.clock.now += (PROMPT + REPLY) * self.read_seconds
         self.cached = 0 if agrees else PROMPT
-        return Score((float(agrees),) * REPLY, Usage(PROMPT + REPLY))
+        return ReplyScore((float(agrees),) * REPLY, Usage(PROMPT + REPLY))
 
 
 @pytest.fixture

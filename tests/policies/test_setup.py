@@ -6,7 +6,7 @@ import pytest
 
 from agentspec.assembly import build_catalog
 from agentspec.config import load_config
-from agentspec.config.command_line import Pair, config_for, entry_for
+from agentspec.config.command_line import WeakStrongFlags, config_for, entry_for
 from agentspec.core.errors import SetupError
 from tests.support.models import SMALL_MODEL
 from tests.support.proxy import COMMAND
@@ -94,10 +94,10 @@ def test_a_model_on_the_command_line(spec, entry):
 
 def test_a_pair_may_name_entries_of_a_config(tmp_path):
     (tmp_path / "a.toml").write_text(CLEAN[: CLEAN.index("[models.steps]")])
-    config = config_for(None, tmp_path / "a.toml", Pair("small", "big"))
+    config = config_for(None, tmp_path / "a.toml", WeakStrongFlags("small", "big"))
     assert (config.default, config.models["steps"].members) == ("agent", {"weak": "small", "strong": "big"})
     with pytest.raises(SetupError, match="not clear where 'smal' runs"):
-        config_for(None, tmp_path / "a.toml", Pair("smal", "big"))
+        config_for(None, tmp_path / "a.toml", WeakStrongFlags("smal", "big"))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from agentspec.config import LocalModel, RemoteModel
+from agentspec.config import LocalModelSettings, RemoteModelSettings
 from agentspec.core.events import Usage
 from agentspec.telemetry.intervals import proportion, ratio
 from agentspec.telemetry.prices import cost_of
@@ -125,10 +125,10 @@ def test_an_empty_ledger_says_so(report):
 
 
 def test_prices():
-    usage, listed = Usage(2_000_000, 0, 1_000_000), RemoteModel(kind="openai", base_url="http://127.0.0.1:1")
+    usage, listed = Usage(2_000_000, 0, 1_000_000), RemoteModelSettings(kind="openai", base_url="http://127.0.0.1:1")
     assert cost_of(usage, listed, "gpt-5") == pytest.approx(1.25 + 0.125)
     assert cost_of(usage, listed, "a-new-model") is None
-    assert cost_of(usage, LocalModel(model="a/b"), "a/b") == 0
+    assert cost_of(usage, LocalModelSettings(model="a/b"), "a/b") == 0
 
 
 def test_intervals_match_the_textbook():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentspec.core.errors import UpstreamError
-from agentspec.core.events import Delta, End, Finish, Start, Usage
+from agentspec.core.events import Finish, PartDelta, PartEnd, PartStart, Usage
 from agentspec.core.messages import Reasoning, Text, ToolCall
 from agentspec.core.reply import fold, whole_part
 from agentspec.core.request import Request, Tool
@@ -21,8 +21,8 @@ def read(parts, size=1000, finish=DONE):
     events = []
     for part in parts:
         if isinstance(part, str):
-            deltas = [Delta(part[at : at + size]) for at in range(0, len(part), size)]
-            events += [Start(Text("")), *deltas, End(Text(part))]
+            deltas = [PartDelta(part[at : at + size]) for at in range(0, len(part), size)]
+            events += [PartStart(Text("")), *deltas, PartEnd(Text(part))]
         else:
             events += whole_part(part)
     shown = []
@@ -32,7 +32,7 @@ def read(parts, size=1000, finish=DONE):
             break
     reply = fold([*shown, finish])
     texts = "".join(part.text if isinstance(part, Text) else part.arguments for part in reply.parts)
-    assert (texts, reply.cut_off) == ("".join(event.text for event in shown if isinstance(event, Delta)), False)
+    assert (texts, reply.cut_off) == ("".join(event.text for event in shown if isinstance(event, PartDelta)), False)
     return reader.verdict, [part.text if isinstance(part, Text) else part for part in reply.parts]
 
 

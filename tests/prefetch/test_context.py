@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import pytest
 
 from agentspec.config import PrefetchSettings
-from agentspec.policies.prefetch.flight import Surroundings
-from agentspec.policies.prefetch.patience import Patience
-from agentspec.policies.prefetch.run import Origin, Run
-from agentspec.policies.prefetch.toolbox import Invocation, Prepared
-from agentspec.policies.prefetch.writes import Writes
+from agentspec.policies.prefetch.flight import CallContext
+from agentspec.policies.prefetch.patience import WaitLimit
+from agentspec.policies.prefetch.run import GuessOrigin, PrefetchRun
+from agentspec.policies.prefetch.toolbox import PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.writes import WriteTracker
 from tests.support.proxy import eventually
 
 SCOPE = contextvars.ContextVar("scope")
-CALL = Invocation("get", {})
+CALL = ToolInvocation("get", {})
 
 
 @dataclass(slots=True)
@@ -28,12 +28,12 @@ class User:
 def result_after(value, change, tool=lambda: "guessed"):
     def agent():
         SCOPE.set(value)
-        run, ran = Run(PrefetchSettings(), Writes(), lambda *settled: None), threading.Event()
-        guess = Prepared(CALL, lambda: (tool(), ran.set())[0], is_async=False)
-        run.start(guess, Origin("stream", "get", ""), Surroundings.here())
+        run, ran = PrefetchRun(PrefetchSettings(), WriteTracker(), lambda *settled: None), threading.Event()
+        guess = PreparedCall(CALL, lambda: (tool(), ran.set())[0], is_async=False)
+        run.start(guess, GuessOrigin("stream", "get", ""), CallContext.here())
         assert ran.wait(30)
         change(value)
-        return run.read(CALL, lambda: "real", Patience())
+        return run.read(CALL, lambda: "real", WaitLimit())
 
     return contextvars.Context().run(agent)
 
@@ -58,7 +58,7 @@ def test_a_change_of_any_kind_voids_the_guess(value, change):
 def test_a_value_too_large_to_compare_never_counts_as_unchanged():
     context = contextvars.Context()
     context.run(SCOPE.set, list(range(20_000)))
-    assert not context.run(Surroundings.here).is_unchanged
+    assert not context.run(CallContext.here).is_unchanged
 
 
 def test_a_value_that_stays_or_is_copied_does_not():
@@ -71,12 +71,14 @@ def test_a_value_that_stays_or_is_copied_does_not():
 def test_a_change_before_the_guess_runs_counts_though_it_is_undone():
     def agent():
         SCOPE.set(scope := {"user": "ada"})
-        asked_in, outcomes = Surroundings.here(), []
-        run = Run(PrefetchSettings(), Writes(), lambda guess, outcome: outcomes.append(outcome))
+        asked_in, outcomes = CallContext.here(), []
+        run = PrefetchRun(PrefetchSettings(), WriteTracker(), lambda guess, outcome: outcomes.append(outcome))
         scope["user"] = "bob"
-        run.start(Prepared(CALL, lambda: SCOPE.get()["user"], is_async=False), Origin("stream", "get", ""), asked_in)
+        run.start(
+            PreparedCall(CALL, lambda: SCOPE.get()["user"], is_async=False), GuessOrigin("stream", "get", ""), asked_in
+        )
         eventually(lambda: run.sweep() or outcomes)
         scope["user"] = "ada"
-        return run.read(CALL, lambda: SCOPE.get()["user"], Patience())
+        return run.read(CALL, lambda: SCOPE.get()["user"], WaitLimit())
 
     assert contextvars.Context().run(agent) == "ada"

@@ -13,7 +13,7 @@ import pytest
 
 import agentspec
 from agentspec.adapters.frameworks.current import PROCESS_WRITES
-from agentspec.adapters.frameworks.home import Address
+from agentspec.adapters.frameworks.home import BackgroundLoopHandle
 from tests.policies.conftest import Models, calling
 from tests.prefetch.conftest import PATIENCE
 from tests.prefetch.loops import ASYNC_LOOPS, LOOPS, chat_loop, chat_tools, client_for
@@ -404,7 +404,7 @@ threading.Thread(target=late).start()
     model.hold = "before"
     agent()("Find A-2.")
     assert log.entries == [("get_order", "A-2", "early")]
-    Address(config).home.flush()
+    BackgroundLoopHandle(config).home.flush()
     report = [COMMAND[0], "report", "--json", "--config", config]
     (route,) = eventually(lambda: json.loads(subprocess.check_output(report)))[0]["routes"]
     assert (route["route"], route["tool"], route["agreement"]["value"]) == ("patterns", "get_order", 1)

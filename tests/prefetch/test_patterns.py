@@ -4,7 +4,7 @@ import pytest
 
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult
 from agentspec.core.request import Request, Tool
-from agentspec.policies.prefetch.patterns import Patterns
+from agentspec.policies.prefetch.patterns import PatternLearner
 
 TOOLS = (Tool("get", None, {"properties": {"order": {"enum": ["newest", "oldest"]}}}),)
 
@@ -19,7 +19,7 @@ class Record:
 
 @pytest.fixture
 def patterns():
-    return Patterns(Record())
+    return PatternLearner(Record())
 
 
 def turn(patterns, history, *made, caller=""):

@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 
 from agentspec.config import PrefetchSettings
 from agentspec.policies.prefetch import flight, run
-from agentspec.policies.prefetch.flight import Surroundings
-from agentspec.policies.prefetch.patience import Patience
-from agentspec.policies.prefetch.run import Origin, Run
-from agentspec.policies.prefetch.toolbox import Invocation, Prepared
-from agentspec.policies.prefetch.writes import Writes
+from agentspec.policies.prefetch.flight import CallContext
+from agentspec.policies.prefetch.patience import WaitLimit
+from agentspec.policies.prefetch.run import GuessOrigin, PrefetchRun
+from agentspec.policies.prefetch.toolbox import PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.writes import WriteTracker
 
 FRESH, BUDGET = 30, 3
-ORIGIN, TOOLS = Origin("patterns", "tool", "anywhere"), (object(), object())
+ORIGIN, TOOLS = GuessOrigin("patterns", "tool", "anywhere"), (object(), object())
 # The same call twice, so that guesses often hit, and others that only look like it.
 CALLS = [(0, 1), (0, 1), (0, 1), (0, 1.0), (0, True), (1, 1)]
 
@@ -42,9 +42,9 @@ class World:
     """Two callers who share their writes. A tool returns its own execution, so that a result shows its origin."""
 
     def __init__(self):
-        self.now, self.writes_seen, self.shared = 1.0, 0, Writes()
+        self.now, self.writes_seen, self.shared = 1.0, 0, WriteTracker()
         limits = PrefetchSettings(fresh_seconds=FRESH, max_in_flight=BUDGET)
-        self.runs = [Run(limits, self.shared, lambda guess, outcome: event(outcome)) for _ in range(2)]
+        self.runs = [PrefetchRun(limits, self.shared, lambda guess, outcome: event(outcome)) for _ in range(2)]
         self.executions, self.real_calls, self.open_writes, self.faults = [], [], [], []
         self.announced = [False, False]
 
@@ -89,8 +89,8 @@ class World:
         own, unfinished = self.runs[caller], [one for one in self.executions if not one.done.done()]
         match action:
             case "guess":
-                prepared = Prepared(invocation(call), lambda: self.tool(caller, call, True), is_async=True)
-                own.start(prepared, ORIGIN, Surroundings.here())
+                prepared = PreparedCall(invocation(call), lambda: self.tool(caller, call, True), is_async=True)
+                own.start(prepared, ORIGIN, CallContext.here())
             case "call":
                 await settle()
                 self.real_calls.append(asyncio.create_task(self.real(caller, call)))
@@ -123,7 +123,7 @@ class World:
 
 
 def invocation(call):
-    return Invocation(TOOLS[call[0]], {"value": call[1]})
+    return ToolInvocation(TOOLS[call[0]], {"value": call[1]})
 
 
 async def settle():
@@ -183,17 +183,17 @@ def test_any_interleaving_keeps_the_rules(steps):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_on_real_threads_no_read_is_older_than_a_finished_write(seed):
-    writes, state, stale, outcomes = Writes(), [0], [], []
-    shared = Run(PrefetchSettings(), writes, lambda guess, outcome: outcomes.append(outcome))
-    call = Prepared(invocation((0, 1)), lambda: state[0], is_async=False)
+    writes, state, stale, outcomes = WriteTracker(), [0], [], []
+    shared = PrefetchRun(PrefetchSettings(), writes, lambda guess, outcome: outcomes.append(outcome))
+    call = PreparedCall(invocation((0, 1)), lambda: state[0], is_async=False)
 
     def act(chance):
         for _ in range(400):
             if (dice := chance.random()) < 0.45:
-                shared.start(call, ORIGIN, Surroundings.here())
+                shared.start(call, ORIGIN, CallContext.here())
             elif dice < 0.9:
                 at_least = state[0]
-                stale.extend([at_least] if shared.read(call.invocation, call.invoke, Patience()) < at_least else [])
+                stale.extend([at_least] if shared.read(call.invocation, call.invoke, WaitLimit()) < at_least else [])
             else:
                 with writes.under_way(), lock:
                     state[0] += 1
@@ -220,8 +220,8 @@ async def test_guesses_have_a_budget_and_a_real_call_needs_none():
 def test_a_guess_that_waits_for_the_callers_lock_is_given_up():
     lock, patience, own = (
         threading.RLock(),
-        Patience(),
-        Run(PrefetchSettings(fresh_seconds=0.5), Writes(), lambda *_: None),
+        WaitLimit(),
+        PrefetchRun(PrefetchSettings(fresh_seconds=0.5), WriteTracker(), lambda *_: None),
     )
 
     def tool():
@@ -229,5 +229,5 @@ def test_a_guess_that_waits_for_the_callers_lock_is_given_up():
             return "result"
 
     with lock:
-        assert own.start(Prepared(invocation((0, 1)), tool, is_async=False), ORIGIN, Surroundings.here())
+        assert own.start(PreparedCall(invocation((0, 1)), tool, is_async=False), ORIGIN, CallContext.here())
         assert (own.read(invocation((0, 1)), tool, patience), patience.gets_stuck) == ("result", True)

@@ -11,9 +11,9 @@ from dataclasses import replace
 
 import pytest
 
-from agentspec.adapters.wire.sse import Framer
+from agentspec.adapters.wire.sse import SseParser
 from agentspec.core.errors import ApiError
-from agentspec.core.events import Delta, End, Finish
+from agentspec.core.events import Finish, PartDelta, PartEnd
 from agentspec.core.messages import ToolCall
 from tests.gateway.conftest import KINDS
 from tests.production.conftest import remote
@@ -130,12 +130,12 @@ def heard(response, client, stream):
     """All that was written, whether a call was closed, and whether the reply ended well."""
     reader, events = CODECS[client].reply_reader(), []
     with suppress(ApiError):
-        for data in Framer().feed(response.content) if stream and response.is_success else ():
+        for data in SseParser().feed(response.content) if stream and response.is_success else ():
             events += [] if events and isinstance(events[-1], Finish) else reader.feed(data)
         if not stream and response.is_success:
             events = reader.whole(response.json())
-    text = "".join(event.text for event in events if isinstance(event, Delta)).removeprefix(FORGED).replace(" ", "")
-    closed = any(isinstance(event, End) and isinstance(event.part, ToolCall) for event in events)
+    text = "".join(event.text for event in events if isinstance(event, PartDelta)).removeprefix(FORGED).replace(" ", "")
+    closed = any(isinstance(event, PartEnd) and isinstance(event.part, ToolCall) for event in events)
     return text, closed, bool(events) and isinstance(events[-1], Finish) and events[-1].reason != "length"
 
 

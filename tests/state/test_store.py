@@ -11,7 +11,7 @@ import redis
 from agentspec.core.errors import SetupError
 from agentspec.state.redis import RedisStore
 from agentspec.state.shared import EVERYONE, SharedRecord
-from agentspec.state.shelves import RedisShelf
+from agentspec.state.shelves import RedisBlobStore
 from agentspec.state.sqlite import SqliteStore
 from agentspec.state.store import Retention, StoreUnavailableError
 
@@ -117,7 +117,7 @@ async def test_losing_any_key_of_redis_costs_only_what_it_held(redis_server):
 
 
 async def test_a_full_redis_refuses_writes_and_is_still_read(redis_server):
-    store, shelf = RedisStore(redis_server.url, ROOMY), RedisShelf(redis_server.url, ROOMY)
+    store, shelf = RedisStore(redis_server.url, ROOMY), RedisBlobStore(redis_server.url, ROOMY)
     await store.put("ada", "note", {"k": {"n": 1}})
     shelf.put("block", b"kv")
     with redis.Redis.from_url(redis_server.url) as client:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from agentspec.engine.costs import CostCurve
-from agentspec.engine.drafting.controller import Controller, lookups
-from agentspec.engine.engine import Failure
+from agentspec.engine.costs import PassCostModel
+from agentspec.engine.drafting.controller import DraftController, lookups
+from agentspec.engine.engine import StepFailure
 from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.loading import load_runner
 from agentspec.engine.plan import make_plan
-from agentspec.engine.runners.base import Span
+from agentspec.engine.runners.base import SequenceChunk
 from agentspec.engine.weights.cache import PackedWeights
 from agentspec.engine.weights.packed import packed_arrays
 
@@ -108,7 +108,7 @@ def worst_error(runner, model):
     slots = np.split(np.random.default_rng(0).permutation(1400).astype(np.int32), [600])
     got = [[], []]
     for bounds in [[(0, 594), (0, 1)], [(594, 599), (1, 89)], [(599, 600), (89, 90)]]:
-        spans = [Span(tokens[i][a:b], slots[i][:b], b - a) for i, (a, b) in enumerate(bounds)]
+        spans = [SequenceChunk(tokens[i][a:b], slots[i][:b], b - a) for i, (a, b) in enumerate(bounds)]
         for pieces, logits in zip(got, runner.forward(spans), strict=True):
             pieces.append(logits)
     with torch.no_grad():
@@ -165,7 +165,7 @@ class Scripted:
         pass
 
 
-class SetCurve(CostCurve):
+class SetCurve(PassCostModel):
     """Costs that do not depend on the test machine."""
 
     def __init__(self, base=1.0, row=0.1):
@@ -179,7 +179,7 @@ class SetCurve(CostCurve):
 
 
 def controller(*sources, row=0.1):
-    return Controller(SetCurve(row=row), list(sources) or lookups())
+    return DraftController(SetCurve(row=row), list(sources) or lookups())
 
 
 def finish(engine, *sequences):
@@ -191,7 +191,7 @@ def finish(engine, *sequences):
         if engine.idle:
             return progress
         for result in engine.step():
-            if isinstance(result, Failure):
+            if isinstance(result, StepFailure):
                 raise result.error
             progress.append(result)
     raise AssertionError("the engine makes no progress")

@@ -11,14 +11,14 @@ from types import SimpleNamespace
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from agentspec.adapters.backends.local.prompt import Prompter
-from agentspec.adapters.backends.local.transcriber import Transcriber
+from agentspec.adapters.backends.local.prompt import PromptBuilder
+from agentspec.adapters.backends.local.transcriber import ReplyDetokenizer
 from agentspec.core.events import Finish
 from agentspec.core.messages import Message, Text
 from agentspec.core.reply import fold
-from agentspec.engine.engine import Progress
+from agentspec.engine.engine import StepOutput
 from agentspec.engine.hub import find_checkpoint
-from agentspec.engine.sampler import Pick, Sampler
+from agentspec.engine.sampler import SampledToken, TokenSampler
 from agentspec.engine.sequence import Sequence
 from tests.support.models import SMALL_MODEL
 
@@ -56,7 +56,7 @@ def prompter_with(template, folder):
         shutil.copy(checkpoint.folder / name, folder)
     if template is not None:
         (folder / "chat_template.jinja").write_text(template)
-    return Prompter(SimpleNamespace(name="small", folder=folder, config=checkpoint.config, generation={}))
+    return PromptBuilder(SimpleNamespace(name="small", folder=folder, config=checkpoint.config, generation={}))
 
 
 def save_byte_tokenizer(folder, template, special=(), added=()):
@@ -73,7 +73,7 @@ def save_byte_tokenizer(folder, template, special=(), added=()):
 
 
 def prompter_in(folder, tool_format=None):
-    return Prompter(SimpleNamespace(name="tiny", folder=folder, config=None, generation={}), tool_format)
+    return PromptBuilder(SimpleNamespace(name="tiny", folder=folder, config=None, generation={}), tool_format)
 
 
 def byte_prompter(template, folder, special=(), added=(), tool_format=None):
@@ -103,11 +103,11 @@ def follows(grammar, tokens):
 def transcribed(prompter, request, text, ending="end_token"):
     """The reply, had the model written this text, or these tokens, as one accepted block."""
     prompt = prompter.prompt(request)
-    transcriber = Transcriber(request, prompt, prompter)
+    transcriber = ReplyDetokenizer(request, prompt, prompter)
     tokens = prompter.vocabulary.encode(text) if isinstance(text, str) else text
-    picks = [Pick(token) for token in tokens]
+    picks = [SampledToken(token) for token in tokens]
     if ending == "end_token":
-        picks.append(Pick(min(prompter.end_tokens)))
-    sequence = Sequence(prompt.tokens, Sampler(), len(picks))
-    events = transcriber.read(Progress(sequence, picks, len(picks) - 1, len(picks) - 1, ending))
+        picks.append(SampledToken(min(prompter.end_tokens)))
+    sequence = Sequence(prompt.tokens, TokenSampler(), len(picks))
+    events = transcriber.read(StepOutput(sequence, picks, len(picks) - 1, len(picks) - 1, ending))
     return fold([*events, Finish(transcriber.reason, transcriber.usage)])

@@ -13,7 +13,7 @@ from pathlib import Path
 from openai import OpenAI
 
 import agentspec
-from agentspec.adapters.frameworks.home import Address
+from agentspec.adapters.frameworks.home import BackgroundLoopHandle
 from agentspec.assembly import open_store
 from agentspec.bench.processes import started
 from agentspec.config import Config, load_config
@@ -41,7 +41,7 @@ def run_row(row: Row, tasks: list[Task], results_folder: Path) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         agent_config = _write_configs(row, folder)
-        home = Address(agent_config).home  # opened now, so that it is not timed
+        home = BackgroundLoopHandle(agent_config).home  # opened now, so that it is not timed
         results.starts.append({})
 
         def save() -> None:

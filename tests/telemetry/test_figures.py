@@ -18,10 +18,10 @@ from agentspec.assembly import open_store
 from agentspec.bench.processes import started
 from agentspec.config import Config
 from agentspec.core.spans import Span
-from agentspec.server.streaming import Patience
-from agentspec.telemetry.exports import Exports
+from agentspec.server.streaming import StreamTimings
+from agentspec.telemetry.exports import TelemetryExporters
 from agentspec.telemetry.ledger import read_ledger, summed
-from agentspec.telemetry.metrics import Metrics
+from agentspec.telemetry.metrics import MetricsRecorder
 from tests.gateway.conftest import PATHS, events_of
 from tests.policies.conftest import calling, post, reject
 from tests.policies.test_cascade import CAT, HARD
@@ -177,7 +177,7 @@ def test_clients_cannot_make_series_without_end(start, models):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize(("model", "path"), [("agent", "accepted"), ("weak", "direct")])
 def test_a_path_that_missed_the_headers_is_in_the_last_event(start, models, protocol, model, path):
-    proxy = start(patience=Patience(0.01, 5))
+    proxy = start(patience=StreamTimings(0.01, 5))
     body = {"model": model, "stream": True, "max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}
     body = {"model": model, "stream": True, "input": "Hi"} if protocol == "responses" else body
     begun = threading.Event()
@@ -190,8 +190,8 @@ def test_a_path_that_missed_the_headers_is_in_the_last_event(start, models, prot
 
 
 def test_promtool_passes_the_metrics_and_prometheus_answers_grafanas_queries(start, models, tmp_path, monkeypatch):
-    exports = Exports()
-    monkeypatch.setattr("agentspec.server.monitoring.Exports", lambda worker: exports)
+    exports = TelemetryExporters()
+    monkeypatch.setattr("agentspec.server.monitoring.TelemetryExporters", lambda worker: exports)
     proxy = start("cascade", skip=True)
 
     def of_the_engine_and_the_prefetcher():
@@ -202,7 +202,7 @@ def test_promtool_passes_the_metrics_and_prometheus_answers_grafanas_queries(sta
             ("probe", {"policy": "fork", "outcome": "hit"}),
         ]:
             (span := Span(kind, "name")).end(**facts)
-            Metrics(exports.meters).record(span)
+            MetricsRecorder(exports.meters).record(span)
 
     def traffic():
         for models.weak, asked in [(Say("A draft."), "Hi"), (Say("A draft."), HARD), (Say(""), HARD)]:

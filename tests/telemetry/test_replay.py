@@ -9,7 +9,7 @@ import pytest
 from agentspec.bench.episodes import read_episodes
 from agentspec.cli import main
 from agentspec.core.errors import SetupError
-from agentspec.server.recorder import Recorder
+from agentspec.server.recorder import EpisodeRecorder
 from tests.policies.conftest import PRICES, calling, failing
 from tests.support.agents import AGENTS
 from tests.support.providers import PROTOCOLS, Say
@@ -143,4 +143,4 @@ def test_a_bad_line_is_named(tmp_path, line, words):
 def test_another_kind_of_file_is_not_recorded_into(tmp_path):
     (tmp_path / "notes").write_text("Dear diary")
     with pytest.raises(SetupError, match="Record to another file"):
-        Recorder(tmp_path / "notes")
+        EpisodeRecorder(tmp_path / "notes")

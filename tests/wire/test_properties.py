@@ -7,16 +7,16 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentspec.adapters.fitting.destination import Destination
+from agentspec.adapters.fitting.destination import DestinationProfile
 from agentspec.adapters.fitting.history import with_legal_ids, with_paired_results
 from agentspec.adapters.wire import chat, messages, responses, sse
-from agentspec.adapters.wire.protocol import Target
+from agentspec.adapters.wire.protocol import TargetModel
 from agentspec.core.errors import UpstreamError
 from agentspec.core.events import Finish, text_of
 from agentspec.core.messages import Image, Message, Text, ToolCall, ToolResult
 from agentspec.core.reply import fold
-from agentspec.core.request import OutputFormat, Request, Sampling, Tool, ToolChoice
-from agentspec.core.wire import Native
+from agentspec.core.request import OutputFormat, Request, SamplingSettings, Tool, ToolChoice
+from agentspec.core.wire import WireJson
 from tests.support.agents import PIXEL_URL, SCHEMA
 from tests.support.providers import Say, check_request
 from tests.support.upstream import sse as frame
@@ -36,7 +36,7 @@ says = st.builds(Say, texts, calls, texts, st.sampled_from(["done", "limit", "fi
 
 
 def read(protocol, *chunks):
-    reader, framer, events = CODECS[protocol].reply_reader(), sse.Framer(), []
+    reader, framer, events = CODECS[protocol].reply_reader(), sse.SseParser(), []
     for data in [*(data for chunk in chunks for data in framer.feed(chunk)), *framer.close()]:
         events += reader.feed(data)
         if events and isinstance(events[-1], Finish):
@@ -58,7 +58,7 @@ def meaning(events):
 
 def writer(protocol):
     asked = {"thinking": {"type": "adaptive"}, "stream_options": {"include_usage": True}}
-    return CODECS[protocol].reply_writer(Request("m", (), native=Native(protocol, asked)))
+    return CODECS[protocol].reply_writer(Request("m", (), native=WireJson(protocol, asked)))
 
 
 @given(protocols, says)
@@ -100,14 +100,14 @@ def requests(draw):
         tuple(history),
         tools=(Tool("f0", draw(words), SCHEMA, strict=draw(st.booleans())),),
         tool_choice=ToolChoice(mode, name, mode == "none" or draw(st.booleans())),
-        sampling=Sampling(temperature=draw(st.sampled_from([None, 0, 0.5]))),
+        sampling=SamplingSettings(temperature=draw(st.sampled_from([None, 0, 0.5]))),
         max_tokens=draw(st.integers(16, 9999)),
         output=draw(st.sampled_from([None, OutputFormat(SCHEMA)])),
     )
 
 
 def through(protocol, request):
-    body = json.loads(json.dumps(CODECS[protocol].write_request(replace(request, native=None), Target("m"))))
+    body = json.loads(json.dumps(CODECS[protocol].write_request(replace(request, native=None), TargetModel("m"))))
     check_request(protocol, body)
     back = CODECS[protocol].read_request(body)
     assert not back.untranslatable
@@ -136,13 +136,13 @@ odd_messages = st.one_of(
     ),
     st.builds(Message, st.just("tool"), st.tuples(st.builds(ToolResult, odd_ids, st.just((Text("RESULT"),))))),
 )
-ID_RULES = {name: Destination("m", name, frozenset()).call_id_pattern(Request("m", ())) for name in CODECS}
+ID_RULES = {name: DestinationProfile("m", name, frozenset()).call_id_pattern(Request("m", ())) for name in CODECS}
 
 
 @given(protocols, st.lists(odd_messages, min_size=1, max_size=9), st.integers(0, 9))
 def test_any_history_is_made_legal_with_no_result_lost_and_ids_that_never_change(protocol, history, cut):
     renamed = tuple(with_legal_ids(history, ID_RULES[protocol]))
-    body = CODECS[protocol].write_request(Request("m", tuple(with_paired_results(renamed))), Target("m"))
+    body = CODECS[protocol].write_request(Request("m", tuple(with_paired_results(renamed))), TargetModel("m"))
     check_request(protocol, body)
     assert json.dumps(body).count("RESULT") == sum(message.role == "tool" for message in history)
     assert tuple(with_legal_ids(history[:cut], ID_RULES[protocol])) == renamed[:cut]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from agentspec.core.errors import ApiError
-from agentspec.core.events import End, text_of
+from agentspec.core.events import PartEnd, text_of
 from agentspec.core.reply import fold
 from tests.support.providers import DONE, Say
 from tests.support.upstream import chunk
@@ -166,7 +166,7 @@ def test_half_a_call_is_not_closed_by_the_next_block_starting():
         CODECS["messages"].reply_reader(),
         Say(calls=(("a", "rm", '{"p'), ("b", "ls", "{}"))).events("messages"),
     )
-    assert not any(isinstance(one, End) for event in events[:5] for one in reader.feed(json.dumps(event).encode()))
+    assert not any(isinstance(one, PartEnd) for event in events[:5] for one in reader.feed(json.dumps(event).encode()))
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_half_a_call_is_not_closed_by_the_next_block_starting():
 def test_a_free_form_call_that_is_not_known_to_be_whole_stays_open(ending, status):
     item = {"type": "custom_tool_call", "call_id": "a", "name": "exec", "input": "rm -rf /ho", "status": status}
     events = read("responses", on_the_wire([{"type": f"response.{ending}", "response": {"output": [item]}}]))
-    assert (any(isinstance(event, End) for event in events), events[-1].reason) == (False, "length")
+    assert (any(isinstance(event, PartEnd) for event in events), events[-1].reason) == (False, "length")
 
 
 def test_a_last_event_with_new_ids_and_places_does_not_double_the_text():

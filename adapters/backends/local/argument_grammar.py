@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from agentspec.adapters.backends.local.enforceable import SPACE, lists_keys
-from agentspec.adapters.backends.local.formats import ToolFormat
-from agentspec.adapters.backends.local.notations import BARE_WORD, Keywords, Tags
-from agentspec.adapters.backends.local.schemas import MOST_KEYS, Rules, literal, spaced
+from agentspec.adapters.backends.local.formats import ToolCallFormat
+from agentspec.adapters.backends.local.notations import BARE_WORD, KeywordNotation, TagNotation
+from agentspec.adapters.backends.local.schemas import MOST_KEYS, GrammarBuilder, literal, spaced
 from agentspec.adapters.backends.local.value_types import branches
 from agentspec.core.jsontext import Json
 
@@ -16,17 +16,17 @@ _STRING_LIMITS = {"enum", "minLength", "maxLength", "pattern", "format"}
 _DEEPEST = 4
 
 
-def json_arguments(parameters: Json | None, rules: Rules) -> str:
+def json_arguments(parameters: Json | None, rules: GrammarBuilder) -> str:
     return rules.any_order(_as_object(parameters))
 
 
-def arguments_and_tail(parameters: Json | None, form: ToolFormat, rules: Rules) -> str:
+def arguments_and_tail(parameters: Json | None, form: ToolCallFormat, rules: GrammarBuilder) -> str:
     """Return the rule for all that follows a call's head."""
     tail = rules.terminal(spaced(form.tail)) if form.tail else ""
-    if isinstance(form.notation, Tags):
-        return _TagRules(form.notation, rules, parameters).arguments(tail)
-    if isinstance(form.notation, Keywords):
-        return _KeywordRules(form.notation, rules, parameters).arguments(tail)
+    if isinstance(form.notation, TagNotation):
+        return _TagGrammar(form.notation, rules, parameters).arguments(tail)
+    if isinstance(form.notation, KeywordNotation):
+        return _KeywordGrammar(form.notation, rules, parameters).arguments(tail)
     return rules.add(f"SPACE {json_arguments(parameters, rules)} {tail}")
 
 
@@ -39,8 +39,8 @@ def _takes_nothing(schema: Json) -> bool:
     return schema.get("properties") == {} and not any(map(schema.get, ("required", "anyOf", "oneOf", "allOf", "$ref")))
 
 
-class _NotationRules:
-    def __init__(self, rules: Rules, parameters: Json | None) -> None:
+class _NotationGrammar:
+    def __init__(self, rules: GrammarBuilder, parameters: Json | None) -> None:
         self._rules = rules
         self._root = rules.enter(_as_object(parameters))
 
@@ -84,8 +84,8 @@ class _NotationRules:
         return [literal(str(value)) for values in constants for value in values]
 
 
-class _TagRules(_NotationRules):
-    def __init__(self, tags: Tags, rules: Rules, parameters: Json | None) -> None:
+class _TagGrammar(_NotationGrammar):
+    def __init__(self, tags: TagNotation, rules: GrammarBuilder, parameters: Json | None) -> None:
         super().__init__(rules, parameters)
         self._tags = tags
 
@@ -117,8 +117,8 @@ class _TagRules(_NotationRules):
         return self._rules.terminal(f"{spaced(self._tags.before_key)} {key} {glued}")
 
 
-class _KeywordRules(_NotationRules):
-    def __init__(self, keywords: Keywords, rules: Rules, parameters: Json | None) -> None:
+class _KeywordGrammar(_NotationGrammar):
+    def __init__(self, keywords: KeywordNotation, rules: GrammarBuilder, parameters: Json | None) -> None:
         super().__init__(rules, parameters)
         self._keywords = keywords
         self._known: dict[str, str] = {}

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from agentspec.adapters.backends.local.cursor import Cursor, Paused
-from agentspec.adapters.backends.local.notations import BARE_WORD, Keywords, Notation, Tags, to_json
+from agentspec.adapters.backends.local.cursor import Paused, StreamCursor
+from agentspec.adapters.backends.local.notations import BARE_WORD, KeywordNotation, Notation, TagNotation, to_json
 from agentspec.adapters.backends.local.value_types import type_of, types_of_parameter
 from agentspec.core.jsontext import Json, loads
 
@@ -16,7 +16,7 @@ _ESCAPES = {"'": "'", "x": "\\u00"} | {letter: f"\\{letter}" for letter in '"\\/
 _DEEPEST = 64
 
 
-def read_json(cursor: Cursor, write: Write | None = None, closing: str = "") -> Paused[str | None]:
+def read_json(cursor: StreamCursor, write: Write | None = None, closing: str = "") -> Paused[str | None]:
     """Return the text of a JSON value, found by its brackets and quotes alone. None if the reply ends inside it."""
     start = cursor.at
     depth = 0
@@ -38,11 +38,13 @@ def read_json(cursor: Cursor, write: Write | None = None, closing: str = "") -> 
     return None
 
 
-def read_arguments(cursor: Cursor, write: Write, notation: Notation, schema: Json | None, tail: str) -> Paused[bool]:
+def read_arguments(
+    cursor: StreamCursor, write: Write, notation: Notation, schema: Json | None, tail: str
+) -> Paused[bool]:
     """Read the arguments and the `tail` that ends them. Return whether they are whole."""
-    if isinstance(notation, Tags):
+    if isinstance(notation, TagNotation):
         return (yield from _TagReader(cursor, write, notation, schema).members(tail))
-    if isinstance(notation, Keywords):
+    if isinstance(notation, KeywordNotation):
         return (yield from _LiteralReader(cursor, write, notation.quote).members(notation.assign, tail))
     if not (yield from cursor.take("{")):
         return False
@@ -53,7 +55,7 @@ def read_arguments(cursor: Cursor, write: Write, notation: Notation, schema: Jso
 class _LiteralReader:
     """Reads JSON, Python's literals, and strings between a quote of the format's own."""
 
-    def __init__(self, cursor: Cursor, write: Write, quote: str | None = None) -> None:
+    def __init__(self, cursor: StreamCursor, write: Write, quote: str | None = None) -> None:
         self._cursor = cursor
         self._write = write
         self._quote = quote
@@ -124,7 +126,7 @@ class _LiteralReader:
 
 
 class _TagReader:
-    def __init__(self, cursor: Cursor, write: Write, tags: Tags, schema: Json | None) -> None:
+    def __init__(self, cursor: StreamCursor, write: Write, tags: TagNotation, schema: Json | None) -> None:
         self._cursor = cursor
         self._write = write
         self._tags = tags

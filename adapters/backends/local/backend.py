@@ -8,22 +8,22 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from typing import TypeVar
 
-from agentspec.adapters.backends.local.completion import CompletionTranscriber, prompt_tokens
-from agentspec.adapters.backends.local.constraints import Constraints
+from agentspec.adapters.backends.local.completion import CompletionDetokenizer, prompt_tokens
+from agentspec.adapters.backends.local.constraints import GrammarCompiler
 from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
-from agentspec.adapters.backends.local.phases import Phases
-from agentspec.adapters.backends.local.prompt import Prompt, Prompter
-from agentspec.adapters.backends.local.transcriber import Transcriber
-from agentspec.core.backend import Score
+from agentspec.adapters.backends.local.phases import PrefillDecodeSpans
+from agentspec.adapters.backends.local.prompt import Prompt, PromptBuilder
+from agentspec.adapters.backends.local.transcriber import ReplyDetokenizer
+from agentspec.core.backend import ReplyScore
 from agentspec.core.errors import ApiError, ContextOverflowError, DeviceLostError, InvalidRequestError, QueueFullError
 from agentspec.core.estimate import estimate_tokens
-from agentspec.core.events import Attempt, Event, Finish, Head, Usage
+from agentspec.core.events import Attempt, Event, Finish, ReplyInfo, Usage
 from agentspec.core.messages import Message
-from agentspec.core.request import Completion, Probe, Request
+from agentspec.core.request import CompletionPrompts, ProbePrefix, Request
 from agentspec.core.spans import Span
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.engine import Engine, Failure, ForkDroppedError, Progress
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.engine import Engine, ForkDroppedError, StepFailure, StepOutput
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.thread import EngineThread
 
@@ -37,7 +37,7 @@ class LocalBackend:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        prompter: Prompter,
+        prompter: PromptBuilder,
         engine: Engine,
         history: ReplyHistory | None,
         max_queue: int,
@@ -51,9 +51,9 @@ class LocalBackend:
         self._prompter = prompter
         self._history = history
         self._defaults = checkpoint.generation if checkpoint.generation.get("do_sample") else {}
-        self._constraints = Constraints(prompter, checkpoint.vocabulary_size)
+        self._constraints = GrammarCompiler(prompter, checkpoint.vocabulary_size)
         self._thread = EngineThread(engine)
-        self._trunks: dict[str | None, tuple[Sequence, Transcriber]] = {}
+        self._trunks: dict[str | None, tuple[Sequence, ReplyDetokenizer]] = {}
 
     def stream(self, request: Request) -> AsyncGenerator[Event]:
         return self._probe(request, request.probe) if request.probe else self._in_queue(request)
@@ -80,9 +80,9 @@ class LocalBackend:
         prompt, sequence = await asyncio.to_thread(self._prepared, request)
         if self._history:
             sequence.earlier_replies = await self._history.of(request.caller)
-        transcriber = Transcriber(request, prompt, self._prompter)
+        transcriber = ReplyDetokenizer(request, prompt, self._prompter)
         # A long prefill outlasts the wait for a stream's headers, so the count goes ahead of it.
-        yield Head(prompt=Usage(sequence.prompt_length))
+        yield ReplyInfo(prompt=Usage(sequence.prompt_length))
         if request.trunk:
             self._trunks[request.trunk] = (sequence, transcriber)
         try:
@@ -90,7 +90,7 @@ class LocalBackend:
                 while transcriber.reason is None:
                     progress = await anext(steps)
                     if sequence.reused and not transcriber.usage.output_tokens:
-                        yield Head(prompt=Usage(sequence.prompt_length, cached_tokens=sequence.reused))
+                        yield ReplyInfo(prompt=Usage(sequence.prompt_length, cached_tokens=sequence.reused))
                     for event in transcriber.read(progress):
                         yield event
         finally:
@@ -104,7 +104,7 @@ class LocalBackend:
         attempt = Attempt(self._checkpoint.name, transcriber.usage, time.perf_counter() - started)
         yield Finish(transcriber.reason, transcriber.usage, (attempt,), transcriber.stop_sequence)
 
-    async def _complete(self, request: Request, completion: Completion) -> AsyncGenerator[Event]:
+    async def _complete(self, request: Request, completion: CompletionPrompts) -> AsyncGenerator[Event]:
         started = time.perf_counter()
         (prompt,) = completion.prompts
         if self._is_hopeless(request):
@@ -112,7 +112,7 @@ class LocalBackend:
         vocabulary = self._prompter.vocabulary
         tokens = await asyncio.to_thread(prompt_tokens, prompt, vocabulary, self._checkpoint.vocabulary_size)
         sequence = self._plain_sequence(request, tokens)
-        transcriber = CompletionTranscriber(request, len(tokens), vocabulary)
+        transcriber = CompletionDetokenizer(request, len(tokens), vocabulary)
         for event in transcriber.echo(prompt) if completion.echo else ():
             yield event
         async with aclosing(self._run(sequence, request.span)) as steps:
@@ -122,7 +122,7 @@ class LocalBackend:
         attempt = Attempt(self._checkpoint.name, transcriber.usage, time.perf_counter() - started)
         yield Finish(transcriber.reason, transcriber.usage, (attempt,))
 
-    async def _probe(self, request: Request, probe: Probe) -> AsyncGenerator[Event]:
+    async def _probe(self, request: Request, probe: ProbePrefix) -> AsyncGenerator[Event]:
         """A second sequence on the reply's own KV. Whatever it writes becomes the reply's draft."""
         parent, reply = self._trunks.get(request.trunk, (None, None))
         if parent and reply and not reply.calling:
@@ -130,7 +130,10 @@ class LocalBackend:
             prompt = self._prompter.forked(request, probe, so_far)
             if len(prompt.tokens) < self.window:
                 fork = await asyncio.to_thread(self._sequence, request, prompt)
-                fork.earlier_replies, transcriber = parent.earlier_replies, Transcriber(request, prompt, self._prompter)
+                fork.earlier_replies, transcriber = (
+                    parent.earlier_replies,
+                    ReplyDetokenizer(request, prompt, self._prompter),
+                )
                 fork.parent, hint = parent, self._prompter.vocabulary.encode(prompt.begun)
                 async with aclosing(self._run(fork, request.span)) as steps:
                     async for progress in steps:
@@ -149,30 +152,30 @@ class LocalBackend:
     async def context_window(self, model: str) -> int | None:
         return self.window
 
-    async def score(self, request: Request, reply: Message) -> Score | None:
+    async def score(self, request: Request, reply: Message) -> ReplyScore | None:
         if self._is_hopeless(request):
             return None
         prompt, written = await asyncio.to_thread(self._prompter.with_reply, request, reply)
         if not (prompt and written) or len(prompt) + len(written) >= self.window:
             return None
-        sequence = Sequence(prompt + written, Sampler(), 1, scope=request.caller, scored=len(written))
+        sequence = Sequence(prompt + written, TokenSampler(), 1, scope=request.caller, scored=len(written))
         with self._place():
             async with aclosing(self._run(sequence, request.span)) as steps:
                 await anext(steps)
-        return Score(tuple(sequence.odds), Usage(sequence.prompt_length, cached_tokens=sequence.reused or 0))
+        return ReplyScore(tuple(sequence.odds), Usage(sequence.prompt_length, cached_tokens=sequence.reused or 0))
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self._thread.stop)
         if self._history:
             await self._history.aclose()
 
-    async def _run(self, sequence: Sequence, span: Span) -> AsyncGenerator[Progress]:
+    async def _run(self, sequence: Sequence, span: Span) -> AsyncGenerator[StepOutput]:
         loop = asyncio.get_running_loop()
-        results: asyncio.Queue[Progress | Failure] = asyncio.Queue()
-        phases = Phases(span, sequence, self.engine.curve)
+        results: asyncio.Queue[StepOutput | StepFailure] = asyncio.Queue()
+        phases = PrefillDecodeSpans(span, sequence, self.engine.curve)
         self._thread.add(sequence, lambda result: loop.call_soon_threadsafe(results.put_nowait, result))
         try:
-            while isinstance(result := await results.get(), Progress):
+            while isinstance(result := await results.get(), StepOutput):
                 phases.see(result)
                 yield result
             if isinstance(result.error, ForkDroppedError):
@@ -214,7 +217,7 @@ class LocalBackend:
             f"Shorten the messages or the tools{', or raise kv_memory, which sets this limit' * limited}."
         )
 
-    def _sampler(self, request: Request) -> Sampler:
+    def _sampler(self, request: Request) -> TokenSampler:
         asked, size = request.sampling, self._checkpoint.vocabulary_size
         if strays := [token for token in asked.logit_bias if not 0 <= token < size]:
             raise InvalidRequestError(f"logit_bias names token {strays[0]}, and this model has {size}.", "logit_bias")
@@ -223,7 +226,7 @@ class LocalBackend:
             bounds = f"between {1 / _STRONGEST_PENALTY} and {_STRONGEST_PENALTY}"
             raise InvalidRequestError(f"repetition_penalty must be {bounds}, and 1 is none.", "repetition_penalty")
         banned_first, banned = self._prompter.banned(request)
-        return Sampler(
+        return TokenSampler(
             temperature=_given(asked.temperature, self._defaults.get("temperature", 1)),
             top_p=_given(asked.top_p, self._defaults.get("top_p", 1)),
             top_k=max(0, _given(asked.top_k, self._defaults.get("top_k") or 0)),

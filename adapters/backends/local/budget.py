@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from agentspec.adapters.backends.local.formats import Thought
+from agentspec.adapters.backends.local.formats import ReasoningMarkers
 from agentspec.adapters.backends.local.prompt import Prompt
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.engine.grammar import Grammar
@@ -16,7 +16,7 @@ _TAIL_BYTES = 64
 
 
 @dataclass(frozen=True, slots=True)
-class _State:
+class _BudgetState:
     phase: Literal["before", "reasoning", "after"]
     tail: bytes = b""
     """The end of this phase's text."""
@@ -25,17 +25,17 @@ class _State:
     """The tokens that must come next."""
 
 
-class BudgetedGrammar(Grammar):
+class ThinkingBudgetGrammar(Grammar):
     """A grammar that allows only the closing marker once the budget is spent. The markers count toward it."""
 
-    def __init__(self, grammar: Grammar, prompt: Prompt, thought: Thought, vocabulary: Vocabulary) -> None:
+    def __init__(self, grammar: Grammar, prompt: Prompt, thought: ReasoningMarkers, vocabulary: Vocabulary) -> None:
         super().__init__(*grammar.ways)
         self._vocabulary = vocabulary
         self._opening = thought.opening.strip().encode()
         self._closing = thought.closing.encode()
         self._ending = thought.padding + thought.closing if prompt.budget else thought.closing
         self._allowance = (prompt.budget or 0) - len(vocabulary.encode_within(self._ending))
-        start = _State("reasoning" if prompt.thinking else "before")
+        start = _BudgetState("reasoning" if prompt.thinking else "before")
         self._state = self._read(start, prompt.begun.encode(errors="replace"))
 
     def allows(self, tokens: list[int]) -> bool:
@@ -62,21 +62,21 @@ class BudgetedGrammar(Grammar):
         super().advance(token)
         self._state = self._after(self._state, token)
 
-    def _after(self, state: _State, token: int) -> _State:
+    def _after(self, state: _BudgetState, token: int) -> _BudgetState:
         if state.phase == "after":
             return state
         state = replace(state, spent=state.spent + 1, forced=state.forced[1:])
         return self._read(state, self._vocabulary.visible_spelling(token))
 
-    def _read(self, state: _State, written: bytes) -> _State:
+    def _read(self, state: _BudgetState, written: bytes) -> _BudgetState:
         text = state.tail + written
         if state.phase == "before":
             text = text.lstrip()
             if not text.startswith(self._opening):
-                return replace(state, tail=text) if self._opening.startswith(text) else _State("after")
+                return replace(state, tail=text) if self._opening.startswith(text) else _BudgetState("after")
             text = text.removeprefix(self._opening)
         if self._closing in text:
-            return _State("after")
+            return _BudgetState("after")
         state = replace(state, phase="reasoning", tail=text[-_TAIL_BYTES:])
         if state.forced or state.spent < self._allowance or _splits_a_character(state.tail):
             return state

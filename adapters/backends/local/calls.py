@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from agentspec.adapters.backends.local.arguments import read_arguments, read_json
-from agentspec.adapters.backends.local.cursor import Cursor, Paused
-from agentspec.adapters.backends.local.formats import FENCE, NAME, ToolFormat
-from agentspec.adapters.backends.local.notations import JsonObject, to_json
+from agentspec.adapters.backends.local.cursor import Paused, StreamCursor
+from agentspec.adapters.backends.local.formats import FENCE, NAME, ToolCallFormat
+from agentspec.adapters.backends.local.notations import JsonNotation, to_json
 from agentspec.adapters.backends.local.parts import PartWriter
 from agentspec.core.jsontext import Json, is_unfinished, loads
 from agentspec.core.messages import ToolCall, new_call_id
@@ -20,7 +20,9 @@ Schemas = Mapping[str, Json | None]
 class CallReader(ABC):
     """A method that finds no call returns False, and has consumed nothing."""
 
-    def __init__(self, cursor: Cursor, out: PartWriter, form: ToolFormat, tools: Schemas, single: bool) -> None:
+    def __init__(
+        self, cursor: StreamCursor, out: PartWriter, form: ToolCallFormat, tools: Schemas, single: bool
+    ) -> None:
         self.count = 0
         self.inside = False
         """The cursor is in the markup of calls."""
@@ -105,7 +107,7 @@ class NamedCallReader(CallReader):
             self.abandoned = True
             return True
         self._out.end()
-        if isinstance(form.notation, JsonObject) and not self.done:
+        if isinstance(form.notation, JsonNotation) and not self.done:
             yield from self._take_ending(form.tail)
         return True
 
@@ -226,7 +228,9 @@ class ObjectCallReader(CallReader):
         return None
 
 
-def call_reader(cursor: Cursor, out: PartWriter, form: ToolFormat, tools: Schemas, single: bool = False) -> CallReader:
+def call_reader(
+    cursor: StreamCursor, out: PartWriter, form: ToolCallFormat, tools: Schemas, single: bool = False
+) -> CallReader:
     kind = ObjectCallReader if form.whole_objects else NamedCallReader
     return kind(cursor, out, form, tools, single)
 

@@ -7,10 +7,10 @@ from agentspec.adapters.backends.local.logprobs import logprobs_of
 from agentspec.adapters.backends.local.stops import StopScanner
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.core.errors import InvalidRequestError
-from agentspec.core.events import Delta, End, Event, FinishReason, Start, Usage
+from agentspec.core.events import Event, FinishReason, PartDelta, PartEnd, PartStart, Usage
 from agentspec.core.messages import Text
 from agentspec.core.request import Request
-from agentspec.engine.engine import Progress
+from agentspec.engine.engine import StepOutput
 
 
 def prompt_tokens(prompt: str | tuple[int, ...], vocabulary: Vocabulary, size: int) -> list[int]:
@@ -24,7 +24,7 @@ def prompt_tokens(prompt: str | tuple[int, ...], vocabulary: Vocabulary, size: i
     return tokens
 
 
-class CompletionTranscriber:
+class CompletionDetokenizer:
     def __init__(self, request: Request, prompt_length: int, vocabulary: Vocabulary) -> None:
         self.reason: FinishReason | None = None
         """Set once the reply is over."""
@@ -39,7 +39,7 @@ class CompletionTranscriber:
             return self._write(prompt)
         return self._write(self._utf8.decode(b"".join(map(self._vocabulary.spelling, prompt))))
 
-    def read(self, progress: Progress) -> list[Event]:
+    def read(self, progress: StepOutput) -> list[Event]:
         """Read a token at a time, so that a stop inside an accepted draft cuts where it would without one."""
         events: list[Event] = []
         picks = progress.picks[:-1] if progress.ending == "end_token" else progress.picks
@@ -62,16 +62,16 @@ class CompletionTranscriber:
             events += self._close(progress)
         return events
 
-    def _close(self, progress: Progress) -> list[Event]:
+    def _close(self, progress: StepOutput) -> list[Event]:
         events = self._write(self._stops.feed(self._utf8.decode(b"", final=True)) + self._stops.flush())
         self.reason = "length" if self._stops.found is None and progress.ending == "length" else "stop"
         if self._written:
-            events.append(End(Text("".join(self._written))))
+            events.append(PartEnd(Text("".join(self._written))))
         return events
 
     def _write(self, text: str) -> list[Event]:
         if not text:
             return []
-        opening: list[Event] = [] if self._written else [Start(Text(""))]
+        opening: list[Event] = [] if self._written else [PartStart(Text(""))]
         self._written.append(text)
-        return [*opening, Delta(text)]
+        return [*opening, PartDelta(text)]

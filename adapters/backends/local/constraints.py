@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from agentspec.adapters.backends.local.budget import BudgetedGrammar
-from agentspec.adapters.backends.local.formats import ToolFormat
-from agentspec.adapters.backends.local.notations import JsonObject, to_json
-from agentspec.adapters.backends.local.prompt import Prompt, Prompter
-from agentspec.adapters.backends.local.reply_grammar import ReplyShape, reply_grammar, reply_ways
-from agentspec.adapters.backends.local.schemas import Rules
+from agentspec.adapters.backends.local.budget import ThinkingBudgetGrammar
+from agentspec.adapters.backends.local.formats import ToolCallFormat
+from agentspec.adapters.backends.local.notations import JsonNotation, to_json
+from agentspec.adapters.backends.local.prompt import Prompt, PromptBuilder
+from agentspec.adapters.backends.local.reply_grammar import ReplyConstraints, reply_grammar, reply_ways
+from agentspec.adapters.backends.local.schemas import GrammarBuilder
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.request import Request, Tool
@@ -30,10 +30,10 @@ _VALUE = "\ufdd1"
 """A noncharacter, which stands for what the model chooses."""
 
 
-class Constraints:
-    def __init__(self, prompter: Prompter, vocabulary_size: int) -> None:
+class GrammarCompiler:
+    def __init__(self, prompter: PromptBuilder, vocabulary_size: int) -> None:
         self._prompter, end_tokens = prompter, prompter.end_tokens
-        spellings = _Spellings(prompter.vocabulary, vocabulary_size, end_tokens)
+        spellings = _GrammarVocabulary(prompter.vocabulary, vocabulary_size, end_tokens)
         self._tokenizer = LLTokenizer(TokenizerWrapper(spellings), eos_token=sorted(end_tokens))
         self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
 
@@ -58,15 +58,15 @@ class Constraints:
                 raise InvalidRequestError("The last assistant message does not fit the request's schemas.", "messages")
             grammar.advance(token)
         if prompt.budget is not None:
-            grammar = BudgetedGrammar(grammar, prompt, prompter.form.thought, prompter.vocabulary)
+            grammar = ThinkingBudgetGrammar(grammar, prompt, prompter.form.thought, prompter.vocabulary)
         return grammar, fixed_text
 
     def _compile(self, caller: str, described: str, strict: bool) -> tuple[list[list[LLMatcher]], Ints]:
         """`caller` only keeps callers apart in the cache."""
-        shape = ReplyShape(*json.loads(described))
+        shape = ReplyConstraints(*json.loads(described))
         _check_limits(shape)
         if strict and shape.answer is not None:
-            (rules := Rules()).in_order(shape.answer)
+            (rules := GrammarBuilder()).in_order(shape.answer)
             if problem := "; ".join(rules.unenforced):
                 raise InvalidRequestError(f"A local model cannot be held to this schema: {problem}", "response_format")
         ways = [list(map(self._matcher, way)) for way in reply_ways(shape, self._prompter.form)]
@@ -74,8 +74,8 @@ class Constraints:
         encode = self._prompter.vocabulary.encode_within
         return ways, np.array([token for piece in pieces for token in (*encode(piece), GAP)], np.int32)
 
-    def _matcher(self, shape: ReplyShape) -> LLMatcher:
-        rules = Rules()
+    def _matcher(self, shape: ReplyConstraints) -> LLMatcher:
+        rules = GrammarBuilder()
         matcher = LLMatcher(self._tokenizer, reply_grammar(shape, self._prompter.form, rules), log_level=0)
         if matcher.is_error():
             problem = matcher.get_error().splitlines()[0]
@@ -85,7 +85,7 @@ class Constraints:
         return matcher
 
 
-class _Spellings:
+class _GrammarVocabulary:
     """A vocabulary as llguidance takes it. Markers such as <tool_call> are plain bytes, as they are to the parser."""
 
     bos_token_id = None
@@ -101,7 +101,7 @@ class _Spellings:
         return self._vocabulary.encode_within(text)
 
 
-def _check_limits(shape: ReplyShape) -> None:
+def _check_limits(shape: ReplyConstraints) -> None:
     for name, parameters in shape.tools.items():
         if excess := excess_in(parameters or {}):
             raise InvalidRequestError(f"The schema of tool {name[:64]!r} {excess}.", "tools")
@@ -109,10 +109,10 @@ def _check_limits(shape: ReplyShape) -> None:
         raise InvalidRequestError(f"The schema of the output {excess}.", "response_format")
 
 
-def _fixed_text(shape: ReplyShape, form: ToolFormat) -> Iterator[str]:
+def _fixed_text(shape: ReplyConstraints, form: ToolCallFormat) -> Iterator[str]:
     for name, parameters in shape.tools.items():
         arguments = _outline(parameters, 4)
-        if not isinstance(form.notation, JsonObject):
+        if not isinstance(form.notation, JsonNotation):
             properties = (parameters or {}).get("properties")
             arguments = form.notation.write(dict.fromkeys(properties if isinstance(properties, dict) else (), _VALUE))
         yield form.lead_in + form.head(name) + arguments + form.tail + form.lead_out

@@ -12,7 +12,7 @@ T = TypeVar("T")
 Paused = Generator[None, None, T]
 
 
-class Cursor:
+class StreamCursor:
     def __init__(self) -> None:
         self.text = ""
         self.at = 0

@@ -4,55 +4,61 @@ from collections.abc import Iterator, Mapping
 from importlib.metadata import PackageNotFoundError, version
 
 from agentspec.adapters.backends.local.planning import plan_models
-from agentspec.config import LocalModel
+from agentspec.config import LocalModelSettings
 from agentspec.core.errors import SetupError
-from agentspec.core.findings import Finding
+from agentspec.core.findings import DoctorFinding
 from agentspec.engine import devices, machine
 from agentspec.engine.gpu.paths import PATHS
-from agentspec.engine.plan import Plan
+from agentspec.engine.plan import LoadPlan
 
 
-def examine_device() -> Iterator[Finding]:
-    yield Finding("ok", "packages", ", ".join(map(_versioned, ("torch", "transformers", "triton"))))
+def examine_device() -> Iterator[DoctorFinding]:
+    yield DoctorFinding("ok", "packages", ", ".join(map(_versioned, ("torch", "transformers", "triton"))))
     device, why = devices.choose_device("auto")
     free = f"{devices.free_memory(device) / 1e9:.1f} GB free"
-    yield Finding("ok", "device", f'"auto" is {devices.described(device)} with {free}: {why}')
+    yield DoctorFinding("ok", "device", f'"auto" is {devices.described(device)} with {free}: {why}')
 
 
-def examine_models(entries: Mapping[str, LocalModel]) -> Iterator[Finding]:
+def examine_models(entries: Mapping[str, LocalModelSettings]) -> Iterator[DoctorFinding]:
     try:
         plans = plan_models(entries)
     except SetupError as error:
         if len(entries) > 1:  # to show whose fault it is
             for name, entry in entries.items():
                 yield from examine_models({name: entry})
-        yield Finding("FAIL", f"models.{next(iter(entries))}" if len(entries) == 1 else "local models", str(error))
+        yield DoctorFinding(
+            "FAIL", f"models.{next(iter(entries))}" if len(entries) == 1 else "local models", str(error)
+        )
         return
     for name, planned in plans.items():
         yield from _examine(f"models.{name}", planned.plan)
         if planned.host_bytes:
-            yield Finding("ok", f"models.{name}", f"{planned.host_bytes / 1e9:.1f} GB of host memory for evicted KV")
+            yield DoctorFinding(
+                "ok", f"models.{name}", f"{planned.host_bytes / 1e9:.1f} GB of host memory for evicted KV"
+            )
         if planned.draft:
             yield from _examine(f"models.{name} draft", planned.draft)
 
 
-def _examine(subject: str, plan: Plan) -> Iterator[Finding]:
+def _examine(subject: str, plan: LoadPlan) -> Iterator[DoctorFinding]:
     place = f"{plan.checkpoint.name} in {plan.precision} on {plan.device} ({plan.why_there})"
     sizes = (
         f"{plan.weight_bytes / 1e9:.1f} GB of weights, KV for {plan.capacity:,} tokens ({plan.kv_bytes / 1e9:.1f} GB)"
     )
-    yield Finding("ok", subject, f"{place}, on the {plan.runner} runner: {sizes}")
+    yield DoctorFinding("ok", subject, f"{place}, on the {plan.runner} runner: {sizes}")
     if plan.runner == "gpu":
         for name, (on, why) in plan.check_paths().items():
-            yield Finding("ok" if on else "note", subject, f"{'with' if on else 'without'} {PATHS[name]}: {why}")
+            yield DoctorFinding("ok" if on else "note", subject, f"{'with' if on else 'without'} {PATHS[name]}: {why}")
     elif plan.runner == "tuned":
         from agentspec.engine.kernels._native import instruction_sets
 
         best = f"the {instruction_sets()[0]} kernels, the widest that this CPU runs"
-        yield Finding("ok", subject, f"with {best}; {machine.usable_cores()} cores are usable")
+        yield DoctorFinding("ok", subject, f"with {best}; {machine.usable_cores()} cores are usable")
     else:
-        yield Finding("note", subject, f"with transformers' own classes, which are slower: {plan.why_general}")
-    yield Finding("ok", subject, "its weights are not checked here: `agentspec serve` compares it with transformers")
+        yield DoctorFinding("note", subject, f"with transformers' own classes, which are slower: {plan.why_general}")
+    yield DoctorFinding(
+        "ok", subject, "its weights are not checked here: `agentspec serve` compares it with transformers"
+    )
 
 
 def _versioned(package: str) -> str:

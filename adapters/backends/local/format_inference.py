@@ -3,8 +3,8 @@
 import re
 from itertools import takewhile
 
-from agentspec.adapters.backends.local.formats import NAME, ToolFormat
-from agentspec.adapters.backends.local.notations import JsonObject, Notation, Tags, markers_in, to_json
+from agentspec.adapters.backends.local.formats import NAME, ToolCallFormat
+from agentspec.adapters.backends.local.notations import JsonNotation, Notation, TagNotation, markers_in, to_json
 
 TOOL = "lookup"
 ARGUMENTS = {"key": "ProbeCall", "more": "ProbeOther"}
@@ -13,12 +13,12 @@ _PIECE = re.compile(r"<[^<>]*>?|\[[^\[\]\s]+\]|.", re.DOTALL)
 _OBJECT = re.compile(rf'\{{"name": "{TOOL}", "(arguments|parameters)": ')
 
 
-def inferred_format(one: str, two: str) -> ToolFormat | None:
+def inferred_format(one: str, two: str) -> ToolCallFormat | None:
     """Return the format of a reply with one call to `TOOL` with `ARGUMENTS`, and of one with that call twice.
 
     None unless it begins with a marker, has its arguments as JSON or between tags, and gives these very texts.
     """
-    notation = JsonObject() if to_json(ARGUMENTS) in one else _tags(one)
+    notation = JsonNotation() if to_json(ARGUMENTS) in one else _tags(one)
     if notation is None or TOOL not in one:
         return None
     arguments = notation.write(ARGUMENTS)
@@ -32,7 +32,7 @@ def inferred_format(one: str, two: str) -> ToolFormat | None:
     return form if two in (one, "", form.write([call, call])) else None
 
 
-def _layout(before: str, between: str, after: str, notation: Notation) -> ToolFormat:
+def _layout(before: str, between: str, after: str, notation: Notation) -> ToolCallFormat:
     """The texts are those around and between two calls' arguments."""
     listed = TOOL in between and not (between.startswith(after) and between.endswith(before))
     whole_object = _OBJECT.search(before)
@@ -46,7 +46,7 @@ def _layout(before: str, between: str, after: str, notation: Notation) -> ToolFo
         head = before[before.find(TOOL) :]
         tail = after
     lead_in = before.removesuffix(head)
-    return ToolFormat(
+    return ToolCallFormat(
         "inferred",
         template_mark="",
         opening=next(iter(_PIECE.findall(lead_in)), ""),
@@ -60,7 +60,7 @@ def _layout(before: str, between: str, after: str, notation: Notation) -> ToolFo
     )
 
 
-def _tags(text: str) -> Tags | None:
+def _tags(text: str) -> TagNotation | None:
     (first_key, first_value), (second_key, _) = ARGUMENTS.items()
     found = re.search(rf"(<[^<]*>|<[^<>]*){first_key}([^\w].*?){first_value}(.+?)\1{second_key}", text, re.DOTALL)
     if found is None:
@@ -69,7 +69,7 @@ def _tags(text: str) -> Tags | None:
     padding = "\n" if after_key.endswith("\n") and after_value.startswith("\n") else ""
     if not (after_key.strip() and after_value.strip()):
         return None
-    return Tags(before_key, after_key.removesuffix(padding), after_value.removeprefix(padding), padding)
+    return TagNotation(before_key, after_key.removesuffix(padding), after_value.removeprefix(padding), padding)
 
 
 def _common_start(first: str, second: str) -> str:

@@ -6,9 +6,9 @@ White space in a row is what the family's template writes. A reply may have more
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from agentspec.adapters.backends.local.notations import JsonObject, Keywords, Notation, Tags, to_json
+from agentspec.adapters.backends.local.notations import JsonNotation, KeywordNotation, Notation, TagNotation, to_json
 from agentspec.core.jsontext import Json
-from agentspec.core.request import Probe
+from agentspec.core.request import ProbePrefix
 
 THINK, END_THINK = "<think>", "</think>"
 NAME = "{name}"
@@ -16,7 +16,7 @@ FENCE = "```"
 
 
 @dataclass(frozen=True, slots=True)
-class Thought:
+class ReasoningMarkers:
     """The markers around reasoning."""
 
     opening: str
@@ -36,14 +36,14 @@ class Thought:
 
 # The first applies unless a template has another's markers.
 THOUGHTS = (
-    Thought(THINK, END_THINK, padding="\n", after="\n\n"),
-    Thought("[THINK]", "[/THINK]"),
-    Thought("<|channel>thought", "<channel|>", padding="\n"),
+    ReasoningMarkers(THINK, END_THINK, padding="\n", after="\n\n"),
+    ReasoningMarkers("[THINK]", "[/THINK]"),
+    ReasoningMarkers("<|channel>thought", "<channel|>", padding="\n"),
 )
 
 
 @dataclass(frozen=True, slots=True)
-class Channels:
+class ChannelMarkers:
     """A reply is a series of messages. The header of each says whether it is reasoning, text or a call."""
 
     start: str
@@ -52,7 +52,7 @@ class Channels:
 
 
 @dataclass(frozen=True, slots=True)
-class ToolFormat:
+class ToolCallFormat:
     """Calls are written as `lead_in`, then a head, the arguments and `tail` for each, then `lead_out`."""
 
     name: str
@@ -69,13 +69,13 @@ class ToolFormat:
     """Between the calls of a list. Without it, each call has a `lead_in` and a `lead_out` of its own."""
     gap: str = ""
     """Between calls that are not in a list."""
-    notation: Notation = field(default_factory=JsonObject)
+    notation: Notation = field(default_factory=JsonNotation)
     short_lead_in: str | None = None
     """What is left of `lead_in` when the model forgets the marker."""
     unannounced: bool = False
     """The model writes its calls without the marker, even beside an answer in JSON."""
-    thought: Thought = THOUGHTS[0]
-    channels: Channels | None = None
+    thought: ReasoningMarkers = THOUGHTS[0]
+    channels: ChannelMarkers | None = None
 
     @property
     def whole_objects(self) -> bool:
@@ -118,7 +118,7 @@ class ToolFormat:
 
 
 _OBJECT = ('{"name": "{name}", "arguments": ',)
-_PYTHON = Keywords("=", ", ")
+_PYTHON = KeywordNotation("=", ", ")
 _DEEPSEEK = "<｜tool▁calls▁begin｜>"  # noqa: RUF001
 _DEEPSEEK_CALL, _DEEPSEEK_SEP = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"  # noqa: RUF001
 _DEEPSEEK_CALL_END, _DEEPSEEK_END = "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"  # noqa: RUF001
@@ -132,29 +132,29 @@ _HARMONY_HEADS = tuple(
 
 # Where several rows fit a template, the first applies.
 FORMATS = (
-    ToolFormat(
+    ToolCallFormat(
         "function_tags",
         template_mark="<function=",
         opening="<tool_call>",
         lead_in="<tool_call>\n<function=",
         short_lead_in="<function=",
         heads=("{name}>\n",),
-        notation=Tags("<parameter=", ">", "</parameter>\n", padding="\n"),
+        notation=TagNotation("<parameter=", ">", "</parameter>\n", padding="\n"),
         tail="</function>",
         lead_out="\n</tool_call>",
         gap="\n",
     ),
-    ToolFormat(
+    ToolCallFormat(
         "key_value_tags",
         template_mark="<arg_key>",
         opening="<tool_call>",
         lead_in="<tool_call>",
         heads=("{name}\n",),
-        notation=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+        notation=TagNotation("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
         tail="</tool_call>",
         gap="\n",
     ),
-    ToolFormat(
+    ToolCallFormat(
         "mistral_args",
         template_mark="[ARGS]",
         opening="[TOOL_CALLS]",
@@ -162,9 +162,9 @@ FORMATS = (
         heads=("{name}[ARGS]",),
         thought=THOUGHTS[1],
     ),
-    ToolFormat("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", "[TOOL_CALLS][", _OBJECT, "}", "]", separator=", "),
-    ToolFormat("hermes", "<tool_call>", "<tool_call>", "<tool_call>\n", _OBJECT, "}", "\n</tool_call>", gap="\n"),
-    ToolFormat(
+    ToolCallFormat("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", "[TOOL_CALLS][", _OBJECT, "}", "]", separator=", "),
+    ToolCallFormat("hermes", "<tool_call>", "<tool_call>", "<tool_call>\n", _OBJECT, "}", "\n</tool_call>", gap="\n"),
+    ToolCallFormat(
         "llama3",
         template_mark="ipython",
         opening="<|python_tag|>",
@@ -174,18 +174,18 @@ FORMATS = (
         separator="; ",
         unannounced=True,
     ),
-    ToolFormat(
+    ToolCallFormat(
         "gemma4",
         template_mark="<|tool_call>",
         opening="<|tool_call>",
         lead_in="<|tool_call>call:",
         heads=("{name}{",),
-        notation=Keywords(":", ",", quote='<|"|>'),
+        notation=KeywordNotation(":", ",", quote='<|"|>'),
         tail="}",
         lead_out="<tool_call|>",
         thought=THOUGHTS[2],
     ),
-    ToolFormat(
+    ToolCallFormat(
         "lfm2",
         template_mark="<|tool_call_start|>",
         opening="<|tool_call_start|>",
@@ -196,7 +196,7 @@ FORMATS = (
         separator=", ",
         lead_out="]<|tool_call_end|>",
     ),
-    ToolFormat(
+    ToolCallFormat(
         "olmo3",
         template_mark="<function_calls>",
         opening="<function_calls>",
@@ -207,7 +207,7 @@ FORMATS = (
         separator="\n",
         lead_out="</function_calls>",
     ),
-    ToolFormat(
+    ToolCallFormat(
         "deepseek_v3",
         template_mark=f"{FENCE}json",
         opening=_DEEPSEEK,
@@ -217,7 +217,7 @@ FORMATS = (
         separator="\n",
         lead_out=_DEEPSEEK_END,
     ),
-    ToolFormat(
+    ToolCallFormat(
         "deepseek_v3_1",
         template_mark=_DEEPSEEK,
         opening=_DEEPSEEK,
@@ -227,13 +227,13 @@ FORMATS = (
         separator="",
         lead_out=_DEEPSEEK_END,
     ),
-    ToolFormat(
+    ToolCallFormat(
         "deepseek_v4",
         template_mark=_DSML,
         opening=f"<{_DSML} calls>",
         lead_in=f"<{_DSML} calls>",
         heads=(f'\n<{_DSML} invoke name="{NAME}">\n',),
-        notation=Tags(
+        notation=TagNotation(
             f'<{_DSML} parameter name="',
             '" string="true">',
             f"</{_DSML} parameter>\n",
@@ -243,15 +243,15 @@ FORMATS = (
         separator="",
         lead_out=f"\n</{_DSML} calls>",
     ),
-    ToolFormat(
+    ToolCallFormat(
         "harmony",
         template_mark="<|channel|>",
         opening="",
         lead_in="",
         heads=_HARMONY_HEADS,
         gap="<|end|><|start|>assistant",
-        thought=Thought("<|channel|>analysis<|message|>", "<|end|>", after="<|start|>assistant"),
-        channels=Channels(
+        thought=ReasoningMarkers("<|channel|>analysis<|message|>", "<|end|>", after="<|start|>assistant"),
+        channels=ChannelMarkers(
             "<|start|>assistant",
             "<|end|>",
             (
@@ -261,7 +261,7 @@ FORMATS = (
             ),
         ),
     ),
-    ToolFormat(
+    ToolCallFormat(
         "inkling",
         template_mark="<|content_invoke_tool_json|>",
         opening="",
@@ -269,31 +269,33 @@ FORMATS = (
         heads=('{name}<|content_invoke_tool_json|>{"name":"{name}","args":',),
         tail="}",
         gap="<|end_message|><|message_model|>",
-        thought=Thought("<|content_thinking|>", "<|end_message|>", after="<|message_model|>"),
-        channels=Channels("<|message_model|>", "<|end_message|>", ("<|content_text|>",)),
+        thought=ReasoningMarkers("<|content_thinking|>", "<|end_message|>", after="<|message_model|>"),
+        channels=ChannelMarkers("<|message_model|>", "<|end_message|>", ("<|content_text|>",)),
     ),
-    ToolFormat(
+    ToolCallFormat(
         "muse",
         template_mark="<atem:invoke",
         opening="",
         lead_in="",
         heads=(' to={name}<|message|><atem:function_calls>\n<atem:invoke name="{name}">\n',),
-        notation=Tags('<atem:parameter name="', '">', "</atem:parameter>\n"),
+        notation=TagNotation('<atem:parameter name="', '">', "</atem:parameter>\n"),
         tail="</atem:invoke>\n</atem:function_calls>",
         gap="<|eom|><|start|>assistant",
-        thought=Thought(" to=self<|message|>", "<|eom|>", after="<|start|>assistant"),
-        channels=Channels("<|start|>assistant", "<|eom|>", (" to=user<|message|>",)),
+        thought=ReasoningMarkers(" to=self<|message|>", "<|eom|>", after="<|start|>assistant"),
+        channels=ChannelMarkers("<|start|>assistant", "<|eom|>", (" to=user<|message|>",)),
     ),
     # Also for every template that knows no tools.
-    ToolFormat("smollm2", "<tool_call>", "<tool_call>", "<tool_call>[", _OBJECT, "}", "]</tool_call>", separator=", "),
+    ToolCallFormat(
+        "smollm2", "<tool_call>", "<tool_call>", "<tool_call>[", _OBJECT, "}", "]</tool_call>", separator=", "
+    ),
 )
 
 
-def format_named(name: str) -> ToolFormat:
+def format_named(name: str) -> ToolCallFormat:
     return next(row for row in FORMATS if row.name == name)
 
 
-def before_a_call(probe: Probe, form: ToolFormat) -> str:
+def before_a_call(probe: ProbePrefix, form: ToolCallFormat) -> str:
     """Return what ends the reasoning or the text of a reply in progress."""
     if probe.reasoning and not probe.text:
         return form.thought.ending

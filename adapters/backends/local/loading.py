@@ -10,44 +10,44 @@ from rich.progress import track
 
 from agentspec.adapters.backends.local.backend import LocalBackend
 from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
-from agentspec.adapters.backends.local.planning import Planned
+from agentspec.adapters.backends.local.planning import LocalModelPlan
 from agentspec.config import Config
 from agentspec.engine.costs import measured_curve
-from agentspec.engine.drafting.base import Source
-from agentspec.engine.drafting.controller import Controller, lookups
-from agentspec.engine.drafting.small_model import LANES, SmallModel
+from agentspec.engine.drafting.base import DraftSource
+from agentspec.engine.drafting.controller import DraftController, lookups
+from agentspec.engine.drafting.small_model import LANES, DraftModelSource
 from agentspec.engine.engine import Engine
 from agentspec.engine.hub import fetch_weights
 from agentspec.engine.loading import load_runner
-from agentspec.engine.plan import Plan
-from agentspec.engine.runners.base import Runner
+from agentspec.engine.plan import LoadPlan
+from agentspec.engine.runners.base import ModelRunner
 from agentspec.engine.runners.gpu import GpuRunner
-from agentspec.engine.spill.blocks import Shelf
+from agentspec.engine.spill.blocks import BlobStore
 from agentspec.engine.weights.cache import WeightCache
-from agentspec.state.shelves import DiskShelf, RedisShelf
+from agentspec.state.shelves import DiskBlobStore, RedisBlobStore
 from agentspec.state.store import Retention, Store
 
 log = logging.getLogger(__name__)
 
 
-class LocalLoader:
+class LocalModelLoader:
     def __init__(self, config: Config, store: Store) -> None:
         folder, lifetime = Path(config.state_dir).expanduser(), config.state_days * 86_400
         self._store = store
         self._weights = WeightCache(folder / "weights", lifetime)
-        disk = DiskShelf(folder / "kv", Retention(lifetime, config.kv_disk_size))
+        disk = DiskBlobStore(folder / "kv", Retention(lifetime, config.kv_disk_size))
         with suppress(OSError):
             disk.remove_expired()
-        self._shelves: list[Shelf] = [disk] if config.kv_disk_size else []
+        self._shelves: list[BlobStore] = [disk] if config.kv_disk_size else []
         if config.redis_url and config.kv_redis_size:
-            self._shelves.append(RedisShelf(config.redis_url, Retention(lifetime, config.kv_redis_size)))
+            self._shelves.append(RedisBlobStore(config.redis_url, Retention(lifetime, config.kv_redis_size)))
 
-    def load(self, planned: Planned, on_fault: Callable[[str], object] = str) -> LocalBackend:
+    def load(self, planned: LocalModelPlan, on_fault: Callable[[str], object] = str) -> LocalBackend:
         settings, plan, prompter = planned.settings, planned.plan, planned.prompter
         sources = [*lookups(), *self.small_model(planned)]
         runner = self.runner(plan, settings.threads)
         curve = measured_curve(runner, min(plan.window, runner.capacity))
-        drafter = Controller(curve, sources) if settings.speculate else None
+        drafter = DraftController(curve, sources) if settings.speculate else None
         host_blocks = runner.host_blocks(planned.host_bytes) if isinstance(runner, GpuRunner) else None
         engine = Engine(
             runner,
@@ -67,7 +67,7 @@ class LocalLoader:
             plan.checkpoint, prompter, engine, history if drafter else None, settings.max_queue, on_fault
         )
 
-    def runner(self, plan: Plan, threads: int | None = None) -> Runner:
+    def runner(self, plan: LoadPlan, threads: int | None = None) -> ModelRunner:
         def with_progress(layers: range) -> Iterable[int]:
             task = "Packing weights" if plan.runner == "tuned" else "Reading weights"
             return track(layers, task, console=Console(stderr=True), transient=True)
@@ -76,11 +76,11 @@ class LocalLoader:
         log.info("Loading %s", plan.checkpoint.name)
         return load_runner(plan, threads, with_progress, self._weights)
 
-    def small_model(self, planned: Planned) -> list[Source]:
+    def small_model(self, planned: LocalModelPlan) -> list[DraftSource]:
         """The draft model, if there is one."""
         if (plan := planned.draft) is None:
             return []
         runner, target = self.runner(plan, planned.settings.threads), planned.plan.checkpoint
         curve = measured_curve(runner, runner.capacity // LANES)
         log.info("Loaded, to draft for %s", target.name)
-        return [SmallModel(runner, curve, target.vocabulary_size, plan.checkpoint.vocabulary_size)]
+        return [DraftModelSource(runner, curve, target.vocabulary_size, plan.checkpoint.vocabulary_size)]

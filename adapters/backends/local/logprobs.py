@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.core.events import Logprobs, TokenLogprob
-from agentspec.engine.sampler import Pick
+from agentspec.engine.sampler import SampledToken
 
 
-def logprobs_of(pick: Pick, vocabulary: Vocabulary) -> list[Logprobs]:
+def logprobs_of(pick: SampledToken, vocabulary: Vocabulary) -> list[Logprobs]:
     """Give one event, or none if the request did not ask for them."""
     if pick.logprob is None:
         return []

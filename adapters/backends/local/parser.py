@@ -6,11 +6,11 @@ transformers has a reply parser too, but it gives a call's arguments only once t
 from collections.abc import Iterable
 
 from agentspec.adapters.backends.local.calls import Schemas, call_reader
-from agentspec.adapters.backends.local.cursor import Cursor, Paused
-from agentspec.adapters.backends.local.formats import Channels, ToolFormat
+from agentspec.adapters.backends.local.cursor import Paused, StreamCursor
+from agentspec.adapters.backends.local.formats import ChannelMarkers, ToolCallFormat
 from agentspec.adapters.backends.local.parts import PartWriter
 from agentspec.adapters.backends.local.stops import StopScanner
-from agentspec.core.events import End, Event
+from agentspec.core.events import Event, PartEnd
 from agentspec.core.jsontext import object_or_none
 from agentspec.core.messages import Reasoning, Text, ToolCall
 
@@ -20,7 +20,7 @@ _TEXT, _REASONING = Text(""), Reasoning("")
 class ReplyParser:
     def __init__(
         self,
-        form: ToolFormat,
+        form: ToolCallFormat,
         tools: Schemas,
         *,
         thinking: bool = False,
@@ -42,7 +42,7 @@ class ReplyParser:
         self._stops = StopScanner(stops)
         self._given = len(begun)
         self._finished = False
-        self._cursor = Cursor()
+        self._cursor = StreamCursor()
         self._cursor.text = begun
         self._out = PartWriter()
         self._calls = call_reader(self._cursor, self._out, form, tools, single_call)
@@ -118,7 +118,7 @@ class ReplyParser:
             self._write_text(start)
             answering = True
 
-    def _messages(self, channels: Channels, thinking: bool) -> Paused[None]:
+    def _messages(self, channels: ChannelMarkers, thinking: bool) -> Paused[None]:
         cursor = self._cursor
         while not self._over and (yield from cursor.peek()):
             cursor.ran_out = False
@@ -202,7 +202,7 @@ class ReplyParser:
             yield from cursor.skip_space()
             last = not (yield from cursor.peek()) and self._finished
         cursor.at = start
-        ended = [event.part for event in trial.take() if isinstance(event, End)]
+        ended = [event.part for event in trial.take() if isinstance(event, PartEnd)]
         return last and len(ended) == calls.count and all(map(self._is_usable, ended))
 
     def _is_usable(self, call: object) -> bool:

@@ -1,6 +1,6 @@
 """Turns running text into well-formed Start, Delta and End events."""
 
-from agentspec.core.events import Delta, End, Event, Start, filled
+from agentspec.core.events import Event, PartDelta, PartEnd, PartStart, filled
 from agentspec.core.messages import ReplyPart
 
 
@@ -14,7 +14,7 @@ class PartWriter:
     def start(self, part: ReplyPart) -> None:
         self.end()
         self.open = part
-        self._events.append(Start(part))
+        self._events.append(PartStart(part))
 
     def write(self, text: str) -> None:
         self._pieces.append(text)
@@ -28,7 +28,7 @@ class PartWriter:
     def end(self) -> None:
         self._flush()
         if self.open is not None:
-            self._events.append(End(filled(self.open, "".join(self._pieces))))
+            self._events.append(PartEnd(filled(self.open, "".join(self._pieces))))
         self.open, self._pieces, self._taken = None, [], 0
 
     def take(self) -> list[Event]:
@@ -38,5 +38,5 @@ class PartWriter:
 
     def _flush(self) -> None:
         if text := "".join(self._pieces[self._taken :]):
-            self._events.append(Delta(text))
+            self._events.append(PartDelta(text))
         self._taken = len(self._pieces)

@@ -1,27 +1,27 @@
 """A sequence's prefill and decoding as spans, with what the cost curve says that reuse and drafts saved."""
 
 from agentspec.core.spans import Span
-from agentspec.engine.costs import CostCurve, Shape
-from agentspec.engine.engine import Progress
+from agentspec.engine.costs import PassCostModel, PassShape
+from agentspec.engine.engine import StepOutput
 from agentspec.engine.sequence import Sequence
 
 _ENGINE = {"policy": "(engine)", "mode": "engine"}
 
 
-class Phases:
-    def __init__(self, call: Span, sequence: Sequence, curve: CostCurve) -> None:
+class PrefillDecodeSpans:
+    def __init__(self, call: Span, sequence: Sequence, curve: PassCostModel) -> None:
         self._call, self._sequence, self._curve = call, sequence, curve
         self._span = call.child("prefill", call.label)
         self._steps = self._written = self._drafted = 0
         self._saved = 0.0
 
-    def see(self, progress: Progress) -> None:
+    def see(self, progress: StepOutput) -> None:
         if self._span.kind == "prefill":
             self.end()
             self._span = self._call.child("decode", self._call.label)
             return
         context, rows = self._sequence.prompt_length + self._written, 1 + progress.drafted
-        plain, taken = (self._curve.seconds([Shape(count, context, count)]) for count in (1, rows))
+        plain, taken = (self._curve.seconds([PassShape(count, context, count)]) for count in (1, rows))
         self._saved += plain * len(progress.picks) - taken
         self._steps, self._written = self._steps + 1, self._written + len(progress.picks)
         self._drafted += progress.drafted
@@ -31,7 +31,7 @@ class Phases:
         if self._span.kind == "prefill":
             reused = sequence.reused or 0
             # A prompt's tokens have half of it before them, on average.
-            saved = self._curve.seconds([Shape(reused, reused // 2, 0)]) if reused else 0
+            saved = self._curve.seconds([PassShape(reused, reused // 2, 0)]) if reused else 0
             self._span.end(input_tokens=sequence.prompt_length, cached_tokens=reused, saved_seconds=saved, **_ENGINE)
         else:
             self._span.note(steps=self._steps, output_tokens=self._written, drafted_tokens=self._drafted)

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from agentspec.adapters.backends.local.prompt import Prompter
+from agentspec.adapters.backends.local.prompt import PromptBuilder
 from agentspec.adapters.backends.local.tokenizer import read_tokenizer
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
-from agentspec.config import LocalModel
+from agentspec.config import LocalModelSettings
 from agentspec.core.errors import SetupError
 from agentspec.engine import machine
 from agentspec.engine.drafting.small_model import LANE_SLOTS, LANES
 from agentspec.engine.footprint import footprint_of
 from agentspec.engine.hub import find_checkpoint
-from agentspec.engine.plan import Plan, Wish, make_plans
+from agentspec.engine.plan import LoadOptions, LoadPlan, make_plans
 
 log = logging.getLogger(__name__)
 
@@ -21,33 +21,33 @@ _DEFAULT_HOST_BYTES = 1 << 33
 
 
 @dataclass(frozen=True, slots=True)
-class Planned:
-    settings: LocalModel
-    prompter: Prompter
-    plan: Plan
-    draft: Plan | None
+class LocalModelPlan:
+    settings: LocalModelSettings
+    prompter: PromptBuilder
+    plan: LoadPlan
+    draft: LoadPlan | None
     host_bytes: int
     """For KV that a card evicts."""
 
 
-def plan_models(entries: Mapping[str, LocalModel]) -> dict[str, Planned]:
-    prompters, wishes = {}, dict[tuple[str, str], Wish]()
+def plan_models(entries: Mapping[str, LocalModelSettings]) -> dict[str, LocalModelPlan]:
+    prompters, wishes = {}, dict[tuple[str, str], LoadOptions]()
     for name, entry in entries.items():
         checkpoint = find_checkpoint(entry.model)
-        prompters[name] = Prompter(checkpoint, entry.tool_format)
-        wish = Wish(checkpoint, entry.device, entry.precision, entry.kv_memory, fast_paths=entry.fast_paths)
+        prompters[name] = PromptBuilder(checkpoint, entry.tool_format)
+        wish = LoadOptions(checkpoint, entry.device, entry.precision, entry.kv_memory, fast_paths=entry.fast_paths)
         wishes[name, "main"] = wish
         if entry.speculate and entry.draft_model:
             wishes[name, "draft"] = _draft_wish(entry.draft_model, wish, prompters[name].vocabulary)
     plans = dict(zip(wishes, make_plans(list(wishes.values())), strict=True))
     return {
-        name: Planned(entry, prompters[name], plan, plans.get((name, "draft")), _host_budget(entry, plan))
+        name: LocalModelPlan(entry, prompters[name], plan, plans.get((name, "draft")), _host_budget(entry, plan))
         for name, entry in entries.items()
         for plan in [plans[name, "main"]]
     }
 
 
-def _host_budget(entry: LocalModel, plan: Plan) -> int:
+def _host_budget(entry: LocalModelSettings, plan: LoadPlan) -> int:
     """Pinned memory cannot be swapped, so it never takes much of what is free."""
     asked, free = entry.kv_host_memory, machine.available_memory()
     if plan.runner != "gpu" or not entry.prefix_cache:
@@ -59,7 +59,7 @@ def _host_budget(entry: LocalModel, plan: Plan) -> int:
     return asked
 
 
-def _draft_wish(name: str, target: Wish, vocabulary: Vocabulary) -> Wish:
+def _draft_wish(name: str, target: LoadOptions, vocabulary: Vocabulary) -> LoadOptions:
     try:
         small = find_checkpoint(name)
     except SetupError as error:

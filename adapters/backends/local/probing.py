@@ -8,12 +8,12 @@ from itertools import product
 from typing import Any
 
 from agentspec.adapters.backends.local.format_inference import ARGUMENTS, TOOL, inferred_format
-from agentspec.adapters.backends.local.formats import FORMATS, THOUGHTS, Thought, ToolFormat, format_named
+from agentspec.adapters.backends.local.formats import FORMATS, THOUGHTS, ReasoningMarkers, ToolCallFormat, format_named
 from agentspec.adapters.backends.local.notations import to_json
 from agentspec.adapters.backends.local.parser import ReplyParser
-from agentspec.adapters.backends.local.template import Template, TemplateRefusalError, shared_start
-from agentspec.adapters.backends.local.turns import Traits, fitted_turns, plain_turns, template_tools
-from agentspec.core.events import End
+from agentspec.adapters.backends.local.template import ChatTemplate, TemplateRefusalError, shared_start
+from agentspec.adapters.backends.local.turns import TemplateCapabilities, fitted_turns, plain_turns, template_tools
+from agentspec.core.events import PartEnd
 from agentspec.core.jsontext import Json, object_or_none
 from agentspec.core.messages import Message, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from agentspec.core.request import Tool
@@ -52,14 +52,14 @@ _THOUGHT = Reasoning("ProbeThought")
 _WRITTEN_THOUGHT = re.compile(r"(<[^<>]+>)(\n?)ProbeThought\s*(<[^<>]+>)(\s*)ProbeAnswer")
 
 
-class TemplateProbe:
-    def __init__(self, template: Template) -> None:
+class TemplateInspector:
+    def __init__(self, template: ChatTemplate) -> None:
         """Raises TemplateRefusalError unless the template shows a plain conversation."""
         self.template = template
         plain = [_ASK, _ANSWER, _AGAIN]
         for tools, as_parts in product([True, False], [False, True]):
             self._takes_tools = tools
-            self._traits = Traits(content_as_parts=as_parts)
+            self._traits = TemplateCapabilities(content_as_parts=as_parts)
             if self._shows(plain, "ProbeAsk", "ProbeAnswer", "ProbeAgain"):
                 break
         else:
@@ -75,7 +75,7 @@ class TemplateProbe:
         messages: list[Message] | None = None,
         options: Mapping[str, Any] | None = None,
         *,
-        traits: Traits | None = None,
+        traits: TemplateCapabilities | None = None,
         for_reply: bool = True,
     ) -> str:
         """Return the text for a conversation that has a tool, or "" if the template refuses it."""
@@ -88,7 +88,7 @@ class TemplateProbe:
     def shows_tools(self) -> bool:
         return self._shows([_ASK], "ProbeTool") and self._shows([_SYSTEM, _ASK], "ProbeTool")
 
-    def call_format(self, has_token: Callable[[str], bool]) -> ToolFormat | None:
+    def call_format(self, has_token: Callable[[str], bool]) -> ToolCallFormat | None:
         """Return the format of the template's calls. None if it has none, or one that is not known."""
         if "ProbeCall" in self._calling():
             readers = [form for form in FORMATS if self._writes_calls_in(form)]
@@ -102,18 +102,18 @@ class TemplateProbe:
         in_vocabulary = [form for form in FORMATS if self.shows_tools and has_token(form.template_mark)]
         return next(iter(mentioned or in_vocabulary), None)
 
-    def with_thought(self, form: ToolFormat) -> ToolFormat:
+    def with_thought(self, form: ToolCallFormat) -> ToolCallFormat:
         """Return the format with the markers of reasoning that this template has."""
         if form.channels:
             return form
         text = self.render([_ASK, Message("assistant", (_THOUGHT, *_ANSWER.parts))], for_reply=False)
         if written := _WRITTEN_THOUGHT.search(text):
             opening, padding, closing, after = written.groups()
-            return replace(form, thought=Thought(opening, closing, padding, after))
+            return replace(form, thought=ReasoningMarkers(opening, closing, padding, after))
         mentioned = [thought for thought in THOUGHTS if thought.closing in self.template.source]
         return replace(form, thought=mentioned[0]) if mentioned else form
 
-    def traits(self, form: ToolFormat, thinking_on: Mapping[str, Any]) -> Traits:
+    def traits(self, form: ToolCallFormat, thinking_on: Mapping[str, Any]) -> TemplateCapabilities:
         calls = "ProbeCall" in self._calling() and self._writes_calls_in(form)
         if form.name == FALLBACK.name:
             calls = calls and form.lead_in in self._calling()
@@ -166,7 +166,7 @@ class TemplateProbe:
             return ""
         return text.removeprefix(before).removesuffix(after).strip()
 
-    def _inferred_format(self) -> ToolFormat | None:
+    def _inferred_format(self) -> ToolCallFormat | None:
         calls = [replace(call, name=TOOL, arguments=to_json(ARGUMENTS)) for call in (_CALL, _OTHER_CALL)]
         one = self._reply_text(calls[0])
         form = inferred_format(one, self._reply_text(*calls))
@@ -175,13 +175,13 @@ class TemplateProbe:
     def _calling(self) -> str:
         return self.render([_ASK, _CALLING, _RESULT]).partition("ProbeAsk")[2]
 
-    def _shows(self, messages: list[Message], *words: str, traits: Traits | None = None) -> bool:
+    def _shows(self, messages: list[Message], *words: str, traits: TemplateCapabilities | None = None) -> bool:
         """Whether the words come out, and in this order."""
         text = self.render(messages, traits=traits)
         places = [text.find(word) for word in words]
         return min(places) >= 0 and places == sorted(places)
 
-    def _writes_calls_in(self, form: ToolFormat) -> bool:
+    def _writes_calls_in(self, form: ToolCallFormat) -> bool:
         """Whether the parser reads back the call that the template writes."""
         text = self._calling()
         if form.channels:
@@ -193,7 +193,7 @@ class TemplateProbe:
         else:
             text = text[text.find(form.opening) :] if form.opening in text else ""
         parser = ReplyParser(form, {"lookup": _SCHEMA})
-        parts = [event.part for event in parser.feed(text) if isinstance(event, End)]
+        parts = [event.part for event in parser.feed(text) if isinstance(event, PartEnd)]
         calls = [(part.name, object_or_none(part.arguments)) for part in parts if isinstance(part, ToolCall)]
         wanted: tuple[str, Json] = ("lookup", {"key": "ProbeCall"})
         return calls[:1] == [wanted]

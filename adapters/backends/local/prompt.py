@@ -4,16 +4,16 @@ import logging
 from dataclasses import dataclass, replace
 
 from agentspec.adapters.backends.local.clock import ConversationClock
-from agentspec.adapters.backends.local.formats import ToolFormat, before_a_call, format_named
-from agentspec.adapters.backends.local.probing import FALLBACK, TemplateProbe
-from agentspec.adapters.backends.local.renderer import Renderer
-from agentspec.adapters.backends.local.template import Template, TemplateRefusalError, shared_start
+from agentspec.adapters.backends.local.formats import ToolCallFormat, before_a_call, format_named
+from agentspec.adapters.backends.local.probing import FALLBACK, TemplateInspector
+from agentspec.adapters.backends.local.renderer import TemplateRenderer
+from agentspec.adapters.backends.local.template import ChatTemplate, TemplateRefusalError, shared_start
 from agentspec.adapters.backends.local.tokenizer import check_round_trip, read_tokenizer, template_sources
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.adapters.wire.thinking import wants_thinking
 from agentspec.core.errors import SetupError
 from agentspec.core.messages import Message, ToolCall, joined_text
-from agentspec.core.request import Probe, Request, Tool
+from agentspec.core.request import ProbePrefix, Request, Tool
 from agentspec.engine.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -31,12 +31,14 @@ class Prompt:
     """The most tokens of reasoning."""
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(self, checkpoint: Checkpoint, tool_format: str | None = None) -> None:
         tokenizer = read_tokenizer(checkpoint)
         sources = template_sources(checkpoint, tokenizer)
         try:
-            probes = {source: TemplateProbe(Template(source, tokenizer.special_tokens_map)) for source in sources}
+            probes = {
+                source: TemplateInspector(ChatTemplate(source, tokenizer.special_tokens_map)) for source in sources
+            }
         except TemplateRefusalError as error:
             raise SetupError(f"{checkpoint.name} has a chat template that fails on a plain chat: {error}") from error
         for_tools = probes[sources[1]]
@@ -64,7 +66,7 @@ class Prompter:
         if not self.end_tokens:
             raise SetupError(f"{checkpoint.name} has no token that ends a reply. Set eos_token_id in its config.json.")
 
-        renderers = {source: Renderer(probe, self.form, self.vocabulary) for source, probe in probes.items()}
+        renderers = {source: TemplateRenderer(probe, self.form, self.vocabulary) for source, probe in probes.items()}
         self._without_tools = renderers[sources[0]]
         self._with_tools = renderers[sources[1]]
         self._clock = ConversationClock()
@@ -83,7 +85,7 @@ class Prompter:
         budget = self._budget(request, text)
         return Prompt(self.vocabulary.encode(text), "", self._is_thinking(text), must_call, budget)
 
-    def forked(self, request: Request, probe: Probe, so_far: list[int]) -> Prompt:
+    def forked(self, request: Request, probe: ProbePrefix, so_far: list[int]) -> Prompt:
         """`so_far`: the tokens of a prompt and of its reply in progress."""
         bridge = before_a_call(probe, self.form)
         if self._is_thinking(self.vocabulary.decode(so_far[-16:])):
@@ -171,7 +173,7 @@ class Prompter:
         return (self.form.lead_in + self.form.head(names[0])).rstrip()
 
 
-def _format_of(name: str, probe: TemplateProbe, tokens: dict[str, int]) -> ToolFormat:
+def _format_of(name: str, probe: TemplateInspector, tokens: dict[str, int]) -> ToolCallFormat:
     form = probe.call_format(tokens.__contains__)
     if form is None and probe.shows_tools:
         log.warning("%s writes tool calls in a format that is not known, so it is asked for JSON calls.", name)

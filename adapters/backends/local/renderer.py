@@ -6,13 +6,13 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from agentspec.adapters.backends.local.formats import ToolFormat
+from agentspec.adapters.backends.local.formats import ToolCallFormat
 from agentspec.adapters.backends.local.notations import to_json
-from agentspec.adapters.backends.local.probing import TemplateProbe
+from agentspec.adapters.backends.local.probing import TemplateInspector
 from agentspec.adapters.backends.local.template import RESERVED, TemplateRefusalError
 from agentspec.adapters.backends.local.thinking import ThinkingControls
 from agentspec.adapters.backends.local.turns import (
-    Traits,
+    TemplateCapabilities,
     fitted_turns,
     plain_turns,
     template_tools,
@@ -30,8 +30,8 @@ _SEAM = "\ufdd1"
 """A noncharacter, which marks a place in the template's text."""
 
 
-class Renderer:
-    def __init__(self, probe: TemplateProbe, form: ToolFormat, vocabulary: Vocabulary) -> None:
+class TemplateRenderer:
+    def __init__(self, probe: TemplateInspector, form: ToolCallFormat, vocabulary: Vocabulary) -> None:
         self._template = probe.template
         self._form = form
         self._vocabulary = vocabulary
@@ -101,7 +101,7 @@ class Renderer:
             refusals.append("it leaves the tools out")
         raise InvalidRequestError(f"The model's chat template refuses these messages: {refusals[0]}", "messages")
 
-    def _attempts(self, tools: list[Json]) -> Iterator[tuple[Traits, list[Json]]]:
+    def _attempts(self, tools: list[Json]) -> Iterator[tuple[TemplateCapabilities, list[Json]]]:
         """Yield ways to put a request to the template, from the most faithful to the plainest."""
         strict = replace(self.traits, strict=True)
         yield self.traits, tools

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from agentspec.adapters.backends.local.argument_grammar import arguments_and_tail, json_arguments
 from agentspec.adapters.backends.local.enforceable import SPACE
-from agentspec.adapters.backends.local.formats import FENCE, Channels, ToolFormat
-from agentspec.adapters.backends.local.schemas import PUNCTUATION, Rules, literal, quoted, spaced
+from agentspec.adapters.backends.local.formats import FENCE, ChannelMarkers, ToolCallFormat
+from agentspec.adapters.backends.local.schemas import PUNCTUATION, GrammarBuilder, literal, quoted, spaced
 from agentspec.core.jsontext import Json
 
 _ANY_SPACE = r"/[\s\x1c-\x1f]*/"
@@ -14,7 +14,7 @@ _ANY_SPACE = r"/[\s\x1c-\x1f]*/"
 
 
 @dataclass(frozen=True, slots=True)
-class ReplyShape:
+class ReplyConstraints:
     tools: dict[str, Json | None]
     """The parameters of each tool that may be called."""
     answer: Json | None = None
@@ -29,7 +29,7 @@ class ReplyShape:
         return self.answer is None and not self.must_call
 
 
-def reply_ways(shape: ReplyShape, form: ToolFormat) -> list[list[ReplyShape]]:
+def reply_ways(shape: ReplyConstraints, form: ToolCallFormat) -> list[list[ReplyConstraints]]:
     """The ways of a `Grammar`. One grammar cannot choose between an answer and a call that both begin with a brace."""
     if not (form.unannounced and shape.tools) or shape.answer is None or shape.must_call:
         return [[shape]]
@@ -37,7 +37,7 @@ def reply_ways(shape: ReplyShape, form: ToolFormat) -> list[list[ReplyShape]]:
     return [[replace(shape, must_call=True)], [replace(shape, tools={}), replace(shape, answer=None)]]
 
 
-def reply_grammar(shape: ReplyShape, form: ToolFormat, rules: Rules) -> str:
+def reply_grammar(shape: ReplyConstraints, form: ToolCallFormat, rules: GrammarBuilder) -> str:
     lines = [PUNCTUATION, "TEXT: /(?s:.*)/", f"SPACE: /{SPACE}/"]
     lines.append(f"thought[lazy]: TEXT {literal(form.thought.closing)}")
     if form.channels:
@@ -47,7 +47,7 @@ def reply_grammar(shape: ReplyShape, form: ToolFormat, rules: Rules) -> str:
     return "\n".join([*lines, *rules.lines, ""])
 
 
-def _plain_reply(shape: ReplyShape, form: ToolFormat, rules: Rules) -> list[str]:
+def _plain_reply(shape: ReplyConstraints, form: ToolCallFormat, rules: GrammarBuilder) -> list[str]:
     lines: list[str] = []
     ways = [] if shape.must_call else ["TEXT" if shape.answer is None else rules.in_order(shape.answer)]
     if shape.tools:
@@ -66,7 +66,9 @@ def _plain_reply(shape: ReplyShape, form: ToolFormat, rules: Rules) -> list[str]
     return lines
 
 
-def _messages(shape: ReplyShape, form: ToolFormat, channels: Channels, rules: Rules) -> list[str]:
+def _messages(
+    shape: ReplyConstraints, form: ToolCallFormat, channels: ChannelMarkers, rules: GrammarBuilder
+) -> list[str]:
     """At most one message of reasoning, and then those of text and calls."""
     start = literal(channels.start)
     end = literal(channels.end)
@@ -89,7 +91,9 @@ def _messages(shape: ReplyShape, form: ToolFormat, channels: Channels, rules: Ru
     return lines
 
 
-def _for_each_tool(shape: ReplyShape, rules: Rules, rule_for: Callable[[Json | None], str]) -> dict[str, str]:
+def _for_each_tool(
+    shape: ReplyConstraints, rules: GrammarBuilder, rule_for: Callable[[Json | None], str]
+) -> dict[str, str]:
     by_name = {}
     for name, parameters in shape.tools.items():
         known = len(rules.unenforced)
@@ -98,7 +102,7 @@ def _for_each_tool(shape: ReplyShape, rules: Rules, rule_for: Callable[[Json | N
     return by_name
 
 
-def _named_call(shape: ReplyShape, form: ToolFormat, rules: Rules) -> str:
+def _named_call(shape: ReplyConstraints, form: ToolCallFormat, rules: GrammarBuilder) -> str:
     calls = []
     for name, rest in _for_each_tool(shape, rules, lambda schema: arguments_and_tail(schema, form, rules)).items():
         head = rules.terminal(" | ".join(spaced(head, name) for head in form.heads))
@@ -106,7 +110,7 @@ def _named_call(shape: ReplyShape, form: ToolFormat, rules: Rules) -> str:
     return rules.add(" | ".join(calls))
 
 
-def _named_calls(shape: ReplyShape, form: ToolFormat, rules: Rules, lines: list[str]) -> list[str]:
+def _named_calls(shape: ReplyConstraints, form: ToolCallFormat, rules: GrammarBuilder, lines: list[str]) -> list[str]:
     """The ways in which a reply can be calls that have their names in markup. Their rules are added to `lines`."""
     calls = call = _named_call(shape, form, rules)
     if form.separator is not None:
@@ -124,7 +128,7 @@ def _named_calls(shape: ReplyShape, form: ToolFormat, rules: Rules, lines: list[
     return ["calls"]
 
 
-def _object_calls(shape: ReplyShape, form: ToolFormat, rules: Rules, lines: list[str]) -> list[str]:
+def _object_calls(shape: ReplyConstraints, form: ToolCallFormat, rules: GrammarBuilder, lines: list[str]) -> list[str]:
     """The ways in which a reply can be calls that are JSON objects. Their rules are added to `lines`."""
     arguments = _for_each_tool(shape, rules, lambda schema: json_arguments(schema, rules))
     tails = {name: rules.add(f"COMMA ARGUMENTS COLON {rule} CLOSE_OBJECT") for name, rule in arguments.items()}

@@ -34,7 +34,7 @@ MOST_KEYS = 64
 """As many as a rule's parameter has bits."""
 
 
-class Rules:
+class GrammarBuilder:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.unenforced: list[str] = []

@@ -23,7 +23,7 @@ def shared_start(first: str, second: str) -> str:
     return commonprefix([first, second])  # noqa: RUF071 (these are not paths)
 
 
-class Template:
+class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         self.source = source
         self._runnable = with_fixed_clock(source)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agentspec.adapters.backends.local.probing import TemplateProbe
+from agentspec.adapters.backends.local.probing import TemplateInspector
 from agentspec.adapters.wire.thinking import OFF_EFFORTS, TEMPLATE_EFFORTS, TEMPLATE_SWITCHES
 
 _EFFORTS = (*OFF_EFFORTS, "low", "medium", "high", "xhigh", "max")
@@ -11,7 +11,7 @@ _EFFORTS = (*OFF_EFFORTS, "low", "medium", "high", "xhigh", "max")
 class ThinkingControls:
     """The variables by which one template sets thinking."""
 
-    def __init__(self, probe: TemplateProbe) -> None:
+    def __init__(self, probe: TemplateInspector) -> None:
         self._switches = [
             name
             for name in TEMPLATE_SWITCHES
@@ -38,7 +38,7 @@ class ThinkingControls:
         return options
 
 
-def _accepted_efforts(probe: TemplateProbe, variable: str) -> list[str]:
+def _accepted_efforts(probe: TemplateInspector, variable: str) -> list[str]:
     source = probe.template.source
     named = {effort for effort in _EFFORTS if f'"{effort}"' in source or f"'{effort}'" in source}
     if "ProbeEffort" in probe.render(options={variable: "ProbeEffort"}):

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from agentspec.adapters.backends.local.logprobs import logprobs_of
 from agentspec.adapters.backends.local.parser import ReplyParser
-from agentspec.adapters.backends.local.prompt import Prompt, Prompter
+from agentspec.adapters.backends.local.prompt import Prompt, PromptBuilder
 from agentspec.core.events import Event, FinishReason, Usage
 from agentspec.core.request import Request, Tool
-from agentspec.engine.engine import Progress
+from agentspec.engine.engine import StepOutput
 
 
-class Transcriber:
-    def __init__(self, request: Request, prompt: Prompt, prompter: Prompter) -> None:
+class ReplyDetokenizer:
+    def __init__(self, request: Request, prompt: Prompt, prompter: PromptBuilder) -> None:
         choice = request.tool_choice
         tools = {tool.name: tool.parameters for tool in request.tools if isinstance(tool, Tool)}
         stops = list(request.stop)
@@ -40,7 +40,7 @@ class Transcriber:
         self._offsets = [0]
         """Where each token begins in the text, and where the last ends."""
 
-    def read(self, progress: Progress) -> list[Event]:
+    def read(self, progress: StepOutput) -> list[Event]:
         """A token at a time, so that a stop inside an accepted draft cuts where it would without one."""
         events: list[Event] = []
         picks = progress.picks[:-1] if progress.ending == "end_token" else progress.picks

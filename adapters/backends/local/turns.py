@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from agentspec.adapters.backends.local.formats import ToolFormat
+from agentspec.adapters.backends.local.formats import ToolCallFormat
 from agentspec.adapters.backends.local.notations import to_json
 from agentspec.core.jsontext import Json, object_or_none
-from agentspec.core.messages import Message, Opaque, Reasoning, ToolCall, ToolResult, joined_text, result_content
+from agentspec.core.messages import Message, OpaquePart, Reasoning, ToolCall, ToolResult, joined_text, result_content
 from agentspec.core.request import Tool
 
 _INSTRUCTIONS = """\
@@ -24,7 +24,7 @@ _SHORT_ID = 9
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
+class TemplateCapabilities:
     """What a template shows of a conversation. The rest is written into the text of turns that it does show."""
 
     system: bool = True
@@ -42,7 +42,7 @@ class Traits:
     """The user speaks first, roles alternate, and a call's id has nine characters."""
 
 
-def template_tools(tools: Iterable[Tool | Opaque]) -> list[Json]:
+def template_tools(tools: Iterable[Tool | OpaquePart]) -> list[Json]:
     described = []
     for tool in (tool for tool in tools if isinstance(tool, Tool)):
         parameters = tool.parameters or {"type": "object", "properties": {}}
@@ -61,7 +61,9 @@ def plain_turns(messages: Iterable[Message]) -> list[Json]:
     return turns
 
 
-def fitted_turns(turns: list[Json], tools: list[Json], traits: Traits, form: ToolFormat) -> list[Json]:
+def fitted_turns(
+    turns: list[Json], tools: list[Json], traits: TemplateCapabilities, form: ToolCallFormat
+) -> list[Json]:
     if tools and not traits.tools:
         turns = _with_instructions(turns, tools, form)
     if not traits.calls:
@@ -143,21 +145,21 @@ def without_reasoning(turn: Json) -> Json:
     return _without(turn, "reasoning_content", "thinking")
 
 
-def _with_instructions(turns: list[Json], tools: list[Json], form: ToolFormat) -> list[Json]:
+def _with_instructions(turns: list[Json], tools: list[Json], form: ToolCallFormat) -> list[Json]:
     example = form.write([("function_name", {"argument_name": "value"})])
     instructions = {"role": "system", "content": _INSTRUCTIONS.format(tools=to_json(tools), example=example)}
     leading = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
     return [*turns[:leading], instructions, *turns[leading:]]
 
 
-def _with_calls_as_text(turn: Json, form: ToolFormat) -> Json:
+def _with_calls_as_text(turn: Json, form: ToolCallFormat) -> Json:
     if "tool_calls" not in turn:
         return turn
     calls = form.write((call["function"]["name"], call["function"]["arguments"]) for call in turn["tool_calls"])
     return _without(turn, "tool_calls") | {"content": "\n".join(filter(None, [turn["content"], calls]))}
 
 
-def _with_reasoning_as_text(turn: Json, form: ToolFormat) -> Json:
+def _with_reasoning_as_text(turn: Json, form: ToolCallFormat) -> Json:
     if "reasoning_content" not in turn:
         return turn
     return without_reasoning(turn) | {"content": form.thought.write(turn["reasoning_content"]) + turn["content"]}
@@ -196,7 +198,7 @@ def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:
                 yield {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def _with_shown_roles(turns: list[Json], traits: Traits) -> Iterator[Json]:
+def _with_shown_roles(turns: list[Json], traits: TemplateCapabilities) -> Iterator[Json]:
     """A system message that the template would drop or move becomes the user's, in place, to keep the cache."""
     # Some templates put it in front of the user's first message, and so lose it if there is none.
     shown = traits.system and (traits.late_system or any(turn["role"] == "user" for turn in turns))
@@ -206,7 +208,7 @@ def _with_shown_roles(turns: list[Json], traits: Traits) -> Iterator[Json]:
         yield turn | {"role": "user"} if turn["role"] == "system" and not shown else turn
 
 
-def _merged(turns: list[Json], traits: Traits) -> list[Json]:
+def _merged(turns: list[Json], traits: TemplateCapabilities) -> list[Json]:
     """Neighbours of one role become one turn: many templates insist that roles alternate."""
     roles = ("system", "user", "assistant") if traits.strict else ("system", "user")
     merged: list[Json] = []

@@ -10,23 +10,23 @@ from typing import Any
 
 from agentspec.adapters.backends.local.formats import format_named
 from agentspec.adapters.backends.remote import probes
-from agentspec.adapters.backends.remote.corrections import Corrections
+from agentspec.adapters.backends.remote.corrections import RequestCorrections
 from agentspec.adapters.backends.remote.keys import UpstreamKey
-from agentspec.adapters.backends.remote.limits import Limits
-from agentspec.adapters.backends.remote.retries import Retries
-from agentspec.adapters.backends.remote.think_tags import ThinkSplitter, splitter_for
-from agentspec.adapters.backends.remote.transport import ConnectionLostError, Response, Transport
+from agentspec.adapters.backends.remote.limits import UpstreamRateLimiter
+from agentspec.adapters.backends.remote.retries import RetryBackoff
+from agentspec.adapters.backends.remote.think_tags import ThinkTagSplitter, splitter_for
+from agentspec.adapters.backends.remote.transport import ConnectionLostError, HttpTransport, UpstreamResponse
 from agentspec.adapters.backends.remote.windows import window_in
 from agentspec.adapters.wire import completions, sse
 from agentspec.adapters.wire.errors import read_error
 from agentspec.adapters.wire.fields import others
-from agentspec.adapters.wire.protocol import Codec, ReplyReader, Target
+from agentspec.adapters.wire.protocol import Codec, ReplyReader, TargetModel
 from agentspec.adapters.wire.servers import Server, server_of
-from agentspec.config import RemoteModel
+from agentspec.config import RemoteModelSettings
 from agentspec.core.errors import ApiError, InvalidRequestError, UpstreamError
-from agentspec.core.events import Aside, Attempt, Delta, End, Event, Finish, Head, Usage
+from agentspec.core.events import Attempt, Event, Finish, PartDelta, PartEnd, PassthroughEvent, ReplyInfo, Usage
 from agentspec.core.jsontext import Json, dumps, loads, object_or_none
-from agentspec.core.request import Embedding, Probe, Request
+from agentspec.core.request import EmbeddingRequest, ProbePrefix, Request
 
 _NOT_COUNTED = ("max_tokens", "stream", "stop_sequences", "temperature", "top_p", "top_k", "metadata")
 _HEADERS = {"content-type": "application/json", "user-agent": "agentspec"}
@@ -37,7 +37,9 @@ _LISTING_KEPT_SECONDS = 30
 
 
 def _is_content(event: Event) -> bool:
-    return isinstance(event, Delta | End | Finish) or (isinstance(event, Aside) and event.content is not None)
+    return isinstance(event, PartDelta | PartEnd | Finish) or (
+        isinstance(event, PassthroughEvent) and event.content is not None
+    )
 
 
 def _has_several_choices(request: Request) -> bool:
@@ -47,10 +49,12 @@ def _has_several_choices(request: Request) -> bool:
 
 
 class RemoteBackend:
-    def __init__(self, name: str, codec: Codec, settings: RemoteModel, api_key: str | None) -> None:
+    def __init__(self, name: str, codec: Codec, settings: RemoteModelSettings, api_key: str | None) -> None:
         self._name, self._codec, self._settings, self._key = name, codec, settings, UpstreamKey(codec, api_key)
-        self._transport = Transport(settings.url, settings.timeout)
-        self._limits = Limits(name, settings.requests_per_minute, settings.max_concurrency, settings.max_queue)
+        self._transport = HttpTransport(settings.url, settings.timeout)
+        self._limits = UpstreamRateLimiter(
+            name, settings.requests_per_minute, settings.max_concurrency, settings.max_queue
+        )
         self._system_messages: dict[str, int] = {}
         self._listing: list[Json] = []
         self._listed_at = -math.inf
@@ -62,8 +66,8 @@ class RemoteBackend:
         started, written = time.perf_counter(), self._written(request)
         if request.trunk:
             written = probes.streamed(written)
-        corrections = Corrections(request, written, self._system_messages)
-        retries = Retries(self._settings.retries if request.retry else 0)
+        corrections = RequestCorrections(request, written, self._system_messages)
+        retries = RetryBackoff(self._settings.retries if request.retry else 0)
         while True:
             # Nothing goes out before the first content, so until then a failure can be retried unseen.
             held: list[Event] | None = []
@@ -91,12 +95,12 @@ class RemoteBackend:
                 if not (self._codec.name == "chat" and corrections.correct(error)):
                     await retries.wait_or_raise(error)
 
-    async def _probe(self, request: Request, probe: Probe) -> AsyncGenerator[Event]:
+    async def _probe(self, request: Request, probe: ProbePrefix) -> AsyncGenerator[Event]:
         """Only while there is room, since a real request may need the place."""
         events: list[Event] = []
         if self._limits.has_room:
             form = format_named(self._settings.tool_format)
-            written = Corrections(request, self._written(request), self._system_messages).body
+            written = RequestCorrections(request, self._written(request), self._system_messages).body
             body = dumps(probes.continuing(written, request, probe, form))
             async with aclosing(self._attempt(request, body)) as batches:
                 events = probes.read([event async for batch in batches for event in batch], request, form)
@@ -116,7 +120,7 @@ class RemoteBackend:
         tokens = (object_or_none(answer) or {}).get("input_tokens")
         return tokens if isinstance(tokens, int) else None
 
-    async def embed(self, request: Embedding) -> bytes | None:
+    async def embed(self, request: EmbeddingRequest) -> bytes | None:
         if self._codec.name == "messages":
             return None
         # An entry that was reached as the default or by a glob names a chat model, which cannot embed.
@@ -160,14 +164,16 @@ class RemoteBackend:
     def _codec_for(self, request: Request | None) -> Codec:
         return completions.CODEC if request is not None and request.completion else self._codec
 
-    def _splitter(self, request: Request) -> ThinkSplitter | None:
+    def _splitter(self, request: Request) -> ThinkTagSplitter | None:
         if self._codec_for(request).name != "chat":
             return None
         model = self._settings.model or request.model
         return splitter_for(request, self._settings.think_tags, model, self._server(model))
 
     def _written(self, request: Request) -> Json:
-        target = Target(self._settings.model or request.model, self._settings.max_tokens, self._server(request.model))
+        target = TargetModel(
+            self._settings.model or request.model, self._settings.max_tokens, self._server(request.model)
+        )
         return others(self._codec_for(request).write_request(request, target), self._settings.drop)
 
     async def _attempt(self, request: Request, body: bytes) -> AsyncGenerator[list[Event]]:
@@ -175,7 +181,7 @@ class RemoteBackend:
         reader, key, last = codec.reply_reader(), self._key_for(request), None
         try:
             async with self._send(codec.path, body, key, request) as response:
-                yield [Head(response.headers if request.raw(codec.name) is not None else {})]
+                yield [ReplyInfo(response.headers if request.raw(codec.name) is not None else {})]
                 async with aclosing(self._read(response, reader, key, request)) as batches:
                     async for events in batches:
                         if events and isinstance(events[-1], Finish):
@@ -192,7 +198,7 @@ class RemoteBackend:
         yield last or reader.close()
 
     async def _read(
-        self, response: Response, reader: ReplyReader, key: UpstreamKey, request: Request
+        self, response: UpstreamResponse, reader: ReplyReader, key: UpstreamKey, request: Request
     ) -> AsyncGenerator[list[Event]]:
         """Goes by the first byte, because servers mislabel streams, and some ignore `stream`."""
         chunk = b""
@@ -201,7 +207,7 @@ class RemoteBackend:
         if chunk.lstrip().startswith((b"{", b"[", b"<")):
             yield parsed(lambda data: reader.whole(loads(data)), key.removed_from(await response.rest(chunk)))
             return
-        framer = sse.Framer()
+        framer = sse.SseParser()
         # Some upstreams never close the stream. With several choices, though, one may be yet to begin.
         may_stop_early = not _has_several_choices(request)
         last_content_at = time.monotonic()
@@ -210,7 +216,7 @@ class RemoteBackend:
                 was_complete = reader.closing_seconds is not None
                 events = parsed(reader.feed, key.removed_from(data))
                 yield events
-                if not was_complete or any(isinstance(event, Delta) for event in events):
+                if not was_complete or any(isinstance(event, PartDelta) for event in events):
                     last_content_at = time.monotonic()
             patience = reader.closing_seconds
             if patience is None or not may_stop_early:
@@ -220,14 +226,14 @@ class RemoteBackend:
         for data in framer.close():
             yield parsed(reader.feed, key.removed_from(data))
 
-    def _key_for(self, request: Request | Embedding) -> UpstreamKey:
+    def _key_for(self, request: Request | EmbeddingRequest) -> UpstreamKey:
         if not self._settings.api_key_from_caller:
             return self._key
         same = isinstance(request, Request) and request.raw(self._codec.name) is not None
         return UpstreamKey.of_caller(self._name, self._codec, request.credential, same_protocol=same)
 
     async def _call(self, path: str, body: Json, key: UpstreamKey, request: Request | None = None) -> bytes:
-        data, retries = dumps(body), Retries(self._settings.retries)
+        data, retries = dumps(body), RetryBackoff(self._settings.retries)
         while True:
             try:
                 async with self._send(path, data, key, request) as response:
@@ -241,7 +247,7 @@ class RemoteBackend:
     @asynccontextmanager
     async def _send(
         self, path: str, body: bytes | None, key: UpstreamKey, request: Request | None
-    ) -> AsyncIterator[Response]:
+    ) -> AsyncIterator[UpstreamResponse]:
         codec = self._codec_for(request)
         headers, query = dict(codec.default_headers), ""
         if request is not None and request.raw(codec.name) is not None:

@@ -24,7 +24,7 @@ _LIMIT_PAST_WINDOW = re.compile(r"cannot be greater than max_model_len")
 _MOST_REMEMBERED = 256
 
 
-class Corrections:
+class RequestCorrections:
     """For one request. `known` outlives it, and says how many system messages each of the upstream's models takes."""
 
     def __init__(self, request: Request, body: Json, known: dict[str, int]) -> None:

@@ -9,7 +9,7 @@ from asyncio_throttle.throttler import Throttler
 from agentspec.core.errors import QueueFullError
 
 
-class Limits:
+class UpstreamRateLimiter:
     def __init__(
         self, name: str, per_minute: int | None, concurrency: int | None, max_queue: int, minute: float = 60
     ) -> None:

@@ -1,12 +1,12 @@
 """A fork's probe on a Chat Completions server that can continue an assistant turn: vLLM, SGLang or llama.cpp."""
 
-from agentspec.adapters.backends.local.formats import ToolFormat, before_a_call
+from agentspec.adapters.backends.local.formats import ToolCallFormat, before_a_call
 from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.adapters.wire.fields import others
 from agentspec.core.errors import UpstreamError
 from agentspec.core.events import Event, Logprobs
 from agentspec.core.jsontext import Json
-from agentspec.core.request import Probe, Request, Tool
+from agentspec.core.request import ProbePrefix, Request, Tool
 
 _NOT_FOR_A_PROBE = (
     *("stream_options", "max_completion_tokens", "n", "stop", "presence_penalty", "frequency_penalty"),
@@ -26,7 +26,7 @@ def streamed(body: Json) -> Json:
     return body | {"stream": True, "stream_options": {"include_usage": True}}
 
 
-def continuing(body: Json, request: Request, probe: Probe, form: ToolFormat) -> Json:
+def continuing(body: Json, request: Request, probe: ProbePrefix, form: ToolCallFormat) -> Json:
     """The tools stay as they are, so that the server's prefix cache hits. llama.cpp streams no logprobs with tools."""
     thought = form.thought
     reasoning = thought.opening + thought.padding + probe.reasoning.lstrip() if probe.reasoning else ""
@@ -46,7 +46,7 @@ def continuing(body: Json, request: Request, probe: Probe, form: ToolFormat) -> 
     }
 
 
-def read(answer: list[Event], request: Request, form: ToolFormat) -> list[Event]:
+def read(answer: list[Event], request: Request, form: ToolCallFormat) -> list[Event]:
     """From the tokens: a server's own parsers may take the rest of a call for reasoning, or for text."""
     tokens = tuple(token for event in answer if isinstance(event, Logprobs) for token in event.tokens)
     if not tokens:

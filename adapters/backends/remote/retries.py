@@ -15,7 +15,7 @@ _LONGEST_HIDDEN = 10
 _FIRST_PAUSE = 0.25
 
 
-class Retries:
+class RetryBackoff:
     """For one request."""
 
     def __init__(self, allowed: int) -> None:

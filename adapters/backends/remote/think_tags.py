@@ -7,11 +7,11 @@ from typing import Literal
 
 from agentspec.adapters.wire import thinking
 from agentspec.adapters.wire.chat.request import INLINE_REASONING, PROTOCOL
-from agentspec.adapters.wire.sequencer import Lane, Sequencer
+from agentspec.adapters.wire.sequencer import OpenPart, PartSequencer
 from agentspec.adapters.wire.servers import Server, is_closed
 from agentspec.adapters.wire.thinking import CLOSING_TAG, OPENING_TAG
 from agentspec.config.models import ThinkTags
-from agentspec.core.events import Delta, End, Event, Finish, Start
+from agentspec.core.events import Event, Finish, PartDelta, PartEnd, PartStart
 from agentspec.core.messages import Reasoning, Text, ToolResult, joined_text
 from agentspec.core.request import Request
 
@@ -26,7 +26,7 @@ _GAP = re.compile(r"\A(\s*\n|\s+)")
 _BEFORE_A_QUOTED_TAG = (" ", "`", "'", '"', "(", "[", "*")
 
 
-def splitter_for(request: Request, setting: ThinkTags, model: str, server: Server) -> "ThinkSplitter | None":
+def splitter_for(request: Request, setting: ThinkTags, model: str, server: Server) -> "ThinkTagSplitter | None":
     """Make the splitter for one reply, or None where the reply is to stay as it is."""
     # A verdict is read by the proxy, whatever the client speaks.
     passed_through = request.raw(PROTOCOL) is not None and request.postscript is None
@@ -34,7 +34,7 @@ def splitter_for(request: Request, setting: ThinkTags, model: str, server: Serve
     closed = server == "provider" and is_closed(model)
     if setting == "off" or (setting == "auto" and (passed_through or closed)):
         return None
-    return ThinkSplitter(request, _opened(request, setting, model), model)
+    return ThinkTagSplitter(request, _opened(request, setting, model), model)
 
 
 def _opened(request: Request, setting: ThinkTags, model: str) -> Opened:
@@ -53,7 +53,7 @@ def _is_awaited_whole(request: Request) -> bool:
     return request.trunk is None and (not request.stream or request.native is None)
 
 
-class ThinkSplitter:
+class ThinkTagSplitter:
     """Turns the first part of one reply, if that is text, into reasoning and text. All later tags are text."""
 
     def __init__(self, request: Request, opened: Opened, model: str) -> None:
@@ -63,19 +63,19 @@ class ThinkSplitter:
         self._state: Literal["waiting", "opening", "unsure", "reasoning", "gap", "text", "done"] = "waiting"
         self._held = ""
         self._searched = 0
-        self._out = Sequencer()
-        self._lane: Lane | None = None
+        self._out = PartSequencer()
+        self._lane: OpenPart | None = None
 
     def split(self, events: list[Event]) -> list[Event]:
         if self._is_done:
             return events
         cut_short = any(isinstance(event, Finish) and event.reason == "length" for event in events)
         for event in events:
-            if self._is_done or not isinstance(event, Start | Delta | End):
+            if self._is_done or not isinstance(event, PartStart | PartDelta | PartEnd):
                 self._out.add(event)
-            elif isinstance(event, Delta):
+            elif isinstance(event, PartDelta):
                 self._feed(event.text)
-            elif isinstance(event, End):
+            elif isinstance(event, PartEnd):
                 self._close(cut_short)
             elif type(event.part) is Text:
                 self._state = "opening"

@@ -31,7 +31,7 @@ class ConnectionLostError(UpstreamError):
     """The transport failed, rather than the protocol."""
 
 
-class Response:
+class UpstreamResponse:
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self.status = response.status
         self.headers = {
@@ -76,7 +76,7 @@ class Response:
                         pass
 
 
-class Transport:
+class HttpTransport:
     def __init__(self, base_url: str, silence_seconds: float) -> None:
         parts = urlsplit(base_url)
         path = parts.path.rstrip("/")
@@ -93,7 +93,7 @@ class Transport:
     @asynccontextmanager
     async def send(
         self, path: str, query: str, headers: Mapping[str, str], body: bytes | None
-    ) -> AsyncIterator[Response]:
+    ) -> AsyncIterator[UpstreamResponse]:
         """A POST, or with no body a GET. Leaving the block early closes the connection, which cancels the request."""
         url = "?".join(filter(None, [self._base + path, "&".join(filter(None, [self._query, query]))]))
         try:
@@ -106,7 +106,7 @@ class Transport:
                 proxy=self._proxy,
                 allow_redirects=False,
             ) as sent:
-                yield Response(sent)
+                yield UpstreamResponse(sent)
         except aiohttp.SocketTimeoutError:
             raise ConnectionLostError(
                 f"The upstream at {self._host} was silent for {self._silence:g} s.", 504

@@ -18,17 +18,17 @@ from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from mcp.shared.subscriptions import LISTEN_STREAM_METHODS, SUBSCRIPTION_ID_META_KEY
 from pydantic import ValidationError
 
-from agentspec.adapters.frameworks.mcp.exchange import Exchange, Notification
-from agentspec.adapters.frameworks.mcp.handshake import ServerProfile, enveloped, negotiate
+from agentspec.adapters.frameworks.mcp.exchange import McpExchange, McpNotification
+from agentspec.adapters.frameworks.mcp.handshake import McpServerProfile, enveloped, negotiate
 from agentspec.adapters.frameworks.mcp.meta import is_at_least, without_envelope
-from agentspec.adapters.frameworks.mcp.open_calls import OpenCalls
+from agentspec.adapters.frameworks.mcp.open_calls import OpenCallTracker
 from agentspec.adapters.frameworks.mcp.versions import created_task, is_modern
-from agentspec.config import McpServer
+from agentspec.config import McpServerSettings
 from agentspec.core.jsontext import Json
 
 log = logging.getLogger(__name__)
 
-OnNotification = Callable[[Notification], None]
+OnNotification = Callable[[McpNotification], None]
 
 _FIRST_ID = 100
 """The dispatcher numbers the handshake's requests itself."""
@@ -37,14 +37,14 @@ _MAX_FOLLOWERS = 1000
 
 
 @dataclass(frozen=True, slots=True)
-class _Request:
+class _PendingRequest:
     waiting: anyio.CancelScope
-    exchange: Exchange | None
+    exchange: McpExchange | None
     on_stream: OnNotification | None
 
 
-class Connection:
-    profile: ServerProfile
+class McpConnection:
+    profile: McpServerProfile
 
     def __init__(
         self, name: str, streams: tuple[Any, Any], on_change: OnNotification, list_roots: Callable[[], Awaitable[Json]]
@@ -56,8 +56,8 @@ class Connection:
         self._list_roots = list_roots
         self._dispatcher: JSONRPCDispatcher[Any] = JSONRPCDispatcher(*streams, on_stream_exception=self._on_garbage)
         self._ids = count(_FIRST_ID)
-        self._requests: dict[object, _Request] = {}
-        self._calls = OpenCalls()
+        self._requests: dict[object, _PendingRequest] = {}
+        self._calls = OpenCallTracker()
         self._followers: deque[tuple[object, OnNotification]] = deque(maxlen=_MAX_FOLLOWERS)
         """Whom to tell, after the call, that an elicitation or a task of this id has moved on."""
         self._log_level: str | None = None
@@ -74,14 +74,14 @@ class Connection:
         finally:
             self.closed.set()
 
-    async def negotiate(self, settings: McpServer, *, probe: bool) -> None:
+    async def negotiate(self, settings: McpServerSettings, *, probe: bool) -> None:
         self.profile = await negotiate(self._dispatcher, settings, probe=probe)
 
     async def request(
         self,
         method: str,
         params: Json,
-        exchange: Exchange | None = None,
+        exchange: McpExchange | None = None,
         *,
         headers: Mapping[str, str] | None = None,
         on_stream: OnNotification | None = None,
@@ -101,7 +101,7 @@ class Connection:
             await self._lower_log_level(meta.get(types.LOG_LEVEL_META_KEY))
             meta = without_envelope(meta)
 
-        request = self._requests[request_id] = _Request(anyio.CancelScope(), exchange, on_stream)
+        request = self._requests[request_id] = _PendingRequest(anyio.CancelScope(), exchange, on_stream)
         try:
             with self._calls.opened(exchange) if exchange else nullcontext(), request.waiting:
                 result = await self._dispatcher.send_raw_request(method, params | {"_meta": meta}, options)
@@ -134,7 +134,7 @@ class Connection:
         with suppress(MCPError), anyio.move_on_after(_SET_LEVEL_SECONDS):
             await self.request("logging/setLevel", {"level": level})
 
-    def _note_error(self, error: MCPError, exchange: Exchange | None) -> None:
+    def _note_error(self, error: MCPError, exchange: McpExchange | None) -> None:
         ended = isinstance(error, ConnectionClosedError) and error.message == "Connection closed"
         if ended or isinstance(error, SessionNotFoundError):
             self.closed.set()
@@ -144,7 +144,7 @@ class Connection:
                     if isinstance(elicitation, dict):
                         self._follow(elicitation.get("elicitationId"), exchange)
 
-    def _follow(self, followed_id: object, exchange: Exchange | None) -> None:
+    def _follow(self, followed_id: object, exchange: McpExchange | None) -> None:
         if followed_id is not None and exchange and exchange.notify_later:
             self._followers.append((followed_id, exchange.notify_later))
 
@@ -170,13 +170,13 @@ class Connection:
                 followed_id = params.get("elicitationId", params.get("taskId"))
                 clients = {notify for known, notify in self._followers if known == followed_id}
                 if len(clients) == 1:
-                    clients.pop()(Notification(method, params))
+                    clients.pop()(McpNotification(method, params))
             case _, {"_meta": dict(meta)} if SUBSCRIPTION_ID_META_KEY in meta:
                 request = self._request_with(meta.pop(SUBSCRIPTION_ID_META_KEY))
                 if request and request.on_stream:
-                    request.on_stream(Notification(method, params))
+                    request.on_stream(McpNotification(method, params))
             case _ if method in LISTEN_STREAM_METHODS:
-                self._on_change(Notification(method, params))
+                self._on_change(McpNotification(method, params))
             case _:
                 self._pass_to_open_call(method, params)
 
@@ -199,7 +199,7 @@ class Connection:
                 if request:
                     request.waiting.cancel()
 
-    def _request_with(self, request_id: object) -> _Request | None:
+    def _request_with(self, request_id: object) -> _PendingRequest | None:
         """Some servers send a number back as a string."""
         if isinstance(request_id, str) and request_id.isdecimal():
             request_id = int(request_id)

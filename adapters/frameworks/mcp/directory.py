@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from agentspec.adapters.frameworks.mcp.connection import Connection
-from agentspec.adapters.frameworks.mcp.exchange import Notification
+from agentspec.adapters.frameworks.mcp.connection import McpConnection
+from agentspec.adapters.frameworks.mcp.exchange import McpNotification
 from agentspec.adapters.frameworks.mcp.list_cache import ListCache
-from agentspec.adapters.frameworks.mcp.listing import TEMPLATES, TOOLS, Kind
+from agentspec.adapters.frameworks.mcp.listing import TEMPLATES, TOOLS, ListingKind
 from agentspec.adapters.frameworks.mcp.meta import lasting, scope_of
-from agentspec.adapters.frameworks.mcp.upstream import Upstream
+from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.adapters.frameworks.mcp.versions import fit_entry
 from agentspec.core.jsontext import Json
 
@@ -21,29 +21,31 @@ _NO_META = scope_of({})
 
 
 @dataclass(frozen=True, slots=True)
-class Fronted:
+class ProxiedEntry:
     name: str
     """The name or URI that clients see: the server's own, unless another server has it too."""
     entry: Json
     source: ListCache
 
     @property
-    def server(self) -> Upstream:
+    def server(self) -> McpUpstream:
         return self.source.server
 
 
-class Directory:
+class MergedListing:
     """A server may list other things for another tenant, so lists are kept apart by their request's `_meta`."""
 
-    def __init__(self, kind: Kind, prefixes: dict[Upstream, str], publish: Callable[[Notification], None]) -> None:
+    def __init__(
+        self, kind: ListingKind, prefixes: dict[McpUpstream, str], publish: Callable[[McpNotification], None]
+    ) -> None:
         self.kind = kind
         self._prefixes = prefixes
-        self._publish_change = partial(publish, Notification(kind.changed, {}))
+        self._publish_change = partial(publish, McpNotification(kind.changed, {}))
         self._publish = publish
         self._scopes: dict[str, list[ListCache]] = {}
         self._shared: set[str] = set()
         """A name that was ever shared keeps its prefix, so that a call never goes to the wrong server."""
-        self._first_owners: dict[str, Upstream] = {}
+        self._first_owners: dict[str, McpUpstream] = {}
         """Clients may go on using a name that they were given before another server joined with it."""
         for server in prefixes:
             server.on_change.append(self._on_change)
@@ -68,7 +70,7 @@ class Directory:
     async def refresh(self, meta: Json) -> None:
         await asyncio.gather(*(cache.refresh(meta) for cache in self._caches(meta)))
 
-    async def find(self, name: str, meta: Json) -> Fronted | None:
+    async def find(self, name: str, meta: Json) -> ProxiedEntry | None:
         """Return the entry of this name, asking only the servers that have to be asked."""
         for scope in (meta, {}):
             found = self._look_up(name, scope)
@@ -80,15 +82,15 @@ class Directory:
         await self.refresh(lasting(meta))
         return self._look_up(name, meta)
 
-    def known(self, meta: Json) -> dict[str, Fronted]:
+    def known(self, meta: Json) -> dict[str, ProxiedEntry]:
         """Return the entries as they were last listed under this `_meta`, without asking any server."""
         return self._named(self._scopes.get(scope_of(meta), []))
 
-    def own_names(self, meta: Json) -> list[tuple[Upstream, Collection[str]]]:
+    def own_names(self, meta: Json) -> list[tuple[McpUpstream, Collection[str]]]:
         """Return what each server last listed under this `_meta`, by its own names."""
         return [(cache.server, cache.listing.entries) for cache in self._scopes.get(scope_of(meta), [])]
 
-    def problems_of(self, server: Upstream) -> list[str]:
+    def problems_of(self, server: McpUpstream) -> list[str]:
         return list(dict.fromkeys(problem for cache in self._caches_of(server) for problem in cache.problems))
 
     def close(self) -> None:
@@ -96,23 +98,23 @@ class Directory:
             for cache in self._caches_of(server):
                 cache.close()
 
-    def _look_up(self, name: str, meta: Json) -> Fronted | None:
+    def _look_up(self, name: str, meta: Json) -> ProxiedEntry | None:
         known = self.known(meta)
         if name not in known and name in self._first_owners:
             return known.get(self._prefixes[self._first_owners[name]] + name)
         return known.get(name)
 
-    def _named(self, caches: Sequence[ListCache]) -> dict[str, Fronted]:
+    def _named(self, caches: Sequence[ListCache]) -> dict[str, ProxiedEntry]:
         counts = Counter(shape for cache in caches for shape in set(map(self._shape, cache.listing.entries)))
         self._shared |= {shape for shape, count in counts.items() if count > 1}
-        named: dict[str, Fronted] = {}
+        named: dict[str, ProxiedEntry] = {}
         for cache in caches:
             for name, entry in cache.listing.entries.items():
                 if self._shape(name) in self._shared:
                     name = self._prefixes[cache.server] + name
                     while name in counts or name in named:  # some server may have used the prefix itself
                         name += "_"
-                named[name] = Fronted(name, entry, cache)
+                named[name] = ProxiedEntry(name, entry, cache)
         return named
 
     def _shape(self, name: str) -> str:
@@ -129,33 +131,33 @@ class Directory:
             del self._scopes[next(old for old in self._scopes if old != _NO_META)]
         return caches
 
-    def _caches_of(self, server: Upstream) -> Iterator[ListCache]:
+    def _caches_of(self, server: McpUpstream) -> Iterator[ListCache]:
         return (cache for caches in self._scopes.values() for cache in caches if cache.server is server)
 
-    def _on_change(self, server: Upstream, change: Notification) -> None:
+    def _on_change(self, server: McpUpstream, change: McpNotification) -> None:
         if change.method != self.kind.changed:
             return
         for cache in self._caches_of(server):
             cache.outdate()
         self._publish(change)
 
-    def _on_down(self, server: Upstream) -> None:
+    def _on_down(self, server: McpUpstream) -> None:
         if any(cache.listing.entries for cache in self._caches_of(server)):
             self._publish_change()
 
-    async def _on_connect(self, server: Upstream, connection: Connection) -> None:
+    async def _on_connect(self, server: McpUpstream, connection: McpConnection) -> None:
         if self.kind is TOOLS or self.kind.capability in connection.profile.capabilities:
             self._publish_change()
             await next(cache for cache in self._caches({}) if cache.server is server).refresh({})
 
 
-def name_prefixes(servers: Sequence[Upstream]) -> dict[Upstream, str]:
+def name_prefixes(servers: Sequence[McpUpstream]) -> dict[McpUpstream, str]:
     """Return `SERVER__` for each, in the characters that models accept in a tool's name."""
     labels = _distinct([legal(server.name) for server in servers])
     return {server: f"{label}__" for server, label in zip(servers, labels, strict=True)}
 
 
-def uri_prefixes(servers: Sequence[Upstream]) -> dict[Upstream, str]:
+def uri_prefixes(servers: Sequence[McpUpstream]) -> dict[McpUpstream, str]:
     """Return `mcp.SERVER+` for each. It lengthens the scheme, so a URI or a template stays valid."""
     labels = _distinct([re.sub(r"[^a-z0-9]", "-", server.name.lower()) for server in servers])
     return {server: f"mcp.{label}+" for server, label in zip(servers, labels, strict=True)}

@@ -14,7 +14,7 @@ _CAPABILITY_FOR = {"sampling/createMessage": "sampling", "elicitation/create": "
 
 
 @dataclass(frozen=True, slots=True)
-class Notification:
+class McpNotification:
     method: str
     params: Json
 
@@ -29,23 +29,23 @@ class InputRequest:
 
 
 @dataclass(eq=False)
-class Exchange:
+class McpExchange:
     meta: Json
     """The request's `_meta`. For a client with a session, the envelope is filled in from its handshake."""
     client: Hashable = None
     """Equal for the requests of one client. None for a guess, which no client has made."""
     log_threshold: str | None = None
-    notify_later: Callable[[Notification], None] | None = None
+    notify_later: Callable[[McpNotification], None] | None = None
     """Reaches the client after the result, if it has a session."""
     was_refused_input: bool = False
-    events: asyncio.Queue[Notification | InputRequest | None] = field(default_factory=asyncio.Queue)
+    events: asyncio.Queue[McpNotification | InputRequest | None] = field(default_factory=asyncio.Queue)
     """None only wakes the reader."""
 
     def notify(self, method: str, params: Json) -> None:
         if method == "notifications/message" and not is_at_least(params.get("level"), self.log_threshold):
             return
         if self.client is not None and self.events.qsize() < _MAX_BACKLOG:
-            self.events.put_nowait(Notification(method, params))
+            self.events.put_nowait(McpNotification(method, params))
 
     async def ask(self, method: str, params: Json) -> Json:
         """Return the client's answer to a request of the server."""

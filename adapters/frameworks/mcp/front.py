@@ -14,18 +14,18 @@ from mcp.types.methods import SPEC_CLIENT_METHODS
 from starlette.types import Receive, Scope, Send
 
 from agentspec.adapters.frameworks.mcp import tasks
-from agentspec.adapters.frameworks.mcp.callers import Callers
-from agentspec.adapters.frameworks.mcp.directory import Directory, name_prefixes
+from agentspec.adapters.frameworks.mcp.callers import McpPrefetcher
+from agentspec.adapters.frameworks.mcp.directory import MergedListing, name_prefixes
 from agentspec.adapters.frameworks.mcp.handshake import IDENTITY
 from agentspec.adapters.frameworks.mcp.listing import PROMPTS, TOOLS
-from agentspec.adapters.frameworks.mcp.methods import Handler, Methods
+from agentspec.adapters.frameworks.mcp.methods import Handler, McpMethodHandlers
 from agentspec.adapters.frameworks.mcp.relay import Context, request_of
-from agentspec.adapters.frameworks.mcp.resources import Resources
-from agentspec.adapters.frameworks.mcp.sessions import Session, Sessions, session_in
-from agentspec.adapters.frameworks.mcp.subscriptions import Subscriptions
-from agentspec.adapters.frameworks.mcp.upstream import Upstream
+from agentspec.adapters.frameworks.mcp.resources import ResourceRouter
+from agentspec.adapters.frameworks.mcp.sessions import McpSession, McpSessionManager, session_in
+from agentspec.adapters.frameworks.mcp.subscriptions import SubscriptionManager
+from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.adapters.frameworks.mcp.versions import fit_result
-from agentspec.config import McpServer
+from agentspec.config import McpServerSettings
 from agentspec.core.backend import Backend
 from agentspec.core.events import Event
 from agentspec.core.jsontext import Json
@@ -42,16 +42,16 @@ _CAPABILITIES: Json = {
 """All of them, whatever the servers have now, since another may join later."""
 
 
-class McpFront:
+class McpGateway:
     def __init__(
-        self, servers: Mapping[str, McpServer], prefetcher: Callable[[asyncio.AbstractEventLoop], Prefetcher]
+        self, servers: Mapping[str, McpServerSettings], prefetcher: Callable[[asyncio.AbstractEventLoop], Prefetcher]
     ) -> None:
         self._new_prefetcher = prefetcher
-        self._servers = [Upstream(name, settings) for name, settings in servers.items()]
-        self._subscriptions = Subscriptions(self._servers)
-        self._tools = Directory(TOOLS, name_prefixes(self._servers), self._subscriptions.publish)
-        self._prompts = Directory(PROMPTS, name_prefixes(self._servers), self._subscriptions.publish)
-        self._resources = Resources(self._servers, self._subscriptions.publish)
+        self._servers = [McpUpstream(name, settings) for name, settings in servers.items()]
+        self._subscriptions = SubscriptionManager(self._servers)
+        self._tools = MergedListing(TOOLS, name_prefixes(self._servers), self._subscriptions.publish)
+        self._prompts = MergedListing(PROMPTS, name_prefixes(self._servers), self._subscriptions.publish)
+        self._resources = ResourceRouter(self._servers, self._subscriptions.publish)
         self._directories = (self._tools, self._prompts, self._resources.listed, self._resources.templates)
         # Without a way to look a schema up, the SDK lists all tools before each call.
         self._server: Server[Any] = Server(
@@ -61,13 +61,13 @@ class McpFront:
         self._server.add_notification_handler(
             "notifications/roots/list_changed", types.NotificationParams, self._on_roots_changed
         )
-        self._sessions = Sessions(self._server, self._subscriptions, self._offer_roots)
+        self._sessions = McpSessionManager(self._server, self._subscriptions, self._offer_roots)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         prefetcher = self._new_prefetcher(asyncio.get_running_loop())
-        self._callers = Callers(prefetcher, self._tools)
-        self._methods = Methods(
+        self._callers = McpPrefetcher(prefetcher, self._tools)
+        self._methods = McpMethodHandlers(
             self._servers, self._tools, self._prompts, self._resources, self._subscriptions, self._callers
         )
         for method, handler in self._methods.handlers().items():
@@ -98,7 +98,7 @@ class McpFront:
         self._subscriptions.end_all()
         self._sessions.end_streams()
 
-    def _status_of(self, server: Upstream) -> Json:
+    def _status_of(self, server: McpUpstream) -> Json:
         if server.connection:
             problems = [problem for directory in self._directories for problem in directory.problems_of(server)]
             return {"state": "connected", "protocol_version": server.connection.profile.version, "problems": problems}
@@ -142,7 +142,7 @@ class McpFront:
         if session:
             await self._offer_roots(session)
 
-    async def _offer_roots(self, session: Session) -> None:
+    async def _offer_roots(self, session: McpSession) -> None:
         capabilities = session.connection.client_capabilities
         if capabilities and capabilities.roots is not None:
             await asyncio.gather(*(server.offer_roots(session.list_roots) for server in self._servers))

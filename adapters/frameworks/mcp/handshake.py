@@ -10,7 +10,7 @@ from mcp.shared.dispatcher import CallOptions, Dispatcher
 from mcp.shared.inbound import MCP_METHOD_HEADER, MCP_PROTOCOL_VERSION_HEADER
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
 
-from agentspec.config import McpServer
+from agentspec.config import McpServerSettings
 from agentspec.core.jsontext import Json
 
 IDENTITY = {"name": "agentspec", "version": package_version("agentspec-proxy")}
@@ -21,7 +21,7 @@ _FEATURES: dict[str, Json] = {"elicitation": {"form": {}, "url": {}}, "sampling"
 
 
 @dataclass(frozen=True, slots=True)
-class ServerProfile:
+class McpServerProfile:
     version: str
     capabilities: Json
     instructions: str | None
@@ -29,7 +29,7 @@ class ServerProfile:
     """It crashed or stayed silent when it was sent one."""
 
     @classmethod
-    def read(cls, version: str, result: Json) -> "ServerProfile":
+    def read(cls, version: str, result: Json) -> "McpServerProfile":
         """Leave out the parts that are malformed, since the server can work without them."""
         declared = result.get("capabilities")
         if not isinstance(declared, dict):
@@ -45,7 +45,7 @@ def enveloped(meta: Json, version: str) -> Json:
     return ours | meta | {types.PROTOCOL_VERSION_META_KEY: version}
 
 
-async def negotiate(dispatcher: Dispatcher[Any], settings: McpServer, *, probe: bool) -> ServerProfile:
+async def negotiate(dispatcher: Dispatcher[Any], settings: McpServerSettings, *, probe: bool) -> McpServerProfile:
     """Ask for the newest version first, if `probe` is set, and fall back to `initialize`."""
     if not probe:
         return replace(await _initialize(dispatcher, settings), minds_unknown_methods=not settings.handshake)
@@ -66,7 +66,7 @@ async def negotiate(dispatcher: Dispatcher[Any], settings: McpServer, *, probe: 
         discovery.cancel()
 
 
-async def _discover(dispatcher: Dispatcher[Any]) -> ServerProfile | None:
+async def _discover(dispatcher: Dispatcher[Any]) -> McpServerProfile | None:
     version = LATEST_MODERN_VERSION
     headers = {MCP_PROTOCOL_VERSION_HEADER: version, MCP_METHOD_HEADER: "server/discover"}
     options = CallOptions(cancel_on_abandon=False, headers=headers)
@@ -76,11 +76,11 @@ async def _discover(dispatcher: Dispatcher[Any]) -> ServerProfile | None:
         return None
     supported = result.get("supportedVersions")
     if isinstance(supported, list) and version in supported:
-        return ServerProfile.read(version, result)
+        return McpServerProfile.read(version, result)
     return None
 
 
-async def _initialize(dispatcher: Dispatcher[Any], settings: McpServer) -> ServerProfile:
+async def _initialize(dispatcher: Dispatcher[Any], settings: McpServerSettings) -> McpServerProfile:
     capabilities = {name: _FEATURES[name] for name in settings.client_features}
     offer = {"protocolVersion": LATEST_HANDSHAKE_VERSION, "capabilities": capabilities, "clientInfo": IDENTITY}
     result = await dispatcher.send_raw_request("initialize", offer, CallOptions(cancel_on_abandon=False))
@@ -89,4 +89,4 @@ async def _initialize(dispatcher: Dispatcher[Any], settings: McpServer) -> Serve
         raise MCPError(types.INTERNAL_ERROR, f"it speaks an unknown protocol version, {version!r}")
     options = CallOptions(headers={MCP_PROTOCOL_VERSION_HEADER: version})
     await dispatcher.notify("notifications/initialized", None, options)
-    return ServerProfile.read(version, result)
+    return McpServerProfile.read(version, result)

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import anyio
 from mcp import MCPError
 
-from agentspec.adapters.frameworks.mcp.connection import Connection
-from agentspec.adapters.frameworks.mcp.listing import Kind, Listing
-from agentspec.adapters.frameworks.mcp.upstream import BRIEF_SECONDS, Upstream
+from agentspec.adapters.frameworks.mcp.connection import McpConnection
+from agentspec.adapters.frameworks.mcp.listing import ListingKind, ServerListing
+from agentspec.adapters.frameworks.mcp.upstream import BRIEF_SECONDS, McpUpstream
 from agentspec.core.jsontext import Json
 
 log = logging.getLogger(__name__)
@@ -20,14 +20,14 @@ _MAX_PROBLEMS = 20
 
 
 class ListCache:
-    def __init__(self, server: Upstream, kind: Kind, on_late_change: Callable[[], None]) -> None:
+    def __init__(self, server: McpUpstream, kind: ListingKind, on_late_change: Callable[[], None]) -> None:
         """`on_late_change` is called when a list arrives after a client has had to do without it."""
         self.server = server
-        self.listing = Listing(kind)
+        self.listing = ServerListing(kind)
         self._on_late_change = on_late_change
         self._is_complete = False
         self._changes = 0
-        self._read_at: tuple[Connection, int] | None = None
+        self._read_at: tuple[McpConnection, int] | None = None
         self._task: asyncio.Task[None] | None = None
         self._began = 0.0
         self._missed: set[str] | None = None
@@ -66,12 +66,12 @@ class ListCache:
             self._missed = set(self.listing.entries)
             log.warning("The MCP server %r is slow to answer %s.", self.server.name, self.listing.kind.method)
 
-    def _patience(self, connection: Connection) -> float:
+    def _patience(self, connection: McpConnection) -> float:
         if self.listing.kind.capability in connection.profile.capabilities and not self._is_complete:
             return self.server.settings.wait_seconds
         return BRIEF_SECONDS
 
-    async def _read(self, connection: Connection, meta: Json) -> None:
+    async def _read(self, connection: McpConnection, meta: Json) -> None:
         known_problems = self.listing.problems
         with anyio.move_on_after(max(_LIST_SECONDS, self.server.settings.wait_seconds)) as limit:
             changes = self._changes
@@ -89,8 +89,8 @@ class ListCache:
             self._on_late_change()
         self._missed = None
 
-    async def _read_once(self, connection: Connection, meta: Json) -> None:
-        listing = Listing(self.listing.kind)
+    async def _read_once(self, connection: McpConnection, meta: Json) -> None:
+        listing = ServerListing(self.listing.kind)
         if not self._is_complete:
             self.listing = listing  # its first pages are better than nothing
         try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from mcp import MCPError, types
 from mcp.shared.inbound import find_invalid_x_mcp_header
 
-from agentspec.adapters.frameworks.mcp.connection import Connection
+from agentspec.adapters.frameworks.mcp.connection import McpConnection
 from agentspec.adapters.frameworks.mcp.versions import fault_in, fit_entry
 from agentspec.core.jsontext import Json
 
@@ -14,7 +14,7 @@ _MAX_ENTRIES = 100_000
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
+class ListingKind:
     method: str
     field: str
     """The result's field that holds the entries."""
@@ -33,20 +33,20 @@ class Kind:
         return fault and fault.removeprefix(f"{self.field}.0.")
 
 
-TOOLS = Kind("tools/list", "tools", "name", "tools")
-PROMPTS = Kind("prompts/list", "prompts", "name", "prompts")
-RESOURCES = Kind("resources/list", "resources", "uri", "resources")
-TEMPLATES = Kind("resources/templates/list", "resourceTemplates", "uriTemplate", "resources")
+TOOLS = ListingKind("tools/list", "tools", "name", "tools")
+PROMPTS = ListingKind("prompts/list", "prompts", "name", "prompts")
+RESOURCES = ListingKind("resources/list", "resources", "uri", "resources")
+TEMPLATES = ListingKind("resources/templates/list", "resourceTemplates", "uriTemplate", "resources")
 
 
 @dataclass(eq=False)
-class Listing:
-    kind: Kind
+class ServerListing:
+    kind: ListingKind
     entries: dict[str, Json] = field(default_factory=dict)
     meta: Json = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
-    async def read(self, connection: Connection, meta: Json) -> None:
+    async def read(self, connection: McpConnection, meta: Json) -> None:
         """Fill in the entries as pages arrive. A fault costs only its entry, or the pages after it."""
         params: Json = {"_meta": meta}
         cursors: set[str] = set()
@@ -66,7 +66,7 @@ class Listing:
             params = {"_meta": meta, "cursor": cursor}
         self.problems.append(f"{self.kind.method} was cut off after {len(cursors)} pages")
 
-    def _add(self, page: Json, connection: Connection) -> None:
+    def _add(self, page: Json, connection: McpConnection) -> None:
         entries = page.get(self.kind.field)
         if not isinstance(entries, list):
             raise MCPError(types.INTERNAL_ERROR, f"its answer has no list named {self.kind.field}")

@@ -11,14 +11,14 @@ from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY
 from mcp.types.methods import validate_client_request
 
 from agentspec.adapters.frameworks.mcp import tasks
-from agentspec.adapters.frameworks.mcp.callers import Callers
-from agentspec.adapters.frameworks.mcp.directory import Directory
-from agentspec.adapters.frameworks.mcp.exchange import Exchange, Notification
-from agentspec.adapters.frameworks.mcp.relay import Context, Relay, caller_of, notify, params_of, request_of
-from agentspec.adapters.frameworks.mcp.resources import Resources
+from agentspec.adapters.frameworks.mcp.callers import McpPrefetcher
+from agentspec.adapters.frameworks.mcp.directory import MergedListing
+from agentspec.adapters.frameworks.mcp.exchange import McpExchange, McpNotification
+from agentspec.adapters.frameworks.mcp.relay import Context, NotificationRelay, caller_of, notify, params_of, request_of
+from agentspec.adapters.frameworks.mcp.resources import ResourceRouter
 from agentspec.adapters.frameworks.mcp.sessions import session_in
-from agentspec.adapters.frameworks.mcp.subscriptions import ACKNOWLEDGED, LIST_CHANGES, Subscriber, Subscriptions
-from agentspec.adapters.frameworks.mcp.upstream import BRIEF_SECONDS, Upstream
+from agentspec.adapters.frameworks.mcp.subscriptions import ACKNOWLEDGED, LIST_CHANGES, Subscriber, SubscriptionManager
+from agentspec.adapters.frameworks.mcp.upstream import BRIEF_SECONDS, McpUpstream
 from agentspec.adapters.frameworks.mcp.versions import created_task, fit_result
 from agentspec.core.errors import suggestion
 from agentspec.core.jsontext import Json
@@ -26,15 +26,15 @@ from agentspec.core.jsontext import Json
 Handler = Callable[[Context], Awaitable[Json]]
 
 
-class Methods:
+class McpMethodHandlers:
     def __init__(
         self,
-        servers: Sequence[Upstream],
-        tools: Directory,
-        prompts: Directory,
-        resources: Resources,
-        subscriptions: Subscriptions,
-        callers: Callers,
+        servers: Sequence[McpUpstream],
+        tools: MergedListing,
+        prompts: MergedListing,
+        resources: ResourceRouter,
+        subscriptions: SubscriptionManager,
+        callers: McpPrefetcher,
     ) -> None:
         self._servers = servers
         self._tools = tools
@@ -42,8 +42,8 @@ class Methods:
         self._resources = resources
         self._subscriptions = subscriptions
         self._callers = callers
-        self._relay = Relay()
-        self._tasks = tasks.Tasks()
+        self._relay = NotificationRelay()
+        self._tasks = tasks.McpTaskRouter()
 
     def handlers(self) -> dict[str, Handler]:
         directories = (self._tools, self._prompts, self._resources.listed, self._resources.templates)
@@ -79,7 +79,7 @@ class Methods:
         if context.method == "tasks/list":  # a server would list every caller's
             raise not_found
 
-        async def work(params: Json, exchange: Exchange) -> Json:
+        async def work(params: Json, exchange: McpExchange) -> Json:
             refusal = not_found
             for server in self._open_to(context.method):
                 try:
@@ -94,7 +94,7 @@ class Methods:
 
         return await self._relay.run(context, work)
 
-    async def _list(self, directory: Directory, context: Context) -> Json:
+    async def _list(self, directory: MergedListing, context: Context) -> Json:
         params = params_of(context)
         if params.get("cursor"):
             raise MCPError(types.INVALID_PARAMS, "This cursor is not from here: each list comes as one page.")
@@ -103,7 +103,7 @@ class Methods:
         return await directory.listed(params["_meta"], context.protocol_version)
 
     async def _call_tool(self, context: Context) -> Json:
-        async def work(params: Json, exchange: Exchange) -> Json:
+        async def work(params: Json, exchange: McpExchange) -> Json:
             tool = await self._tools.find(params["name"], params["_meta"])
             if tool is None:
                 hint = suggestion(params["name"], list(self._tools.known(params["_meta"])))
@@ -120,14 +120,14 @@ class Methods:
 
         return await self._relay.run(context, work)
 
-    async def _get_prompt(self, params: Json, exchange: Exchange) -> Json:
+    async def _get_prompt(self, params: Json, exchange: McpExchange) -> Json:
         servers, name = await self._locate_prompt(params["name"], params["_meta"])
         server, result = await self._first_answer(servers, "prompts/get", params | {"name": name}, exchange)
         for message in result.get("messages", []):
             message["content"] = self._resources.relinked(message["content"], server, params["_meta"])
         return result
 
-    async def _read_resource(self, params: Json, exchange: Exchange) -> Json:
+    async def _read_resource(self, params: Json, exchange: McpExchange) -> Json:
         location = await self._resources.locate(params["uri"], params["_meta"])
         _, result = await self._first_answer(
             location.servers, "resources/read", params | {"uri": location.uri}, exchange
@@ -136,7 +136,7 @@ class Methods:
             contents["uri"] = location.prefix + contents["uri"]
         return result
 
-    async def _complete(self, params: Json, exchange: Exchange) -> Json:
+    async def _complete(self, params: Json, exchange: McpExchange) -> Json:
         reference = dict(params["ref"])
         if reference["type"] == "ref/prompt":
             servers, reference["name"] = await self._locate_prompt(reference["name"], params["_meta"])
@@ -177,11 +177,11 @@ class Methods:
             await asyncio.gather(*map(subscribe, set(params["notifications"].get("resourceSubscriptions") or [])))
             if subscriber.watches:
                 honored["resourceSubscriptions"] = sorted(subscriber.watches)
-            await notify(context, Notification(ACKNOWLEDGED, {"notifications": honored, "_meta": stamp}))
+            await notify(context, McpNotification(ACKNOWLEDGED, {"notifications": honored, "_meta": stamp}))
             async for change in subscriber:
                 meta = change.params.get("_meta")
                 stamped = meta | stamp if isinstance(meta, dict) else stamp
-                await notify(context, Notification(change.method, change.params | {"_meta": stamped}))
+                await notify(context, McpNotification(change.method, change.params | {"_meta": stamped}))
         finally:
             self._subscriptions.remove(subscriber)
         return {"_meta": stamp}
@@ -193,15 +193,15 @@ class Methods:
             session.log_level = params_of(context)["level"]
         return {}
 
-    async def _locate_prompt(self, name: str, meta: Json) -> tuple[list[Upstream], str]:
+    async def _locate_prompt(self, name: str, meta: Json) -> tuple[list[McpUpstream], str]:
         prompt = await self._prompts.find(name, meta)
         if prompt:
             return [prompt.server], prompt.entry["name"]
         return self._connected(), name
 
     async def _first_answer(
-        self, servers: Sequence[Upstream], method: str, params: Json, exchange: Exchange
-    ) -> tuple[Upstream, Json]:
+        self, servers: Sequence[McpUpstream], method: str, params: Json, exchange: McpExchange
+    ) -> tuple[McpUpstream, Json]:
         """Ask for a read, and return the answer of the first server that has one. A slow server loses its place."""
         # Of several, none is known to have it, so a silent one must not keep the others' errors from the client.
         limit = max(server.settings.wait_seconds for server in servers) if len(servers) > 1 else None
@@ -233,7 +233,7 @@ class Methods:
         absent = [f"The MCP server {one.name!r} is {one.state}." for one in self._servers if not one.connection]
         return MCPError(types.INVALID_PARAMS, " ".join([message.strip(), *absent]))
 
-    def _open_to(self, method: str) -> list[Upstream]:
+    def _open_to(self, method: str) -> list[McpUpstream]:
         """Return the servers that declare an extension named like this method, or else all that can refuse it."""
         profiles = {server: server.connection.profile for server in self._servers if server.connection}
         family = "/" + method.partition("/")[0]
@@ -247,7 +247,7 @@ class Methods:
         ]
         return declaring or [server for server, profile in profiles.items() if not profile.minds_unknown_methods]
 
-    def _connected(self) -> list[Upstream]:
+    def _connected(self) -> list[McpUpstream]:
         return [server for server in self._servers if server.connection]
 
 

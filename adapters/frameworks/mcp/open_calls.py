@@ -12,33 +12,33 @@ from dataclasses import dataclass, field
 
 from mcp import MCPError, types
 
-from agentspec.adapters.frameworks.mcp.exchange import Exchange
+from agentspec.adapters.frameworks.mcp.exchange import McpExchange
 from agentspec.core.jsontext import Json
 
 _DOUBT_SECONDS = 10
 
 
 @dataclass(eq=False)
-class _Call:
-    exchange: Exchange
+class _OpenCall:
+    exchange: McpExchange
     ended: asyncio.Future[None] = field(default_factory=asyncio.Future)
     was_abandoned: bool = False
 
 
-_sender: ContextVar[_Call | None] = ContextVar("agentspec_mcp_call", default=None)
+_sender: ContextVar[_OpenCall | None] = ContextVar("agentspec_mcp_call", default=None)
 """The SDK's HTTP transport handles a stream's messages in the context that sent its request."""
 
 
-class OpenCalls:
+class OpenCallTracker:
     def __init__(self) -> None:
-        self._calls: list[_Call] = []
+        self._calls: list[_OpenCall] = []
 
     def __bool__(self) -> bool:
         return bool(self._calls)
 
     @contextmanager
-    def opened(self, exchange: Exchange) -> Iterator[None]:
-        call = _Call(exchange)
+    def opened(self, exchange: McpExchange) -> Iterator[None]:
+        call = _OpenCall(exchange)
         self._calls.append(call)
         token = _sender.set(call)
         try:
@@ -51,7 +51,7 @@ class OpenCalls:
             self._calls.remove(call)
             call.ended.set_result(None)
 
-    def addressee(self) -> Exchange | None:
+    def addressee(self) -> McpExchange | None:
         """Return the exchange that the message being handled is for, if that is certain."""
         calls = self._candidates()
         return calls[-1].exchange if _are_of_one_client(calls) else None
@@ -71,12 +71,12 @@ class OpenCalls:
             all_ended.cancel()
             _spoil_guesses(calls)
 
-    def _candidates(self) -> list[_Call]:
+    def _candidates(self) -> list[_OpenCall]:
         sender = _sender.get()
         return [sender] if sender else list(self._calls)
 
 
-async def _narrowed(candidates: list[_Call]) -> list[_Call]:
+async def _narrowed(candidates: list[_OpenCall]) -> list[_OpenCall]:
     """Wait until the calls that are left are one client's. The call that asked cannot end without its answer."""
     deadline = asyncio.get_running_loop().time() + _DOUBT_SECONDS
     while True:
@@ -95,11 +95,11 @@ async def _narrowed(candidates: list[_Call]) -> list[_Call]:
     raise MCPError(types.INVALID_REQUEST, problem)
 
 
-def _are_of_one_client(calls: list[_Call]) -> bool:
+def _are_of_one_client(calls: list[_OpenCall]) -> bool:
     return len({call.exchange.client for call in calls}) == 1
 
 
-def _spoil_guesses(calls: list[_Call]) -> None:
+def _spoil_guesses(calls: list[_OpenCall]) -> None:
     """Mark the guesses whose result may rest on a refusal that the real call would not get."""
     for call in calls:
         if call.exchange.client is None:

@@ -17,7 +17,7 @@ from mcp.shared.message import ServerMessageMetadata
 from pydantic import RootModel, ValidationError
 from starlette.requests import Request
 
-from agentspec.adapters.frameworks.mcp.exchange import Exchange, InputRequest, Notification
+from agentspec.adapters.frameworks.mcp.exchange import InputRequest, McpExchange, McpNotification
 from agentspec.adapters.frameworks.mcp.meta import scope_of
 from agentspec.adapters.frameworks.mcp.sessions import session_in
 from agentspec.adapters.frameworks.mcp.versions import is_modern
@@ -25,7 +25,7 @@ from agentspec.adapters.wire.callers import caller_in
 from agentspec.core.jsontext import Json
 
 Context = ServerRequestContext[Any, Request]
-Work = Callable[[Json, Exchange], Coroutine[Any, Any, Json]]
+Work = Callable[[Json, McpExchange], Coroutine[Any, Any, Json]]
 """From a request's params to its result."""
 
 _STATE_PREFIX = "agentspec:"
@@ -35,18 +35,18 @@ _POLL_SECONDS = 0.25
 
 
 @dataclass(eq=False)
-class _Running:
+class _RelayedRequest:
     owner: tuple[str, str]
     """The caller and the method."""
-    exchange: Exchange
+    exchange: McpExchange
     task: asyncio.Task[Json]
     asked: dict[str, InputRequest] = field(default_factory=dict)
     expiry: asyncio.TimerHandle | None = None
 
 
-class Relay:
+class NotificationRelay:
     def __init__(self) -> None:
-        self._paused: dict[str, _Running] = {}
+        self._paused: dict[str, _RelayedRequest] = {}
 
     async def run(self, context: Context, work: Work) -> Json:
         """Return the result of the work, or `input_required` if it has to wait for a client without a session."""
@@ -58,7 +58,7 @@ class Relay:
             started = (
                 work(params, exchange) if is_modern(context.protocol_version) else _in_rounds(work, params, exchange)
             )
-            running = _Running((caller_of(context), context.method), exchange, asyncio.create_task(started))
+            running = _RelayedRequest((caller_of(context), context.method), exchange, asyncio.create_task(started))
             running.task.add_done_callback(lambda _: exchange.events.put_nowait(None))
         try:
             return await self._follow(context, running)
@@ -66,13 +66,13 @@ class Relay:
             running.task.cancel()
             raise
 
-    async def _follow(self, context: Context, running: _Running) -> Json:
+    async def _follow(self, context: Context, running: _RelayedRequest) -> Json:
         events = running.exchange.events
         asking: list[asyncio.Task[None]] = []
         try:
             while not (running.task.done() and events.empty() and all(task.done() for task in asking)):
                 event = await events.get()
-                if isinstance(event, Notification):
+                if isinstance(event, McpNotification):
                     await notify(context, event)
                 elif event is None or event.answer.done():
                     continue
@@ -85,7 +85,7 @@ class Relay:
             for task in asking:
                 task.cancel()
 
-    def _pause(self, running: _Running, request: InputRequest) -> Json:
+    def _pause(self, running: _RelayedRequest, request: InputRequest) -> Json:
         state = _STATE_PREFIX + secrets.token_urlsafe()
         running.asked = {"input": request}
         running.expiry = asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._give_up, state)
@@ -96,7 +96,7 @@ class Relay:
     def _give_up(self, state: str) -> None:
         self._paused.pop(state).task.cancel()
 
-    def _resume(self, context: Context, params: Json) -> _Running:
+    def _resume(self, context: Context, params: Json) -> _RelayedRequest:
         running = self._paused.get(params["requestState"])
         if running is None or running.owner != (caller_of(context), context.method):
             raise MCPError(types.INVALID_PARAMS, "This requestState is unknown or has expired. Make the call again.")
@@ -138,15 +138,15 @@ def params_of(context: Context) -> Json:
     return params | {"_meta": meta}
 
 
-async def notify(context: Context, notification: Notification) -> None:
+async def notify(context: Context, notification: McpNotification) -> None:
     """Send a notification on the request's own stream."""
     message = types.Notification[Any, str](method=notification.method, params=notification.params)
     await context.session.send_notification(cast(types.ServerNotification, message), context.request_id)
 
 
-def _exchange_for(context: Context, meta: Json) -> Exchange:
+def _exchange_for(context: Context, meta: Json) -> McpExchange:
     session = session_in(request_of(context).scope)
-    exchange = Exchange(meta, client=(caller_of(context), session, scope_of(meta)))
+    exchange = McpExchange(meta, client=(caller_of(context), session, scope_of(meta)))
     exchange.log_threshold = meta.get(types.LOG_LEVEL_META_KEY)
     if not is_modern(context.protocol_version) and exchange.log_threshold is None:
         exchange.log_threshold = "debug"  # these clients get every message until they set a level
@@ -174,7 +174,7 @@ def _start_asking(context: Context, request: InputRequest, events: asyncio.Queue
     return task
 
 
-async def _in_rounds(work: Work, params: Json, exchange: Exchange) -> Json:
+async def _in_rounds(work: Work, params: Json, exchange: McpExchange) -> Json:
     """Repeat a request with the answers that its server wants, for a client that does not know `input_required`."""
     answers: Json = {}
     for _ in range(_MAX_ROUNDS):
@@ -192,7 +192,7 @@ async def _in_rounds(work: Work, params: Json, exchange: Exchange) -> Json:
     raise MCPError(types.INTERNAL_ERROR, f"The server still wanted input after {_MAX_ROUNDS} rounds.")
 
 
-def _asked(exchange: Exchange, request: Json) -> Awaitable[Json]:
+def _asked(exchange: McpExchange, request: Json) -> Awaitable[Json]:
     params = dict(request.get("params") or {})
     if params.get("mode") == "url":
         params.setdefault("elicitationId", uuid.uuid4().hex)  # older versions require one

@@ -21,7 +21,7 @@ from sse_starlette.sse import AppStatus
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
-from agentspec.adapters.frameworks.mcp.subscriptions import LIST_CHANGES, Subscriber, Subscriptions
+from agentspec.adapters.frameworks.mcp.subscriptions import LIST_CHANGES, Subscriber, SubscriptionManager
 from agentspec.adapters.wire.callers import caller_in
 from agentspec.core.jsontext import Json, object_or_none
 
@@ -32,7 +32,7 @@ _MAX_SESSIONS = 1000
 """For each caller."""
 
 
-class Session:
+class McpSession:
     connection: Connection
 
     def __init__(self, session_id: str) -> None:
@@ -61,20 +61,20 @@ class Session:
             await self.connection.outbound.notify(notification.method, notification.params or None)
 
 
-class Sessions:
+class McpSessionManager:
     """Unlike the SDK's manager, this takes up a session that it does not know, so a client outlives a restart."""
 
     def __init__(
         self,
         server: Server[Any],
-        subscriptions: Subscriptions,
-        on_stream_opened: Callable[[Session], Coroutine[Any, Any, None]],
+        subscriptions: SubscriptionManager,
+        on_stream_opened: Callable[[McpSession], Coroutine[Any, Any, None]],
     ) -> None:
         self._server = server
         self._subscriptions = subscriptions
         self._on_stream_opened = on_stream_opened
         self._sessionless = StreamableHTTPSessionManager(server, stateless=True)
-        self._by_caller: dict[str, dict[str, Session]] = {}
+        self._by_caller: dict[str, dict[str, McpSession]] = {}
         self.app = RequestBodyLimitMiddleware(self._handle, DEFAULT_MAX_REQUEST_BODY_SIZE)
 
     @asynccontextmanager
@@ -110,11 +110,11 @@ class Sessions:
             self._tasks.start_soon(self._on_stream_opened, session)
         return await session.transport.handle_request(scope, receive, send)
 
-    async def _session(self, caller: str, session_id: str, version: str | None) -> Session:
+    async def _session(self, caller: str, session_id: str, version: str | None) -> McpSession:
         sessions = self._by_caller.setdefault(caller, {})
         session = sessions.pop(session_id, None)
         if session is None:
-            session = Session(session_id)
+            session = McpSession(session_id)
             self._tasks.start_soon(self._serve, caller, session_id, session, version)
         sessions[session_id] = session
         if len(sessions) > _MAX_SESSIONS:
@@ -122,7 +122,7 @@ class Sessions:
         await session.started.wait()
         return session
 
-    async def _serve(self, caller: str, session_id: str, session: Session, version: str | None) -> None:
+    async def _serve(self, caller: str, session_id: str, session: McpSession, version: str | None) -> None:
         self._subscriptions.add(session.subscriber)
         try:
             await session.serve(self._server, version)
@@ -135,8 +135,8 @@ class Sessions:
                 self._by_caller.pop(caller, None)
 
 
-def session_in(scope: Scope) -> Session | None:
-    session: Session | None = scope.get(_SCOPE_KEY)
+def session_in(scope: Scope) -> McpSession | None:
+    session: McpSession | None = scope.get(_SCOPE_KEY)
     return session
 
 

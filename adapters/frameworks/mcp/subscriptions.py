@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import anyio
 from mcp import MCPError, types
 
-from agentspec.adapters.frameworks.mcp.connection import Connection, OnNotification
-from agentspec.adapters.frameworks.mcp.exchange import Notification
+from agentspec.adapters.frameworks.mcp.connection import McpConnection, OnNotification
+from agentspec.adapters.frameworks.mcp.exchange import McpNotification
 from agentspec.adapters.frameworks.mcp.meta import lasting
-from agentspec.adapters.frameworks.mcp.resources import Location
-from agentspec.adapters.frameworks.mcp.upstream import Upstream
+from agentspec.adapters.frameworks.mcp.resources import ResourceLocation
+from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.core.jsontext import Json, dumps
 
 LIST_CHANGES = {
@@ -34,12 +34,12 @@ class Subscriber:
 
     def __init__(self, list_changes: Collection[str]) -> None:
         self.list_changes = list_changes
-        self.watches: dict[str, list[_Watch]] = {}
-        self._backlog: dict[bytes, Notification] = {}
+        self.watches: dict[str, list[_ResourceSubscription]] = {}
+        self._backlog: dict[bytes, McpNotification] = {}
         self._stirred = asyncio.Event()
         self._is_ended = False
 
-    def put(self, notification: Notification) -> None:
+    def put(self, notification: McpNotification) -> None:
         if len(self._backlog) < _MAX_BACKLOG:
             self._backlog[dumps([notification.method, notification.params])] = notification
             self._stirred.set()
@@ -51,7 +51,7 @@ class Subscriber:
     def __aiter__(self) -> "Subscriber":
         return self
 
-    async def __anext__(self) -> Notification:
+    async def __anext__(self) -> McpNotification:
         while not self._backlog:
             if self._is_ended:
                 raise StopAsyncIteration
@@ -61,26 +61,26 @@ class Subscriber:
 
 
 @dataclass(eq=False)
-class _Watch:
+class _ResourceSubscription:
     """One client's subscription to one resource at one server."""
 
-    server: Upstream
-    location: Location
+    server: McpUpstream
+    location: ResourceLocation
     subscriber: Subscriber
     task: asyncio.Task[None] | None = None
 
-    def see(self, change: Notification) -> None:
+    def see(self, change: McpNotification) -> None:
         uri = change.params.get("uri")
         # A server may report on a part of the resource.
         parts = tuple(self.location.uri.rstrip("/") + mark for mark in "/#?")
         if change.method == _UPDATED and isinstance(uri, str) and (uri == self.location.uri or uri.startswith(parts)):
-            self.subscriber.put(Notification(_UPDATED, change.params | {"uri": self.location.prefix + uri}))
+            self.subscriber.put(McpNotification(_UPDATED, change.params | {"uri": self.location.prefix + uri}))
 
 
-class Subscriptions:
-    def __init__(self, servers: Sequence[Upstream]) -> None:
+class SubscriptionManager:
+    def __init__(self, servers: Sequence[McpUpstream]) -> None:
         self._subscribers: set[Subscriber] = set()
-        self._watches: set[_Watch] = set()
+        self._watches: set[_ResourceSubscription] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         for server in servers:
             server.on_change.append(self._on_change)
@@ -94,7 +94,7 @@ class Subscriptions:
         for uri in list(subscriber.watches):
             self.unsubscribe(subscriber, uri)
 
-    def publish(self, list_change: Notification) -> None:
+    def publish(self, list_change: McpNotification) -> None:
         for subscriber in self._subscribers:
             if list_change.method in subscriber.list_changes:
                 subscriber.put(list_change)
@@ -103,11 +103,13 @@ class Subscriptions:
         for subscriber in self._subscribers:
             subscriber.end()
 
-    async def subscribe(self, subscriber: Subscriber, location: Location, meta: Json) -> Json:
+    async def subscribe(self, subscriber: Subscriber, location: ResourceLocation, meta: Json) -> Json:
         """Return a server's result once it has accepted. Raises MCPError if none does."""
         uri = location.prefix + location.uri
         outdated = subscriber.watches.get(uri, [])
-        watches = subscriber.watches[uri] = [_Watch(server, location, subscriber) for server in location.servers]
+        watches = subscriber.watches[uri] = [
+            _ResourceSubscription(server, location, subscriber) for server in location.servers
+        ]
         self._watches.update(watches)
         self._stop(outdated)
         outcomes = await asyncio.gather(*(self._start(watch, meta) for watch in watches), return_exceptions=True)
@@ -123,25 +125,25 @@ class Subscriptions:
     def unsubscribe(self, subscriber: Subscriber, uri: str) -> None:
         self._stop(subscriber.watches.pop(uri, []))
 
-    def _stop(self, watches: list[_Watch]) -> None:
+    def _stop(self, watches: list[_ResourceSubscription]) -> None:
         for watch in watches:
             if watch in self._watches and watch.task:
                 watch.task.cancel()
             self._watches.discard(watch)
 
-    async def _start(self, watch: _Watch, meta: Json) -> Json:
+    async def _start(self, watch: _ResourceSubscription, meta: Json) -> Json:
         accepted: asyncio.Future[Json] = asyncio.Future()
         watch.task = asyncio.create_task(self._keep(watch, lasting(meta), accepted))
         self._tasks.add(watch.task)
         watch.task.add_done_callback(self._tasks.discard)
         return await asyncio.wait_for(accepted, watch.server.settings.wait_seconds)
 
-    async def _keep(self, watch: _Watch, meta: Json, accepted: asyncio.Future[Json]) -> None:
+    async def _keep(self, watch: _ResourceSubscription, meta: Json, accepted: asyncio.Future[Json]) -> None:
         """Hold the subscription until cancelled, and make it again on each new connection."""
 
         def on_accepted(result: Json) -> None:
             if accepted.done():  # it may have changed while there was no subscription
-                watch.see(Notification(_UPDATED, {"uri": watch.location.uri}))
+                watch.see(McpNotification(_UPDATED, {"uri": watch.location.uri}))
             else:
                 accepted.set_result(result)
 
@@ -161,7 +163,7 @@ class Subscriptions:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _hold_by_subscribing(
-        self, watch: _Watch, connection: Connection, meta: Json, on_accepted: Callable[[Json], None]
+        self, watch: _ResourceSubscription, connection: McpConnection, meta: Json, on_accepted: Callable[[Json], None]
     ) -> None:
         params = {"uri": watch.location.uri, "_meta": meta}
         on_accepted(await connection.request("resources/subscribe", params))
@@ -174,18 +176,20 @@ class Subscriptions:
                 with suppress(MCPError), anyio.move_on_after(_UNSUBSCRIBE_SECONDS):
                     await connection.request("resources/unsubscribe", params)
 
-    def _on_change(self, server: Upstream, change: Notification) -> None:
+    def _on_change(self, server: McpUpstream, change: McpNotification) -> None:
         for watch in self._watches:
             if watch.server is server:
                 watch.see(change)
 
 
 async def _hold_by_listening(
-    watch: _Watch, connection: Connection, meta: Json, on_accepted: Callable[[Json], None]
+    watch: _ResourceSubscription, connection: McpConnection, meta: Json, on_accepted: Callable[[Json], None]
 ) -> None:
-    def on_stream(notification: Notification) -> None:
+    def on_stream(notification: McpNotification) -> None:
         match notification:
-            case Notification(method, {"notifications": {"resourceSubscriptions": [_, *_]}}) if method == ACKNOWLEDGED:
+            case McpNotification(method, {"notifications": {"resourceSubscriptions": [_, *_]}}) if (
+                method == ACKNOWLEDGED
+            ):
                 on_accepted({})
             case _:
                 watch.see(notification)
@@ -193,7 +197,7 @@ async def _hold_by_listening(
     await _listen(connection, {"resourceSubscriptions": [watch.location.uri]}, meta, on_stream)
 
 
-async def _listen_for_list_changes(server: Upstream, connection: Connection) -> None:
+async def _listen_for_list_changes(server: McpUpstream, connection: McpConnection) -> None:
     """Since 2026-07-28 a server tells of changes only on a stream that was opened for them."""
     if not connection.is_modern or not any(one.get("listChanged") for one in connection.profile.capabilities.values()):
         return
@@ -205,5 +209,5 @@ async def _listen_for_list_changes(server: Upstream, connection: Connection) -> 
         rest = min(2 * rest, 60)
 
 
-async def _listen(connection: Connection, wanted: Json, meta: Json, on_stream: OnNotification) -> None:
+async def _listen(connection: McpConnection, wanted: Json, meta: Json, on_stream: OnNotification) -> None:
     await connection.request("subscriptions/listen", {"notifications": wanted, "_meta": meta}, on_stream=on_stream)

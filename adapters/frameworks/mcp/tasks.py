@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from mcp import MCPError, types
 
 from agentspec.adapters.frameworks.mcp.directory import legal
-from agentspec.adapters.frameworks.mcp.exchange import Exchange
+from agentspec.adapters.frameworks.mcp.exchange import McpExchange
 from agentspec.adapters.frameworks.mcp.relay import Context
-from agentspec.adapters.frameworks.mcp.upstream import Upstream
+from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.core.jsontext import Json
 
 VERSION = "2025-11-25"
@@ -23,19 +23,19 @@ _MAX_TASKS = 10_000
 
 
 @dataclass(frozen=True, slots=True)
-class _Task:
-    server: Upstream
+class _ProxiedTask:
+    server: McpUpstream
     own_id: str
 
 
-class Tasks:
+class McpTaskRouter:
     def __init__(self) -> None:
-        self._tasks: dict[tuple[str, str], _Task] = {}
+        self._tasks: dict[tuple[str, str], _ProxiedTask] = {}
         """By the caller, and the id that it was given."""
 
-    def adopt(self, caller: str, server: Upstream, result: Json) -> Json:
+    def adopt(self, caller: str, server: McpUpstream, result: Json) -> Json:
         """Remember the task that a call has created. It keeps its id, unless another server has used that."""
-        task = _Task(server, result["task"]["taskId"])
+        task = _ProxiedTask(server, result["task"]["taskId"])
         shown = task.own_id
         while self._tasks.get((caller, shown), task) != task:
             shown = f"{legal(server.name)}__{shown}"
@@ -44,7 +44,7 @@ class Tasks:
             del self._tasks[next(iter(self._tasks))]
         return result | {"task": result["task"] | {"taskId": shown}}
 
-    async def answer(self, caller: str, method: str, params: Json, exchange: Exchange) -> Json:
+    async def answer(self, caller: str, method: str, params: Json, exchange: McpExchange) -> Json:
         if method != "tasks/list":
             return await self._ask(caller, method, params, exchange)
         own_ids = [shown for owner, shown in self._tasks if owner == caller]
@@ -58,7 +58,7 @@ class Tasks:
         except (MCPError, TimeoutError):  # it has expired, or its server is down
             return None
 
-    async def _ask(self, caller: str, method: str, params: Json, exchange: Exchange | None = None) -> Json:
+    async def _ask(self, caller: str, method: str, params: Json, exchange: McpExchange | None = None) -> Json:
         shown = str(params.get("taskId"))
         task = self._tasks.get((caller, shown))
         if task is None:
@@ -75,6 +75,6 @@ def is_requested(context: Context) -> bool:
     return context.protocol_version == VERSION and context.method == "tools/call" and "task" in (context.params or {})
 
 
-def runs_tasks(server: Upstream) -> bool:
+def runs_tasks(server: McpUpstream) -> bool:
     connection = server.connection
     return connection is not None and not connection.is_modern and "tasks" in connection.profile.capabilities

@@ -13,7 +13,7 @@ from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
 
-from agentspec.config import McpServer
+from agentspec.config import McpServerSettings
 from agentspec.core.errors import SetupError
 
 _MAX_EVENT_BYTES = 64 * 2**20
@@ -22,8 +22,8 @@ _MAX_EVENT_BYTES = 64 * 2**20
 logging.getLogger("mcp.client.stdio").addFilter(lambda record: "Failed to parse" not in str(record.msg))
 
 
-class Transport:
-    def __init__(self, name: str, settings: McpServer) -> None:
+class McpTransport:
+    def __init__(self, name: str, settings: McpServerSettings) -> None:
         """Raises SetupError for settings that cannot work."""
         self._settings = settings
         variables = filter(None, (*settings.pass_env, settings.api_key_env))
@@ -72,7 +72,7 @@ class Transport:
             self._last_status = response.status_code
 
 
-def _program(name: str, command: str, settings: McpServer) -> str:
+def _program(name: str, command: str, settings: McpServerSettings) -> str:
     wanted = Path(settings.cwd or ".") / Path(command).expanduser() if "/" in command else command
     found = shutil.which(wanted, path=settings.env.get("PATH"))
     if found is None:

@@ -12,11 +12,11 @@ import anyio
 from mcp import MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from agentspec.adapters.frameworks.mcp.connection import Connection
-from agentspec.adapters.frameworks.mcp.exchange import Exchange, Notification
-from agentspec.adapters.frameworks.mcp.transport import Transport
+from agentspec.adapters.frameworks.mcp.connection import McpConnection
+from agentspec.adapters.frameworks.mcp.exchange import McpExchange, McpNotification
+from agentspec.adapters.frameworks.mcp.transport import McpTransport
 from agentspec.adapters.frameworks.mcp.versions import created_task, fault_in
-from agentspec.config import McpServer
+from agentspec.config import McpServerSettings
 from agentspec.core.jsontext import Json, dumps
 from agentspec.core.messages import ToolCall
 
@@ -31,19 +31,19 @@ _MAX_REST_SECONDS = 60
 _ROOTS_SECONDS = 10
 
 
-class Upstream:
-    def __init__(self, name: str, settings: McpServer) -> None:
+class McpUpstream:
+    def __init__(self, name: str, settings: McpServerSettings) -> None:
         self.name = name
         self.settings = settings
         self.problem: str | None = None
         """Why the last attempt to connect failed."""
-        self.on_change: list[Callable[[Upstream, Notification], None]] = []
-        self.while_connected: list[Callable[[Upstream, Connection], Coroutine[Any, Any, None]]] = []
+        self.on_change: list[Callable[[McpUpstream, McpNotification], None]] = []
+        self.while_connected: list[Callable[[McpUpstream, McpConnection], Coroutine[Any, Any, None]]] = []
         """Each is started with every new connection, and cancelled with it."""
-        self.on_down: list[Callable[[Upstream], None]] = []
-        self._transport = Transport(name, settings)
+        self.on_down: list[Callable[[McpUpstream], None]] = []
+        self._transport = McpTransport(name, settings)
         self._rules = [one.rule for one in settings.read_only]
-        self._connection: Connection | None = None
+        self._connection: McpConnection | None = None
         self._attempt_ended = asyncio.Event()
         self._attempt_began = time.monotonic()
         self._wanted = asyncio.Event()
@@ -52,7 +52,7 @@ class Upstream:
         self._list_roots: Callable[[], Awaitable[Json]] | None = None
 
     @property
-    def connection(self) -> Connection | None:
+    def connection(self) -> McpConnection | None:
         if self._connection is None or self._connection.closed.is_set():
             return None
         return self._connection
@@ -65,7 +65,7 @@ class Upstream:
         return any(rule.covers(call, self.settings.cwd) for rule in self._rules)
 
     async def request(
-        self, method: str, params: Json, exchange: Exchange | None = None, headers: Mapping[str, str] | None = None
+        self, method: str, params: Json, exchange: McpExchange | None = None, headers: Mapping[str, str] | None = None
     ) -> Json:
         connection = await self.connected()
         try:
@@ -83,7 +83,7 @@ class Upstream:
             raise MCPError(types.INTERNAL_ERROR, f"The MCP server {self.name!r} gave a malformed result ({fault}).")
         return result
 
-    async def connected(self) -> Connection:
+    async def connected(self) -> McpConnection:
         """Return the connection, waiting for a server that is starting. Raises MCPError with the reason."""
         if self.problem:
             await self.settle()
@@ -162,7 +162,7 @@ class Upstream:
     async def _hold(self, *, probe: bool) -> None:
         """Connect, and return when the connection closes. The SDK's streams must open and close in one task."""
         async with self._transport.streams() as streams, anyio.create_task_group() as tasks:
-            connection = Connection(self.name, streams, self.announce, self._roots)
+            connection = McpConnection(self.name, streams, self.announce, self._roots)
             await tasks.start(connection.read)
             tasks.start_soon(self._warn_if_slow, connection)
             with anyio.move_on_after(max(_CONNECT_SECONDS, self.settings.wait_seconds)) as limit:
@@ -179,7 +179,7 @@ class Upstream:
             await connection.closed.wait()
             tasks.cancel_scope.cancel()
 
-    def announce(self, change: Notification) -> None:
+    def announce(self, change: McpNotification) -> None:
         for listener in self.on_change:
             listener(self, change)
 
@@ -199,7 +199,7 @@ class Upstream:
         self._attempt_ended = asyncio.Event()
         self._wanted.clear()
 
-    async def _warn_if_slow(self, connection: Connection) -> None:
+    async def _warn_if_slow(self, connection: McpConnection) -> None:
         await asyncio.sleep(self.settings.wait_seconds)
         if self._connection is not connection and self.problem is None:
             log.warning("The MCP server %r has not answered yet. It joins the others when it does.", self.name)

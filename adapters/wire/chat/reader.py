@@ -7,13 +7,13 @@ from typing import Any
 from agentspec.adapters.wire import openai
 from agentspec.adapters.wire.chat.request import PROTOCOL, REASONING_FIELDS, read_reasoning
 from agentspec.adapters.wire.errors import is_error, read_error
-from agentspec.adapters.wire.fields import Fields, others
-from agentspec.adapters.wire.sequencer import Lane, Sequencer
+from agentspec.adapters.wire.fields import JsonFields, others
+from agentspec.adapters.wire.sequencer import OpenPart, PartSequencer
 from agentspec.core.errors import UpstreamError
-from agentspec.core.events import Aside, Event, Finish, FinishReason, Head, Logprobs, Usage, filled
+from agentspec.core.events import Event, Finish, FinishReason, Logprobs, PassthroughEvent, ReplyInfo, Usage, filled
 from agentspec.core.jsontext import Json, dumps, loads
 from agentspec.core.messages import Reasoning, Refusal, Text, ToolCall, new_call_id
-from agentspec.core.wire import Native
+from agentspec.core.wire import WireJson
 
 _FINISHED = re.compile(r"stop(_sequence)?|tool_(calls?|use)|function_call|end(_turn)?|eos(_token)?|completed?|finished")
 _FILTERED = re.compile(r"filter|safety|recitation|sensitive|prohibited|blocklist|refusal")
@@ -34,10 +34,10 @@ def reason_of(stated: str | None) -> FinishReason:
 
 class ChatReader:
     def __init__(self) -> None:
-        self._out = Sequencer()
+        self._out = PartSequencer()
         self._head: Json = {}
-        self._prose: Lane | None = None
-        self._call: Lane | None = None
+        self._prose: OpenPart | None = None
+        self._call: OpenPart | None = None
         self._reason: str | None = None
         self._usage = Usage()
 
@@ -49,20 +49,20 @@ class ChatReader:
         return 1 if self._usage.output_tokens else 3
 
     def whole(self, body: Any) -> list[Event]:
-        reply = Fields(body)
+        reply = JsonFields(body)
         choices = []
         for choice in reply.children("choices"):
             message = choice.child("message")
             calls = [call.raw | {"index": index} for index, call in enumerate(message.children("tool_calls"))]
             delta = message.raw | ({"tool_calls": calls} if calls else {})
             choices.append(others(choice.raw, ["message"]) | {"delta": delta})
-        self._read(Fields(reply.raw | {"choices": choices}))
+        self._read(JsonFields(reply.raw | {"choices": choices}))
         return self._finish()
 
     def feed(self, data: bytes) -> list[Event]:
         if data.strip() == b"[DONE]":
             return self._finish()
-        self._read(Fields(loads(data)))
+        self._read(JsonFields(loads(data)))
         return self._out.take()
 
     def close(self) -> list[Event]:
@@ -73,28 +73,28 @@ class ChatReader:
     def _finish(self) -> list[Event]:
         if self._reason in (None, "tool_calls") and not self._out.lanes:
             raise UpstreamError("The upstream's reply is empty.")
-        native = Native(PROTOCOL, {"finish_reason": self._reason})
+        native = WireJson(PROTOCOL, {"finish_reason": self._reason})
         finish = Finish(reason_of(self._reason), self._usage, native=native)
         return self._out.finish(finish, stated=self._reason is not None)
 
-    def _read(self, chunk: Fields) -> None:
+    def _read(self, chunk: JsonFields) -> None:
         if is_error(chunk.raw):
             raise read_error(PROTOCOL, chunk.raw)
         if (head := others(chunk.raw, _CHUNK_FIELDS)) != self._head:
             self._head = head
-            self._out.add(Head(native=Native(PROTOCOL, head)))
+            self._out.add(ReplyInfo(native=WireJson(PROTOCOL, head)))
         if chunk.raw.get("usage"):
             counted = self._usage.input_tokens
             self._usage = read_usage(chunk.child("usage"))
             if self._usage.input_tokens != counted and not self._out.lanes:
-                self._out.add(Head(prompt=self._usage))
+                self._out.add(ReplyInfo(prompt=self._usage))
         for choice in chunk.children("choices"):
             if choice.raw.get("index"):
-                self._out.aside(None, Native(PROTOCOL, choice.raw))
+                self._out.aside(None, WireJson(PROTOCOL, choice.raw))
             else:
                 self._read_choice(choice)
 
-    def _read_choice(self, choice: Fields) -> None:
+    def _read_choice(self, choice: JsonFields) -> None:
         if choice.raw.get("error"):
             raise read_error(PROTOCOL, choice.raw)
         delta = choice.child("delta")
@@ -122,10 +122,12 @@ class ChatReader:
             return
         beside, inside = others(choice, _CHOICE_FIELDS), others(delta, _DELTA_FIELDS)
         if any(value is not None for value in (*beside.values(), *inside.values())):
-            native = Native(PROTOCOL, {"index": 0, "delta": inside, "finish_reason": None} | beside)
-            self._out.add(Aside(next((name for name in _CONTENT_FIELDS if inside.get(name)), None), native=native))
+            native = WireJson(PROTOCOL, {"index": 0, "delta": inside, "finish_reason": None} | beside)
+            self._out.add(
+                PassthroughEvent(next((name for name in _CONTENT_FIELDS if inside.get(name)), None), native=native)
+            )
 
-    def _read_content_list(self, delta: Fields) -> None:
+    def _read_content_list(self, delta: JsonFields) -> None:
         """Mistral's reasoning models send typed chunks in place of a string."""
         for piece in delta.children("content"):
             for thought in piece.children("thinking"):
@@ -140,7 +142,7 @@ class ChatReader:
             self._prose = self._out.open(Text, filled(kind, ""))
         self._out.write(self._prose, text)
 
-    def _read_call(self, call: Fields) -> None:
+    def _read_call(self, call: JsonFields) -> None:
         freeform = "custom" in call.raw and not call.raw.get("function")
         details = call.child("custom" if freeform else "function")
         call_id, index, name = call.text("id", ""), call.integer("index"), details.text("name", "")
@@ -156,12 +158,12 @@ class ChatReader:
         elif isinstance(lane.part, ToolCall) and not lane.written.length and name != lane.part.name:
             lane.part = replace(lane.part, name=lane.part.name + name)
         if unknown:
-            lane.part = replace(lane.part, native=Native(PROTOCOL, (lane.part.raw(PROTOCOL) or {}) | unknown))
+            lane.part = replace(lane.part, native=WireJson(PROTOCOL, (lane.part.raw(PROTOCOL) or {}) | unknown))
         self._call = self._out.lanes[index] = lane
         if not (name and lane.written.equals(arguments) and not lane.doubtful):  # the whole call once more
             self._out.write(lane, arguments)
 
-    def _lane_continued_by(self, call_id: str, index: int | None, name: str, arguments: str) -> Lane | None:
+    def _lane_continued_by(self, call_id: str, index: int | None, name: str, arguments: str) -> OpenPart | None:
         """Servers repeat, omit and reuse both ids and indexes, so a name decides what they leave open."""
         by_id = self._out.lanes.get(call_id) if call_id else None
         by_index = self._call if index is None else self._out.lanes.get(index)
@@ -179,7 +181,7 @@ class ChatReader:
         return lane if repeated or lane.doubtful else None
 
 
-def read_usage(usage: Fields) -> Usage:
+def read_usage(usage: JsonFields) -> Usage:
     prompt, output = usage.child("prompt_tokens_details"), usage.child("completion_tokens_details")
     accepted = output.integer("accepted_prediction_tokens") or 0
     return Usage(
@@ -190,5 +192,5 @@ def read_usage(usage: Fields) -> Usage:
         reasoning_tokens=output.integer("reasoning_tokens") or usage.integer("reasoning_tokens") or 0,
         drafted_tokens=accepted + (output.integer("rejected_prediction_tokens") or 0),
         accepted_tokens=accepted,
-        native=Native(PROTOCOL, usage.raw),
+        native=WireJson(PROTOCOL, usage.raw),
     )

@@ -5,9 +5,9 @@ from typing import Any
 
 from agentspec.adapters.wire import extensions, openai
 from agentspec.adapters.wire.chat.system_messages import with_leading_merged
-from agentspec.adapters.wire.fields import Fields, others, present, unknown_names
-from agentspec.adapters.wire.protocol import Target
-from agentspec.adapters.wire.quirks import Quirks, quirks_of
+from agentspec.adapters.wire.fields import JsonFields, others, present, unknown_names
+from agentspec.adapters.wire.protocol import TargetModel
+from agentspec.adapters.wire.quirks import ModelQuirks, quirks_of
 from agentspec.adapters.wire.thinking import CLOSING_TAG, OPENING_TAG
 from agentspec.adapters.wire.tools import checked_choice, provider_tool
 from agentspec.core.jsontext import Json
@@ -16,7 +16,7 @@ from agentspec.core.messages import (
     Document,
     Image,
     Message,
-    Opaque,
+    OpaquePart,
     Part,
     Reasoning,
     Refusal,
@@ -26,12 +26,12 @@ from agentspec.core.messages import (
     joined_text,
     result_content,
 )
-from agentspec.core.request import Request, Sampling, Tool, ToolChoice
-from agentspec.core.wire import Native
+from agentspec.core.request import Request, SamplingSettings, Tool, ToolChoice
+from agentspec.core.wire import WireJson
 
 PROTOCOL = "chat"
 REASONING_FIELDS = ("reasoning_content", "reasoning")
-INLINE_REASONING = Reasoning("", native=Native(PROTOCOL, {"inline": True}))
+INLINE_REASONING = Reasoning("", native=WireJson(PROTOCOL, {"inline": True}))
 """Reasoning that came between tags in the text, and so goes back to its server that way."""
 LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
 
@@ -44,7 +44,7 @@ _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
 
 
 def read_request(raw: Any) -> Request:
-    body = Fields(raw)
+    body = JsonFields(raw)
     if not body.need("messages", list):
         raise body.error("messages", "must not be empty")
     tools = tuple(map(_read_tool, body.children("tools")))
@@ -74,19 +74,19 @@ def read_request(raw: Any) -> Request:
             *unknown_names(special, ()),
             *openai.untranslatable_choice(body, choice),
         ),
-        native=Native(PROTOCOL, raw),
+        native=WireJson(PROTOCOL, raw),
     )
 
 
-def read_max_tokens(body: Fields) -> int | None:
+def read_max_tokens(body: JsonFields) -> int | None:
     return extensions.read_limit(body, "max_completion_tokens", 1) or extensions.read_limit(body, "max_tokens", 1)
 
 
-def _read_message(message: Fields) -> Message:
+def _read_message(message: JsonFields) -> Message:
     role = message.choice("role", ("system", "developer", "user", "assistant", "tool", "function"))
-    native, content = Native(PROTOCOL, message.raw), _read_content(message)
+    native, content = WireJson(PROTOCOL, message.raw), _read_content(message)
     if role == "function" or message.raw.get("function_call"):
-        return Message("user", (Opaque("function_call"),), native=native)
+        return Message("user", (OpaquePart("function_call"),), native=native)
     if role == "tool":
         return Message(role, (ToolResult(message.text("tool_call_id"), content),), native=native)
     parts: list[Part] = list(content)
@@ -96,28 +96,28 @@ def _read_message(message: Fields) -> Message:
         if refusal := message.get("refusal", str):
             parts.append(Refusal(refusal))
         if message.raw.get("audio"):
-            parts.append(Opaque("audio"))
+            parts.append(OpaquePart("audio"))
         parts += map(_read_call, message.children("tool_calls"))
     return Message("system" if role == "developer" else role, tuple(parts), native=native)
 
 
-def read_reasoning(message: Fields) -> Reasoning | None:
+def read_reasoning(message: JsonFields) -> Reasoning | None:
     """Servers differ on the field's name, so the part remembers it."""
     for name in REASONING_FIELDS:
         if (text := message.raw.get(name)) and isinstance(text, str):
-            return Reasoning(text, native=Native(PROTOCOL, {"field": name}))
+            return Reasoning(text, native=WireJson(PROTOCOL, {"field": name}))
     return None
 
 
-def _read_content(message: Fields) -> tuple[Content, ...]:
+def _read_content(message: JsonFields) -> tuple[Content, ...]:
     content = message.get("content", str, list)
     if isinstance(content, str):
         return (Text(content, cache_mark=message.get("cache_control", dict)),)
     return tuple(map(_read_part, message.children("content"))) if content else ()
 
 
-def _read_part(part: Fields) -> Content:
-    origin: Json = {"native": Native(PROTOCOL, part.raw), "cache_mark": openai.read_cache_mark(part)}
+def _read_part(part: JsonFields) -> Content:
+    origin: Json = {"native": WireJson(PROTOCOL, part.raw), "cache_mark": openai.read_cache_mark(part)}
     match kind := part.text("type"):
         case "text":
             return Text(part.text("text"), **origin)
@@ -129,18 +129,18 @@ def _read_part(part: Fields) -> Content:
             return Image(part.child("image_url").text("url"), part.child("image_url").get("detail", str), **origin)
         case "file" if data := part.child("file").get("file_data", str):
             return Document(openai.as_data_url(data), part.child("file").get("filename", str), **origin)
-    return Opaque(kind, **origin)
+    return OpaquePart(kind, **origin)
 
 
-def _read_call(call: Fields) -> ToolCall:
+def _read_call(call: JsonFields) -> ToolCall:
     freeform = call.raw.get("type") == "custom"
     details = call.child("custom" if freeform else "function")
     arguments = details.text("input" if freeform else "arguments", "")
-    return ToolCall(call.text("id"), details.text("name"), arguments, freeform, native=Native(PROTOCOL, call.raw))
+    return ToolCall(call.text("id"), details.text("name"), arguments, freeform, native=WireJson(PROTOCOL, call.raw))
 
 
-def _read_tool(tool: Fields) -> Tool | Opaque:
-    kind, native = tool.text("type"), Native(PROTOCOL, tool.raw)
+def _read_tool(tool: JsonFields) -> Tool | OpaquePart:
+    kind, native = tool.text("type"), WireJson(PROTOCOL, tool.raw)
     if kind not in ("function", "custom"):
         return provider_tool(kind, native)
     details = tool.child(kind)
@@ -156,11 +156,11 @@ def _read_tool(tool: Fields) -> Tool | Opaque:
     )
 
 
-def read_sampling(body: Fields) -> Sampling:
+def read_sampling(body: JsonFields) -> SamplingSettings:
     biases = body.child("logit_bias")
     if strays := [token for token in biases.raw if not (token.isdecimal() and len(token) < 10)]:
         raise body.error("logit_bias", f"must have token numbers as keys, not {strays[0]!r}")
-    return Sampling(
+    return SamplingSettings(
         temperature=body.number("temperature", 0, 2),
         top_p=body.number("top_p", 0, 1),
         top_k=body.integer("top_k"),
@@ -173,7 +173,7 @@ def read_sampling(body: Fields) -> Sampling:
     )
 
 
-def write_request(request: Request, target: Target) -> Json:
+def write_request(request: Request, target: TargetModel) -> Json:
     raw, quirks = request.raw(PROTOCOL), quirks_of(target.model)
     body = _translated_settings(request, target) if raw is None else extensions.without_no_limit(raw, LIMIT_FIELDS)
     messages = list(_write_messages(request.messages))
@@ -190,11 +190,11 @@ def write_request(request: Request, target: Target) -> Json:
     if limit := target.limit(request.max_tokens):
         body |= dict.fromkeys([name for name in LIMIT_FIELDS if body.get(name)] or [quirks.limit_field], limit)
     if body.get("stream"):
-        body["stream_options"] = Fields(body).child("stream_options").raw | {"include_usage": True}
+        body["stream_options"] = JsonFields(body).child("stream_options").raw | {"include_usage": True}
     return body
 
 
-def _vouched_for(message: Json, quirks: Quirks) -> Json:
+def _vouched_for(message: Json, quirks: ModelQuirks) -> Json:
     """Calls that another model wrote, with what this one demands in place of its own reasoning."""
     if quirks.signs_calls == "reasoning_content":
         return message if any(map(message.get, REASONING_FIELDS)) else message | {"reasoning_content": " "}
@@ -203,7 +203,7 @@ def _vouched_for(message: Json, quirks: Quirks) -> Json:
     return message if first.get("extra_content") else message | {"tool_calls": [first | unsigned, *rest]}
 
 
-def _translated_settings(request: Request, target: Target) -> Json:
+def _translated_settings(request: Request, target: TargetModel) -> Json:
     quirks, sampling, output = quirks_of(target.model), request.sampling, request.output
     body = openai.write_sampling(request, quirks) | present(
         stream=request.stream,
@@ -286,7 +286,7 @@ def _write_content(parts: list[Content]) -> str | list[Json]:
     # Many servers take only a string; it also keeps the prefix the same when a client regroups its text.
     if all(isinstance(part, Text) for part in parts):
         return joined_text(parts)
-    return [_write_part(part) for part in parts if not isinstance(part, Opaque)]
+    return [_write_part(part) for part in parts if not isinstance(part, OpaquePart)]
 
 
 def _write_part(part: Text | Image | Document) -> Json:
@@ -305,9 +305,9 @@ def write_call(call: ToolCall) -> Json:
     return raw | {"id": call.id, "type": kind, kind: raw.get(kind, {}) | details}
 
 
-def _write_tool(tool: Tool | Opaque) -> Json:
+def _write_tool(tool: Tool | OpaquePart) -> Json:
     raw = tool.raw(PROTOCOL)
-    if isinstance(tool, Opaque):
+    if isinstance(tool, OpaquePart):
         return raw or {}
     if raw is not None:
         return raw | {raw["type"]: raw[raw["type"]] | {"name": tool.name}}

@@ -7,10 +7,21 @@ from collections.abc import Sequence
 from agentspec.adapters.wire import openai, sse
 from agentspec.adapters.wire.chat.reader import reason_of
 from agentspec.adapters.wire.chat.request import PROTOCOL, reasoning_field, write_call
-from agentspec.adapters.wire.fields import Fields, others
+from agentspec.adapters.wire.fields import JsonFields, others
 from agentspec.adapters.wire.protocol import late_path
 from agentspec.core.errors import ApiError
-from agentspec.core.events import Aside, Delta, End, Event, Finish, Head, Logprobs, Start, TokenLogprob, Usage
+from agentspec.core.events import (
+    Event,
+    Finish,
+    Logprobs,
+    PartDelta,
+    PartEnd,
+    PartStart,
+    PassthroughEvent,
+    ReplyInfo,
+    TokenLogprob,
+    Usage,
+)
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import Reasoning, Refusal, ReplyPart, Text, ToolCall
 from agentspec.core.reply import Reply
@@ -19,7 +30,7 @@ from agentspec.core.request import Request
 
 class ChatWriter:
     def __init__(self, request: Request) -> None:
-        options = Fields(request.raw(PROTOCOL) or {}).child("stream_options")
+        options = JsonFields(request.raw(PROTOCOL) or {}).child("stream_options")
         self._with_usage = bool(options.get("include_usage", bool))
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model}
         self._part: ReplyPart = Text("")
@@ -56,24 +67,24 @@ class ChatWriter:
 
     def event(self, event: Event) -> bytes:
         match event:
-            case Delta() if isinstance(self._part, ToolCall):
+            case PartDelta() if isinstance(self._part, ToolCall):
                 kind, field = ("custom", "input") if self._part.freeform else ("function", "arguments")
                 return self._call_chunk({kind: {field: event.text}})
-            case Delta() if isinstance(self._part, Text | Reasoning):
+            case PartDelta() if isinstance(self._part, Text | Reasoning):
                 return self._chunk({_field(self._part): event.text})
-            case Start(part):
+            case PartStart(part):
                 self._part = part
                 if isinstance(part, ToolCall):
                     self._calls += 1
                     return self._call_chunk(write_call(part))
-            case End(ToolCall() as call):
+            case PartEnd(ToolCall() as call):
                 if late := others(call.raw(PROTOCOL) or {}, self._part.raw(PROTOCOL) or ()):
                     return self._call_chunk(late)
             case Logprobs(tokens):
                 self._logprobs += tokens
-            case Head():
+            case ReplyInfo():
                 self._note(event)
-            case Aside() if raw := event.raw(PROTOCOL):
+            case PassthroughEvent() if raw := event.raw(PROTOCOL):
                 return self._opening(None) + self._frame([raw])
             case Finish():
                 last = self._chunk({}, _reason(event), **late_path(event))
@@ -88,7 +99,7 @@ class ChatWriter:
     def failure(self, error: ApiError) -> bytes:
         return sse.frame(openai.write_error(error, PROTOCOL))
 
-    def _note(self, head: Head) -> None:
+    def _note(self, head: ReplyInfo) -> None:
         # An id that changes in mid-stream makes clients start a new message. Azure's first is empty.
         fixed = ("id", "created") if self._begun else ()
         self._head |= {name: value for name, value in others(head.raw(PROTOCOL) or {}, fixed).items() if value != ""}

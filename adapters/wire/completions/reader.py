@@ -5,20 +5,20 @@ from typing import Any
 from agentspec.adapters.wire.chat.reader import read_usage, reason_of
 from agentspec.adapters.wire.completions.request import PROTOCOL
 from agentspec.adapters.wire.errors import is_error, read_error
-from agentspec.adapters.wire.fields import Fields, others
-from agentspec.adapters.wire.sequencer import Sequencer
+from agentspec.adapters.wire.fields import JsonFields, others
+from agentspec.adapters.wire.sequencer import PartSequencer
 from agentspec.core.errors import UpstreamError
-from agentspec.core.events import Aside, Event, Finish, Head, Usage
+from agentspec.core.events import Event, Finish, PassthroughEvent, ReplyInfo, Usage
 from agentspec.core.jsontext import Json, loads
 from agentspec.core.messages import Text
-from agentspec.core.wire import Native
+from agentspec.core.wire import WireJson
 
 
 class CompletionsReader:
     """Each piece of a choice is passed on as it came. The first choice is also the reply's text, for the traces."""
 
     def __init__(self) -> None:
-        self._out = Sequencer()
+        self._out = PartSequencer()
         self._text = self._out.open(0, Text(""))
         self._head: Json = {}
         self._reasons: dict[int, str | None] = {}
@@ -29,13 +29,13 @@ class CompletionsReader:
         return 3 if self._reasons and None not in self._reasons.values() else None
 
     def whole(self, body: Any) -> list[Event]:
-        self._read(Fields(body))
+        self._read(JsonFields(body))
         return self._finish()
 
     def feed(self, data: bytes) -> list[Event]:
         if data.strip() == b"[DONE]":
             return self._finish()
-        self._read(Fields(loads(data)))
+        self._read(JsonFields(loads(data)))
         return self._out.take()
 
     def close(self) -> list[Event]:
@@ -43,20 +43,20 @@ class CompletionsReader:
             raise UpstreamError("The upstream's stream ended before its reply did.")
         return self._finish()
 
-    def _read(self, chunk: Fields) -> None:
+    def _read(self, chunk: JsonFields) -> None:
         if is_error(chunk.raw):
             raise read_error(PROTOCOL, chunk.raw)
         head = others(chunk.raw, ("choices", "usage"))
         if head != self._head:
             self._head = head
-            self._out.add(Head(native=Native(PROTOCOL, head)))
+            self._out.add(ReplyInfo(native=WireJson(PROTOCOL, head)))
         if chunk.raw.get("usage"):
             self._usage = read_usage(chunk.child("usage"))
         for choice in chunk.children("choices"):
             index = choice.integer("index") or 0
             text = choice.text("text", "")
             self._reasons[index] = choice.get("finish_reason", str) or self._reasons.get(index)
-            self._out.add(Aside("text", native=Native(PROTOCOL, choice.raw)))
+            self._out.add(PassthroughEvent("text", native=WireJson(PROTOCOL, choice.raw)))
             if index == 0:
                 self._out.write(self._text, text)
 

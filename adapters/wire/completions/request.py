@@ -4,12 +4,12 @@ from typing import Any
 
 from agentspec.adapters.wire import extensions, openai
 from agentspec.adapters.wire.chat.request import read_sampling
-from agentspec.adapters.wire.fields import Fields, unknown_names
-from agentspec.adapters.wire.protocol import Target
+from agentspec.adapters.wire.fields import JsonFields, unknown_names
+from agentspec.adapters.wire.protocol import TargetModel
 from agentspec.core import limits
 from agentspec.core.jsontext import Json
-from agentspec.core.request import Completion, Request
-from agentspec.core.wire import Native
+from agentspec.core.request import CompletionPrompts, Request
+from agentspec.core.wire import WireJson
 
 PROTOCOL = "completions"
 
@@ -23,8 +23,8 @@ _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
 
 
 def read_request(raw: Any) -> Request:
-    body = Fields(raw)
-    completion = Completion(_read_prompts(body), body.integer("n", 1) or 1, bool(body.get("echo", bool)))
+    body = JsonFields(raw)
+    completion = CompletionPrompts(_read_prompts(body), body.integer("n", 1) or 1, bool(body.get("echo", bool)))
     if len(completion.prompts) * completion.copies > limits.CHOICES:
         raise body.error("prompt", f"and n ask for more than {limits.CHOICES:,} choices")
     # Some clients send false for none.
@@ -43,11 +43,11 @@ def read_request(raw: Any) -> Request:
         stop=body.strings("stop"),
         logprobs=logprobs,
         untranslatable=(*unknown_names(raw, _KNOWN_FIELDS), *unknown_names(special, ())),
-        native=Native(PROTOCOL, raw),
+        native=WireJson(PROTOCOL, raw),
     )
 
 
-def _read_prompts(body: Fields) -> tuple[str | tuple[int, ...], ...]:
+def _read_prompts(body: JsonFields) -> tuple[str | tuple[int, ...], ...]:
     given = body.need("prompt", str, list)
     if isinstance(given, str):
         return (given,)
@@ -64,11 +64,11 @@ def _is_tokens(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)
 
 
-def write_request(request: Request, target: Target) -> Json:
+def write_request(request: Request, target: TargetModel) -> Json:
     body = (request.raw(PROTOCOL) or {}) | {"model": target.model}
     # Here an absent limit is 16, so null is the way to have none.
     if "max_tokens" in body or (target.max_tokens or _DEFAULT_LIMIT) < _DEFAULT_LIMIT:
         body["max_tokens"] = 0 if request.max_tokens == 0 else target.limit(request.max_tokens)
     if request.stream:
-        body["stream_options"] = Fields(body).child("stream_options").raw | {"include_usage": True}
+        body["stream_options"] = JsonFields(body).child("stream_options").raw | {"include_usage": True}
     return body

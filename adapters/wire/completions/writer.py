@@ -10,19 +10,19 @@ from collections.abc import Sequence
 from agentspec.adapters.wire import openai, sse
 from agentspec.adapters.wire.chat.writer import write_usage
 from agentspec.adapters.wire.completions.request import PROTOCOL
-from agentspec.adapters.wire.fields import Fields, present
+from agentspec.adapters.wire.fields import JsonFields, present
 from agentspec.adapters.wire.protocol import late_path
 from agentspec.core.errors import ApiError
-from agentspec.core.events import Aside, Delta, Event, Finish, Head, Logprobs, TokenLogprob
+from agentspec.core.events import Event, Finish, Logprobs, PartDelta, PassthroughEvent, ReplyInfo, TokenLogprob
 from agentspec.core.jsontext import Json
 from agentspec.core.reply import Reply
 from agentspec.core.request import Request
-from agentspec.core.wire import Native
+from agentspec.core.wire import WireJson
 
 
 class CompletionsWriter:
     def __init__(self, request: Request) -> None:
-        options = Fields(request.raw(PROTOCOL) or {}).child("stream_options")
+        options = JsonFields(request.raw(PROTOCOL) or {}).child("stream_options")
         self._with_usage = bool(options.get("include_usage", bool))
         self._head: Json = {"id": f"cmpl-{secrets.token_hex(12)}", "object": "text_completion"}
         self._head |= {"created": int(time.time()), "model": request.model}
@@ -38,9 +38,9 @@ class CompletionsWriter:
 
     def event(self, event: Event) -> bytes:
         match event:
-            case Head():
+            case ReplyInfo():
                 self._head |= event.raw(PROTOCOL) or {}
-            case Aside():
+            case PassthroughEvent():
                 return sse.frame(self._head | {"choices": [event.raw(PROTOCOL)]})
             case Finish():
                 # Only a client that asks for usage expects a chunk without a choice.
@@ -65,21 +65,21 @@ class ChoiceWriter:
         self._offset = offset
         self._unsent: list[TokenLogprob] = []
 
-    def piece(self, event: Event) -> Aside | None:
+    def piece(self, event: Event) -> PassthroughEvent | None:
         match event:
             case Logprobs(tokens):
                 self._unsent += tokens
-            case Delta(text):
+            case PartDelta(text):
                 return self._piece(text, None)
             case Finish(reason):
                 return self._piece("", reason)
         return None
 
-    def _piece(self, text: str, reason: str | None) -> Aside:
+    def _piece(self, text: str, reason: str | None) -> PassthroughEvent:
         logprobs = self._logprobs(self._unsent) if self._unsent else None
         self._unsent = []
         choice = {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
-        return Aside("text", native=Native(PROTOCOL, choice))
+        return PassthroughEvent("text", native=WireJson(PROTOCOL, choice))
 
     def _logprobs(self, tokens: Sequence[TokenLogprob]) -> Json:
         offsets = []
@@ -101,7 +101,7 @@ def _joined(pieces: list[Json]) -> Json:
     logprobs: Json = {}
     for piece in pieces:
         choice = piece | choice | present(**piece)
-        for name, values in Fields(piece).child("logprobs").raw.items():
+        for name, values in JsonFields(piece).child("logprobs").raw.items():
             if isinstance(values, list):
                 logprobs.setdefault(name, []).extend(values)
     return choice | {"text": "".join(piece.get("text") or "" for piece in pieces), "logprobs": logprobs or None}

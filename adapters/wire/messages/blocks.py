@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 
-from agentspec.adapters.wire.fields import Fields, present
+from agentspec.adapters.wire.fields import JsonFields, present
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.jsontext import Json, dumps, object_or_none
-from agentspec.core.messages import Content, Document, Image, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
-from agentspec.core.wire import Native
+from agentspec.core.messages import Content, Document, Image, OpaquePart, Part, Reasoning, Text, ToolCall, ToolResult
+from agentspec.core.wire import WireJson
 
 PROTOCOL = "messages"
 
@@ -16,18 +16,18 @@ _BILLING_LINE = "x-anthropic-billing-header:"
 _DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,")
 
 
-def read_blocks(holder: Fields, key: str) -> tuple[Part, ...]:
+def read_blocks(holder: JsonFields, key: str) -> tuple[Part, ...]:
     if isinstance(content := holder.get(key, str, list), str):
         return (Text(content),)
-    return tuple([read_block(Fields(block, key, holder, index)) for index, block in enumerate(content or ())])
+    return tuple([read_block(JsonFields(block, key, holder, index)) for index, block in enumerate(content or ())])
 
 
-def read_block(block: Fields) -> Part:
-    native, mark = Native(PROTOCOL, block.raw), block.get("cache_control", dict)
+def read_block(block: JsonFields) -> Part:
+    native, mark = WireJson(PROTOCOL, block.raw), block.get("cache_control", dict)
     match kind := block.text("type"):
         case "text":
             if (text := block.text("text")).startswith(_BILLING_LINE):
-                return Opaque("billing_header", dispensable=True, native=native, cache_mark=mark)
+                return OpaquePart("billing_header", dispensable=True, native=native, cache_mark=mark)
             return Text(text, native=native, cache_mark=mark)
         case "thinking":
             return Reasoning(
@@ -58,7 +58,7 @@ def read_block(block: Fields) -> Part:
             # Other protocols get deferred tools from the start, so finding one only needs saying.
             return Text(f"The tool {block.text('tool_name')} is available.", native=native, cache_mark=mark)
     # The traces of a tool that the provider ran: what came of it is in the text that follows.
-    return Opaque(kind, dispensable=kind.endswith(("_tool_use", "_tool_result")), native=native, cache_mark=mark)
+    return OpaquePart(kind, dispensable=kind.endswith(("_tool_use", "_tool_result")), native=native, cache_mark=mark)
 
 
 def _as_content(part: Part) -> Content:
@@ -67,7 +67,7 @@ def _as_content(part: Part) -> Content:
     return part
 
 
-def _read_source(source: Fields) -> str | None:
+def _read_source(source: JsonFields) -> str | None:
     match source.text("type"):
         case "base64":
             return f"data:{source.text('media_type')};base64,{source.text('data')}"
@@ -97,7 +97,7 @@ def write_block(part: Part) -> Json:
             block = present(type="tool_result", tool_use_id=part.call_id, content=write_blocks(part.content) or None)
             block |= {"is_error": True} if part.is_error else {}
         # A part may have been read from a block of another type, such as a document of plain text.
-        case _ if raw is not None and (isinstance(part, Opaque) or raw["type"] not in ("text", "thinking")):
+        case _ if raw is not None and (isinstance(part, OpaquePart) or raw["type"] not in ("text", "thinking")):
             return raw
         case Text():
             block = {"type": "text", "text": part.text}
@@ -107,7 +107,7 @@ def write_block(part: Part) -> Json:
             block = {"type": "image", "source": _write_source(part.url)}
         case Document():
             block = present(type="document", source=_write_source(part.url), title=part.name)
-        case Opaque():
+        case OpaquePart():
             raise InvalidRequestError(f"Messages has no content of type {part.kind!r}.", "messages")
     return (raw or {}) | block
 

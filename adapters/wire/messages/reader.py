@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from agentspec.adapters.wire.errors import is_error, read_error
-from agentspec.adapters.wire.fields import Fields, others, present
+from agentspec.adapters.wire.fields import JsonFields, others, present
 from agentspec.adapters.wire.messages.blocks import PROTOCOL, read_block
-from agentspec.adapters.wire.sequencer import Lane, Sequencer
+from agentspec.adapters.wire.sequencer import OpenPart, PartSequencer
 from agentspec.core.errors import UpstreamError
-from agentspec.core.events import Event, Finish, FinishReason, Head, Usage, filled
+from agentspec.core.events import Event, Finish, FinishReason, ReplyInfo, Usage, filled
 from agentspec.core.jsontext import Json, loads
-from agentspec.core.messages import Opaque, Reasoning, ReplyPart, Text, ToolCall
-from agentspec.core.wire import Native
+from agentspec.core.messages import OpaquePart, Reasoning, ReplyPart, Text, ToolCall
+from agentspec.core.wire import WireJson
 
 REASONS: dict[str, FinishReason] = {
     "end_turn": "stop",
@@ -31,8 +31,8 @@ def reason_of(stated: str | None) -> FinishReason:
 
 class MessagesReader:
     def __init__(self) -> None:
-        self._out = Sequencer()
-        self._latest: Lane | None = None
+        self._out = PartSequencer()
+        self._latest: OpenPart | None = None
         self._usage: Json = {}
         self._ending: Json = {"delta": {}}
 
@@ -41,7 +41,7 @@ class MessagesReader:
         return 0.5 if self._ending["delta"].get("stop_reason") else None
 
     def whole(self, body: Any) -> list[Event]:
-        message = Fields(body)
+        message = JsonFields(body)
         if is_error(message.raw):
             raise read_error(PROTOCOL, body)
         self._begin(message)
@@ -51,7 +51,7 @@ class MessagesReader:
     def feed(self, data: bytes) -> list[Event]:
         if data.strip() == b"[DONE]":
             return self.close()
-        event = Fields(loads(data))
+        event = JsonFields(loads(data))
         match event.raw.get("type"):
             case "content_block_delta":
                 self._read_delta(event)
@@ -74,7 +74,7 @@ class MessagesReader:
             case kind if kind == "error" or is_error(event.raw):
                 raise read_error(PROTOCOL, event.raw)
             case _:
-                self._out.aside(None, Native(PROTOCOL, event.raw))
+                self._out.aside(None, WireJson(PROTOCOL, event.raw))
         return self._out.take()
 
     def close(self) -> list[Event]:
@@ -82,62 +82,62 @@ class MessagesReader:
             raise UpstreamError("The upstream's stream ended before its reply did.")
         return self._finish()
 
-    def _begin(self, message: Fields) -> None:
+    def _begin(self, message: JsonFields) -> None:
         self._usage = dict(message.child("usage").raw)
         prompt = _read_usage(message.child("usage"))
-        self._out.add(Head(prompt=prompt, native=Native(PROTOCOL, others(message.raw, ["content"]))))
+        self._out.add(ReplyInfo(prompt=prompt, native=WireJson(PROTOCOL, others(message.raw, ["content"]))))
         for index, block in enumerate(message.children("content")):
             self._out.close(self._open(index, block))
 
     def _finish(self) -> list[Event]:
-        ending = Fields(self._ending["delta"])
+        ending = JsonFields(self._ending["delta"])
         reason = ending.get("stop_reason", str)
         if reason is None and not self._out.lanes:
             raise UpstreamError("The upstream's reply is empty.")
         finish = Finish(
             reason_of(reason),
-            _read_usage(Fields(self._usage, "usage")),
+            _read_usage(JsonFields(self._usage, "usage")),
             stop_sequence=ending.get("stop_sequence", str),
-            native=Native(PROTOCOL, self._ending),
+            native=WireJson(PROTOCOL, self._ending),
         )
         return self._out.finish(finish, stated=reason is not None)
 
-    def _open(self, index: int | None, block: Fields) -> Lane:
+    def _open(self, index: int | None, block: JsonFields) -> OpenPart:
         part = read_block(block)
         if not isinstance(part, ReplyPart):
-            part = Opaque(block.text("type"), native=part.native)
+            part = OpaquePart(block.text("type"), native=part.native)
         if isinstance(part, ToolCall) and not block.raw.get("input"):
             part = filled(part, "")
         return self._open_part(index, part)
 
-    def _open_part(self, index: int | None, part: ReplyPart) -> Lane:
+    def _open_part(self, index: int | None, part: ReplyPart) -> OpenPart:
         # Anthropic writes one block at a time, so the last one is over even if its stop went missing.
         if self._latest and (isinstance(self._latest.part, ToolCall) or index in self._out.lanes):
             self._out.settle()
         self._latest = self._out.open(index, part)
         return self._latest
 
-    def _lane(self, event: Fields) -> Lane | None:
+    def _lane(self, event: JsonFields) -> OpenPart | None:
         return self._out.lanes.get(event.integer("index"), self._latest)
 
-    def _read_delta(self, event: Fields) -> None:
-        delta, lane, native = event.child("delta"), self._lane(event), Native(PROTOCOL, event.raw)
+    def _read_delta(self, event: JsonFields) -> None:
+        delta, lane, native = event.child("delta"), self._lane(event), WireJson(PROTOCOL, event.raw)
         kind = delta.text("type")
         if kind in ("text_delta", "thinking_delta"):
             empty = Text("") if kind == "text_delta" else Reasoning("")
-            if lane is None or lane.closed or not isinstance(lane.part, type(empty) | Opaque):
+            if lane is None or lane.closed or not isinstance(lane.part, type(empty) | OpaquePart):
                 lane = self._open_part(event.integer("index"), empty)
-        if lane is None or (kind == "input_json_delta" and not isinstance(lane.part, ToolCall | Opaque)):
+        if lane is None or (kind == "input_json_delta" and not isinstance(lane.part, ToolCall | OpaquePart)):
             raise UpstreamError(f"The upstream sent a {kind} for a block that it had not started.")
         if kind == "signature_delta" and isinstance(lane.part, Reasoning):
             lane.part = replace(lane.part, seal=delta.text("signature"))
-        elif kind in _TEXT_OF_DELTA and not isinstance(lane.part, Opaque):
+        elif kind in _TEXT_OF_DELTA and not isinstance(lane.part, OpaquePart):
             self._out.write(lane, delta.text(_TEXT_OF_DELTA[kind], ""), native)
         else:
             self._out.aside(lane, native)
 
 
-def _read_usage(usage: Fields) -> Usage:
+def _read_usage(usage: JsonFields) -> Usage:
     read, written = usage.integer("cache_read_input_tokens") or 0, usage.integer("cache_creation_input_tokens") or 0
     return Usage(
         input_tokens=(usage.integer("input_tokens") or 0) + read + written,
@@ -145,5 +145,5 @@ def _read_usage(usage: Fields) -> Usage:
         cached_tokens=read,
         cache_write_tokens=written,
         reasoning_tokens=usage.child("output_tokens_details").integer("thinking_tokens") or 0,
-        native=Native(PROTOCOL, usage.raw),
+        native=WireJson(PROTOCOL, usage.raw),
     )

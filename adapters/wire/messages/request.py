@@ -5,19 +5,19 @@ from itertools import groupby
 from typing import Any
 
 from agentspec.adapters.wire import extensions
-from agentspec.adapters.wire.fields import Fields, others, present, unknown_names
+from agentspec.adapters.wire.fields import JsonFields, others, present, unknown_names
 from agentspec.adapters.wire.messages.blocks import PROTOCOL, is_blank, read_blocks, write_blocks
 from agentspec.adapters.wire.messages.caching import blocks_of, mark_for_caching, mark_what_was_seen, pin_automatic_mark
 from agentspec.adapters.wire.messages.schemas import enforceable
-from agentspec.adapters.wire.protocol import Target
-from agentspec.adapters.wire.quirks import Quirks, quirks_of
+from agentspec.adapters.wire.protocol import TargetModel
+from agentspec.adapters.wire.quirks import ModelQuirks, quirks_of
 from agentspec.adapters.wire.thinking import effort_for, effort_of
 from agentspec.adapters.wire.tools import checked_choice, provider_tool
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.jsontext import Json
-from agentspec.core.messages import Message, Opaque, Part, Text, ToolResult
-from agentspec.core.request import OutputFormat, Request, Sampling, Tool, ToolChoice
-from agentspec.core.wire import Native
+from agentspec.core.messages import Message, OpaquePart, Part, Text, ToolResult
+from agentspec.core.request import OutputFormat, Request, SamplingSettings, Tool, ToolChoice
+from agentspec.core.wire import WireJson
 
 _KNOWN_FIELDS = {
     *("model", "messages", "system", "max_tokens", "stream", "tools", "tool_choice", "stop_sequences"),
@@ -33,12 +33,12 @@ _CONTINUE = "Continue."
 
 
 def read_request(raw: Any) -> Request:
-    body = Fields(raw)
+    body = JsonFields(raw)
     if not body.need("messages", list):
         raise body.error("messages", "must not be empty")
     messages = list(map(_read_message, body.children("messages")))
     if system := read_blocks(body, "system"):
-        messages.insert(0, Message("system", system, native=Native(PROTOCOL, {"system": raw["system"]})))
+        messages.insert(0, Message("system", system, native=WireJson(PROTOCOL, {"system": raw["system"]})))
     tools = tuple(map(_read_tool, body.children("tools")))
     output = body.child("output_config").child("format").raw or body.child("output_format").raw
     return Request(
@@ -47,7 +47,7 @@ def read_request(raw: Any) -> Request:
         stream=bool(body.get("stream", bool)),
         tools=tools,
         tool_choice=checked_choice(body, _read_tool_choice(body.child("tool_choice")), tools),
-        sampling=Sampling(
+        sampling=SamplingSettings(
             temperature=body.number("temperature", 0, 2),
             top_p=body.number("top_p", 0, 1),
             top_k=body.integer("top_k"),
@@ -56,26 +56,26 @@ def read_request(raw: Any) -> Request:
         ),
         max_tokens=extensions.read_limit(body, "max_tokens", 0),
         stop=body.strings("stop_sequences"),
-        output=OutputFormat(Fields(output, "output_config.format").need("schema", dict)) if output else None,
+        output=OutputFormat(JsonFields(output, "output_config.format").need("schema", dict)) if output else None,
         reasoning_effort=_read_effort(body),
         reasoning_budget=_read_budget(body.child("thinking")),
         template_options=extensions.read_template_options(body),
         # A last assistant message asks the model to continue it.
         untranslatable=(*unknown_names(raw, _KNOWN_FIELDS), *(["prefill"] if messages[-1].role == "assistant" else [])),
-        native=Native(PROTOCOL, raw),
+        native=WireJson(PROTOCOL, raw),
     )
 
 
-def _read_message(message: Fields) -> Message:
+def _read_message(message: JsonFields) -> Message:
     role = message.choice("role", ("user", "assistant", "system"))
     parts = read_blocks(message, "content")
     if role == "assistant" and any(type(part) is ToolResult for part in parts):
         raise message.error("content", "has a tool_result, which belongs in a user message")
-    return Message(role, parts, native=Native(PROTOCOL, message.raw))
+    return Message(role, parts, native=WireJson(PROTOCOL, message.raw))
 
 
-def _read_tool(tool: Fields) -> Tool | Opaque:
-    kind, native = tool.text("type", "custom"), Native(PROTOCOL, tool.raw)
+def _read_tool(tool: JsonFields) -> Tool | OpaquePart:
+    kind, native = tool.text("type", "custom"), WireJson(PROTOCOL, tool.raw)
     if kind != "custom":
         # Other protocols get deferred tools from the start, and so need no search for them.
         return provider_tool(kind, native, dispensable=kind.startswith("tool_search_tool"))
@@ -83,13 +83,13 @@ def _read_tool(tool: Fields) -> Tool | Opaque:
     return Tool(*details, strict=bool(tool.get("strict", bool)), native=native)
 
 
-def _read_tool_choice(choice: Fields) -> ToolChoice:
+def _read_tool_choice(choice: JsonFields) -> ToolChoice:
     kind = choice.choice("type", _MODES) if choice.raw else "auto"
     name = choice.text("name") if kind == "tool" else None
     return ToolChoice(_MODES[kind], name, not choice.get("disable_parallel_tool_use", bool))
 
 
-def _read_effort(body: Fields) -> str | None:
+def _read_effort(body: JsonFields) -> str | None:
     thinking = body.child("thinking")
     effort: str | None = body.child("output_config").get("effort", str)
     match thinking.text("type", ""):
@@ -103,13 +103,13 @@ def _read_effort(body: Fields) -> str | None:
     return effort
 
 
-def _read_budget(thinking: Fields) -> int | None:
+def _read_budget(thinking: JsonFields) -> int | None:
     if thinking.text("type", "") != "enabled":
         return None
     return extensions.read_limit(thinking, "budget_tokens", 0)
 
 
-def write_request(request: Request, target: Target) -> Json:
+def write_request(request: Request, target: TargetModel) -> Json:
     raw, quirks = request.raw(PROTOCOL), quirks_of(target.model)
     if raw is None:
         limit = target.limit(request.max_tokens) or quirks.default_max_tokens
@@ -170,7 +170,7 @@ def _under_ceiling(body: Json, limit: int) -> Json:
     return body | {"thinking": thinking | {"budget_tokens": budget}}
 
 
-def _own_messages(messages: Sequence[Message], quirks: Quirks) -> Iterator[Json]:
+def _own_messages(messages: Sequence[Message], quirks: ModelQuirks) -> Iterator[Json]:
     for message in messages:
         raw = message.raw(PROTOCOL)
         if raw is not None and "role" not in raw:
@@ -217,7 +217,7 @@ def _marked_blocks(parts: Sequence[Part]) -> list[Json]:
     return blocks
 
 
-def _translated_settings(request: Request, quirks: Quirks, limit: int) -> Json:
+def _translated_settings(request: Request, quirks: ModelQuirks, limit: int) -> Json:
     body, choice, sampling = _thinking(request, quirks, limit), request.tool_choice, request.sampling
     if quirks.sampling and "thinking" not in body:
         # Several models refuse the two together.
@@ -242,7 +242,7 @@ def _translated_settings(request: Request, quirks: Quirks, limit: int) -> Json:
     return body
 
 
-def _thinking(request: Request, quirks: Quirks, limit: int) -> Json:
+def _thinking(request: Request, quirks: ModelQuirks, limit: int) -> Json:
     effort = effort_of(request)
     if effort is None or quirks.reasoning == "none":
         return {}
@@ -257,9 +257,9 @@ def _thinking(request: Request, quirks: Quirks, limit: int) -> Json:
     return level | ({"thinking": {"type": "adaptive", "display": "summarized"}} if wanted else {})
 
 
-def _write_tool(tool: Tool | Opaque, may_be_strict: bool) -> Json:
+def _write_tool(tool: Tool | OpaquePart, may_be_strict: bool) -> Json:
     raw = tool.raw(PROTOCOL)
-    if isinstance(tool, Opaque):
+    if isinstance(tool, OpaquePart):
         return raw or {}
     if raw is not None:
         return raw | {"name": tool.name}

@@ -10,9 +10,9 @@ from agentspec.adapters.wire.messages.blocks import PROTOCOL, write_block
 from agentspec.adapters.wire.messages.reader import REASONS, reason_of
 from agentspec.adapters.wire.protocol import late_path
 from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError, UpstreamError
-from agentspec.core.events import Aside, Delta, End, Event, Finish, Head, Start, Usage
+from agentspec.core.events import Event, Finish, PartDelta, PartEnd, PartStart, PassthroughEvent, ReplyInfo, Usage
 from agentspec.core.jsontext import Json, object_or_none
-from agentspec.core.messages import Opaque, Reasoning, Refusal, ReplyPart, ToolCall
+from agentspec.core.messages import OpaquePart, Reasoning, Refusal, ReplyPart, ToolCall
 from agentspec.core.reply import Reply
 from agentspec.core.request import Request
 
@@ -44,25 +44,25 @@ class MessagesWriter:
 
     def event(self, event: Event) -> bytes:
         match event:
-            case Delta() if self._part is not None:
+            case PartDelta() if self._part is not None:
                 return self._in_block(event.raw(PROTOCOL) or _delta(self._part, event.text))
-            case Start(part):
+            case PartStart(part):
                 self._part = part if self._shows(part) else None
                 if self._part is not None:
                     self._index += 1
                     self._refused |= isinstance(part, Refusal)
                     return self._in_block({"type": "content_block_start", "content_block": write_block(part)})
-            case End(part) if self._part is not None:
+            case PartEnd(part) if self._part is not None:
                 self._part, signature = None, b""
                 if isinstance(_checked(part), Reasoning) and (seal := write_block(part).get("signature")):
                     delta = {"type": "signature_delta", "signature": seal}
                     signature = self._in_block({"type": "content_block_delta", "delta": delta})
                 return signature + self._in_block({"type": "content_block_stop"})
-            case Head():
+            case ReplyInfo():
                 self._head |= event.raw(PROTOCOL) or {}
                 if event.prompt is not None and event.raw(PROTOCOL) is None:
                     self._head["usage"] = _usage(replace(event.prompt, output_tokens=0, reasoning_tokens=0))
-            case Aside() if raw := event.raw(PROTOCOL):
+            case PassthroughEvent() if raw := event.raw(PROTOCOL):
                 return self._in_block(raw) if "index" in raw else self._frame(raw)
             case Finish():
                 ending = {"type": "message_delta", "delta": self._ending(event), "usage": _usage(event.usage)}
@@ -81,7 +81,7 @@ class MessagesWriter:
         """A client that did not ask for thinking may expect text in its first block."""
         foreign = part.raw(PROTOCOL) is None
         return not (
-            foreign and (isinstance(part, Opaque) or (isinstance(part, Reasoning) and not self._wants_thinking))
+            foreign and (isinstance(part, OpaquePart) or (isinstance(part, Reasoning) and not self._wants_thinking))
         )
 
     def _ending(self, finish: Finish) -> Json:

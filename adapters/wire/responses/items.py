@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from agentspec.adapters.wire import openai
-from agentspec.adapters.wire.fields import Fields, others, present
+from agentspec.adapters.wire.fields import JsonFields, others, present
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import (
     Content,
     Document,
     Image,
     Message,
-    Opaque,
+    OpaquePart,
     Reasoning,
     Refusal,
     Text,
@@ -20,7 +20,7 @@ from agentspec.core.messages import (
     joined_text,
     result_content,
 )
-from agentspec.core.wire import Native
+from agentspec.core.wire import WireJson
 
 PROTOCOL = "responses"
 OWN_ID = "_agentspec"
@@ -30,8 +30,8 @@ OWN_ID = "_agentspec"
 _PROVIDER_RAN = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
 
 
-def read_item(item: Fields) -> Message:
-    native = Native(PROTOCOL, item.raw)
+def read_item(item: JsonFields) -> Message:
+    native = WireJson(PROTOCOL, item.raw)
     match kind := item.text("type", "message" if "role" in item.raw else "item_reference"):
         case "message":
             role = item.choice("role", ("user", "assistant", "system", "developer"))
@@ -49,18 +49,18 @@ def read_item(item: Fields) -> Message:
             seal = item.get("encrypted_content", str) or item.get("id", str)
             return Message("assistant", (Reasoning("\n\n".join(texts), seal, native=native),), native=native)
     # The tools that an additional_tools item declares are read with the others.
-    opaque = Opaque(kind, dispensable=kind in (*_PROVIDER_RAN, "additional_tools"), native=native)
+    opaque = OpaquePart(kind, dispensable=kind in (*_PROVIDER_RAN, "additional_tools"), native=native)
     return Message("assistant" if kind.endswith("_call") else "user", (opaque,), native=native)
 
 
-def _read_content(item: Fields, key: str) -> tuple[Content, ...]:
+def _read_content(item: JsonFields, key: str) -> tuple[Content, ...]:
     if isinstance(content := item.get(key, str, list), str):
         return (Text(content),)
     return tuple(map(_read_part, item.children(key)))
 
 
-def _read_part(part: Fields) -> Content:
-    origin: Json = {"native": Native(PROTOCOL, part.raw), "cache_mark": openai.read_cache_mark(part)}
+def _read_part(part: JsonFields) -> Content:
+    origin: Json = {"native": WireJson(PROTOCOL, part.raw), "cache_mark": openai.read_cache_mark(part)}
     match kind := part.text("type"):
         case "input_text" | "output_text" | "text":
             return Text(part.text("text", ""), **origin)
@@ -72,7 +72,7 @@ def _read_part(part: Fields) -> Content:
             return Document(openai.as_data_url(data), part.get("filename", str), **origin)
         case "input_file" if url := part.get("file_url", str):
             return Document(url, part.get("filename", str), **origin)
-    return Opaque(kind, **origin)
+    return OpaquePart(kind, **origin)
 
 
 def write_items(message: Message) -> Iterator[Json]:
@@ -119,7 +119,7 @@ def write_call(call: ToolCall) -> Json:
 def _write_content(parts: list[Content] | tuple[Content, ...]) -> str | list[Json]:
     if all(isinstance(part, Text) for part in parts):
         return joined_text(parts)
-    return [_write_part(part) for part in parts if not isinstance(part, Opaque)]
+    return [_write_part(part) for part in parts if not isinstance(part, OpaquePart)]
 
 
 def _write_part(part: Text | Image | Document) -> Json:

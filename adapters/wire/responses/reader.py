@@ -5,14 +5,14 @@ from typing import Any
 
 from agentspec.adapters.wire import openai
 from agentspec.adapters.wire.errors import is_error, read_error
-from agentspec.adapters.wire.fields import Fields, others
+from agentspec.adapters.wire.fields import JsonFields, others
 from agentspec.adapters.wire.responses.items import PROTOCOL, read_item
-from agentspec.adapters.wire.sequencer import Lane, Sequencer
+from agentspec.adapters.wire.sequencer import OpenPart, PartSequencer
 from agentspec.core.errors import UpstreamError
-from agentspec.core.events import Event, Finish, FinishReason, Head, Logprobs, Usage, filled, text_of
+from agentspec.core.events import Event, Finish, FinishReason, Logprobs, ReplyInfo, Usage, filled, text_of
 from agentspec.core.jsontext import loads, object_or_none
-from agentspec.core.messages import Opaque, Reasoning, Refusal, ReplyPart, Text, ToolCall
-from agentspec.core.wire import Native
+from agentspec.core.messages import OpaquePart, Reasoning, Refusal, ReplyPart, Text, ToolCall
+from agentspec.core.wire import WireJson
 
 _DELTAS: dict[str, type[ReplyPart]] = {
     "response.output_text.delta": Text,
@@ -29,17 +29,17 @@ class ResponsesReader:
     """The event that completes the reply is also its last."""
 
     def __init__(self) -> None:
-        self._out = Sequencer()
-        self._lanes: list[Lane] = []
+        self._out = PartSequencer()
+        self._lanes: list[OpenPart] = []
         self._has_logprobs = False
 
     def whole(self, body: Any) -> list[Event]:
-        return self._finish(Fields(body), "completed")
+        return self._finish(JsonFields(body), "completed")
 
     def feed(self, data: bytes) -> list[Event]:
         if data.strip() == b"[DONE]":
             return self.close()
-        event = Fields(loads(data))
+        event = JsonFields(loads(data))
         match kind := event.text("type", "error"):
             case _ if kind in _DELTAS:
                 self._read_delta(event, kind)
@@ -48,7 +48,7 @@ class ResponsesReader:
             case "response.output_item.done":
                 self._complete(event, event.child("item"))
             case "response.created" | "response.in_progress" | "response.queued":
-                self._out.add(Head(native=Native(PROTOCOL, others(event.child("response").raw, ["output"]))))
+                self._out.add(ReplyInfo(native=WireJson(PROTOCOL, others(event.child("response").raw, ["output"]))))
             case "response.completed" | "response.done" | "response.incomplete" | "response.failed":
                 return self._finish(event.child("response"), kind.removeprefix("response."))
             case "response.function_call_arguments.done" | "response.custom_tool_call_input.done":
@@ -62,7 +62,7 @@ class ResponsesReader:
     def close(self) -> list[Event]:
         raise UpstreamError("The upstream's stream ended before its reply did.")
 
-    def _finish(self, response: Fields, event: str) -> list[Event]:
+    def _finish(self, response: JsonFields, event: str) -> list[Event]:
         status = event if event in ("incomplete", "failed") else response.text("status", "completed")
         if response.raw.get("error"):
             raise read_error(PROTOCOL, {"error": response.raw["error"]})
@@ -75,22 +75,22 @@ class ResponsesReader:
         if status == "incomplete":
             filtered = response.child("incomplete_details").raw.get("reason") == "content_filter"
             reason = "content_filter" if filtered else "length"
-        native = Native(PROTOCOL, others(response.raw, ["output"]))
+        native = WireJson(PROTOCOL, others(response.raw, ["output"]))
         return self._out.finish(Finish(reason, _read_usage(response.child("usage")), native=native))
 
-    def _open(self, event: Fields | None, part: ReplyPart) -> Lane:
+    def _open(self, event: JsonFields | None, part: ReplyPart) -> OpenPart:
         lane = self._out.open(event.integer("output_index") if event else None, part)
         self._lanes.append(lane)
         for name in _names(part, event):
             self._out.lanes[name] = lane
         return lane
 
-    def _lane(self, event: Fields) -> Lane | None:
+    def _lane(self, event: JsonFields) -> OpenPart | None:
         """Some servers change an item's id in every event, and others give every item the index 0."""
         item_id, index = event.get("item_id", str), event.integer("output_index")
         return (self._out.lanes.get(item_id) if item_id else None) or self._out.lanes.get(index)
 
-    def _read_delta(self, event: Fields, kind: str) -> None:
+    def _read_delta(self, event: JsonFields, kind: str) -> None:
         lane, expected = self._lane(event), _DELTAS[kind]
         if lane is None or not isinstance(lane.part, expected):
             if expected is ToolCall:
@@ -101,10 +101,10 @@ class ResponsesReader:
         if event.raw.get("logprobs"):
             self._has_logprobs = True
             self._out.add(Logprobs(tuple(map(openai.read_logprob, event.children("logprobs")))))
-        self._out.write(lane, event.text("delta", ""), Native(PROTOCOL, event.raw))
+        self._out.write(lane, event.text("delta", ""), WireJson(PROTOCOL, event.raw))
 
-    def _read_other(self, event: Fields, kind: str) -> None:
-        lane, native = self._lane(event) if "output_index" in event.raw else None, Native(PROTOCOL, event.raw)
+    def _read_other(self, event: JsonFields, kind: str) -> None:
+        lane, native = self._lane(event) if "output_index" in event.raw else None, WireJson(PROTOCOL, event.raw)
         if lane and kind == "response.content_part.added" and event.child("part").raw.get("type") == "refusal":
             self._refuse(lane)
         if lane and lane.written.length and kind == "response.reasoning_summary_part.added":
@@ -112,11 +112,11 @@ class ResponsesReader:
         else:
             self._out.aside(lane, native)
 
-    def _refuse(self, lane: Lane) -> None:
+    def _refuse(self, lane: OpenPart) -> None:
         if not lane.started:
             lane.part = Refusal("", native=lane.part.native)
 
-    def _complete(self, event: Fields | None, item: Fields, place: int = 0, interrupted: bool = False) -> None:
+    def _complete(self, event: JsonFields | None, item: JsonFields, place: int = 0, interrupted: bool = False) -> None:
         part = _read_part(item)
         lane = self._lane_of(part, event, place) or self._open(event, filled(part, ""))
         if lane.closed:
@@ -140,7 +140,7 @@ class ResponsesReader:
             lane.abandoned = status == "incomplete" or unproven
         self._out.close(lane)
 
-    def _lane_of(self, part: ReplyPart, event: Fields | None, place: int) -> Lane | None:
+    def _lane_of(self, part: ReplyPart, event: JsonFields | None, place: int) -> OpenPart | None:
         named = (self._out.lanes.get(name) for name in _names(part, None))
         placed = self._lane(event) if event else self._lanes[place] if place < len(self._lanes) else None
         if placed and placed.closed and event:
@@ -157,21 +157,23 @@ class ResponsesReader:
         return None
 
 
-def _names(part: ReplyPart, event: Fields | None) -> list[str]:
+def _names(part: ReplyPart, event: JsonFields | None) -> list[str]:
     item_id = (part.raw(PROTOCOL) or {}).get("id") or (event and event.raw.get("item_id"))
     return [name for name in (part.id if isinstance(part, ToolCall) else None, item_id) if isinstance(name, str)]
 
 
-def _read_part(item: Fields) -> ReplyPart:
-    native = Native(PROTOCOL, item.raw)
+def _read_part(item: JsonFields) -> ReplyPart:
+    native = WireJson(PROTOCOL, item.raw)
     if item.raw.get("type") == "message":
-        texts = [part for part in read_item(Fields({"role": "assistant"} | item.raw)).parts if isinstance(part, Text)]
+        texts = [
+            part for part in read_item(JsonFields({"role": "assistant"} | item.raw)).parts if isinstance(part, Text)
+        ]
         return type(texts[0] if texts else Text(""))("".join(part.text for part in texts), native=native)
     (part,) = read_item(item).parts
-    return part if isinstance(part, Reasoning | ToolCall) else Opaque(item.text("type"), native=native)
+    return part if isinstance(part, Reasoning | ToolCall) else OpaquePart(item.text("type"), native=native)
 
 
-def _read_usage(usage: Fields) -> Usage:
+def _read_usage(usage: JsonFields) -> Usage:
     details = usage.child("input_tokens_details")
     return Usage(
         input_tokens=usage.integer("input_tokens") or 0,
@@ -179,5 +181,5 @@ def _read_usage(usage: Fields) -> Usage:
         cached_tokens=details.integer("cached_tokens") or 0,
         cache_write_tokens=details.integer("cache_write_tokens") or 0,
         reasoning_tokens=usage.child("output_tokens_details").integer("reasoning_tokens") or 0,
-        native=Native(PROTOCOL, usage.raw),
+        native=WireJson(PROTOCOL, usage.raw),
     )

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from agentspec.adapters.wire import extensions, openai
-from agentspec.adapters.wire.fields import Fields, others, present, unknown_names
-from agentspec.adapters.wire.protocol import Target
+from agentspec.adapters.wire.fields import JsonFields, others, present, unknown_names
+from agentspec.adapters.wire.protocol import TargetModel
 from agentspec.adapters.wire.quirks import quirks_of
 from agentspec.adapters.wire.responses.items import PROTOCOL, read_item, write_items
 from agentspec.adapters.wire.tools import checked_choice, provider_tool
 from agentspec.core.jsontext import Json
-from agentspec.core.messages import Message, Opaque, Text
-from agentspec.core.request import Request, Sampling, Tool, ToolChoice
-from agentspec.core.wire import Native
+from agentspec.core.messages import Message, OpaquePart, Text
+from agentspec.core.request import Request, SamplingSettings, Tool, ToolChoice
+from agentspec.core.wire import WireJson
 
 _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
     *("model", "input", "instructions", "stream", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"),
@@ -24,21 +24,21 @@ _LOGPROBS = "message.output_text.logprobs"
 _SMALLEST_LIMIT = 16
 
 
-def input_items(body: Fields) -> list[Fields]:
+def input_items(body: JsonFields) -> list[JsonFields]:
     if isinstance(text := body.get("input", str, list), str):
-        return [Fields({"role": "user", "content": text})]
+        return [JsonFields({"role": "user", "content": text})]
     return body.children("input")
 
 
 def read_request(raw: Any) -> Request:
     """What `previous_response_id` stands for must be in `input` already."""
-    body = Fields(raw)
+    body = JsonFields(raw)
     if body.get("background", bool):
         raise body.error("background", "is not supported: stream the response instead")
     items = input_items(body)
     messages = list(map(read_item, items))
     if instructions := body.get("instructions", str):
-        messages.insert(0, Message("system", (Text(instructions),), native=Native(PROTOCOL, {})))
+        messages.insert(0, Message("system", (Text(instructions),), native=WireJson(PROTOCOL, {})))
     if not (messages or raw.get("prompt") or raw.get("conversation")):
         raise body.error("input", "is required")
     holders = [body, *(item for item in items if item.raw.get("type") == "additional_tools")]
@@ -53,7 +53,7 @@ def read_request(raw: Any) -> Request:
         stream=bool(body.get("stream", bool)),
         tools=tools,
         tool_choice=checked_choice(body, choice or ToolChoice(), tools),
-        sampling=Sampling(
+        sampling=SamplingSettings(
             temperature=body.number("temperature", 0, 2),
             top_p=body.number("top_p", 0, 1),
             top_k=body.integer("top_k"),
@@ -67,12 +67,12 @@ def read_request(raw: Any) -> Request:
         reasoning_budget=extensions.read_reasoning_budget(body),
         template_options=extensions.read_template_options(body),
         untranslatable=(*unknown_names(raw, _KNOWN_FIELDS), *openai.untranslatable_choice(body, choice)),
-        native=Native(PROTOCOL, raw),
+        native=WireJson(PROTOCOL, raw),
     )
 
 
-def _read_tools(tool: Fields, namespace: Fields | None = None) -> Iterator[Tool | Opaque]:
-    kind, native = tool.text("type"), Native(PROTOCOL, tool.raw)
+def _read_tools(tool: JsonFields, namespace: JsonFields | None = None) -> Iterator[Tool | OpaquePart]:
+    kind, native = tool.text("type"), WireJson(PROTOCOL, tool.raw)
     if kind == "namespace" and namespace is None:
         for member in tool.children("tools"):
             yield from _read_tools(member, tool)
@@ -91,7 +91,7 @@ def _read_tools(tool: Fields, namespace: Fields | None = None) -> Iterator[Tool 
         yield provider_tool(kind, native)
 
 
-def write_request(request: Request, target: Target) -> Json:
+def write_request(request: Request, target: TargetModel) -> Json:
     raw = request.raw(PROTOCOL)
     # The message that came from `instructions` goes back there with the rest of the body.
     items = [item for message in request.messages if message.raw(PROTOCOL) != {} for item in write_items(message)]
@@ -111,7 +111,7 @@ def write_request(request: Request, target: Target) -> Json:
     return body
 
 
-def _translated_settings(request: Request, target: Target) -> Json:
+def _translated_settings(request: Request, target: TargetModel) -> Json:
     quirks, output = quirks_of(target.model), request.output
     effort = openai.effort(request, quirks)
     included = {"reasoning.encrypted_content": quirks.reasoning != "none", _LOGPROBS: request.logprobs is not None}

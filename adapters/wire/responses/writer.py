@@ -11,21 +11,21 @@ from agentspec.adapters.wire.protocol import late_path
 from agentspec.adapters.wire.responses.items import OWN_ID, PROTOCOL, write_call
 from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError
 from agentspec.core.events import (
-    Aside,
-    Delta,
-    End,
     Event,
     Finish,
-    Head,
     Logprobs,
-    Start,
+    PartDelta,
+    PartEnd,
+    PartStart,
+    PassthroughEvent,
+    ReplyInfo,
     TokenLogprob,
     Usage,
     filled,
     text_of,
 )
 from agentspec.core.jsontext import Json
-from agentspec.core.messages import Opaque, Reasoning, Refusal, ReplyPart, Text, ToolCall
+from agentspec.core.messages import OpaquePart, Reasoning, Refusal, ReplyPart, Text, ToolCall
 from agentspec.core.reply import Reply
 from agentspec.core.request import Request
 
@@ -42,7 +42,7 @@ _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"
 
 
 @dataclass(slots=True)
-class _Item:
+class _OutputItem:
     part: ReplyPart
     id: str
     pieces: list[str] = field(default_factory=list)
@@ -62,7 +62,7 @@ class ResponsesWriter:
         self._ours = {"id": self.id, "object": "response", "previous_response_id": raw.get("previous_response_id")}
         self._head = {"created_at": int(time.time()), "model": request.model}
         self._head |= {name: default if raw.get(name) is None else raw[name] for name, default in _ECHOED.items()}
-        self._item: _Item | None = None
+        self._item: _OutputItem | None = None
         self._logprobs: list[TokenLogprob] = []
         self._sequence = 0
 
@@ -83,18 +83,18 @@ class ResponsesWriter:
     def event(self, event: Event) -> bytes:
         item = self._item
         match event:
-            case Delta() if item:
+            case PartDelta() if item:
                 return self._delta(item, event)
-            case Start(part) if _shows(part):
+            case PartStart(part) if _shows(part):
                 self._item = _new_item(part)
                 return self._in_item("output_item.added", item=_write(self._item, "in_progress"))
-            case End(part) if item:
+            case PartEnd(part) if item:
                 return self._end(item, part)
             case Logprobs(tokens):
                 self._logprobs += tokens
-            case Head():
+            case ReplyInfo():
                 self._head |= event.raw(PROTOCOL) or {}
-            case Aside():
+            case PassthroughEvent():
                 return self._aside(item, event.raw(PROTOCOL))
             case Finish():
                 if item:
@@ -120,7 +120,7 @@ class ResponsesWriter:
             {"type": "response.failed", "response": self._response("failed") | {"error": cause}}
         )
 
-    def _delta(self, item: _Item, delta: Delta) -> bytes:
+    def _delta(self, item: _OutputItem, delta: PartDelta) -> bytes:
         item.pieces.append(delta.text)
         logprobs, self._logprobs = self._logprobs, []
         item.logprobs += logprobs
@@ -136,7 +136,7 @@ class ResponsesWriter:
         more = {"logprobs": openai.write_logprobs(logprobs)} if stem == "output_text" else {}
         return opening + self._in_item(f"{stem}.delta", item_id=item.id, **place, delta=delta.text, **more)
 
-    def _aside(self, item: _Item | None, raw: Json | None) -> bytes:
+    def _aside(self, item: _OutputItem | None, raw: Json | None) -> bytes:
         if raw is not None and "output_index" not in raw:
             return self._frame(raw)
         if raw is None or item is None:
@@ -144,7 +144,7 @@ class ResponsesWriter:
         item.relayed |= raw["type"].endswith("part.added")
         return self._relay(item, raw)
 
-    def _end(self, item: _Item, part: ReplyPart) -> bytes:
+    def _end(self, item: _OutputItem, part: ReplyPart) -> bytes:
         item.part, closing = part, b""
         stem, holder, place = _layout(part)
         if isinstance(part, ToolCall):
@@ -162,7 +162,7 @@ class ResponsesWriter:
         self._item = None
         return closing
 
-    def _relay(self, item: _Item, raw: Json) -> bytes:
+    def _relay(self, item: _OutputItem, raw: Json) -> bytes:
         return self._frame(raw | {"output_index": len(self.output), "item_id": item.id})
 
     def _in_item(self, kind: str, **fields: Any) -> bytes:
@@ -193,15 +193,15 @@ class ResponsesWriter:
 
 
 def _shows(part: ReplyPart) -> bool:
-    return not isinstance(part, Opaque) or part.raw(PROTOCOL) is not None
+    return not isinstance(part, OpaquePart) or part.raw(PROTOCOL) is not None
 
 
-def _new_item(part: ReplyPart) -> _Item:
+def _new_item(part: ReplyPart) -> _OutputItem:
     if isinstance(part, ToolCall):
         prefix = "ctc" if part.freeform else "fc"
     else:
         prefix = "rs" if isinstance(part, Reasoning) else "msg"
-    return _Item(part, (part.raw(PROTOCOL) or {}).get("id") or f"{prefix}{OWN_ID}{secrets.token_hex(12)}")
+    return _OutputItem(part, (part.raw(PROTOCOL) or {}).get("id") or f"{prefix}{OWN_ID}{secrets.token_hex(12)}")
 
 
 def _layout(part: ReplyPart) -> tuple[str, str | None, Json]:
@@ -226,9 +226,9 @@ def _content(part: ReplyPart, logprobs: list[TokenLogprob]) -> Json:
     }
 
 
-def _write(item: _Item, status: str) -> Json:
+def _write(item: _OutputItem, status: str) -> Json:
     part, raw = item.part, item.part.raw(PROTOCOL)
-    if isinstance(part, Opaque):
+    if isinstance(part, OpaquePart):
         return raw or {}
     if isinstance(part, ToolCall):
         return (raw or {}) | {"id": item.id} | write_call(part) | {"status": status}

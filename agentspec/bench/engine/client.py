@@ -14,14 +14,14 @@ _TIMEOUT = 1800
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class RequestTotals:
     seconds: float = 0
     written: int = 0
     cached: int = 0
     texts: tuple[str, ...] = ()
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __add__(self, other: "RequestTotals") -> "RequestTotals":
+        return RequestTotals(
             self.seconds + other.seconds,
             self.written + other.written,
             self.cached + other.cached,
@@ -29,7 +29,7 @@ class Tally:
         )
 
 
-def ask(url: str, model: str, body: Json, key: str = "bench") -> Tally:
+def ask(url: str, model: str, body: Json, key: str = "bench") -> RequestTotals:
     headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
     request = Request(f"{url.rstrip('/')}/chat/completions", dumps(body | {"model": model}), headers)
     began = time.perf_counter()
@@ -38,7 +38,7 @@ def ask(url: str, model: str, body: Json, key: str = "bench") -> Tally:
             reply = loads(response.read())
         seconds, usage = time.perf_counter() - began, reply["usage"]
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return Tally(seconds, usage["completion_tokens"], cached, (reply["choices"][0]["message"]["content"],))
+        return RequestTotals(seconds, usage["completion_tokens"], cached, (reply["choices"][0]["message"]["content"],))
     except HTTPError as error:
         said = error.read(300).decode(errors="replace")
         raise SetupError(f"{request.full_url} answered {error.code}: {said}") from None
@@ -48,5 +48,5 @@ def ask(url: str, model: str, body: Json, key: str = "bench") -> Tally:
         raise SetupError(f"{request.full_url} did not answer with a chat completion and its usage.") from None
 
 
-def ask_in_turn(url: str, model: str, bodies: Iterable[Json], key: str = "bench") -> Tally:
-    return sum((ask(url, model, body, key) for body in bodies), Tally())
+def ask_in_turn(url: str, model: str, bodies: Iterable[Json], key: str = "bench") -> RequestTotals:
+    return sum((ask(url, model, body, key) for body in bodies), RequestTotals())

@@ -11,23 +11,23 @@ from statistics import median
 
 import numpy as np
 
-from agentspec.adapters.backends.local.constraints import Constraints
+from agentspec.adapters.backends.local.constraints import GrammarCompiler
 from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
-from agentspec.adapters.backends.local.loading import LocalLoader
+from agentspec.adapters.backends.local.loading import LocalModelLoader
 from agentspec.assembly import open_store
-from agentspec.bench.engine.recordings import Recording
-from agentspec.bench.engine.rig import Rig, Scripted
-from agentspec.bench.engine.rows import Row, as_long, faster
-from agentspec.bench.engine.setting import Setting
+from agentspec.bench.engine.recordings import RecordedEpisode
+from agentspec.bench.engine.rig import EngineHarness, ScriptedSampler
+from agentspec.bench.engine.rows import ResultRow, as_long, faster
+from agentspec.bench.engine.setting import EngineBenchContext
 from agentspec.config import Config
 from agentspec.core.errors import SetupError
 from agentspec.core.messages import Message, Text
 from agentspec.core.request import Request
-from agentspec.engine.costs import Shape
-from agentspec.engine.drafting.base import Source
-from agentspec.engine.drafting.controller import Controller, lookups
+from agentspec.engine.costs import PassShape
+from agentspec.engine.drafting.base import DraftSource
+from agentspec.engine.drafting.controller import DraftController, lookups
 from agentspec.engine.machine import usable_cores
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 
 _PROSE = [
@@ -39,21 +39,21 @@ _PROSE = [
 _STEP_CONTEXT = 4000
 
 
-class _Watched(Controller):
+class _RecordingDrafter(DraftController):
     last_draft: list[int]
 
-    def drafts(self, limits: dict[Sequence, int], shapes: dict[Sequence, Shape]) -> dict[Sequence, list[int]]:
+    def drafts(self, limits: dict[Sequence, int], shapes: dict[Sequence, PassShape]) -> dict[Sequence, list[int]]:
         drafts = super().drafts(limits, shapes)
         (self.last_draft,) = drafts.values()
         return drafts
 
 
-class Decoder:
-    def __init__(self, setting: Setting, loader: LocalLoader) -> None:
+class DecodeBenchmark:
+    def __init__(self, setting: EngineBenchContext, loader: LocalModelLoader) -> None:
         self._setting, self._loader = setting, loader
-        self._on, self._off = (Rig(loader.runner(setting.plan), setting.plan.window) for _ in range(2))
+        self._on, self._off = (EngineHarness(loader.runner(setting.plan), setting.plan.window) for _ in range(2))
 
-    def following(self) -> Iterator[Row]:
+    def following(self) -> Iterator[ResultRow]:
         small = self._small_model()
         for file, recordings in self._setting.files.items():
             self._restart(*small)
@@ -61,21 +61,23 @@ class Decoder:
             on = self._on.decoding
             if on.steps:
                 share = f"{on.tokens / on.steps:.2f}"
-                yield Row(f"Tokens a step, following {file}", share, "no drafts", "1.00", share)
+                yield ResultRow(f"Tokens a step, following {file}", share, "no drafts", "1.00", share)
                 yield self._row(f"Decoding, following {file}")
 
-    def prose(self) -> Iterator[Row]:
+    def prose(self) -> Iterator[ResultRow]:
         setting = self._setting
         self._restart(*self._small_model())
         for question in _PROSE:
             prompt = setting.prompter.prompt(Request("m", (Message("user", (Text(question),)),))).tokens
-            on, off = (Sequence(prompt, Sampler(), setting.sized(160), setting.prompter.end_tokens) for _ in range(2))
+            on, off = (
+                Sequence(prompt, TokenSampler(), setting.sized(160), setting.prompter.end_tokens) for _ in range(2)
+            )
             self._decode(on, off)
             if not np.array_equal(on.tokens, off.tokens) and setting.plan.runner == "tuned":
                 raise SetupError("Drafting changed the text. Please report this as a bug.")
         yield self._row("Fresh prose")
 
-    def hostile(self) -> Iterator[Row]:
+    def hostile(self) -> Iterator[ResultRow]:
         count, chance = self._setting.sized(800), random.Random(0)
         noise = [chance.randrange(self._setting.plan.checkpoint.vocabulary_size) for _ in range(count)]
         phrase = self._setting.text(40)
@@ -83,7 +85,7 @@ class Decoder:
         count = min(count, self._setting.plan.window // 2)
 
         self._restart(*small)
-        self._decode(*(Sequence(prompt, Scripted(token_at=noise.__getitem__), count) for _ in range(2)))
+        self._decode(*(Sequence(prompt, ScriptedSampler(token_at=noise.__getitem__), count) for _ in range(2)))
         yield self._row("Random tokens")
 
         drafter = self._restart(*small)
@@ -93,16 +95,16 @@ class Decoder:
             token = phrase[at % len(phrase)]
             return noise[at] if drafter.last_draft[:1] == [token] else token
 
-        self._decode(*(Sequence(prompt, Scripted(token_at=one), count) for one in (spiteful, noise.__getitem__)))
+        self._decode(*(Sequence(prompt, ScriptedSampler(token_at=one), count) for one in (spiteful, noise.__getitem__)))
         yield self._row("Text that foils each draft")
 
-    def one_step(self) -> Iterator[Row]:
+    def one_step(self) -> Iterator[ResultRow]:
         """The peer is numpy's max over as many bytes, on as many threads."""
         plan, rig, threads = self._setting.plan, self._off, usable_cores()
         context, rounds = min(_STEP_CONTEXT, plan.window // 2), self._setting.sized(40)
         self._restart()
         rig.pretend_to_read(prompt := self._setting.text(context))
-        rig.engine.add(Sequence([*prompt, 0], Sampler(), rounds))
+        rig.engine.add(Sequence([*prompt, 0], TokenSampler(), rounds))
         parts = np.array_split(np.ones((plan.step_bytes + context * rig.runner.slot_bytes) // 8, np.int64), threads)
         steps, reads = [], []
         with ThreadPoolExecutor(threads) as pool:
@@ -114,9 +116,9 @@ class Decoder:
         peer = f"reading {sum(part.nbytes for part in parts) / 1e9:.2f} GB"
         yield as_long(f"One-token step after {context:,} tokens", step, peer, read)
 
-    async def _follow(self, recordings: list[Recording]) -> None:
+    async def _follow(self, recordings: list[RecordedEpisode]) -> None:
         setting, prompter, size = self._setting, self._setting.prompter, self._setting.plan.checkpoint.vocabulary_size
-        constraints = Constraints(prompter, size)
+        constraints = GrammarCompiler(prompter, size)
         async with (
             aclosing(open_store(Config(state_dir=str(setting.new_folder())))) as store,
             aclosing(ReplyHistory(store, prompter.vocabulary.digest, size)) as history,
@@ -127,7 +129,7 @@ class Decoder:
                     if len(prompt) + len(wanted) > setting.plan.window:
                         break
                     on, off = (
-                        Sequence(prompt, Scripted(token_at=wanted.__getitem__), len(wanted), prompter.end_tokens)
+                        Sequence(prompt, ScriptedSampler(token_at=wanted.__getitem__), len(wanted), prompter.end_tokens)
                         for _ in range(2)
                     )
                     on.earlier_replies = await history.of("")
@@ -138,11 +140,11 @@ class Decoder:
                     self._decode(on, off)
                     history.add(on, len(wanted))
 
-    def _small_model(self) -> list[Source]:
+    def _small_model(self) -> list[DraftSource]:
         return self._loader.small_model(self._setting.planned)
 
-    def _restart(self, *sources: Source) -> _Watched:
-        self._on.restart(drafter := _Watched(self._on.curve, [*lookups(), *sources]))
+    def _restart(self, *sources: DraftSource) -> _RecordingDrafter:
+        self._on.restart(drafter := _RecordingDrafter(self._on.curve, [*lookups(), *sources]))
         self._off.restart(None)
         return drafter
 
@@ -154,7 +156,7 @@ class Decoder:
             behind = self._off.engine.idle or (not self._on.engine.idle and on.length <= off.length)
             (self._on if behind else self._off).step()
 
-    def _row(self, measure: str) -> Row:
+    def _row(self, measure: str) -> ResultRow:
         on, off = self._on.decoding, self._off.decoding
         return faster(
             measure, on.seconds, "no drafts", off.seconds, (f", {on.tokens:,} tokens", f", {off.tokens:,} tokens")

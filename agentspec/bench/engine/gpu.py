@@ -17,23 +17,23 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from agentspec.bench.engine.rig import Rig, Scripted
-from agentspec.bench.engine.rows import Row, as_long, faster, report
+from agentspec.bench.engine.rig import EngineHarness, ScriptedSampler
+from agentspec.bench.engine.rows import ResultRow, as_long, faster, report
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json
 from agentspec.engine import devices
 from agentspec.engine.arrays import no_ints
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.drafting.controller import Controller, lookups
+from agentspec.engine.drafting.controller import DraftController, lookups
 from agentspec.engine.gpu.transfer import wait_for
 from agentspec.engine.gpu.weights import random_weights
 from agentspec.engine.hub import fetch_weights, find_checkpoint
 from agentspec.engine.loading import load_runner
-from agentspec.engine.picking import Ask, picker_of
-from agentspec.engine.plan import Plan, make_plan
-from agentspec.engine.runners.base import Runner, Span
+from agentspec.engine.picking import SamplingRequest, picker_of
+from agentspec.engine.plan import LoadPlan, make_plan
+from agentspec.engine.runners.base import ModelRunner, SequenceChunk
 from agentspec.engine.runners.gpu import GpuRunner
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 
 SHAPE_8B = {
@@ -55,7 +55,7 @@ Turn = tuple[list[int], list[int]]
 
 
 @dataclass(frozen=True, slots=True)
-class Sizes:
+class GpuBenchSizes:
     context: int = 4000
     rounds: int = 60
     compared_tokens: int = 1024
@@ -74,10 +74,12 @@ def measure_gpu(files: dict[str, list[list[Json]]], model: str | None, turns: in
         if model:
             fetch_weights(checkpoint)
         title = f"{model or 'Random weights of 8B shape'}, {plan.precision} on {devices.described(device)}"
-        report(title, measured(plan, files, Sizes(turns=turns), trained=bool(model)))
+        report(title, measured(plan, files, GpuBenchSizes(turns=turns), trained=bool(model)))
 
 
-def measured(plan: Plan, files: dict[str, list[list[Json]]], sizes: Sizes, *, trained: bool) -> Iterator[Row]:
+def measured(
+    plan: LoadPlan, files: dict[str, list[list[Json]]], sizes: GpuBenchSizes, *, trained: bool
+) -> Iterator[ResultRow]:
     plan = replace(plan, capacity=min(plan.capacity, 2 * min(plan.window, 16_384)))
     encode, read_seconds = _encoder(plan.checkpoint), _read_seconds(plan)
     turns = {
@@ -90,18 +92,18 @@ def measured(plan: Plan, files: dict[str, list[list[Json]]], sizes: Sizes, *, tr
     gc.collect()
     torch.cuda.empty_cache()
 
-    rig = Rig(runner := load_runner(plan) if trained else _random_runner(plan), plan.window)
-    yield Row("Paths", runner.description, "", "", "")
+    rig = EngineHarness(runner := load_runner(plan) if trained else _random_runner(plan), plan.window)
+    yield ResultRow("Paths", runner.description, "", "", "")
     yield from _steps(rig, plan, sizes, read_seconds)
     for name, own in turns.items():
         yield from _following(rig, name, own, peers[name])
     if not turns:
-        yield Row("Following recorded replies", "needs episodes that fit the context window", "", "", "")
+        yield ResultRow("Following recorded replies", "needs episodes that fit the context window", "", "", "")
     prompt = next(iter(turns.values()))[0][0] if turns else encode("Once upon a time")
     yield from _flips(runner, prompt[-plan.window // 2 :], min(sizes.compared_tokens, plan.window // 2))
 
 
-def _random_runner(plan: Plan) -> Runner:
+def _random_runner(plan: LoadPlan) -> ModelRunner:
     paths, checkpoint = plan.check_paths(), plan.checkpoint
     weights = random_weights(plan.geometry, checkpoint.context_window, plan.device, getattr(torch, plan.precision))
     return GpuRunner(weights, plan.capacity, paths, lambda: "random")
@@ -129,7 +131,7 @@ def _turns(messages: list[Json], encode: Callable[[str], list[int]], window: int
         history = history + said
 
 
-def _read_seconds(plan: Plan) -> float:
+def _read_seconds(plan: LoadPlan) -> float:
     """For the weights that a step reads, at the best rate at which torch sums a buffer."""
     buffer, times = torch.ones(min(_READ_BYTES, plan.step_bytes) // 4, device=plan.device), []
     for _ in range(5):
@@ -142,10 +144,10 @@ def _read_seconds(plan: Plan) -> float:
     return min(times) * plan.step_bytes / buffer.nbytes
 
 
-def _steps(rig: Rig, plan: Plan, sizes: Sizes, read_seconds: float) -> Iterator[Row]:
+def _steps(rig: EngineHarness, plan: LoadPlan, sizes: GpuBenchSizes, read_seconds: float) -> Iterator[ResultRow]:
     context, picker = min(sizes.context, plan.window // 2), picker_of(rig.runner)
     rig.pretend_to_read(prompt := [at % plan.checkpoint.vocabulary_size for at in range(context)])
-    rig.engine.add(Sequence([*prompt, 0], Sampler(), sizes.rounds))
+    rig.engine.add(Sequence([*prompt, 0], TokenSampler(), sizes.rounds))
 
     def seconds(work: Callable[[], object]) -> float:
         stamps = [time.perf_counter()]
@@ -155,8 +157,8 @@ def _steps(rig: Rig, plan: Plan, sizes: Sizes, read_seconds: float) -> Iterator[
         return float(median(np.diff(stamps)))
 
     def verifying(rows: int) -> float:
-        spans = [Span(np.zeros(rows, np.int32), np.arange(context + rows, dtype=np.int32), rows)]
-        return seconds(lambda: picker(spans, [Ask(no_ints(), rows)]))
+        spans = [SequenceChunk(np.zeros(rows, np.int32), np.arange(context + rows, dtype=np.int32), rows)]
+        return seconds(lambda: picker(spans, [SamplingRequest(no_ints(), rows)]))
 
     weights = f"reading {plan.step_bytes / 1e9:.1f} GB of weights"
     yield as_long(f"One-token step after {context:,} tokens", seconds(rig.step), weights, read_seconds)
@@ -165,14 +167,14 @@ def _steps(rig: Rig, plan: Plan, sizes: Sizes, read_seconds: float) -> Iterator[
         yield as_long(f"A pass of {rows} rows there", verifying(rows), "a pass of 1 row", one)
 
 
-def _following(rig: Rig, name: str, turns: list[Turn], peer: float) -> Iterator[Row]:
+def _following(rig: EngineHarness, name: str, turns: list[Turn], peer: float) -> Iterator[ResultRow]:
     """Both sides are given each reply's first token with its prompt, which is not timed."""
-    rig.restart(Controller(rig.curve, lookups()))
+    rig.restart(DraftController(rig.curve, lookups()))
     earlier = no_ints()
     for prompt, reply in turns:
         rig.read(prompt)
         rig.engine.add(
-            sequence := Sequence(prompt + reply[:1], Scripted(token_at=reply[1:].__getitem__), len(reply) - 1)
+            sequence := Sequence(prompt + reply[:1], ScriptedSampler(token_at=reply[1:].__getitem__), len(reply) - 1)
         )
         sequence.earlier_replies = earlier
         while not rig.engine.idle:
@@ -183,7 +185,7 @@ def _following(rig: Rig, name: str, turns: list[Turn], peer: float) -> Iterator[
     yield faster(f"Decoding, following {name}", ours.seconds, "transformers' generate", peer, (note, ""))
 
 
-def _generate_seconds(plan: Plan, files: dict[str, list[Turn]]) -> dict[str, float]:
+def _generate_seconds(plan: LoadPlan, files: dict[str, list[Turn]]) -> dict[str, float]:
     """On random weights always: with the picks forced, their values change nothing."""
     with plan.device:
         model: Any = AutoModelForCausalLM.from_config(plan.checkpoint.config, dtype=getattr(torch, plan.precision))
@@ -210,13 +212,13 @@ def _generate_seconds(plan: Plan, files: dict[str, list[Turn]]) -> dict[str, flo
     return {name: sum(follow(*turn) for turn in turns) for name, turns in files.items()}
 
 
-def _flips(runner: Runner, prompt: list[int], count: int) -> Iterator[Row]:
+def _flips(runner: ModelRunner, prompt: list[int], count: int) -> Iterator[ResultRow]:
     """The model writes greedily, a token a pass. Then the same tokens are verified in blocks, from the same prompt."""
     tokens, picker = list(prompt), picker_of(runner)
 
     def picks(start: int, end: int, outputs: int) -> list[int]:
-        span = Span(np.array(tokens[start:end], np.int32), np.arange(end, dtype=np.int32), outputs)
-        return [pick.token for pick in picker([span], [Ask(no_ints(), outputs)])[0].picks]
+        span = SequenceChunk(np.array(tokens[start:end], np.int32), np.arange(end, dtype=np.int32), outputs)
+        return [pick.token for pick in picker([span], [SamplingRequest(no_ints(), outputs)])[0].picks]
 
     last = len(prompt) - 1
     for start in range(0, last, runner.prefill_chunk):
@@ -227,7 +229,7 @@ def _flips(runner: Runner, prompt: list[int], count: int) -> Iterator[Row]:
         bounds = [(start, min(start + rows, last + count)) for start in range(last, last + count, rows)]
         together = [token for start, end in bounds for token in picks(start, end, end - start)]
         flipped = sum(one != other for one, other in zip(together, tokens[len(prompt) :], strict=True))
-        yield Row(
+        yield ResultRow(
             f"Picks that flip in blocks of {rows}",
             f"{flipped} of {count:,}",
             "one at a time",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from agentspec.adapters.backends.local.prompt import Prompter
+from agentspec.adapters.backends.local.prompt import PromptBuilder
 from agentspec.adapters.wire import chat
 from agentspec.bench.episodes import Episode, read_episodes
 from agentspec.core.jsontext import Json, object_or_none
@@ -15,7 +15,7 @@ from agentspec.core.request import Request
 
 
 @dataclass(frozen=True, slots=True)
-class Recording:
+class RecordedEpisode:
     task: str | None
     request: Request
     """With every message of the episode."""
@@ -28,7 +28,7 @@ class Recording:
             if reply.role == "assistant" and at:
                 yield replace(self.request, messages=messages[:at]), reply
 
-    def flat_turns(self, prompter: Prompter, window: int) -> Iterator[Json]:
+    def flat_turns(self, prompter: PromptBuilder, window: int) -> Iterator[Json]:
         """Requests, while they fit. Each allows a token for every three characters of its recorded reply."""
         for at, reply in enumerate(self.flat):
             if reply["role"] == "assistant" and at:
@@ -39,30 +39,30 @@ class Recording:
                 yield body
 
 
-def tokens_of(body: Json, prompter: Prompter) -> list[int]:
+def tokens_of(body: Json, prompter: PromptBuilder) -> list[int]:
     return prompter.prompt(chat.CODEC.read_request(body | {"model": "any"})).tokens
 
 
-def read_files(paths: list[Path]) -> dict[str, list[Recording]]:
+def read_files(paths: list[Path]) -> dict[str, list[RecordedEpisode]]:
     stems = [path.stem for path in paths]
     return {path.stem if stems.count(path.stem) == 1 else str(path): read_recordings(path) for path in paths}
 
 
-def read_recordings(path: Path) -> list[Recording]:
+def read_recordings(path: Path) -> list[RecordedEpisode]:
     """Of episodes whose ids are NAME-TASK-TRIAL, only the first trial is kept: the drafter learns text."""
-    firsts: dict[object, Recording] = {}
+    firsts: dict[object, RecordedEpisode] = {}
     for number, recording in enumerate(map(_recording_of, read_episodes(path))):
         firsts.setdefault(recording.task or number, recording)
     return list(firsts.values())
 
 
-def _recording_of(episode: Episode) -> Recording:
+def _recording_of(episode: Episode) -> RecordedEpisode:
     body = {"model": "any", "messages": episode.messages} | ({"tools": episode.tools} if episode.tools else {})
     flat = list(map(_flat, episode.messages))
     if episode.tools:
         flat[0]["content"] += f"\n<tools>{json.dumps(episode.tools)}</tools>"
     trial = re.fullmatch(r"(.+-\d+)-\d+", episode.id or "")
-    return Recording(trial[1] if trial else None, chat.CODEC.read_request(body), flat)
+    return RecordedEpisode(trial[1] if trial else None, chat.CODEC.read_request(body), flat)
 
 
 def _flat(message: Json) -> Json:

@@ -9,72 +9,74 @@ import numpy as np
 
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.costs import measured_curve
-from agentspec.engine.drafting.base import Drafter
-from agentspec.engine.engine import Engine, Failure, Progress
+from agentspec.engine.drafting.base import TokenDrafter
+from agentspec.engine.engine import Engine, StepFailure, StepOutput
 from agentspec.engine.grammar import Grammar
-from agentspec.engine.picking import Answer, Ask, Picker, picker_of
-from agentspec.engine.runners.base import Runner, Span
-from agentspec.engine.sampler import Pick, Sampler
+from agentspec.engine.picking import Picker, SamplingRequest, SamplingResult, picker_of
+from agentspec.engine.runners.base import ModelRunner, SequenceChunk
+from agentspec.engine.sampler import SampledToken, TokenSampler
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.spill.blocks import BLOCK
 
 
 @dataclass(frozen=True, slots=True)
-class Scripted(Sampler):
+class ScriptedSampler(TokenSampler):
     """In a rig, it does a greedy sampler's work and then writes what it is told."""
 
     token_at: Callable[[int], int] = field(default=int)
 
     def pick(
         self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None, prompted: Ints | None = None
-    ) -> Pick:
+    ) -> SampledToken:
         """The grammar follows the script, so it would refuse many of the model's own picks."""
-        return Pick(int(logits.argmax()))
+        return SampledToken(int(logits.argmax()))
 
 
-def _overruled(picker: Picker, spans: list[Span], asks: list[Ask]) -> list[Answer]:
-    def told(ask: Ask, picks: Iterator[Pick]) -> Iterator[Pick]:
+def _overruled(picker: Picker, spans: list[SequenceChunk], asks: list[SamplingRequest]) -> list[SamplingResult]:
+    def told(ask: SamplingRequest, picks: Iterator[SampledToken]) -> Iterator[SampledToken]:
         for at, pick in enumerate(picks, len(ask.written)):
-            yield Pick(ask.sampler.token_at(at)) if isinstance(ask.sampler, Scripted) else pick
+            yield SampledToken(ask.sampler.token_at(at)) if isinstance(ask.sampler, ScriptedSampler) else pick
 
-    return [Answer(odds, told(ask, picks)) for ask, (odds, picks) in zip(asks, picker(spans, asks), strict=True)]
+    return [
+        SamplingResult(odds, told(ask, picks)) for ask, (odds, picks) in zip(asks, picker(spans, asks), strict=True)
+    ]
 
 
 @dataclass(slots=True)
-class Decoding:
+class DecodeTotals:
     seconds: float = 0
     steps: int = 0
     tokens: int = 0
 
 
-class Rig:
-    def __init__(self, runner: Runner, window: int) -> None:
+class EngineHarness:
+    def __init__(self, runner: ModelRunner, window: int) -> None:
         self.runner, self.curve = runner, measured_curve(runner, window)
         self.restart(None)
 
-    def restart(self, drafter: Drafter | None) -> None:
+    def restart(self, drafter: TokenDrafter | None) -> None:
         picker = partial(_overruled, picker_of(self.runner))
-        self.engine, self.decoding = Engine(self.runner, drafter, curve=self.curve, picker=picker), Decoding()
+        self.engine, self.decoding = Engine(self.runner, drafter, curve=self.curve, picker=picker), DecodeTotals()
 
-    def step(self) -> list[Progress]:
+    def step(self) -> list[StepOutput]:
         began = time.perf_counter()
         results = self.engine.step()
         self.decoding.seconds += time.perf_counter() - began
         self.decoding.steps += 1
         progress = []
         for result in results:
-            if isinstance(result, Failure):
+            if isinstance(result, StepFailure):
                 raise result.error
             self.decoding.tokens += len(result.picks)
             progress.append(result)
         return progress
 
-    def read(self, tokens: list[int], twin: "Rig | None" = None) -> None:
+    def read(self, tokens: list[int], twin: "EngineHarness | None" = None) -> None:
         """Caches these tokens, untimed, here and in the twin."""
         reader = Engine(self.runner, curve=self.curve)
         reader.memory = self.engine.memory
         reader.scheduler = self.engine.scheduler
-        reader.add(Sequence(tokens, Sampler(), 1))
+        reader.add(Sequence(tokens, TokenSampler(), 1))
         while not reader.idle:
             reader.step()
         if twin is None:
@@ -89,7 +91,7 @@ class Rig:
     def pretend_to_read(self, tokens: list[int]) -> None:
         """Caches these tokens with KV that is only fit for timing: one block's, repeated."""
         sequence = self._placed(tokens)
-        self.runner.forward([Span(sequence.tokens[:BLOCK], sequence.slots[: min(BLOCK, len(tokens))], 0)])
+        self.runner.forward([SequenceChunk(sequence.tokens[:BLOCK], sequence.slots[: min(BLOCK, len(tokens))], 0)])
         block = self.runner.read_kv(sequence.slots[:BLOCK])
         for start in range(BLOCK, len(tokens), BLOCK):
             self.runner.write_kv(sequence.slots[start : min(start + BLOCK, len(tokens))], block, 0)
@@ -101,11 +103,11 @@ class Rig:
         began = time.perf_counter()
         for start in range(0, rows, self.runner.prefill_chunk):
             end = min(rows, start + self.runner.prefill_chunk)
-            self.runner.forward([Span(tokens[start:end], slots[: context + end], int(end == rows))])
+            self.runner.forward([SequenceChunk(tokens[start:end], slots[: context + end], int(end == rows))])
         return time.perf_counter() - began
 
     def _placed(self, tokens: list[int]) -> Sequence:
-        sequence = Sequence([*tokens, 0], Sampler(), 1)
+        sequence = Sequence([*tokens, 0], TokenSampler(), 1)
         self.engine.memory.attach(sequence)
         self.engine.memory.grow(sequence, len(tokens))
         return sequence

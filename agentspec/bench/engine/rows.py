@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 
-class Row(NamedTuple):
+class ResultRow(NamedTuple):
     measure: str
     ours: str
     peer_name: str
@@ -16,19 +16,21 @@ class Row(NamedTuple):
     ratio: str
 
 
-def faster(measure: str, ours: float, peer_name: str, peer: float, notes: tuple[str, str] = ("", "")) -> Row:
-    return Row(measure, duration(ours) + notes[0], peer_name, duration(peer) + notes[1], f"{peer / ours:.2f} as fast")
+def faster(measure: str, ours: float, peer_name: str, peer: float, notes: tuple[str, str] = ("", "")) -> ResultRow:
+    return ResultRow(
+        measure, duration(ours) + notes[0], peer_name, duration(peer) + notes[1], f"{peer / ours:.2f} as fast"
+    )
 
 
-def as_long(measure: str, ours: float, peer_name: str, peer: float) -> Row:
-    return Row(measure, duration(ours), peer_name, duration(peer), f"{ours / peer:.2f} as long")
+def as_long(measure: str, ours: float, peer_name: str, peer: float) -> ResultRow:
+    return ResultRow(measure, duration(ours), peer_name, duration(peer), f"{ours / peer:.2f} as long")
 
 
 def duration(seconds: float) -> str:
     return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s"
 
 
-def report(title: str, rows: Iterable[Row]) -> None:
+def report(title: str, rows: Iterable[ResultRow]) -> None:
     """Shows each row as it comes, and then the table, even of a run that broke off."""
     table = Table("Measure", "agentspec", "Against", "Which took", "Ratio", title=Text(title))
     try:

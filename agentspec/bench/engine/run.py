@@ -7,23 +7,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from agentspec.adapters.backends.local.loading import LocalLoader
+from agentspec.adapters.backends.local.loading import LocalModelLoader
 from agentspec.adapters.backends.local.planning import plan_models
 from agentspec.assembly import open_store
 from agentspec.bench.engine import serving
 from agentspec.bench.engine.client import ask
-from agentspec.bench.engine.decoding import Decoder
+from agentspec.bench.engine.decoding import DecodeBenchmark
 from agentspec.bench.engine.recordings import read_files
-from agentspec.bench.engine.rows import Row, report
-from agentspec.bench.engine.setting import Setting
-from agentspec.config import Config, LocalModel
+from agentspec.bench.engine.rows import ResultRow, report
+from agentspec.bench.engine.setting import EngineBenchContext
+from agentspec.config import Config, LocalModelSettings
 from agentspec.engine.hub import fetch_weights
 
 _QUICK_TURNS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class EngineBenchOptions:
     model: str
     draft_model: str | None
     peers: dict[str, str]
@@ -33,16 +33,16 @@ class Options:
     quick: bool
 
 
-def measure_engine(paths: list[Path], options: Options) -> None:
+def measure_engine(paths: list[Path], options: EngineBenchOptions) -> None:
     files = read_files(paths)
-    planned = plan_models({"": LocalModel(model=options.model, draft_model=options.draft_model)})[""]
+    planned = plan_models({"": LocalModelSettings(model=options.model, draft_model=options.draft_model)})[""]
     if (plan := planned.plan).device.type == "cuda":  # some measures hold two engines
         planned = replace(planned, plan=replace(plan, capacity=min(plan.capacity // 3, 4 * plan.window)))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that gigabytes of scratch files are deleted
     with tempfile.TemporaryDirectory() as scratch:
         episodes = options.episodes or (1 if options.quick else 2)
         turns = options.turns or (_QUICK_TURNS if options.quick else None)
-        setting = Setting(planned, files, episodes, turns, options.peers, options.quick, Path(scratch))
+        setting = EngineBenchContext(planned, files, episodes, turns, options.peers, options.quick, Path(scratch))
         for url in options.peers.values():
             # Shows a wrong URL at once, and has a peer that loads on demand do so untimed.
             ask(url, setting.model, {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2})
@@ -51,18 +51,18 @@ def measure_engine(paths: list[Path], options: Options) -> None:
         report(f"{options.model}, {plan.precision} on {plan.device}{drafts}", _measured(setting, options.measures))
 
 
-def _measured(setting: Setting, names: list[str]) -> Iterator[Row]:
+def _measured(setting: EngineBenchContext, names: list[str]) -> Iterator[ResultRow]:
     config = Config(state_dir=str(setting.new_folder()))
-    loader = LocalLoader(config, open_store(config))
-    measures: dict[str, Callable[[], Iterator[Row]]] = {
+    loader = LocalModelLoader(config, open_store(config))
+    measures: dict[str, Callable[[], Iterator[ResultRow]]] = {
         "episodes": lambda: serving.race(setting),
         "late-turn": lambda: serving.late_turn(setting, loader),
-        "follow": lambda: Decoder(setting, loader).following(),
-        "prose": lambda: Decoder(setting, loader).prose(),
-        "hostile": lambda: Decoder(setting, loader).hostile(),
+        "follow": lambda: DecodeBenchmark(setting, loader).following(),
+        "prose": lambda: DecodeBenchmark(setting, loader).prose(),
+        "hostile": lambda: DecodeBenchmark(setting, loader).hostile(),
         "agents": lambda: serving.agents(setting),
         "restart": lambda: serving.restart(setting),
-        "step": lambda: Decoder(setting, loader).one_step(),
+        "step": lambda: DecodeBenchmark(setting, loader).one_step(),
         "memory": lambda: serving.memory(setting),
     }
     for name in names:

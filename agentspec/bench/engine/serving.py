@@ -9,13 +9,13 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from statistics import median
 
-from agentspec.adapters.backends.local.loading import LocalLoader
-from agentspec.bench.engine.client import Tally, ask, ask_in_turn
-from agentspec.bench.engine.recordings import Recording, tokens_of
-from agentspec.bench.engine.rig import Rig
-from agentspec.bench.engine.rows import Row, duration, faster
-from agentspec.bench.engine.setting import Setting
-from agentspec.bench.processes import Server, started
+from agentspec.adapters.backends.local.loading import LocalModelLoader
+from agentspec.bench.engine.client import RequestTotals, ask, ask_in_turn
+from agentspec.bench.engine.recordings import RecordedEpisode, tokens_of
+from agentspec.bench.engine.rig import EngineHarness
+from agentspec.bench.engine.rows import ResultRow, duration, faster
+from agentspec.bench.engine.setting import EngineBenchContext
+from agentspec.bench.processes import ServerProcess, started
 from agentspec.core.jsontext import Json
 
 _AGENTS, _AGENT_TURNS = 8, 3
@@ -26,11 +26,11 @@ _SETTLE_SECONDS = 2
 _ALLOWANCE = 10**9
 
 
-def race(setting: Setting) -> Iterator[Row]:
+def race(setting: EngineBenchContext) -> Iterator[ResultRow]:
     """The servers take each episode in turn."""
     with setting.server() as server:
         urls = {"": server.url, **setting.peers}
-        tallies = {file: dict.fromkeys(urls, Tally()) for file in setting.files}
+        tallies = {file: dict.fromkeys(urls, RequestTotals()) for file in setting.files}
         for file, recordings in setting.files.items():
             for recording in recordings[: setting.episodes]:
                 turns = _turns(setting, recording, setting.turns)
@@ -38,23 +38,23 @@ def race(setting: Setting) -> Iterator[Row]:
                     tallies[file][name] += ask_in_turn(url, setting.model, turns)
                     time.sleep(_SETTLE_SECONDS * bool(setting.peers))
     if len(tallies) > 1:
-        tallies["all files"] = {name: sum((one[name] for one in tallies.values()), Tally()) for name in urls}
+        tallies["all files"] = {name: sum((one[name] for one in tallies.values()), RequestTotals()) for name in urls}
     for file, by_server in tallies.items():
         ours = by_server.pop("")
         measure, note = f"Episodes, {file} ({len(ours.texts)} turns)", f", {ours.written:,} tokens"
         if not (by_server and ours.texts):
-            yield Row(measure, duration(ours.seconds) + note, "", "", "")
+            yield ResultRow(measure, duration(ours.seconds) + note, "", "", "")
             continue
         for name, peer in by_server.items():
             yield faster(measure, ours.seconds, name, peer.seconds, (note, f", {peer.written:,} tokens"))
 
 
-def late_turn(setting: Setting, loader: LocalLoader) -> Iterator[Row]:
+def late_turn(setting: EngineBenchContext, loader: LocalModelLoader) -> Iterator[ResultRow]:
     """The last turn is tried with several texts, each beside bare passes over as many tokens at the same context."""
     size = min(setting.sized(160), setting.plan.window // _LATE_TURN - 30)
     text = setting.text(size * (_LATE_TURN + _LATE_TRIES))
     pieces = [f"{at} {setting.spelled(text[at * size : (at + 1) * size])}" for at in range(_LATE_TURN + _LATE_TRIES)]
-    rig = Rig(loader.runner(setting.plan), setting.plan.window)
+    rig = EngineHarness(loader.runner(setting.plan), setting.plan.window)
     rig.pretend_to_read(setting.text(setting.plan.window - 2))
     history: list[Json] = []
     served, bare = [], []
@@ -71,21 +71,21 @@ def late_turn(setting: Setting, loader: LocalLoader) -> Iterator[Row]:
             bare.append(rig.computing_seconds(reply.cached, new))
     ratio = median(ours / peer for ours, peer in zip(served, bare, strict=True))
     measure, peer = f"First token of turn {_LATE_TURN}, after {reply.cached:,} tokens", f"its {new} new tokens alone"
-    yield Row(measure, duration(median(served)), peer, duration(median(bare)), f"{ratio:.2f} as long")
+    yield ResultRow(measure, duration(median(served)), peer, duration(median(bare)), f"{ratio:.2f} as long")
 
 
-def agents(setting: Setting) -> Iterator[Row]:
+def agents(setting: EngineBenchContext) -> Iterator[ResultRow]:
     """Each way has a fresh server."""
     mixed = [one for one in chain(*zip_longest(*setting.files.values())) if one]
     scripts = [_turns(setting, one, 1 if setting.quick else _AGENT_TURNS) for one in mixed[:_AGENTS]]
     if len(scripts) < 2:
-        yield Row("Agents at once", "needs 2 episodes or more", "", "", "")
+        yield ResultRow("Agents at once", "needs 2 episodes or more", "", "", "")
         return
     results = []
     for at_once in (_AGENTS, 1):
         with setting.server() as server, ThreadPoolExecutor(at_once) as pool:
             began = time.perf_counter()
-            tally = sum(pool.map(lambda turns: ask_in_turn(server.url, setting.model, turns), scripts), Tally())
+            tally = sum(pool.map(lambda turns: ask_in_turn(server.url, setting.model, turns), scripts), RequestTotals())
             results.append((time.perf_counter() - began, tally))
     (together, ours), (in_turn, peer) = results
     same = "the same text" if ours.texts == peer.texts else "another text"
@@ -93,12 +93,12 @@ def agents(setting: Setting) -> Iterator[Row]:
     yield faster(f"{len(scripts)} agents at once", together, "one after another", in_turn, notes)
 
 
-def restart(setting: Setting) -> Iterator[Row]:
+def restart(setting: EngineBenchContext) -> Iterator[ResultRow]:
     length = min(setting.sized(_RESTART_TOKENS), setting.plan.window // 2)
     body = _one_token([{"role": "user", "content": setting.spelled(setting.text(length))}])
     measure = f"First token after {len(tokens_of(body, setting.prompter)):,} tokens"
 
-    def twice(folder: Path, source: str, top: str = "") -> Iterator[Row]:
+    def twice(folder: Path, source: str, top: str = "") -> Iterator[ResultRow]:
         with setting.server(folder, top) as first:
             cold = ask(first.url, setting.model, body)
             first.stop()
@@ -111,13 +111,13 @@ def restart(setting: Setting) -> Iterator[Row]:
 
     yield from twice(folder := setting.new_folder(), "disk")
     if shutil.which("redis-server") is None:
-        yield Row(f"{measure}, from Redis", "needs redis-server on PATH", "", "", "")
+        yield ResultRow(f"{measure}, from Redis", "needs redis-server on PATH", "", "", "")
         return
     with started("redis", ["redis-server", "--bind", "127.0.0.1", "--save", "", "--port", "{port}"], folder) as redis:
         yield from twice(folder, "Redis", f'redis_url = "redis://127.0.0.1:{redis.port}"\nkv_disk_size = 0')
 
 
-def memory(setting: Setting) -> Iterator[Row]:
+def memory(setting: EngineBenchContext) -> Iterator[ResultRow]:
     """From a first start, which packs the weights, through prompts that overflow a small KV budget."""
     plan, slots = setting.plan, min(max(512, setting.sized(2048)), setting.plan.window)
     budget, text = slots * plan.slot_bytes, setting.text(3 * slots // 2)
@@ -130,7 +130,7 @@ def memory(setting: Setting) -> Iterator[Row]:
     if draft := setting.planned.draft:
         limit += draft.weight_bytes
     if peak:
-        yield Row(
+        yield ResultRow(
             "Peak memory",
             f"{peak / 1e9:.2f} GB",
             "weights + KV budget + 1 GB",
@@ -139,7 +139,7 @@ def memory(setting: Setting) -> Iterator[Row]:
         )
 
 
-def _turns(setting: Setting, recording: Recording, limit: int | None) -> list[Json]:
+def _turns(setting: EngineBenchContext, recording: RecordedEpisode, limit: int | None) -> list[Json]:
     return list(islice(recording.flat_turns(setting.prompter, setting.plan.window), limit))
 
 
@@ -154,7 +154,7 @@ def _drop_from_page_cache(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _peak_bytes(server: Server) -> int | None:
+def _peak_bytes(server: ServerProcess) -> int | None:
     """None except on Linux."""
     status = Path(f"/proc/{server.process.pid}/status")
     return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 if status.exists() else None

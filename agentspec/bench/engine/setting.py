@@ -8,17 +8,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentspec.adapters.backends.local.planning import Planned
-from agentspec.adapters.backends.local.prompt import Prompter
-from agentspec.bench.engine.recordings import Recording
-from agentspec.bench.processes import Server, started
-from agentspec.engine.plan import Plan
+from agentspec.adapters.backends.local.planning import LocalModelPlan
+from agentspec.adapters.backends.local.prompt import PromptBuilder
+from agentspec.bench.engine.recordings import RecordedEpisode
+from agentspec.bench.processes import ServerProcess, started
+from agentspec.engine.plan import LoadPlan
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
-    planned: Planned
-    files: dict[str, list[Recording]]
+class EngineBenchContext:
+    planned: LocalModelPlan
+    files: dict[str, list[RecordedEpisode]]
     """One trial of each task."""
     episodes: int
     turns: int | None
@@ -27,11 +27,11 @@ class Setting:
     scratch: Path
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> LoadPlan:
         return self.planned.plan
 
     @property
-    def prompter(self) -> Prompter:
+    def prompter(self) -> PromptBuilder:
         return self.planned.prompter
 
     @property
@@ -57,7 +57,7 @@ class Setting:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
     @contextmanager
-    def server(self, folder: Path | None = None, top: str = "", entry: str = "") -> Iterator[Server]:
+    def server(self, folder: Path | None = None, top: str = "", entry: str = "") -> Iterator[ServerProcess]:
         """`agentspec serve`, with empty state unless the folder has some. `top` and `entry` are lines of its config."""
         if folder is None:
             with tempfile.TemporaryDirectory(dir=self.scratch) as own, self.server(Path(own), top, entry) as server:

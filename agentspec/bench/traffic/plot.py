@@ -9,12 +9,12 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 456, 60, 276
 _COLOURS = ("#047857", "#64748b")
 
 
-class Panel(NamedTuple):
+class PlotPanel(NamedTuple):
     title: str
     lines: dict[str, list[float]]
 
 
-def plot(panels: list[Panel]) -> bytes:
+def plot(panels: list[PlotPanel]) -> bytes:
     width = _WIDTH * max(1, len(panels))
     size = {"width": str(width), "height": str(_HEIGHT), "viewBox": f"0 0 {width} {_HEIGHT}"}
     svg = Element("svg", size, xmlns="http://www.w3.org/2000/svg", style="font: 12px sans-serif")
@@ -24,7 +24,7 @@ def plot(panels: list[Panel]) -> bytes:
     return bytes(tostring(svg, encoding="utf-8"))
 
 
-def _draw(group: Element, panel: Panel) -> None:
+def _draw(group: Element, panel: PlotPanel) -> None:
     turns = max(map(len, panel.lines.values()))
     ticks = _ticks(max(line[-1] for line in panel.lines.values()))
 

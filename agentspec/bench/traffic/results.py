@@ -14,15 +14,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from agentspec.bench.traffic.plot import Panel, plot
-from agentspec.bench.traffic.sides import ALONE, TRIED, Match
+from agentspec.bench.traffic.plot import PlotPanel, plot
+from agentspec.bench.traffic.sides import ALONE, TRIED, ReplayComparison
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json
 from agentspec.telemetry.report import dollars
 
 
 @dataclass(frozen=True, slots=True)
-class Played:
+class ReplayedTurn:
     """One turn, by one side."""
 
     episode: int
@@ -35,7 +35,7 @@ class Played:
     error: str | None
 
 
-class Output:
+class ReplayOutputFiles:
     """Checked before anything is spent."""
 
     def __init__(self, name: Path | None, episodes: Path) -> None:
@@ -49,7 +49,9 @@ class Output:
                 raise SetupError(f"Cannot write {path}. Choose another --output.")
 
 
-def report(played: list[dict[str, Played]], matches: list[Match], output: Output, *, whole: bool) -> None:
+def report(
+    played: list[dict[str, ReplayedTurn]], matches: list[ReplayComparison], output: ReplayOutputFiles, *, whole: bool
+) -> None:
     sides = [side for side in (TRIED, ALONE) if any(side in turn for turn in played)]
     # An entry that speculates on nothing is its own baseline.
     turns = [{side: turn.get(side, turn[TRIED]) for side in sides} for turn in played]
@@ -70,7 +72,7 @@ def report(played: list[dict[str, Played]], matches: list[Match], output: Output
 
     details = [{side: asdict(one) for side, one in turn.items()} for turn in played]
     panels = [
-        Panel(title, {side: list(accumulate(getattr(turn[side], name) for turn in sound)) for side in sides})
+        PlotPanel(title, {side: list(accumulate(getattr(turn[side], name) for turn in sound)) for side in sides})
         for name, title in (("seconds", "Seconds so far"), ("cost", "US dollars so far"))
         if all(total[name] for total in totals.values())
     ]
@@ -82,7 +84,7 @@ def report(played: list[dict[str, Played]], matches: list[Match], output: Output
     console.print(Text(f"Wrote {output.json} and {output.svg}"), soft_wrap=True)
 
 
-def _totals(turns: list[Played]) -> Json:
+def _totals(turns: list[ReplayedTurn]) -> Json:
     seconds, costs = [turn.seconds for turn in turns], [turn.cost for turn in turns]
     return {
         "turns": len(turns),

@@ -16,12 +16,12 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from agentspec.adapters.wire import chat
 from agentspec.assembly import build_catalog, open_store, read_key
-from agentspec.bench.episodes import Step, read_episodes
+from agentspec.bench.episodes import EpisodeStep, read_episodes
 from agentspec.bench.lines import evenly_spaced
-from agentspec.bench.traffic.results import Output, Played, report
-from agentspec.bench.traffic.sides import Match, Spend, config_for_replay, likely_spend, matched
-from agentspec.config import Config, RemoteModel
-from agentspec.core.catalog import Catalog
+from agentspec.bench.traffic.results import ReplayedTurn, ReplayOutputFiles, report
+from agentspec.bench.traffic.sides import ReplayComparison, SpendEstimate, config_for_replay, likely_spend, matched
+from agentspec.config import Config, RemoteModelSettings
+from agentspec.core.catalog import ModelCatalog
 from agentspec.core.errors import ApiError, SetupError
 from agentspec.core.jsontext import Json
 from agentspec.core.reply import collect
@@ -35,7 +35,7 @@ _LOCAL_ROOM, _REMOTE_ROOM = 512, 8192
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class ReplayOptions:
     model: str | None
     against: str | None
     episodes: int | None
@@ -46,7 +46,7 @@ class Options:
 
 
 @dataclass(slots=True)
-class _Till:
+class _TurnCostObserver:
     """Adds up what one turn cost, with the sampled check that may follow it."""
 
     cost: float | None = 0
@@ -64,16 +64,16 @@ class _Till:
             self.cost = None if unpriced or self.cost is None else self.cost + span.paid
 
 
-def replay_traffic(path: Path, config: Config, options: Options) -> None:
+def replay_traffic(path: Path, config: Config, options: ReplayOptions) -> None:
     episodes = read_episodes(path)
     episodes = [
         replace(one, steps=one.steps[: options.turns])
         for one in evenly_spaced(episodes, options.episodes or len(episodes))
     ]
     matches = matched(config, episodes, options.model, options.against)
-    config, output = config_for_replay(config, matches), Output(options.output, path)
+    config, output = config_for_replay(config, matches), ReplayOutputFiles(options.output, path)
     for name, entry in config.models.items():
-        if isinstance(entry, RemoteModel):
+        if isinstance(entry, RemoteModelSettings):
             read_key(name, entry)  # before asking for consent
             if entry.api_key_from_caller:
                 raise SetupError(f"[models.{name}] uses its callers' keys, and a replay has none. Give it api_key_env.")
@@ -81,7 +81,7 @@ def replay_traffic(path: Path, config: Config, options: Options) -> None:
     print(f"Episodes: {len(episodes):,}. Turns: {turns:,}. No tool is run.", file=sys.stderr)
     _agree_to(likely_spend(config, matches), options.agreed)
 
-    played: list[dict[str, Played]] = []
+    played: list[dict[str, ReplayedTurn]] = []
     usual = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         asyncio.run(_replay(config, matches, turns, played))
@@ -93,7 +93,7 @@ def replay_traffic(path: Path, config: Config, options: Options) -> None:
         raise SetupError("No turn was answered.")
 
 
-def _agree_to(spend: Spend, agreed: Callable[[str], bool]) -> None:
+def _agree_to(spend: SpendEstimate, agreed: Callable[[str], bool]) -> None:
     if not spend.hosts:
         return
     known = f"about {dollars(spend.likely)}, or {dollars(spend.uncached)} if nothing is cached"
@@ -106,7 +106,9 @@ def _agree_to(spend: Spend, agreed: Callable[[str], bool]) -> None:
         raise SetupError("Nothing was called. Answer y, or pass --yes; --episodes and --turns make it smaller.")
 
 
-async def _replay(config: Config, matches: list[Match], turns: int, played: list[dict[str, Played]]) -> None:
+async def _replay(
+    config: Config, matches: list[ReplayComparison], turns: int, played: list[dict[str, ReplayedTurn]]
+) -> None:
     console = Console(stderr=True)
     with tempfile.TemporaryDirectory() as folder:
         # A store of its own, so that the proxy's ledger and estimates are neither used nor changed.
@@ -117,7 +119,7 @@ async def _replay(config: Config, matches: list[Match], turns: int, played: list
             ) as bar:
                 task, run = bar.add_task("Replaying", total=turns), secrets.token_hex(3)
                 for number, match in enumerate(matches, 1):
-                    players = [_Player(catalog, config, match, side, run) for side in match.entries]
+                    players = [_TurnReplayer(catalog, config, match, side, run) for side in match.entries]
                     for step in match.episode.steps:
                         # The sides take turns to go first, so that a slow spell falls on both.
                         order = players[::-1] if len(played) % 2 else players
@@ -128,25 +130,25 @@ async def _replay(config: Config, matches: list[Match], turns: int, played: list
                         console.print(f"Replayed {len(played)} of {turns} turns", highlight=False)
 
 
-def _stop_if_failing(played: list[dict[str, Played]]) -> None:
+def _stop_if_failing(played: list[dict[str, ReplayedTurn]]) -> None:
     errors = [next((one.error for one in turn.values() if one.error), None) for turn in played[-_FAILURES_IN_A_ROW:]]
     if len(errors) == _FAILURES_IN_A_ROW and all(errors):
         raise SetupError(f"Stopped after {_FAILURES_IN_A_ROW} failures in a row. The last: {errors[-1]!r}")
 
 
-class _Player:
-    def __init__(self, catalog: Catalog, config: Config, match: Match, side: str, run: str) -> None:
+class _TurnReplayer:
+    def __init__(self, catalog: ModelCatalog, config: Config, match: ReplayComparison, side: str, run: str) -> None:
         self.side, self._match, self._backend = side, match, catalog.find(match.entries[side])
         self._history = list(match.episode.opening)
-        remote = isinstance(config.model_behind(match.entries[side]), RemoteModel)
+        remote = isinstance(config.model_behind(match.entries[side]), RemoteModelSettings)
         self._room = _REMOTE_ROOM if remote else _LOCAL_ROOM
         self._settings: Json = {} if remote else {"temperature": 0}  # so that both sides write the same
         if remote and len(match.entries) > 1:
             # Or else whichever side went second would find the other's prompt in the provider's cache.
             self._history.insert(0, {"role": "system", "content": f"Run {run}{side[0]}."})
 
-    async def play(self, episode: int, step: Step) -> Played:
-        till, reply, path, error, cut_off = _Till(), None, None, None, False
+    async def play(self, episode: int, step: EpisodeStep) -> ReplayedTurn:
+        till, reply, path, error, cut_off = _TurnCostObserver(), None, None, None, False
         request = self._match.request(self._history, **self._settings, **step.settings)
         request = replace(request, native=None, caller=self.side, max_tokens=self._room + len(str(step.reply)) // 2)
         reads = dict.fromkeys(self._match.episode.read_only)
@@ -162,11 +164,11 @@ class _Player:
         await asyncio.sleep(0.01)  # a sampled check begins once the reply is out
         while till.checks and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        same = reply is not None and Step(reply, []).action == step.action
+        same = reply is not None and EpisodeStep(reply, []).action == step.action
         # Its own copy of the step, which review will know as one that it has seen.
         self._history += [reply, *step.following(reply)] if reply and same else [step.reply, *step.then]
         agrees = same if step.calls else reply is not None and not reply.get("tool_calls")
-        return Played(episode, request.span.seconds, till.cost, path, agrees and not cut_off, cut_off, error)
+        return ReplayedTurn(episode, request.span.seconds, till.cost, path, agrees and not cut_off, cut_off, error)
 
 
 def _bare(message: Json) -> Json:

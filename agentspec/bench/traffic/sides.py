@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from agentspec.adapters.wire import chat
 from agentspec.bench.episodes import Episode
-from agentspec.config import Composite, Config, LocalModel, Policy, RemoteModel
+from agentspec.config import Config, DraftingSettings, LocalModelSettings, PolicySettings, RemoteModelSettings
 from agentspec.core.addresses import is_loopback
 from agentspec.core.catalog import entry_for
 from agentspec.core.errors import SetupError, suggestion
@@ -21,7 +21,7 @@ _PLAIN = " without reuse or drafts"
 
 
 @dataclass(frozen=True, slots=True)
-class Match:
+class ReplayComparison:
     episode: Episode
     model: str
     """The name in its requests."""
@@ -34,7 +34,7 @@ class Match:
 
 
 @dataclass(frozen=True, slots=True)
-class Spend:
+class SpendEstimate:
     """US dollars."""
 
     likely: float
@@ -44,7 +44,7 @@ class Spend:
     """Those that may charge."""
 
 
-def matched(config: Config, episodes: list[Episode], model: str | None, against: str | None) -> list[Match]:
+def matched(config: Config, episodes: list[Episode], model: str | None, against: str | None) -> list[ReplayComparison]:
     matches = []
     for episode in episodes:
         asked = model or episode.model or config.default or (len(config.models) == 1 and next(iter(config.models)))
@@ -55,27 +55,29 @@ def matched(config: Config, episodes: list[Episode], model: str | None, against:
             raise SetupError(f"The episodes ask for {asked!r}, which the config does not answer. Pass --model.")
         baseline = _named(config, against, "--against") if against else _alone(config, tried)
         entries = {TRIED: tried} | ({ALONE: baseline} if baseline != tried else {})
-        matches.append(Match(episode, episode.model or asked, entries))
+        matches.append(ReplayComparison(episode, episode.model or asked, entries))
     return matches
 
 
-def config_for_replay(config: Config, matches: list[Match]) -> Config:
+def config_for_replay(config: Config, matches: list[ReplayComparison]) -> Config:
     """Only the entries that are asked, live, and with no KV from earlier runs."""
     models = {}
     for name in (name for match in matches for side in match.entries.values() for name in _reached(config, side)):
         entry = config.models[name.removesuffix(_PLAIN)]
         changes = {"speculate": False, "prefix_cache": False} if name.endswith(_PLAIN) else {}
-        models[name] = entry.model_copy(update={"mode": "live"} if isinstance(entry, Policy) else changes)
+        models[name] = entry.model_copy(update={"mode": "live"} if isinstance(entry, DraftingSettings) else changes)
     return config.model_copy(update={"models": models, "default": None, "kv_disk_size": 0, "redis_url": None})
 
 
-def likely_spend(config: Config, matches: list[Match]) -> Spend:
+def likely_spend(config: Config, matches: list[ReplayComparison]) -> SpendEstimate:
     """As if every model under an entry wrote every recorded reply."""
     totals, unpriced, hosts = [0.0, 0.0], set[str](), set[str]()
     for match in matches:
         names = [name for side in match.entries.values() for name in set(_reached(config, side))]
         remote = [
-            entry for name in names if isinstance(entry := config.models[name], RemoteModel) and _may_charge(entry)
+            entry
+            for name in names
+            if isinstance(entry := config.models[name], RemoteModelSettings) and _may_charge(entry)
         ]
         for usages in _usages(match) if remote else ():
             for entry in remote:
@@ -84,10 +86,10 @@ def likely_spend(config: Config, matches: list[Match]) -> Spend:
                     if (cost := cost_of(usage, entry, entry.model or match.model)) is None:
                         unpriced.add(entry.model or match.model)
                     totals[at] += cost or 0
-    return Spend(totals[0], totals[1], unpriced, hosts)
+    return SpendEstimate(totals[0], totals[1], unpriced, hosts)
 
 
-def _usages(match: Match) -> Iterator[tuple[Usage, Usage]]:
+def _usages(match: ReplayComparison) -> Iterator[tuple[Usage, Usage]]:
     """Of each turn, with a provider's cache and without."""
     cached, prompt = 0, estimate_tokens(match.request(match.episode.opening))
     for step in match.episode.steps:
@@ -100,7 +102,7 @@ def _tokens(model: str, message: Json) -> int:
     return estimate_tokens(chat.CODEC.read_request({"model": model, "messages": [message]}))
 
 
-def _may_charge(entry: RemoteModel) -> bool:
+def _may_charge(entry: RemoteModelSettings) -> bool:
     """A server on this machine may be a gateway to one that does, so only its lack of a key and a price clears it."""
     if entry.price is not None:
         return bool(entry.price.input or entry.price.output)
@@ -114,15 +116,15 @@ def _named(config: Config, name: str, flag: str) -> str:
 
 
 def _alone(config: Config, name: str) -> str:
-    if isinstance(entry := config.models[name], LocalModel):
+    if isinstance(entry := config.models[name], LocalModelSettings):
         return name + _PLAIN
-    while isinstance(entry, Composite):
+    while isinstance(entry, PolicySettings):
         entry = config.models[name := entry.principal]
     return name
 
 
 def _reached(config: Config, name: str) -> Iterator[str]:
     yield name
-    if isinstance(entry := config.models.get(name), Composite):
+    if isinstance(entry := config.models.get(name), PolicySettings):
         for member in entry.members.values():
             yield from _reached(config, member)

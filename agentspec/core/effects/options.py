@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from agentspec.core.effects.programs import Program
+from agentspec.core.effects.programs import ReadOnlyProgram
 
 
 @dataclass(slots=True)
-class Arguments:
+class CommandArguments:
     options: dict[str, list[str]] = field(default_factory=dict)
     """The values of each long option, and of each letter that takes one."""
     operands: list[str] = field(default_factory=list)
@@ -22,9 +22,9 @@ class _UnknownOptionError(Exception):
     pass
 
 
-def parse_arguments(words: list[str], program: Program) -> Arguments | None:
+def parse_arguments(words: list[str], program: ReadOnlyProgram) -> CommandArguments | None:
     """Return None if there is an option, or a value of one, that is not known to be harmless."""
-    arguments = Arguments()
+    arguments = CommandArguments()
     rest = iter(words)
     try:
         for word in rest:
@@ -43,7 +43,7 @@ def parse_arguments(words: list[str], program: Program) -> Arguments | None:
     return arguments
 
 
-def _read_long_option(word: str, rest: Iterator[str], program: Program, arguments: Arguments) -> None:
+def _read_long_option(word: str, rest: Iterator[str], program: ReadOnlyProgram, arguments: CommandArguments) -> None:
     name, equals, value = word[2:].partition("=")
     known = program.long.split()
     if name not in known and f"{name}=" not in known:
@@ -53,7 +53,7 @@ def _read_long_option(word: str, rest: Iterator[str], program: Program, argument
     arguments.options.setdefault(name, []).append(value)
 
 
-def _read_letters(word: str, rest: Iterator[str], program: Program, arguments: Arguments) -> None:
+def _read_letters(word: str, rest: Iterator[str], program: ReadOnlyProgram, arguments: CommandArguments) -> None:
     if program.counts and word[1:].isdecimal():
         return
     letters = word[1:].lstrip(program.switches)

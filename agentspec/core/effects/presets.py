@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from agentspec.core.effects.rules import Rule
+from agentspec.core.effects.rules import ReadOnlyRule
 from agentspec.core.messages import Message, Text, ToolCall
 
 
 @dataclass(frozen=True, slots=True)
-class Preset:
-    rules: tuple[Rule, ...]
+class AgentPreset:
+    rules: tuple[ReadOnlyRule, ...]
     opening: str
     """How a block of user text begins when it is the agent's own description of its surroundings."""
     workspace: re.Pattern[str]
@@ -28,24 +28,24 @@ class Preset:
 
 
 PRESETS = {
-    "claude-code": Preset(
+    "claude-code": AgentPreset(
         (
-            Rule("Read", paths=["file_path"], others=["offset", "limit", "pages"]),
-            Rule("Glob", paths=["path", "pattern"], others=[]),
-            Rule("Grep", paths=["path", "glob"]),
-            Rule("Bash", shell="command", others=["description", "timeout"]),
-            Rule("ToolSearch"),
+            ReadOnlyRule("Read", paths=["file_path"], others=["offset", "limit", "pages"]),
+            ReadOnlyRule("Glob", paths=["path", "pattern"], others=[]),
+            ReadOnlyRule("Grep", paths=["path", "glob"]),
+            ReadOnlyRule("Bash", shell="command", others=["description", "timeout"]),
+            ReadOnlyRule("ToolSearch"),
         ),
         "<system-reminder>\n# Environment\n",
         re.compile(r"^(?: - Primary w|W)orking directory: (/.*)$", re.MULTILINE),
     ),
-    "codex": Preset(
+    "codex": AgentPreset(
         (
-            Rule(
+            ReadOnlyRule(
                 "exec_command", shell="cmd", paths=["workdir"], others=["max_output_tokens", "yield_time_ms", "login"]
             ),
-            Rule("shell_command", shell="command", paths=["workdir"], others=["timeout_ms", "login"]),
-            Rule("view_image", paths=["path"]),
+            ReadOnlyRule("shell_command", shell="command", paths=["workdir"], others=["timeout_ms", "login"]),
+            ReadOnlyRule("view_image", paths=["path"]),
         ),
         "<environment_context>",
         re.compile(r"<cwd>(/[^<\n]*)</cwd>"),
@@ -53,10 +53,12 @@ PRESETS = {
 }
 
 
-class Reads:
+class ReadClassifier:
     """A user's own rules, and presets."""
 
-    def __init__(self, rules: Iterable[Rule], presets: Iterable[str] = (), workspace: str | None = None) -> None:
+    def __init__(
+        self, rules: Iterable[ReadOnlyRule], presets: Iterable[str] = (), workspace: str | None = None
+    ) -> None:
         self._rules, self._presets, self._workspace = list(rules), [PRESETS[name] for name in presets], workspace
 
     def cover(self, calls: Sequence[ToolCall], messages: Sequence[Message]) -> bool:

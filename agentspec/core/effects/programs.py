@@ -7,7 +7,7 @@ Operands = Literal["files", "pattern and files", "line range and files", "filter
 
 
 @dataclass(frozen=True, slots=True)
-class Program:
+class ReadOnlyProgram:
     switches: str = ""
     """The letters that take no value."""
     valued: str = ""
@@ -30,7 +30,7 @@ _MATCHING = (
     "files-without-match count only-matching quiet with-filename no-filename no-messages color "
     "regexp= max-count= after-context= before-context= context"  # BSD takes no word after --context
 )
-_GREP = Program(
+_GREP = ReadOnlyProgram(
     "nirvwxFEGPlLcoqsHhIa",
     "emABC",
     f"{_MATCHING} recursive extended-regexp include= exclude= exclude-dir=",
@@ -49,43 +49,45 @@ _COMMITS = (
 )
 
 PROGRAMS = {
-    "cat": Program("nbsAvetET", long="number", harmless=True, reads_input=True),
-    "cut": Program("s", "dfcb", harmless=True, reads_input=True),
-    "diff": Program("uqwbBi", "U", "brief unified"),
-    "du": Program("shackm", "d", "max-depth=", harmless=True),
+    "cat": ReadOnlyProgram("nbsAvetET", long="number", harmless=True, reads_input=True),
+    "cut": ReadOnlyProgram("s", "dfcb", harmless=True, reads_input=True),
+    "diff": ReadOnlyProgram("uqwbBi", "U", "brief unified"),
+    "du": ReadOnlyProgram("shackm", "d", "max-depth=", harmless=True),
     "grep": _GREP,
     "egrep": _GREP,
-    "head": Program("qv", "nc", "lines= bytes=", counts=True, harmless=True, reads_input=True),
-    "jq": Program(
+    "head": ReadOnlyProgram("qv", "nc", "lines= bytes=", counts=True, harmless=True, reads_input=True),
+    "jq": ReadOnlyProgram(
         "rcjsSeMC", long="raw-output compact-output slurp sort-keys", operands="filter and files", reads_input=True
     ),
-    "ls": Program("1aAdFhilnprRsStG", long="all color group-directories-first", harmless=True),
-    "nl": Program("", "bwsv", harmless=True, reads_input=True),
-    "pwd": Program("LP", operands="none"),
-    "rg": Program(
+    "ls": ReadOnlyProgram("1aAdFhilnprRsStG", long="all color group-directories-first", harmless=True),
+    "nl": ReadOnlyProgram("", "bwsv", harmless=True, reads_input=True),
+    "pwd": ReadOnlyProgram("LP", operands="none"),
+    "rg": ReadOnlyProgram(
         "nNisSvwxFPlcoqHIUu",
         "emABCgtT",
         f"{_MATCHING} files hidden no-ignore no-heading heading smart-case multiline column "
         "glob= iglob= type= type-not= max-depth= max-columns= sort=",
         "pattern and files",
     ),
-    "sed": Program("n", operands="line range and files", reads_input=True),
-    "sort": Program("nrufhVb", "kt", "unique reverse numeric-sort", reads_input=True),
-    "stat": Program(harmless=True),
+    "sed": ReadOnlyProgram("n", operands="line range and files", reads_input=True),
+    "sort": ReadOnlyProgram("nrufhVb", "kt", "unique reverse numeric-sort", reads_input=True),
+    "stat": ReadOnlyProgram(harmless=True),
     # `tail -cf` is an old way to say --follow.
-    "tail": Program("qv", "nc", "lines= bytes=", counts=True, reads_input=True, value_pattern=r"[-+]?\d+[kKM]?"),
-    "tr": Program("cds", operands="text", reads_input=True),
-    "uniq": Program("cdui", operands="none", reads_input=True),  # a second operand would be written to
-    "wc": Program("lwcmL", long="lines words bytes", harmless=True, reads_input=True),
-    "git blame": Program("wsel", "L"),
-    "git branch": Program("arv", long="show-current list all", operands="none"),
-    "git diff": Program("pw", "U", f"{_CHANGES} cached staged check"),
-    "git grep": Program("niIvwFEPlLch", "eABC", _MATCHING, "pattern and files"),
-    "git log": Program("pw", "nSG", _COMMITS, counts=True),
-    "git ls-files": Program("cdmo", long="cached modified others exclude-standard"),
-    "git rev-parse": Program(long="show-toplevel abbrev-ref short verify is-inside-work-tree"),
-    "git show": Program("psw", "U", _COMMITS),
-    "git status": Program("sb", long="short branch porcelain untracked-files"),
+    "tail": ReadOnlyProgram(
+        "qv", "nc", "lines= bytes=", counts=True, reads_input=True, value_pattern=r"[-+]?\d+[kKM]?"
+    ),
+    "tr": ReadOnlyProgram("cds", operands="text", reads_input=True),
+    "uniq": ReadOnlyProgram("cdui", operands="none", reads_input=True),  # a second operand would be written to
+    "wc": ReadOnlyProgram("lwcmL", long="lines words bytes", harmless=True, reads_input=True),
+    "git blame": ReadOnlyProgram("wsel", "L"),
+    "git branch": ReadOnlyProgram("arv", long="show-current list all", operands="none"),
+    "git diff": ReadOnlyProgram("pw", "U", f"{_CHANGES} cached staged check"),
+    "git grep": ReadOnlyProgram("niIvwFEPlLch", "eABC", _MATCHING, "pattern and files"),
+    "git log": ReadOnlyProgram("pw", "nSG", _COMMITS, counts=True),
+    "git ls-files": ReadOnlyProgram("cdmo", long="cached modified others exclude-standard"),
+    "git rev-parse": ReadOnlyProgram(long="show-toplevel abbrev-ref short verify is-inside-work-tree"),
+    "git show": ReadOnlyProgram("psw", "U", _COMMITS),
+    "git status": ReadOnlyProgram("sb", long="short branch porcelain untracked-files"),
 }
 
 FIND_SWITCHES = frozenset(("(", ")", "!", "-not", "-o", "-or", "-a", "-and", "-print", "-print0", "-prune", "-empty"))

@@ -12,7 +12,7 @@ from agentspec.core.messages import ToolCall
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class ReadOnlyRule:
     tool: str
     """A name or a glob. A tool in a namespace is NAMESPACE.NAME."""
     where: Mapping[str, Sequence[str | int | bool]] = field(default_factory=dict)

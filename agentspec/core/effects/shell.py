@@ -3,11 +3,11 @@
 import re
 
 from agentspec.core import limits
-from agentspec.core.effects.options import Arguments, parse_arguments
+from agentspec.core.effects.options import CommandArguments, parse_arguments
 from agentspec.core.effects.paths import stays_inside
-from agentspec.core.effects.programs import FIND_SWITCHES, FIND_VALUED, PROGRAMS, Program
+from agentspec.core.effects.programs import FIND_SWITCHES, FIND_VALUED, PROGRAMS, ReadOnlyProgram
 from agentspec.core.effects.scripts import is_jq_selection, is_line_range
-from agentspec.core.effects.words import Command, Word, commands_in
+from agentspec.core.effects.words import ShellCommand, ShellWord, commands_in
 
 # Pathspec magic can start at the repository's root, and %G runs gpg.
 _BEYOND_THE_FOLDER = re.compile(r"^:|%[-+ ]?G")
@@ -29,7 +29,7 @@ def only_reads(line: str, workspace: str | None) -> bool:
     return bool(reading) and all(_reads(command, workspace) for command in reading)
 
 
-def _is_glue(command: Command, workspace: str | None) -> bool:
+def _is_glue(command: ShellCommand, workspace: str | None) -> bool:
     """Whether it is one of the harmless commands that agents put between their reads."""
     if any(word.globbed for word in command.words):
         return False
@@ -49,7 +49,7 @@ def _is_folder_inside(folder: str, workspace: str | None) -> bool:
     return bool(folder) and not folder.startswith(("-", "+")) and stays_inside(folder, workspace)
 
 
-def _reads(command: Command, workspace: str | None) -> bool:
+def _reads(command: ShellCommand, workspace: str | None) -> bool:
     name, words = _split_program(command.words, workspace)
     if name == "find":
         return not any(word.globbed for word in words) and _find_reads([word.text for word in words], workspace)
@@ -79,23 +79,23 @@ def _reads(command: Command, workspace: str | None) -> bool:
     return all(stays_inside(piece, workspace) for path in paths for piece in (path, *path.split(":")))
 
 
-def _split_program(words: list[Word], workspace: str | None) -> tuple[str, list[Word]]:
+def _split_program(words: list[ShellWord], workspace: str | None) -> tuple[str, list[ShellWord]]:
     """Return the program's name as `PROGRAMS` has it, which for git has the subcommand, and the words after that."""
     first, *rest = words
     if first.text != "git":
         return ("" if " " in first.text else first.text), rest
     while rest:
         match rest:
-            case [Word("--no-pager"), *later]:
+            case [ShellWord("--no-pager"), *later]:
                 rest = later
-            case [Word("-C"), Word(folder, globbed=False), *later] if _is_folder_inside(folder, workspace):
+            case [ShellWord("-C"), ShellWord(folder, globbed=False), *later] if _is_folder_inside(folder, workspace):
                 rest = later
             case _:
                 return f"git {rest[0].text}", rest[1:]
     return "git", []
 
 
-def _files_in(arguments: Arguments, program: Program) -> list[str] | None:
+def _files_in(arguments: CommandArguments, program: ReadOnlyProgram) -> list[str] | None:
     """Return the operands that name files, or None if the others are not harmless."""
     operands = arguments.operands
     match program.operands:
@@ -112,7 +112,7 @@ def _files_in(arguments: Arguments, program: Program) -> list[str] | None:
     return operands
 
 
-def _glob_is_safe(glob: str, program: Program, workspace: str | None) -> bool:
+def _glob_is_safe(glob: str, program: ReadOnlyProgram, workspace: str | None) -> bool:
     """Wherever it stands, it may turn into several words, and the later ones are files."""
     if program.harmless and re.match(r"--(in|ex)clude(-dir)?=", glob):
         return True

@@ -30,15 +30,15 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
 
 @dataclass(frozen=True, slots=True)
-class Word:
+class ShellWord:
     text: str
     globbed: bool
     """The shell will replace it with any number of file names."""
 
 
 @dataclass(frozen=True, slots=True)
-class Command:
-    words: list[Word]
+class ShellCommand:
+    words: list[ShellWord]
     operator: str
     """What joins it to the command before: `&&`, `||`, `|` or `;`."""
 
@@ -47,7 +47,7 @@ class _OtherSyntaxError(Exception):
     pass
 
 
-def commands_in(line: str) -> list[Command] | None:
+def commands_in(line: str) -> list[ShellCommand] | None:
     """Return each command of a pipeline or list, or None if the line has any other syntax."""
     # The parser's recovery from an error takes more than linear time, so what can never pass is not given to it.
     if _CONTROL.search(line) or _NEVER_ALLOWED.search(_QUOTED.sub("", line)):
@@ -62,9 +62,9 @@ def commands_in(line: str) -> list[Command] | None:
         return None
 
 
-def _commands(source: bytes, root: Node) -> list[Command]:
+def _commands(source: bytes, root: Node) -> list[ShellCommand]:
     """Read the leaves in order. The text between them is checked too, because the parser skips more than a shell."""
-    commands: list[Command] = []
+    commands: list[ShellCommand] = []
     operator: str | None = ";"
     end = 0
     for node in _leaves(root):
@@ -82,7 +82,7 @@ def _commands(source: bytes, root: Node) -> list[Command]:
             _require(operator is None and bool(gap) and bool(_HARMLESS_REDIRECT.fullmatch(text)))
         elif node.type == "command_name":
             _require(operator is not None)
-            commands.append(Command([_word(node.children[0])], operator or ""))
+            commands.append(ShellCommand([_word(node.children[0])], operator or ""))
             operator = None
         else:
             _require(operator is None and bool(gap))
@@ -101,7 +101,7 @@ def _leaves(root: Node) -> Iterator[Node]:
             yield node
 
 
-def _word(node: Node) -> Word:
+def _word(node: Node) -> ShellWord:
     pieces = node.children if node.type == "concatenation" else [node]
     _require(b"".join(piece.text or b"" for piece in pieces) == node.text)
     globbed = False
@@ -115,7 +115,7 @@ def _word(node: Node) -> Word:
     # At the start of a word, zsh replaces =NAME with that program's path.
     _require(not re.match(r"""(''|"")*=""", whole))
     (text,) = shlex.split(whole)
-    return Word(text, globbed)
+    return ShellWord(text, globbed)
 
 
 def _require(condition: bool) -> None:

@@ -3,11 +3,11 @@
 from typing import NamedTuple, Protocol
 
 from agentspec.engine.arrays import Ints
-from agentspec.engine.costs import Shape
+from agentspec.engine.costs import PassShape
 from agentspec.engine.sequence import Sequence
 
 
-class Guess(NamedTuple):
+class TokenProposal(NamedTuple):
     token: int
     probability: float
     """The source's own estimate. The controller corrects it by the source's record."""
@@ -15,18 +15,18 @@ class Guess(NamedTuple):
     """How many of the last tokens the source has found elsewhere."""
 
 
-class Source(Protocol):
+class DraftSource(Protocol):
     """`tokens` are the sequence's, and then the draft so far."""
 
-    def guess(self, sequence: Sequence, tokens: Ints) -> Guess | None: ...
+    def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None: ...
 
     def seconds(self, sequence: Sequence, tokens: Ints) -> float:
         """What the guess would cost. A source that gives 0 is always asked."""
         return 0
 
 
-class Drafter(Protocol):
-    def drafts(self, limits: dict[Sequence, int], shapes: dict[Sequence, Shape]) -> dict[Sequence, list[int]]:
+class TokenDrafter(Protocol):
+    def drafts(self, limits: dict[Sequence, int], shapes: dict[Sequence, PassShape]) -> dict[Sequence, list[int]]:
         """`limits`: the most that each may draft. `shapes`: the whole pass, without drafts."""
         ...
 

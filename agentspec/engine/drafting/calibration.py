@@ -3,14 +3,14 @@
 import math
 from operator import mul
 
-from agentspec.engine.drafting.base import Guess
+from agentspec.engine.drafting.base import TokenProposal
 
 _LEARNING_RATE = 0.02
 
 Evidence = tuple[float, ...]
 
 
-def evidence(guess: Guess, others: list[Guess]) -> Evidence:
+def evidence(guess: TokenProposal, others: list[TokenProposal]) -> Evidence:
     """`others`: what the other sources guess at the same position."""
     claim = min(max(guess.probability, 0.01), 0.99)
     support = max((other.probability for other in others if other.token == guess.token), default=0)
@@ -18,7 +18,7 @@ def evidence(guess: Guess, others: list[Guess]) -> Evidence:
     return 1, math.log(claim / (1 - claim)), math.log(guess.matched), 2 * support, 2 * dissent
 
 
-class Calibration:
+class AcceptanceCalibration:
     def __init__(self) -> None:
         # A claim is first taken as it is, moved by what the other sources say.
         self._weights = [0.0, 1.0, 0.0, 0.5, -0.5]

@@ -14,10 +14,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from agentspec.engine.arrays import Ints
-from agentspec.engine.costs import CostCurve, Shape
-from agentspec.engine.drafting.base import Guess, Source
-from agentspec.engine.drafting.calibration import Calibration, Evidence, evidence
-from agentspec.engine.drafting.lookup import Conversation, EarlierReplies, Hint, Schemas
+from agentspec.engine.costs import PassCostModel, PassShape
+from agentspec.engine.drafting.base import DraftSource, TokenProposal
+from agentspec.engine.drafting.calibration import AcceptanceCalibration, Evidence, evidence
+from agentspec.engine.drafting.lookup import EarlierReplyLookup, HintLookup, PromptLookup, SchemaLookup
 from agentspec.engine.sequence import Sequence
 
 _STEPS_AVERAGED = 32
@@ -30,47 +30,47 @@ _NEVER_BELOW = 0.05
 """A least cost for a row, as a share of a token's worth: a noisy curve can show a row as free."""
 
 
-class _Record:
+class _SourceStats:
     """What is known of a source."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: DraftSource) -> None:
         self.source = source
-        self.calibration = Calibration()
-        self.claims = deque((evidence(Guess(0, tenths / 10), []) for tenths in range(1, 11)), maxlen=24)
+        self.calibration = AcceptanceCalibration()
+        self.claims = deque((evidence(TokenProposal(0, tenths / 10), []) for tenths in range(1, 11)), maxlen=24)
 
 
-class _Opinion(NamedTuple):
-    record: _Record
+class _RatedProposal(NamedTuple):
+    record: _SourceStats
     token: int
     seen: Evidence
     chance: float
 
 
 @dataclass(slots=True)
-class _Standing:
+class _SequenceDraftState:
     """What is known of a sequence."""
 
-    offsets: dict[_Record, float] = field(default_factory=dict)
-    opinions: list[list[_Opinion]] = field(default_factory=list)
+    offsets: dict[_SourceStats, float] = field(default_factory=dict)
+    opinions: list[list[_RatedProposal]] = field(default_factory=list)
     """For each position of the last draft, and the one at which it stopped."""
     rows: int = 1
     asking_seconds: float = 0
 
 
-class Controller:
-    def __init__(self, curve: CostCurve, sources: list[Source]) -> None:
+class DraftController:
+    def __init__(self, curve: PassCostModel, sources: list[DraftSource]) -> None:
         self._curve = curve
-        self._records = list(map(_Record, sources))
-        self._standings: WeakKeyDictionary[Sequence, _Standing] = WeakKeyDictionary()
+        self._records = list(map(_SourceStats, sources))
+        self._standings: WeakKeyDictionary[Sequence, _SequenceDraftState] = WeakKeyDictionary()
         self._usual_rows = self._usual_tokens = 1.0
         self._usual_asking = self._trial_seconds = 0.0
         self._balance = float(_FIRST_BALANCE)
 
-    def drafts(self, limits: dict[Sequence, int], shapes: dict[Sequence, Shape]) -> dict[Sequence, list[int]]:
+    def drafts(self, limits: dict[Sequence, int], shapes: dict[Sequence, PassShape]) -> dict[Sequence, list[int]]:
         # The more streams share a pass, the less a token takes, and so the less a guess is worth.
         # A fork does not count, or it would slow its parent by more than its own rows.
         streams = [sequence for sequence in limits if sequence.parent is None] or list(limits)
-        usual = [Shape(self._usual_rows, sequence.length, self._usual_rows) for sequence in streams]
+        usual = [PassShape(self._usual_rows, sequence.length, self._usual_rows) for sequence in streams]
         worth = (self._curve.seconds(usual) / len(streams) + self._usual_asking) / self._usual_tokens
         self._trial_seconds += _TRIAL_SHARE * worth * self._usual_tokens
         shapes, drafts = dict(shapes), {}
@@ -91,15 +91,15 @@ class Controller:
         self._usual_tokens += (len(picked) - self._usual_tokens) / _STEPS_AVERAGED
         self._usual_asking += (standing.asking_seconds - self._usual_asking) / _STEPS_AVERAGED
 
-    def _draft(self, sequence: Sequence, limit: int, shapes: dict[Sequence, Shape], worth: float) -> list[int]:
+    def _draft(self, sequence: Sequence, limit: int, shapes: dict[Sequence, PassShape], worth: float) -> list[int]:
         """Adds its rows to `shapes`."""
-        standing = self._standings.setdefault(sequence, _Standing())
+        standing = self._standings.setdefault(sequence, _SequenceDraftState())
         standing.opinions, standing.asking_seconds = [], 0
         tokens = np.concatenate([sequence.tokens, np.empty(limit, np.int32)])
         end, reach, seconds = sequence.length, 1.0, self._curve.seconds(shapes.values())
         while end < len(tokens):
             shape = shapes[sequence]
-            longer = {sequence: Shape(shape.rows + 1, shape.context, shape.outputs + 1)}
+            longer = {sequence: PassShape(shape.rows + 1, shape.context, shape.outputs + 1)}
             row = max(self._curve.seconds((shapes | longer).values()) - seconds, _NEVER_BELOW * worth)
             if reach * worth <= row:
                 break
@@ -119,9 +119,11 @@ class Controller:
         standing.rows = 1 + end - sequence.length
         return list(tokens[sequence.length : end].tolist())
 
-    def _ask(self, sequence: Sequence, tokens: Ints, standing: _Standing, prize: float, row: float) -> list[_Opinion]:
+    def _ask(
+        self, sequence: Sequence, tokens: Ints, standing: _SequenceDraftState, prize: float, row: float
+    ) -> list[_RatedProposal]:
         """`prize`: the seconds that a right guess here saves."""
-        guesses: dict[_Record, Guess] = {}
+        guesses: dict[_SourceStats, TokenProposal] = {}
         draft = tokens[sequence.length :].tolist()
         for record in self._records:
             if cost := record.source.seconds(sequence, tokens):
@@ -138,8 +140,8 @@ class Controller:
         return _opinions(guesses, standing)
 
 
-def lookups() -> list[Source]:
-    return [Hint(), Conversation(), EarlierReplies(), Schemas()]
+def lookups() -> list[DraftSource]:
+    return [HintLookup(), PromptLookup(), EarlierReplyLookup(), SchemaLookup()]
 
 
 def _catching_up(cost: float) -> float:
@@ -147,17 +149,19 @@ def _catching_up(cost: float) -> float:
     return 16 * cost
 
 
-def _opinions(guesses: dict[_Record, Guess], standing: _Standing) -> list[_Opinion]:
+def _opinions(guesses: dict[_SourceStats, TokenProposal], standing: _SequenceDraftState) -> list[_RatedProposal]:
     opinions = []
     for record, guess in guesses.items():
         seen = evidence(guess, [other for source, other in guesses.items() if source is not record])
         opinions.append(
-            _Opinion(record, guess.token, seen, record.calibration.chance(seen, standing.offsets.get(record, 0)))
+            _RatedProposal(record, guess.token, seen, record.calibration.chance(seen, standing.offsets.get(record, 0)))
         )
     return opinions
 
 
-def _gain(record: _Record, known: list[_Opinion], standing: _Standing, prize: float, row: float) -> float:
+def _gain(
+    record: _SourceStats, known: list[_RatedProposal], standing: _SequenceDraftState, prize: float, row: float
+) -> float:
     """The seconds that asking this source should save, if its claim is like its recent ones."""
     without = max([0, *(opinion.chance * prize - row for opinion in known)])
     chances = [record.calibration.chance(claim, standing.offsets.get(record, 0)) for claim in record.claims]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from agentspec.engine.arrays import Ints
-from agentspec.engine.drafting.base import Guess, Source
+from agentspec.engine.drafting.base import DraftSource, TokenProposal
 from agentspec.engine.sequence import Sequence
 
 GAP = -1
@@ -16,38 +16,38 @@ _FEW_PLACES, _MOST_PLACES = 24, 64
 _BACK = np.arange(_LONGEST_MATCH)
 
 
-class Conversation(Source):
-    def guess(self, sequence: Sequence, tokens: Ints) -> Guess | None:
+class PromptLookup(DraftSource):
+    def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:
         return _follower(tokens, tokens)
 
 
-class EarlierReplies(Source):
-    def guess(self, sequence: Sequence, tokens: Ints) -> Guess | None:
+class EarlierReplyLookup(DraftSource):
+    def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:
         return _follower(sequence.earlier_replies, tokens)
 
 
-class Schemas(Source):
+class SchemaLookup(DraftSource):
     """Many tools share a stretch of punctuation, so the grammar picks among what follows it."""
 
-    def guess(self, sequence: Sequence, tokens: Ints) -> Guess | None:
+    def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:
         if (grammar := sequence.grammar) is None:
             return None
         draft = tokens[sequence.length :].tolist()
         return _follower(sequence.fixed_text, tokens, lambda token: grammar.allows([*draft, token]))
 
 
-class Hint(Source):
+class HintLookup(DraftSource):
     """Once a sequence has begun to write its hint, guesses the rest of that."""
 
-    def guess(self, sequence: Sequence, tokens: Ints) -> Guess | None:
+    def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:
         if not (hint := sequence.hint):
             return None
         written = tokens[max(sequence.prompt_length, len(tokens) - len(hint) + 1) :].tolist()
         begun = next((count for count in range(len(written), 0, -1) if written[-count:] == hint[:count]), 0)
-        return Guess(hint[begun], 0.9, begun) if begun else None
+        return TokenProposal(hint[begun], 0.9, begun) if begun else None
 
 
-def _follower(text: Ints, tokens: Ints, allowed: Callable[[int], bool] | None = None) -> Guess | None:
+def _follower(text: Ints, tokens: Ints, allowed: Callable[[int], bool] | None = None) -> TokenProposal | None:
     """Each place where the last tokens occur votes for what comes next there. A longer match has more votes."""
     if not len(text) or not len(ends := (text[:-1] == tokens[-1]).nonzero()[0]):
         return None
@@ -72,4 +72,4 @@ def _follower(text: Ints, tokens: Ints, allowed: Callable[[int], bool] | None = 
         return None
     # What has not been seen votes too, and fades as the match grows.
     unseen = 2 * matches[best] ** 2
-    return Guess(best, votes[best] / (sum(votes.values()) + unseen), matches[best])
+    return TokenProposal(best, votes[best] / (sum(votes.values()) + unseen), matches[best])

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from agentspec.engine.arrays import Ints, common_length, no_ints
-from agentspec.engine.costs import CostCurve, Shape
-from agentspec.engine.drafting.base import Guess, Source
-from agentspec.engine.runners.base import Runner, Span
+from agentspec.engine.costs import PassCostModel, PassShape
+from agentspec.engine.drafting.base import DraftSource, TokenProposal
+from agentspec.engine.runners.base import ModelRunner, SequenceChunk
 from agentspec.engine.sequence import Sequence
 
 LANES, LANE_SLOTS = 4, 512
@@ -18,7 +18,7 @@ _GUESSES_AHEAD = 32
 
 
 @dataclass(eq=False, slots=True)
-class _Lane:
+class _DraftKvWindow:
     """Slots that hold a stretch of one sequence."""
 
     slots: Ints
@@ -27,31 +27,35 @@ class _Lane:
     tokens: Ints = field(default_factory=no_ints)
 
 
-class SmallModel(Source):
-    def __init__(self, runner: Runner, curve: CostCurve, vocabulary: int, own_vocabulary: int) -> None:
+class DraftModelSource(DraftSource):
+    def __init__(self, runner: ModelRunner, curve: PassCostModel, vocabulary: int, own_vocabulary: int) -> None:
         """The sizes of the two models' embeddings may differ by padding."""
         self._runner, self._curve = runner, curve
         self._shared = min(vocabulary, own_vocabulary)
-        self._lanes = list(map(_Lane, np.arange(runner.capacity // LANES * LANES, dtype=np.int32).reshape(LANES, -1)))
+        self._lanes = list(
+            map(_DraftKvWindow, np.arange(runner.capacity // LANES * LANES, dtype=np.int32).reshape(LANES, -1))
+        )
 
     def seconds(self, sequence: Sequence, tokens: Ints) -> float:
         _, start, kept = self._place(sequence, tokens)
-        step, whole = (self._curve.seconds([Shape(rows, kept, 1)]) for rows in (1, len(tokens) - start - kept))
+        step, whole = (self._curve.seconds([PassShape(rows, kept, 1)]) for rows in (1, len(tokens) - start - kept))
         return step + (whole - step) / max(1, min(_GUESSES_AHEAD, sequence.max_length - len(tokens)))
 
-    def guess(self, sequence: Sequence, tokens: Ints) -> Guess | None:
+    def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:
         lane, start, kept = self._place(sequence, tokens)
         self._lanes.remove(lane)
         self._lanes.append(lane)
         lane.scope, lane.start, lane.tokens = sequence.scope, start, no_ints()
-        span = Span(tokens[start + kept :].clip(max=self._shared - 1), lane.slots[: len(tokens) - start], 1)
+        span = SequenceChunk(tokens[start + kept :].clip(max=self._shared - 1), lane.slots[: len(tokens) - start], 1)
         with self._curve.timing([span]):
             logits = self._runner.forward([span])[0][0, : self._shared]
         lane.tokens = tokens[start:].copy()
         best = int(logits.argmax())
-        return Guess(best, float(1 / np.exp(logits - logits[best]).sum())) if np.isfinite(logits[best]) else None
+        return (
+            TokenProposal(best, float(1 / np.exp(logits - logits[best]).sum())) if np.isfinite(logits[best]) else None
+        )
 
-    def _place(self, sequence: Sequence, tokens: Ints) -> tuple[_Lane, int, int]:
+    def _place(self, sequence: Sequence, tokens: Ints) -> tuple[_DraftKvWindow, int, int]:
         """A lane, the position of its first token, and how many of its tokens can stay."""
         recent = min(_RECENT, len(self._lanes[0].slots) // 2)
         for lane in reversed(self._lanes):

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from agentspec.engine.gpu.layout import MOST_SPLITS, Batch
+from agentspec.engine.gpu.layout import MOST_SPLITS, DeviceBatch
 
 _NO_WINDOW = 1 << 30
 _BLOCK_BYTES = 16_384
@@ -107,7 +107,7 @@ def join_splits(
 
 
 def attend(
-    qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: Batch, window: int | None
+    qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: DeviceBatch, window: int | None
 ) -> torch.Tensor:
     frame, (_, kv_heads, dim) = batch.frame, keys.shape
     heads, lanes = qkv.shape[1] // dim - 2 * kv_heads, max(16, triton.next_power_of_2(dim))

@@ -5,7 +5,7 @@ import torch
 from agentspec.engine.gpu.fixed_passes import Work
 
 
-class CudaCapture:
+class CudaGraphCapture:
     """Its graphs share their scratch memory, so they must run one at a time."""
 
     def __init__(self) -> None:

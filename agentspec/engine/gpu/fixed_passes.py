@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from agentspec.engine.gpu.layout import BUCKETS, Batch, Frame
-from agentspec.engine.gpu.model import Model
+from agentspec.engine.gpu.layout import BUCKETS, DeviceBatch, LaunchSizes
+from agentspec.engine.gpu.model import GpuModel
 from agentspec.engine.gpu.reference import compare
 from agentspec.engine.gpu.transfer import staged
-from agentspec.engine.runners.base import Span
+from agentspec.engine.runners.base import SequenceChunk
 
 Work = Callable[[], object]
 Capture = Callable[[Work], Work]
@@ -19,22 +19,22 @@ Capture = Callable[[Work], Work]
 _TABLE_LENGTH = 1 << 22
 
 
-class FixedPasses:
-    def __init__(self, model: Model, capture: Capture) -> None:
+class CudaGraphPasses:
+    def __init__(self, model: GpuModel, capture: Capture) -> None:
         """Raises if a replay differs from the same pass run plainly. The check writes to the first slots."""
         self._model = model
         self._table = torch.zeros(_TABLE_LENGTH, dtype=torch.int32, device=model.device)
         self._hidden = model.weights.embedding.new_zeros(BUCKETS[-1], model.weights.geometry.width)
-        self._replays: dict[Frame, tuple[Work, Batch]] = {}
+        self._replays: dict[LaunchSizes, tuple[Work, DeviceBatch]] = {}
         # The largest first, so that the others' scratch memory fits in its own.
         for frame in filter(None, map(model.layout.bucket, reversed(BUCKETS))):
             self._fill([], frame)
-            batch = Batch.over(self._table, frame)
+            batch = DeviceBatch.over(self._table, frame)
             self._replays[frame] = capture(partial(self._compute, batch)), batch
         for size in BUCKETS:
             self._check(size)
 
-    def run(self, spans: list[Span]) -> tuple[torch.Tensor, Batch] | None:
+    def run(self, spans: list[SequenceChunk]) -> tuple[torch.Tensor, DeviceBatch] | None:
         """The hidden states, valid until the next run. None if the pass is too large."""
         frame = self._model.layout.frame(spans)
         if frame not in self._replays or not self._fill(spans, frame):
@@ -43,19 +43,19 @@ class FixedPasses:
         replay()
         return self._hidden[: frame.rows], batch
 
-    def _fill(self, spans: list[Span], frame: Frame) -> bool:
+    def _fill(self, spans: list[SequenceChunk], frame: LaunchSizes) -> bool:
         table = self._model.layout.table(spans, frame)
         if fits := len(table) <= len(self._table):
             self._table[: len(table)].copy_(staged(table, self._model.device), non_blocking=True)
         return fits
 
-    def _compute(self, batch: Batch) -> None:
+    def _compute(self, batch: DeviceBatch) -> None:
         self._hidden[: batch.frame.rows].copy_(self._model.hidden(batch))
 
     def _check(self, size: int) -> None:
         model, rows = self._model, size // 2 + 1
         tokens = np.arange(size, size + rows, dtype=np.int32) % model.weights.geometry.vocabulary
         context = min(model.capacity, len(model.weights.layers[0].rotation.angles), 2 * BUCKETS[-1])
-        spans = [Span(tokens[:context], np.arange(context, dtype=np.int32), 0)]
+        spans = [SequenceChunk(tokens[:context], np.arange(context, dtype=np.int32), 0)]
         if replayed := self.run(spans):
             compare(replayed[0], model.hidden(model.batch(spans)))

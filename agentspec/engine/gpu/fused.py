@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from agentspec.engine.gpu.layout import Batch
-from agentspec.engine.gpu.weights import Rotation
+from agentspec.engine.gpu.layout import DeviceBatch
+from agentspec.engine.gpu.weights import GpuRope
 
 _GATE_LANES = 1024
 
@@ -79,7 +79,7 @@ def add_and_norm(residual: torch.Tensor, change: torch.Tensor, weight: torch.Ten
 
 
 def rotate_and_cache(
-    qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: Batch, rotation: Rotation
+    qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: DeviceBatch, rotation: GpuRope
 ) -> None:
     _, kv_heads, dim = keys.shape
     heads = qkv.shape[1] // dim - 2 * kv_heads

@@ -6,7 +6,7 @@ from agentspec.engine.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)
-class Geometry:
+class ModelDimensions:
     width: int
     mlp_width: int
     heads: int
@@ -20,7 +20,7 @@ class Geometry:
     """Each layer's sliding window."""
 
     @classmethod
-    def of(cls, spec: ModelSpec) -> "Geometry":
+    def of(cls, spec: ModelSpec) -> "ModelDimensions":
         """Take the sizes of a spec in which `unsupported_trait` finds nothing."""
         first = spec.layers[0]
         return cls(

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from agentspec.engine.arrays import Ints
-from agentspec.engine.gpu.geometry import Geometry
-from agentspec.engine.runners.base import Span
+from agentspec.engine.gpu.geometry import ModelDimensions
+from agentspec.engine.runners.base import SequenceChunk
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 MOST_SPLITS = 64
@@ -21,7 +21,7 @@ _KEYS_A_SPLIT = 128
 _FEW_QUERIES, _MANY_QUERIES = 16, 64
 
 
-class Tile(NamedTuple):
+class AttentionTile(NamedTuple):
     """Neighbouring rows of one sequence, which attention takes together."""
 
     first_row: int
@@ -33,7 +33,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Frame:
+class LaunchSizes:
     """The sizes that decide a pass's launches."""
 
     rows: int
@@ -57,10 +57,10 @@ class Frame:
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class DeviceBatch:
     """Views of a table on the device."""
 
-    frame: Frame
+    frame: LaunchSizes
     header: torch.Tensor
     """The number of splits, and of rows that are not padding."""
     tokens: torch.Tensor
@@ -70,38 +70,38 @@ class Batch:
     output_rows: torch.Tensor
     tiles: torch.Tensor
     slots: torch.Tensor
-    spans: list[Span] | None
+    spans: list[SequenceChunk] | None
     """For the torch path. None if the table will be filled again."""
 
     @classmethod
-    def over(cls, table: torch.Tensor, frame: Frame, spans: list[Span] | None = None) -> "Batch":
+    def over(cls, table: torch.Tensor, frame: LaunchSizes, spans: list[SequenceChunk] | None = None) -> "DeviceBatch":
         header, *by_row, tiles, slots = torch.split(table, [*frame.sections, len(table) - sum(frame.sections)])
         tokens, positions, targets, output_rows = (section[: frame.rows] for section in by_row)
         return cls(frame, header, tokens, positions, targets, output_rows, tiles, slots, spans)
 
 
-class Layout:
-    def __init__(self, geometry: Geometry, spare_slot: int, device: torch.device) -> None:
+class BatchLayout:
+    def __init__(self, geometry: ModelDimensions, spare_slot: int, device: torch.device) -> None:
         """Padding writes its KV to `spare_slot`, which nothing reads."""
         processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
         self._group, self._vocabulary, self._spare_slot = geometry.group, geometry.vocabulary, spare_slot
         self._busy_programs = max(1, 2 * processors // geometry.kv_heads)
 
-    def bucket(self, rows: int) -> Frame | None:
+    def bucket(self, rows: int) -> LaunchSizes | None:
         """The smallest fixed frame that holds these rows, however they are divided among sequences."""
         size = next((size for size in BUCKETS if size >= rows), None)
         return self._frame(size, max(size, self._busy_programs), self._busy_programs) if size else None
 
-    def frame(self, spans: list[Span]) -> Frame:
+    def frame(self, spans: list[SequenceChunk]) -> LaunchSizes:
         rows = sum(len(span.tokens) for span in spans)
         return self.bucket(rows) or self._frame(rows, len(spans) + rows // self._tile(rows)[1], 0)
 
-    def table(self, spans: list[Span], frame: Frame) -> Ints:
+    def table(self, spans: list[SequenceChunk], frame: LaunchSizes) -> Ints:
         starts = [0, *accumulate(frame.sections)]
         table = np.zeros(starts[-1] + sum(len(span.slots) for span in spans), np.int32)
         header, tokens, positions, targets, output_rows, tile_fields, slots = np.split(table, starts[1:])
         targets[:] = self._spare_slot
-        tiles: list[Tile] = []
+        tiles: list[AttentionTile] = []
         row = outputs = slots_at = 0
         for span in spans:
             count, length = len(span.tokens), len(span.slots)
@@ -110,7 +110,7 @@ class Layout:
             output_rows[outputs : outputs + span.outputs] = np.arange(own.stop - span.outputs, own.stop)
             slots[slots_at : slots_at + length] = span.slots
             for at in range(0, count, frame.tile_rows):
-                tiles.append(Tile(row + at, min(frame.tile_rows, count - at), slots_at, first + at))
+                tiles.append(AttentionTile(row + at, min(frame.tile_rows, count - at), slots_at, first + at))
             row, outputs, slots_at = own.stop, outputs + span.outputs, slots_at + length
         if tokens.max() >= self._vocabulary:  # on a card, an index out of range is fatal
             raise ValueError(f"token {tokens.max()} is in the tokenizer, but not in the model's embeddings")
@@ -119,8 +119,8 @@ class Layout:
         header[:2] = max(1, min(frame.busy_programs // max(1, len(tiles)), worthwhile, MOST_SPLITS)), row
         return table
 
-    def _frame(self, rows: int, programs: int, busy_programs: int) -> Frame:
-        return Frame(rows, *self._tile(rows), programs, busy_programs)
+    def _frame(self, rows: int, programs: int, busy_programs: int) -> LaunchSizes:
+        return LaunchSizes(rows, *self._tile(rows), programs, busy_programs)
 
     def _tile(self, rows: int) -> tuple[int, int]:
         few = rows * self._group <= _FEW_QUERIES

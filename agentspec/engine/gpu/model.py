@@ -3,17 +3,17 @@
 import torch
 
 from agentspec.engine.gpu import reference
-from agentspec.engine.gpu.layout import Batch, Layout
+from agentspec.engine.gpu.layout import BatchLayout, DeviceBatch
 from agentspec.engine.gpu.transfer import upload
-from agentspec.engine.gpu.weights import Weights
-from agentspec.engine.runners.base import Span
+from agentspec.engine.gpu.weights import GpuWeights
+from agentspec.engine.runners.base import SequenceChunk
 
 
-class Model:
-    def __init__(self, weights: Weights, capacity: int, *, triton_attention: bool, fused: bool) -> None:
+class GpuModel:
+    def __init__(self, weights: GpuWeights, capacity: int, *, triton_attention: bool, fused: bool) -> None:
         geometry = weights.geometry
         self.weights, self.capacity, self.device = weights, capacity, weights.embedding.device
-        self.layout = Layout(geometry, capacity, self.device)
+        self.layout = BatchLayout(geometry, capacity, self.device)
         self.pool = weights.embedding.new_zeros(
             len(weights.layers), 2, capacity + 1, geometry.kv_heads, geometry.head_dim
         )
@@ -29,11 +29,11 @@ class Model:
 
             self._between = add_and_norm, rotate_and_cache, gate
 
-    def batch(self, spans: list[Span]) -> Batch:
+    def batch(self, spans: list[SequenceChunk]) -> DeviceBatch:
         frame = self.layout.frame(spans)
-        return Batch.over(upload(self.layout.table(spans, frame), self.device), frame, spans)
+        return DeviceBatch.over(upload(self.layout.table(spans, frame), self.device), frame, spans)
 
-    def hidden(self, batch: Batch) -> torch.Tensor:
+    def hidden(self, batch: DeviceBatch) -> torch.Tensor:
         """The normalised last state of every row. It reads nothing back from the device."""
         weights, epsilon = self.weights, self.weights.geometry.epsilon
         add_and_norm, rotate_and_cache, gate = self._between

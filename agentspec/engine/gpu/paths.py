@@ -16,7 +16,7 @@ import torch
 
 from agentspec.core.errors import SetupError
 from agentspec.engine.gpu import trials
-from agentspec.engine.gpu.geometry import Geometry
+from agentspec.engine.gpu.geometry import ModelDimensions
 
 log = logging.getLogger(__name__)
 
@@ -30,29 +30,31 @@ PATHS = {
 _TRIAL_SECONDS = 300
 
 
-class Verdict(NamedTuple):
+class FastPathStatus(NamedTuple):
     on: bool
     why: str
 
 
 def check_paths(
-    geometry: Geometry, device: torch.device, precision: str, wanted: Collection[str] = tuple(PATHS)
-) -> dict[str, Verdict]:
+    geometry: ModelDimensions, device: torch.device, precision: str, wanted: Collection[str] = tuple(PATHS)
+) -> dict[str, FastPathStatus]:
     """A verdict on each path. One that was wanted and is off is logged."""
     problems: dict[str, str | None] = {name: "fast_paths leaves it out" for name in PATHS if name not in wanted}
     while len(problems) < len(PATHS):
-        problems |= _tried_apart(trials.Order(geometry, str(device), precision, problems))
+        problems |= _tried_apart(trials.SelfTestConfig(geometry, str(device), precision, problems))
     for name in PATHS:
         if name in wanted and (problem := problems[name]):
             warn_off(name, problem)
-    return {name: Verdict(not problems[name], problems[name] or "it matches the torch reference") for name in PATHS}
+    return {
+        name: FastPathStatus(not problems[name], problems[name] or "it matches the torch reference") for name in PATHS
+    }
 
 
 def warn_off(name: str, problem: str) -> None:
     log.warning("Going on without %s: %s", PATHS[name], problem)
 
 
-def _tried_apart(order: trials.Order) -> dict[str, str | None]:
+def _tried_apart(order: trials.SelfTestConfig) -> dict[str, str | None]:
     """As far as one process gets, which is at least one verdict further."""
     command = [sys.executable, "-P", "-m", trials.__name__, json.dumps(asdict(order))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
@@ -81,7 +83,7 @@ def _tried_apart(order: trials.Order) -> dict[str, str | None]:
     return problems
 
 
-def _tried_here(order: trials.Order) -> dict[str, str | None]:
+def _tried_here(order: trials.SelfTestConfig) -> dict[str, str | None]:
     try:
         return dict(trials.run(order))
     except RuntimeError as error:

@@ -14,7 +14,7 @@ _SLAB_BYTES = 1 << 28
 """torch rounds a pinned allocation up to a power of two."""
 
 
-class PinnedBlocks:
+class PinnedKvBlocks:
     def __init__(self, pool: torch.Tensor, budget: int) -> None:
         self._pool = pool
         self._blocks: list[torch.Tensor] = []

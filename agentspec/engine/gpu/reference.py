@@ -6,14 +6,14 @@
 import torch
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
-from agentspec.engine.gpu.layout import Batch
-from agentspec.engine.gpu.weights import Rotation
+from agentspec.engine.gpu.layout import DeviceBatch
+from agentspec.engine.gpu.weights import GpuRope
 
 _ROWS_A_MASK = 256
 _TOLERANCE = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4}
 
 
-class DiffersError(Exception):
+class FastPathMismatchError(Exception):
     """A fast path's result is not the reference's."""
 
 
@@ -22,7 +22,7 @@ def compare(got: torch.Tensor, wanted: torch.Tensor) -> None:
     scale = wanted.float().abs().amax(-1, keepdim=True).clamp(min=1e-20)
     error = float(((got.float() - wanted.float()).abs() / scale).max())
     if not error <= _TOLERANCE[got.dtype]:
-        raise DiffersError(f"it differs from the torch reference by {error:.1%}")
+        raise FastPathMismatchError(f"it differs from the torch reference by {error:.1%}")
 
 
 def add_and_norm(residual: torch.Tensor, change: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
@@ -31,7 +31,7 @@ def add_and_norm(residual: torch.Tensor, change: torch.Tensor, weight: torch.Ten
 
 
 def rotate_and_cache(
-    qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: Batch, rotation: Rotation
+    qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: DeviceBatch, rotation: GpuRope
 ) -> None:
     """Rotates the queries in place."""
     _, kv_heads, dim = keys.shape
@@ -52,7 +52,7 @@ def gate(both: torch.Tensor) -> torch.Tensor:
 
 
 def attend(
-    qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: Batch, window: int | None
+    qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: DeviceBatch, window: int | None
 ) -> torch.Tensor:
     if batch.spans is None:
         raise ValueError("torch's attention cannot be part of a graph")

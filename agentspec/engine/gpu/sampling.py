@@ -13,29 +13,29 @@ from numpy.typing import NDArray
 
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.gpu.transfer import upload, wait_for
-from agentspec.engine.picking import Answer, Ask
-from agentspec.engine.sampler import NOT_FINITE, Pick, Sampler
+from agentspec.engine.picking import SamplingRequest, SamplingResult
+from agentspec.engine.sampler import NOT_FINITE, SampledToken, TokenSampler
 
 _ROWS_AT_ONCE = 128
 """Sorting a row takes about 40 bytes for each token of the vocabulary."""
 
 
-class _Row(NamedTuple):
+class _SamplingRow(NamedTuple):
     at: int
-    sampler: Sampler
+    sampler: TokenSampler
     uniforms: tuple[float, float]
     repeats: Ints | None
     adjustments: tuple[Ints, Floats] | None
     allowed: NDArray[np.bool_] | None
 
 
-class Picking:
+class DeviceSampling:
     """Making one only launches work. `answers` waits for it."""
 
-    def __init__(self, logits: torch.Tensor, asks: list[Ask]) -> None:
+    def __init__(self, logits: torch.Tensor, asks: list[SamplingRequest]) -> None:
         self._asks, self._device = asks, logits.device
         self._alternatives = min(logits.shape[1], max((ask.sampler.logprobs or 0 for ask in asks), default=0))
-        self._rows: list[list[_Row] | ValueError] = []
+        self._rows: list[list[_SamplingRow] | ValueError] = []
         self._results: list[torch.Tensor] = []
         at = 0
         for ask in asks:
@@ -50,7 +50,7 @@ class Picking:
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             self._results.append(_picked(logits, rows[first : first + _ROWS_AT_ONCE], self._alternatives).flatten())
 
-    def answers(self) -> list[Answer]:
+    def answers(self) -> list[SamplingResult]:
         if not self._results:
             wait_for(self._device)
         numbers = torch.cat(self._results).cpu().numpy() if self._results else np.empty(0)
@@ -58,15 +58,15 @@ class Picking:
         counts = [len(own) if isinstance(own, list) else 0 for own in self._rows]
         picked = np.split(rest.reshape(-1, 3 + 2 * self._alternatives), np.cumsum(counts)[:-1])
         return [
-            Answer(own_odds.tolist(), _picks(ask.sampler, rows, lines))
+            SamplingResult(own_odds.tolist(), _picks(ask.sampler, rows, lines))
             for ask, rows, own_odds, lines in zip(self._asks, self._rows, odds, picked, strict=True)
         ]
 
 
-def _rows(ask: Ask, first: int) -> list[_Row]:
+def _rows(ask: SamplingRequest, first: int) -> list[_SamplingRow]:
     sampler, masks = ask.sampler, ask.grammar.along(ask.draft) if ask.grammar and ask.picks else []
     return [
-        _Row(
+        _SamplingRow(
             first + index,
             sampler,
             (0, 0) if sampler.greedy else sampler.uniforms(ask.position + index),
@@ -78,17 +78,19 @@ def _rows(ask: Ask, first: int) -> list[_Row]:
     ]
 
 
-def _picks(sampler: Sampler, rows: list[_Row] | ValueError, lines: NDArray[np.float64]) -> Iterator[Pick]:
+def _picks(
+    sampler: TokenSampler, rows: list[_SamplingRow] | ValueError, lines: NDArray[np.float64]
+) -> Iterator[SampledToken]:
     if isinstance(rows, ValueError):
         raise rows
     for token, best, logprob, *others in lines.tolist():
         if not np.isfinite(best):
             raise FloatingPointError(NOT_FINITE)
         if sampler.logprobs is None:
-            yield Pick(int(token))
+            yield SampledToken(int(token))
         else:
             alternatives = zip(map(int, others[: len(others) // 2]), others[len(others) // 2 :], strict=True)
-            yield Pick(int(token), logprob, tuple(alternatives)[: sampler.logprobs])
+            yield SampledToken(int(token), logprob, tuple(alternatives)[: sampler.logprobs])
 
 
 def _odds(logits: torch.Tensor, tokens: Ints) -> torch.Tensor:
@@ -96,7 +98,7 @@ def _odds(logits: torch.Tensor, tokens: Ints) -> torch.Tensor:
     return (own.double() - logits.amax(1)).exp()
 
 
-def _picked(all_logits: torch.Tensor, rows: list[_Row], alternatives: int) -> torch.Tensor:
+def _picked(all_logits: torch.Tensor, rows: list[_SamplingRow], alternatives: int) -> torch.Tensor:
     """For each row: the token, the best score, the token's logprob, the likeliest tokens, and their logprobs."""
     device = all_logits.device
     logits = all_logits.index_select(0, upload(np.array([row.at for row in rows]), device)).float()
@@ -120,7 +122,7 @@ def _picked(all_logits: torch.Tensor, rows: list[_Row], alternatives: int) -> to
     return torch.cat([column.double() for column in columns], 1)
 
 
-def _with_repeats_penalised(logits: torch.Tensor, rows: list[_Row]) -> torch.Tensor:
+def _with_repeats_penalised(logits: torch.Tensor, rows: list[_SamplingRow]) -> torch.Tensor:
     places = [
         row.repeats.astype(np.int64) + index * logits.shape[1]
         for index, row in enumerate(rows)
@@ -135,7 +137,7 @@ def _with_repeats_penalised(logits: torch.Tensor, rows: list[_Row]) -> torch.Ten
     return torch.where(repeated.view_as(logits), penalised, logits)
 
 
-def _adjusted(logits: torch.Tensor, rows: list[_Row]) -> torch.Tensor:
+def _adjusted(logits: torch.Tensor, rows: list[_SamplingRow]) -> torch.Tensor:
     adjusted = {index: row.adjustments for index, row in enumerate(rows) if row.adjustments}
     if not adjusted:
         return logits
@@ -144,7 +146,7 @@ def _adjusted(logits: torch.Tensor, rows: list[_Row]) -> torch.Tensor:
     return logits.flatten().index_add(0, upload(places, logits.device), upload(changes, logits.device)).view_as(logits)
 
 
-def _choose(scores: torch.Tensor, rows: list[_Row], attempt: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _choose(scores: torch.Tensor, rows: list[_SamplingRow], attempt: int) -> tuple[torch.Tensor, torch.Tensor]:
     best, token = scores.max(1, keepdim=True)
     drawing = [row.sampler for row in rows if not row.sampler.greedy]
     if not drawing:

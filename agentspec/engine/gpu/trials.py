@@ -10,19 +10,19 @@ import torch
 
 from agentspec.engine.arrays import no_ints
 from agentspec.engine.gpu import reference
-from agentspec.engine.gpu.capture import CudaCapture
-from agentspec.engine.gpu.fixed_passes import FixedPasses
-from agentspec.engine.gpu.geometry import Geometry
+from agentspec.engine.gpu.capture import CudaGraphCapture
+from agentspec.engine.gpu.fixed_passes import CudaGraphPasses
+from agentspec.engine.gpu.geometry import ModelDimensions
 from agentspec.engine.gpu.layout import BUCKETS
-from agentspec.engine.gpu.model import Model
-from agentspec.engine.gpu.pinned import PinnedBlocks
-from agentspec.engine.gpu.reference import DiffersError, compare
-from agentspec.engine.gpu.sampling import Picking
+from agentspec.engine.gpu.model import GpuModel
+from agentspec.engine.gpu.pinned import PinnedKvBlocks
+from agentspec.engine.gpu.reference import FastPathMismatchError, compare
+from agentspec.engine.gpu.sampling import DeviceSampling
 from agentspec.engine.gpu.transfer import using, wait_for
 from agentspec.engine.gpu.weights import random_weights
-from agentspec.engine.picking import Ask, answer_on_host
-from agentspec.engine.runners.base import Span
-from agentspec.engine.sampler import Sampler
+from agentspec.engine.picking import SamplingRequest, answer_on_host
+from agentspec.engine.runners.base import SequenceChunk
+from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.spill.blocks import BLOCK
 
 MARK = "trial "
@@ -32,20 +32,20 @@ _PASSES = [[(1, 700)], [(19, 400), (1, 5), (3, 0)], [(BUCKETS[-1] + 9, 30), (2, 
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
-    geometry: Geometry
+class SelfTestConfig:
+    geometry: ModelDimensions
     device: str
     precision: str
     problems: dict[str, str | None]
     """Of the paths that are decided already."""
 
 
-class _Trials:
-    def __init__(self, order: Order) -> None:
+class _FastPathSelfTests:
+    def __init__(self, order: SelfTestConfig) -> None:
         self._geometry, self._device, self.problems = order.geometry, torch.device(order.device), dict(order.problems)
         small = replace(order.geometry, windows=(None,), vocabulary=256)
         self._weights = random_weights(small, _CAPACITY, self._device, getattr(torch, order.precision))
-        self._model = Model(self._weights, _CAPACITY, triton_attention=False, fused=False)
+        self._model = GpuModel(self._weights, _CAPACITY, triton_attention=False, fused=False)
         self._chance = torch.Generator(self._device).manual_seed(0)
         self._model.pool.normal_(generator=self._chance)
 
@@ -79,34 +79,34 @@ class _Trials:
 
     def graphs(self) -> None:
         if self.problems["attention"]:
-            raise DiffersError("they need Triton attention")
+            raise FastPathMismatchError("they need Triton attention")
         if self._device.type != "cuda":
-            raise DiffersError("they need an NVIDIA card")
-        model = Model(self._weights, _CAPACITY, triton_attention=True, fused=not self.problems["fused"])
+            raise FastPathMismatchError("they need an NVIDIA card")
+        model = GpuModel(self._weights, _CAPACITY, triton_attention=True, fused=not self.problems["fused"])
         model.pool.normal_(generator=self._chance)
-        FixedPasses(model, CudaCapture())
+        CudaGraphPasses(model, CudaGraphCapture())
 
     def sampling(self) -> None:
         samplers = [
-            Sampler(logprobs=3),
-            Sampler(1, seed=1),
-            Sampler(0.7, top_p=0.9, seed=2, logit_bias={1: 30}),
-            Sampler(1, top_k=20, seed=3, frequency_penalty=2, banned_first=(0,)),
+            TokenSampler(logprobs=3),
+            TokenSampler(1, seed=1),
+            TokenSampler(0.7, top_p=0.9, seed=2, logit_bias={1: 30}),
+            TokenSampler(1, top_k=20, seed=3, frequency_penalty=2, banned_first=(0,)),
         ]
-        asks = [Ask(np.array([2], np.int32), 3, one, 9, no_ints(), [4, 5]) for one in samplers]
+        asks = [SamplingRequest(np.array([2], np.int32), 3, one, 9, no_ints(), [4, 5]) for one in samplers]
         # Widely spread, so that no draw falls within rounding of the border between two tokens.
         logits = 8 * torch.randn(4 * len(asks), self._geometry.vocabulary, device=self._device, generator=self._chance)
-        for got, ask, rows in zip(Picking(logits, asks).answers(), asks, logits.split(4), strict=True):
+        for got, ask, rows in zip(DeviceSampling(logits, asks).answers(), asks, logits.split(4), strict=True):
             wanted = answer_on_host(ask, rows.cpu().numpy())
             for pick, right in zip(got.picks, wanted.picks, strict=True):
                 if pick.token != right.token or abs((pick.logprob or 0) - (right.logprob or 0)) > 1e-3:
-                    raise DiffersError("it picks other tokens than the host does")
+                    raise FastPathMismatchError("it picks other tokens than the host does")
             if not np.allclose(got.odds, wanted.odds, rtol=1e-3, atol=1e-30):
-                raise DiffersError("it scores tokens otherwise than the host does")
+                raise FastPathMismatchError("it scores tokens otherwise than the host does")
 
     def host_cache(self) -> None:
         pool, slots = self._model.pool, np.arange(2 * BLOCK, dtype=np.int32)
-        blocks, wanted = PinnedBlocks(pool, 2 * BLOCK * pool[:, :, 0].nbytes), pool[:, :, :BLOCK].clone()
+        blocks, wanted = PinnedKvBlocks(pool, 2 * BLOCK * pool[:, :, 0].nbytes), pool[:, :, :BLOCK].clone()
         blocks.save(0, slots[:BLOCK])
         pool.zero_()
         blocks.load(0, slots[BLOCK:], 0)
@@ -116,16 +116,16 @@ class _Trials:
         return self._weights.embedding.new_empty(shape).normal_(generator=self._chance)
 
 
-def _spans(sizes: list[tuple[int, int]]) -> list[Span]:
+def _spans(sizes: list[tuple[int, int]]) -> list[SequenceChunk]:
     ends = np.cumsum([rows + context for rows, context in sizes])
     slots = np.split(np.random.default_rng(0).permutation(_CAPACITY).astype(np.int32), ends)
-    return [Span(np.zeros(rows, np.int32), own, 0) for (rows, _), own in zip(sizes, slots, strict=False)]
+    return [SequenceChunk(np.zeros(rows, np.int32), own, 0) for (rows, _), own in zip(sizes, slots, strict=False)]
 
 
-def run(order: Order, begin: Callable[[str], object] = str) -> Iterator[tuple[str, str | None]]:
+def run(order: SelfTestConfig, begin: Callable[[str], object] = str) -> Iterator[tuple[str, str | None]]:
     """Each undecided path and its problem. It stops at an error, after which the device cannot be trusted."""
     with using(device := torch.device(order.device)):
-        trials = _Trials(order)
+        trials = _FastPathSelfTests(order)
         for trial in (trials.attention, trials.fused, trials.graphs, trials.sampling, trials.host_cache):
             if (name := trial.__name__) in trials.problems:
                 continue
@@ -134,7 +134,7 @@ def run(order: Order, begin: Callable[[str], object] = str) -> Iterator[tuple[st
                 trial()
                 wait_for(device)
                 trials.problems[name] = None
-            except (DiffersError, ImportError) as error:
+            except (FastPathMismatchError, ImportError) as error:
                 trials.problems[name] = problem_in(error)
             except Exception as error:
                 yield name, problem_in(error)
@@ -143,7 +143,7 @@ def run(order: Order, begin: Callable[[str], object] = str) -> Iterator[tuple[st
 
 
 def problem_in(error: Exception) -> str:
-    if isinstance(error, DiffersError):
+    if isinstance(error, FastPathMismatchError):
         return str(error)
     # Triton's compiler gives its reason last, after the source.
     text = " ".join(str(error).split())
@@ -156,5 +156,5 @@ def _report(*fields: object) -> None:
 
 if __name__ == "__main__":
     given = json.loads(sys.argv[1])
-    for verdict in run(Order(**given | {"geometry": Geometry(**given["geometry"])}), _report):
+    for verdict in run(SelfTestConfig(**given | {"geometry": ModelDimensions(**given["geometry"])}), _report):
         _report(*verdict)

@@ -8,12 +8,12 @@ import torch
 from torch.nn.functional import linear
 
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.gpu.geometry import Geometry
+from agentspec.engine.gpu.geometry import ModelDimensions
 from agentspec.engine.models import rotation
-from agentspec.engine.weights.source import Tensors
+from agentspec.engine.weights.source import CheckpointTensors
 
 
-class Projection(NamedTuple):
+class GpuLinear(NamedTuple):
     weight: torch.Tensor
     bias: torch.Tensor | None = None
 
@@ -21,7 +21,7 @@ class Projection(NamedTuple):
         return linear(x, self.weight, self.bias)
 
 
-class Rotation(NamedTuple):
+class GpuRope(NamedTuple):
     angles: torch.Tensor
     """[position, cosines and then sines]"""
     norms: torch.Tensor | None
@@ -29,41 +29,41 @@ class Rotation(NamedTuple):
     epsilon: float
 
 
-class Layer(NamedTuple):
+class GpuLayerWeights(NamedTuple):
     attention_norm: torch.Tensor
-    qkv: Projection
-    rotation: Rotation
-    attention_out: Projection
+    qkv: GpuLinear
+    rotation: GpuRope
+    attention_out: GpuLinear
     mlp_norm: torch.Tensor
-    gated: Projection
-    mlp_out: Projection
+    gated: GpuLinear
+    mlp_out: GpuLinear
 
 
 @dataclass(frozen=True, slots=True)
-class Weights:
-    geometry: Geometry
+class GpuWeights:
+    geometry: ModelDimensions
     embedding: torch.Tensor
-    layers: list[Layer]
+    layers: list[GpuLayerWeights]
     norm: torch.Tensor
-    head: Projection
+    head: GpuLinear
 
 
 def load_weights(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, track: Callable[[range], Iterable[int]] = iter
-) -> Weights:
+) -> GpuWeights:
     spec = checkpoint.required_spec
     names = spec.names
     # Angles of zero leave a head as it is, so a layer without rotation needs no kernel of its own.
-    still = rotation.Rotation((0.0,) * (spec.head_dim // 2))
+    still = rotation.RopeSpec((0.0,) * (spec.head_dim // 2))
     rotations = [layer.attention.rotation or still for layer in spec.layers]
     angles = {one: one.table(checkpoint.context_window).to(device) for one in set(rotations)}
 
-    def layer(index: int) -> Layer:
-        tensors = Tensors.of_layer(checkpoint, spec, index)
+    def layer(index: int) -> GpuLayerWeights:
+        tensors = CheckpointTensors.of_layer(checkpoint, spec, index)
 
-        def joined(*modules: str) -> Projection:
+        def joined(*modules: str) -> GpuLinear:
             weight, bias = tensors.matrix(*modules)
-            return Projection(weight.to(device, dtype), None if bias is None else bias.to(device, dtype))
+            return GpuLinear(weight.to(device, dtype), None if bias is None else bias.to(device, dtype))
 
         def norm(name: str) -> torch.Tensor:
             return tensors.norm(name).to(device)
@@ -73,10 +73,10 @@ def load_weights(
             query_norms = norm(names.query_norm).expand(spec.heads, -1)
             key_norms = norm(names.key_norm).expand(spec.kv_heads, -1)
             norms = torch.cat([query_norms, key_norms])
-        return Layer(
+        return GpuLayerWeights(
             norm(names.attention_norm),
             joined(*names.qkv),
-            Rotation(angles[rotations[index]], norms, spec.epsilon),
+            GpuRope(angles[rotations[index]], norms, spec.epsilon),
             joined(names.attention_out),
             norm(names.mlp_norm),
             joined(*names.gate_and_up),
@@ -84,19 +84,19 @@ def load_weights(
         )
 
     layers = [layer(index) for index in track(range(len(spec.layers)))]
-    tensors = Tensors(checkpoint, spec)
+    tensors = CheckpointTensors(checkpoint, spec)
     embedding = tensors.embedding().to(device, dtype)
     head = embedding if tensors.is_tied() else tensors.head().to(device, dtype)
-    return Weights(Geometry.of(spec), embedding, layers, tensors.final_norm().to(device), Projection(head))
+    return GpuWeights(ModelDimensions.of(spec), embedding, layers, tensors.final_norm().to(device), GpuLinear(head))
 
 
-def random_weights(geometry: Geometry, positions: int, device: torch.device, dtype: torch.dtype) -> Weights:
+def random_weights(geometry: ModelDimensions, positions: int, device: torch.device, dtype: torch.dtype) -> GpuWeights:
     """Seeded, and scaled so that activations stay near 1."""
     chance = torch.Generator(device).manual_seed(0)
     width, dim, rotated = geometry.width, geometry.head_dim, geometry.heads + geometry.kv_heads
 
-    def matrix(outputs: int, inputs: int) -> Projection:
-        return Projection(
+    def matrix(outputs: int, inputs: int) -> GpuLinear:
+        return GpuLinear(
             torch.empty(outputs, inputs, dtype=dtype, device=device).normal_(0, inputs**-0.5, generator=chance)
         )
 
@@ -106,10 +106,10 @@ def random_weights(geometry: Geometry, positions: int, device: torch.device, dty
     turns = torch.outer(torch.arange(positions), 10_000 ** -(torch.arange(0, dim, 2) / dim)).to(device)
     angles = torch.cat([turns.cos(), turns.sin()], 1)
     layers = [
-        Layer(
+        GpuLayerWeights(
             norm(width),
             matrix((rotated + geometry.kv_heads) * dim, width),
-            Rotation(angles, norm(rotated, dim) if geometry.head_norms else None, geometry.epsilon),
+            GpuRope(angles, norm(rotated, dim) if geometry.head_norms else None, geometry.epsilon),
             matrix(width, geometry.heads * dim),
             norm(width),
             matrix(2 * geometry.mlp_width, width),
@@ -118,4 +118,4 @@ def random_weights(geometry: Geometry, positions: int, device: torch.device, dty
         for _ in geometry.windows
     ]
     embedding = matrix(geometry.vocabulary, width).weight.mul_(width**0.5)
-    return Weights(geometry, embedding, layers, norm(width), matrix(geometry.vocabulary, width))
+    return GpuWeights(geometry, embedding, layers, norm(width), matrix(geometry.vocabulary, width))

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.kernels import _native
-from agentspec.engine.kernels.packing import Projection
+from agentspec.engine.kernels.packing import PackedLinear
 
 
-class AttentionLayer(NamedTuple):
+class PackedAttention(NamedTuple):
     keys: NDArray[Any]
     values: NDArray[Any]
     rotation: Floats | None
@@ -25,21 +25,21 @@ class AttentionLayer(NamedTuple):
     soft_cap: float = 0
 
 
-class Router(NamedTuple):
-    scores: Projection
+class PackedExpertRouter(NamedTuple):
+    scores: PackedLinear
     used: int
     renormalise: bool
 
 
-class Layer(NamedTuple):
-    qkv: Projection
-    attention: AttentionLayer
-    attention_out: Projection
-    gated: Projection
-    mlp_out: Projection
+class PackedLayer(NamedTuple):
+    qkv: PackedLinear
+    attention: PackedAttention
+    attention_out: PackedLinear
+    gated: PackedLinear
+    mlp_out: PackedLinear
     attention_out_norm: Floats | None = None
     mlp_out_norm: Floats | None = None
-    router: Router | None = None
+    router: PackedExpertRouter | None = None
     """With one, `gated` and `mlp_out` hold every expert's weights."""
 
 
@@ -50,19 +50,19 @@ class CpuKernels:
         self.instruction_set = instruction_set or _native.instruction_sets()[0]
         self._context = _native.open_context(self.instruction_set, threads, epsilon)
 
-    def stack(self, layers: Iterable[Layer], width: int) -> Callable[[Floats, Ints, Ints], None]:
+    def stack(self, layers: Iterable[PackedLayer], width: int) -> Callable[[Floats, Ints, Ints], None]:
         """All layers as one call on (hidden, spans, slots). It leaves the outputs' states in hidden's first rows."""
         return partial(_native.run_stack, self._context, _native.open_stack(self._context, tuple(layers), width))
 
-    def project(self, x: Floats, by: Projection) -> Floats:
+    def project(self, x: Floats, by: PackedLinear) -> Floats:
         out = np.empty((len(x), by.outputs), np.float32)
         _native.linear(self._context, by, x, out, False)
         return out
 
-    def project_onto(self, residual: Floats, x: Floats, by: Projection) -> None:
+    def project_onto(self, residual: Floats, x: Floats, by: PackedLinear) -> None:
         _native.linear(self._context, by, x, residual, True)
 
-    def attend(self, qkv: Floats, layer: AttentionLayer, spans: Ints, slots: Ints) -> Floats:
+    def attend(self, qkv: Floats, layer: PackedAttention, spans: Ints, slots: Ints) -> Floats:
         """Cache these rows' keys and values, and attend."""
         kv_heads, _, head_dim, _ = layer.keys.shape
         out = np.empty((len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim), np.float32)

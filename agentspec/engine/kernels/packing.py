@@ -17,13 +17,13 @@ TILE, GROUP, PAGE = 32, 64, 32
 _TILES_AT_ONCE = 8
 
 
-class Gate(IntEnum):
+class GateActivation(IntEnum):
     NONE = 0
     SILU = 1
     GELU_TANH = 2
 
 
-class Projection(NamedTuple):
+class PackedLinear(NamedTuple):
     weights: NDArray[Any]
     scales: Floats | None
     bias: Floats | None
@@ -31,10 +31,10 @@ class Projection(NamedTuple):
     """The weights of an RMS norm that comes first."""
     inputs: int
     outputs: int
-    gate: Gate = Gate.NONE
+    gate: GateActivation = GateActivation.NONE
 
 
-def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, int8: bool) -> Projection:
+def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, int8: bool) -> PackedLinear:
     """Pack a matrix of [outputs, inputs]."""
     outputs, inputs = weight.shape
     tiles, groups = -(-outputs // TILE), -(-inputs // GROUP)
@@ -53,7 +53,7 @@ def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, int8: bool) -> Proj
             laid_out = block.div_(steps).round_().to(torch.int8).view(torch.int16).permute(0, 2, 3, 1)
         torch.from_numpy(packed[chosen]).view(laid_out.dtype).view(laid_out.shape).copy_(laid_out)
     padded_bias = None if bias is None else pad(bias.float(), (0, -outputs % TILE)).numpy()
-    return Projection(packed, scales, padded_bias, None, inputs, outputs)
+    return PackedLinear(packed, scales, padded_bias, None, inputs, outputs)
 
 
 def pack_gated(
@@ -63,21 +63,21 @@ def pack_gated(
     up_bias: torch.Tensor | None,
     *,
     int8: bool,
-    activation: Gate = Gate.SILU,
-) -> Projection:
+    activation: GateActivation = GateActivation.SILU,
+) -> PackedLinear:
     """Pack activation(gate(x)) * up(x) as one matrix."""
     bias = None if gate_bias is None or up_bias is None else _interleave(gate_bias[:, None], up_bias[:, None])[:, 0]
     return pack(_interleave(gate, up), bias, int8=int8)._replace(outputs=len(gate), gate=activation)
 
 
-def end_to_end(experts: list[Projection]) -> Projection:
+def end_to_end(experts: list[PackedLinear]) -> PackedLinear:
     """Join projections of one shape and without biases, as a layer with a router takes them."""
     scales = [one.scales for one in experts if one.scales is not None]
     weights = np.concatenate([one.weights for one in experts])
     return experts[0]._replace(weights=weights, scales=np.concatenate(scales) if scales else None)
 
 
-def unpack_rows(packed: Projection, rows: Ints) -> Floats:
+def unpack_rows(packed: PackedLinear, rows: Ints) -> Floats:
     """Read back these rows of the matrix that `pack` was given, as they were rounded."""
     tiles, groups, _ = packed.weights.shape
     tile, lane = np.divmod(rows, TILE)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from agentspec.engine.models.rotation import Rotation, rotation_of, short_window
-from agentspec.engine.models.spec import Activation, Attention, Layer, Mlp, ModelSpec, NoSpecError
+from agentspec.engine.models.rotation import RopeSpec, rotation_of, short_window
+from agentspec.engine.models.spec import Activation, AttentionSpec, LayerSpec, MlpSpec, ModelSpec, NoSpecError
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
@@ -19,11 +19,11 @@ def activation(name: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def mlp(config: Any) -> Mlp:
-    return Mlp(config.intermediate_size, activation(config.hidden_act))
+def mlp(config: Any) -> MlpSpec:
+    return MlpSpec(config.intermediate_size, activation(config.hidden_act))
 
 
-def whole_rotation(config: Any, layer_type: str | None = None) -> Rotation:
+def whole_rotation(config: Any, layer_type: str | None = None) -> RopeSpec:
     """Read the rotation of a family that turns all of a head, by angles that a sequence's length does not change."""
     if short_window(config):
         raise NoSpecError("LongRoPE")
@@ -38,11 +38,11 @@ def windows(config: Any) -> list[int | None]:
     return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
 
 
-def alike(config: Any, attention: Attention) -> list[Layer]:
-    return [Layer(attention, mlp(config))] * int(config.num_hidden_layers)
+def alike(config: Any, attention: AttentionSpec) -> list[LayerSpec]:
+    return [LayerSpec(attention, mlp(config))] * int(config.num_hidden_layers)
 
 
-def decoder(config: Any, layers: Iterable[Layer]) -> ModelSpec:
+def decoder(config: Any, layers: Iterable[LayerSpec]) -> ModelSpec:
     return ModelSpec(
         width=config.hidden_size,
         heads=config.num_attention_heads,

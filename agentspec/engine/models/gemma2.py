@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from agentspec.engine.models.decoder import activation, decoder, whole_rotation, windows
-from agentspec.engine.models.spec import Attention, Layer, Mlp, ModelSpec, Names, NoSpecError
+from agentspec.engine.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, NoSpecError, TensorNames
 
-_NAMES = Names(
+_NAMES = TensorNames(
     attention_out_norm="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
     mlp_out_norm="post_feedforward_layernorm",
@@ -14,17 +14,17 @@ _NAMES = Names(
 
 
 def spec(config: Any) -> ModelSpec:
-    attention = Attention(whole_rotation(config), soft_cap=config.attn_logit_softcapping)
+    attention = AttentionSpec(whole_rotation(config), soft_cap=config.attn_logit_softcapping)
     return gemma(config, [attention] * config.num_hidden_layers)
 
 
-def gemma(config: Any, attentions: list[Attention]) -> ModelSpec:
+def gemma(config: Any, attentions: list[AttentionSpec]) -> ModelSpec:
     """Build what Gemma 2 and 3 share around each layer's attention."""
     if config.use_bidirectional_attention:
         raise NoSpecError("bidirectional attention")
-    mlp = Mlp(config.intermediate_size, activation(config.hidden_activation))
+    mlp = MlpSpec(config.intermediate_size, activation(config.hidden_activation))
     layers = [
-        Layer(replace(attention, window=window, scale=config.query_pre_attn_scalar**-0.5), mlp)
+        LayerSpec(replace(attention, window=window, scale=config.query_pre_attn_scalar**-0.5), mlp)
         for attention, window in zip(attentions, windows(config), strict=True)
     ]
     return replace(

@@ -3,8 +3,8 @@
 from typing import Any
 
 from agentspec.engine.models.decoder import alike, decoder, whole_rotation
-from agentspec.engine.models.spec import Attention, ModelSpec
+from agentspec.engine.models.spec import AttentionSpec, ModelSpec
 
 
 def spec(config: Any) -> ModelSpec:
-    return decoder(config, alike(config, Attention(whole_rotation(config))))
+    return decoder(config, alike(config, AttentionSpec(whole_rotation(config))))

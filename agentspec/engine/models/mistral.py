@@ -3,9 +3,9 @@
 from typing import Any
 
 from agentspec.engine.models.decoder import alike, decoder, whole_rotation
-from agentspec.engine.models.spec import Attention, ModelSpec
+from agentspec.engine.models.spec import AttentionSpec, ModelSpec
 
 
 def spec(config: Any) -> ModelSpec:
-    attention = Attention(whole_rotation(config), config.sliding_window)
+    attention = AttentionSpec(whole_rotation(config), config.sliding_window)
     return decoder(config, alike(config, attention))

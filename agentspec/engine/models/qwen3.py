@@ -3,10 +3,10 @@
 from typing import Any
 
 from agentspec.engine.models.decoder import decoder, mlp, whole_rotation, windows
-from agentspec.engine.models.spec import Attention, Layer, ModelSpec
+from agentspec.engine.models.spec import AttentionSpec, LayerSpec, ModelSpec
 
 
 def spec(config: Any) -> ModelSpec:
     rotation = whole_rotation(config)
-    attentions = [Attention(rotation, window, head_norms=True) for window in windows(config)]
-    return decoder(config, [Layer(attention, mlp(config)) for attention in attentions])
+    attentions = [AttentionSpec(rotation, window, head_norms=True) for window in windows(config)]
+    return decoder(config, [LayerSpec(attention, mlp(config)) for attention in attentions])

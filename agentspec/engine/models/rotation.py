@@ -8,7 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 
 @dataclass(frozen=True, slots=True)
-class Rotation:
+class RopeSpec:
     frequencies: tuple[float, ...]
     """One for each pair of rotated dimensions, which are a head's first."""
     amplitude: float = 1
@@ -19,15 +19,15 @@ class Rotation:
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude
 
 
-def rotation_of(config: Any, head_dim: int, layer_type: str | None = None, length: int | None = None) -> Rotation:
+def rotation_of(config: Any, head_dim: int, layer_type: str | None = None, length: int | None = None) -> RopeSpec:
     """Read a config's rotation: that of one type of layer if they differ, in a sequence of this length."""
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if rope["rope_type"] == "default":
         rotated = int(head_dim * rope.get("partial_rotary_factor", 1))
         frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, rotated, 2, dtype=torch.float32) / rotated)
-        return Rotation(tuple(frequencies.tolist()))
+        return RopeSpec(tuple(frequencies.tolist()))
     frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, seq_len=length, layer_type=layer_type)
-    return Rotation(tuple(frequencies.tolist()), amplitude)
+    return RopeSpec(tuple(frequencies.tolist()), amplitude)
 
 
 def ropes_of(config: Any) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from agentspec.engine.models.decoder import decoder, mlp, whole_rotation, windows
-from agentspec.engine.models.spec import Attention, Layer, ModelSpec
+from agentspec.engine.models.spec import AttentionSpec, LayerSpec, ModelSpec
 
 
 def spec(config: Any) -> ModelSpec:
@@ -11,6 +11,6 @@ def spec(config: Any) -> ModelSpec:
     layers = []
     # Despite its name, `no_rope_layers` has a 1 for each layer that does rotate.
     for window, rotates in zip(windows(config), config.no_rope_layers, strict=False):
-        attention = Attention(rotation if rotates else None, window)
-        layers.append(Layer(attention, mlp(config)))
+        attention = AttentionSpec(rotation if rotates else None, window)
+        layers.append(LayerSpec(attention, mlp(config)))
     return decoder(config, layers)

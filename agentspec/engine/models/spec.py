@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from agentspec.engine.models.rotation import Rotation
+from agentspec.engine.models.rotation import RopeSpec
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -13,20 +13,20 @@ class NoSpecError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Attention:
-    rotation: Rotation | None
+class AttentionSpec:
+    rotation: RopeSpec | None
     window: int | None = None
     head_norms: bool = False
     """Each query and key is normalised before it is rotated."""
     scale: float | None = None
     """Multiplies the scores. None stands for the usual one over the root of head_dim."""
     soft_cap: float | None = None
-    long_rotation: Rotation | None = None
+    long_rotation: RopeSpec | None = None
     """Replaces `rotation`, at every position, in a sequence that has outgrown the model's short window."""
 
 
 @dataclass(frozen=True, slots=True)
-class Routing:
+class ExpertRoutingSpec:
     experts: int
     used: int
     """By each token."""
@@ -35,21 +35,21 @@ class Routing:
 
 
 @dataclass(frozen=True, slots=True)
-class Mlp:
+class MlpSpec:
     width: int
     activation: Activation
-    routing: Routing | None = None
+    routing: ExpertRoutingSpec | None = None
     """With it, the layer has an MLP of this width for each expert."""
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
-    attention: Attention
-    mlp: Mlp
+class LayerSpec:
+    attention: AttentionSpec
+    mlp: MlpSpec
 
 
 @dataclass(frozen=True, slots=True)
-class Names:
+class TensorNames:
     """The names of a layer's modules in the checkpoint. The defaults are Llama's."""
 
     attention_norm: str = "input_layernorm"
@@ -76,8 +76,8 @@ class ModelSpec:
     epsilon: float
     tied: bool
     """The head's matrix is the table of embeddings."""
-    layers: tuple[Layer, ...]
-    names: Names = Names()
+    layers: tuple[LayerSpec, ...]
+    names: TensorNames = TensorNames()
     norm_offset: float = 0
     """Added to the stored weights of every norm."""
     embedding_scale: float = 1

@@ -14,7 +14,7 @@ SMALLEST_CACHE = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class SequenceChunk:
     """One sequence's rows in a pass."""
 
     tokens: Ints
@@ -29,7 +29,7 @@ class Span:
     """The sequence has outgrown the runner's `short_window`, which only a model with LongRoPE has."""
     sequence_id: int = 0
 
-    def piece(self, start: int, end: int) -> "Span":
+    def piece(self, start: int, end: int) -> "SequenceChunk":
         """Take the rows between these positions of the sequence."""
         length = len(self.slots)
         first = length - len(self.tokens)
@@ -37,7 +37,7 @@ class Span:
         return replace(self, tokens=self.tokens[start - first : end - first], slots=self.slots[:end], outputs=outputs)
 
 
-class Runner(Protocol):
+class ModelRunner(Protocol):
     description: str
     capacity: int
     """The number of KV slots."""
@@ -49,7 +49,7 @@ class Runner(Protocol):
         """Runners of one identity compute the same KV, and store it in the same form."""
         ...
 
-    def forward(self, spans: list[Span]) -> list[Floats]:
+    def forward(self, spans: list[SequenceChunk]) -> list[Floats]:
         """Logits of [outputs, vocabulary] for each span."""
         ...
 
@@ -63,7 +63,7 @@ class Runner(Protocol):
 
 
 @runtime_checkable
-class Recurrent(Protocol):
+class StatefulRunner(Protocol):
     """A runner whose model has state beside its KV, so that KV alone does not let a sequence go on."""
 
     max_sequences: int
@@ -74,5 +74,5 @@ class Recurrent(Protocol):
         ...
 
 
-def by_span(logits: Floats, spans: list[Span]) -> list[Floats]:
+def by_span(logits: Floats, spans: list[SequenceChunk]) -> list[Floats]:
     return np.split(logits, list(accumulate(span.outputs for span in spans[:-1])))

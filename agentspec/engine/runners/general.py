@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.general.cache import SlotCache, SlotPool, new_cache
-from agentspec.engine.runners.base import SMALLEST_CACHE, Span
+from agentspec.engine.runners.base import SMALLEST_CACHE, SequenceChunk
 
 # Raise it with any change to the pool's layout: stored KV must then be a miss.
 _LAYOUT = 2
@@ -41,7 +41,7 @@ class GeneralRunner:
         # One token shows what the model keeps.
         self._pool = SlotPool(1)
         self._layers = new_cache(checkpoint).layers
-        self._run(Span(np.zeros(1, np.int32), np.zeros(1, np.int32), 1), self._layers)
+        self._run(SequenceChunk(np.zeros(1, np.int32), np.zeros(1, np.int32), 1), self._layers)
         _refuse_own_state(model)
         self.slot_bytes = max(1, self._pool.slot_bytes)
         self.capacity = min(capacity, max(SMALLEST_CACHE, kv_bytes // self.slot_bytes))
@@ -51,7 +51,7 @@ class GeneralRunner:
     def identity(self) -> str:
         return f"general {_LAYOUT} {self._precision} {self._device.type} {self._checkpoint.weights_digest()}"
 
-    def forward(self, spans: list[Span]) -> list[Floats]:
+    def forward(self, spans: list[SequenceChunk]) -> list[Floats]:
         return [self._run(span, self._layers) for span in spans]
 
     def read_kv(self, slots: Ints) -> NDArray[np.uint8]:
@@ -60,7 +60,7 @@ class GeneralRunner:
     def write_kv(self, slots: Ints, data: NDArray[np.uint8], first: int) -> None:
         self._pool.write(self._indexes(slots), data, first)
 
-    def _run(self, span: Span, layers: list[Any]) -> Floats:
+    def _run(self, span: SequenceChunk, layers: list[Any]) -> Floats:
         """Run one span. Any recurrent state in `layers` is brought up to its end."""
         length = len(span.slots)
         rows = max(1, _MOST_SCORES // (self._scoring_heads * length))
@@ -68,7 +68,7 @@ class GeneralRunner:
         return np.concatenate([self._call_model(span.piece(at, min(at + rows, length)), layers) for at in starts])
 
     @torch.no_grad()
-    def _call_model(self, span: Span, layers: list[Any]) -> Floats:
+    def _call_model(self, span: SequenceChunk, layers: list[Any]) -> Floats:
         rows, length = len(span.tokens), len(span.slots)
         cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
         if cache_argument is None:

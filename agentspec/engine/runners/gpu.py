@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 
 from agentspec.core.errors import DeviceLostError
 from agentspec.engine.arrays import Floats, Ints
-from agentspec.engine.gpu.capture import CudaCapture
-from agentspec.engine.gpu.fixed_passes import Capture, FixedPasses
-from agentspec.engine.gpu.model import Model
-from agentspec.engine.gpu.paths import PATHS, Verdict, warn_off
-from agentspec.engine.gpu.pinned import PinnedBlocks
-from agentspec.engine.gpu.sampling import Picking
+from agentspec.engine.gpu.capture import CudaGraphCapture
+from agentspec.engine.gpu.fixed_passes import Capture, CudaGraphPasses
+from agentspec.engine.gpu.model import GpuModel
+from agentspec.engine.gpu.paths import PATHS, FastPathStatus, warn_off
+from agentspec.engine.gpu.pinned import PinnedKvBlocks
+from agentspec.engine.gpu.sampling import DeviceSampling
 from agentspec.engine.gpu.transfer import read_slots, upload, using, write_slots
 from agentspec.engine.gpu.trials import problem_in
-from agentspec.engine.gpu.weights import Weights
-from agentspec.engine.picking import Answer, Ask, answers_on_host
-from agentspec.engine.runners.base import Span, by_span
+from agentspec.engine.gpu.weights import GpuWeights
+from agentspec.engine.picking import SamplingRequest, SamplingResult, answers_on_host
+from agentspec.engine.runners.base import SequenceChunk, by_span
 
 # Raise it with any change to the pool's layout: stored KV must then be a miss.
 _LAYOUT = 1
@@ -30,26 +30,26 @@ class GpuRunner:
 
     def __init__(
         self,
-        weights: Weights,
+        weights: GpuWeights,
         capacity: int,
-        paths: dict[str, Verdict],
+        paths: dict[str, FastPathStatus],
         digest: Callable[[], str],
-        new_capture: Callable[[], Capture] = CudaCapture,
+        new_capture: Callable[[], Capture] = CudaGraphCapture,
     ) -> None:
         """`digest` names the weights. It is asked for only if KV is to be stored."""
         self.capacity, self.paths, self._digest = capacity, dict(paths), digest
-        self._model = Model(weights, capacity, triton_attention=paths["attention"].on, fused=paths["fused"].on)
+        self._model = GpuModel(weights, capacity, triton_attention=paths["attention"].on, fused=paths["fused"].on)
         self._device, self._pool = self._model.device, self._model.pool
         self.slot_bytes = self._pool[:, :, 0].nbytes
         self._fixed = None
         if paths["graphs"].on:
             try:
                 with using(self._device):
-                    self._fixed = FixedPasses(self._model, new_capture())
+                    self._fixed = CudaGraphPasses(self._model, new_capture())
             except DeviceLostError:
                 raise
             except Exception as error:  # the trial's model had one layer, and this one may fail for want of memory
-                self.paths["graphs"] = Verdict(False, problem_in(error))
+                self.paths["graphs"] = FastPathStatus(False, problem_in(error))
                 warn_off("graphs", self.paths["graphs"].why)
         on = ", ".join(PATHS[name] for name, verdict in self.paths.items() if verdict.on)
         precision = str(self._pool.dtype).removeprefix("torch.")
@@ -59,21 +59,21 @@ class GpuRunner:
     def identity(self) -> str:
         return f"gpu {_LAYOUT} {self._pool.dtype} {self._digest()}"
 
-    def forward(self, spans: list[Span]) -> list[Floats]:
+    def forward(self, spans: list[SequenceChunk]) -> list[Floats]:
         with using(self._device):
             return by_span(self._logits(spans).cpu().float().numpy(), spans)
 
-    def answer(self, spans: list[Span], asks: list[Ask]) -> list[Answer]:
+    def answer(self, spans: list[SequenceChunk], asks: list[SamplingRequest]) -> list[SamplingResult]:
         if not self.paths["sampling"].on:
             return answers_on_host(self, spans, asks)
         with using(self._device):
-            return Picking(self._logits(spans), asks).answers()
+            return DeviceSampling(self._logits(spans), asks).answers()
 
-    def host_blocks(self, budget: int) -> PinnedBlocks | None:
+    def host_blocks(self, budget: int) -> PinnedKvBlocks | None:
         if not self.paths["host_cache"].on:
             return None
         with using(self._device):
-            blocks = PinnedBlocks(self._pool, budget)
+            blocks = PinnedKvBlocks(self._pool, budget)
         return blocks if blocks.count else None
 
     def read_kv(self, slots: Ints) -> NDArray[np.uint8]:
@@ -84,7 +84,7 @@ class GpuRunner:
         block = upload(data.copy(), self._device).view(self._pool.dtype).view(*shape[:2], -1, *shape[3:])
         write_slots(self._pool, slots, block, first)
 
-    def _logits(self, spans: list[Span]) -> torch.Tensor:
+    def _logits(self, spans: list[SequenceChunk]) -> torch.Tensor:
         if replayed := self._fixed and self._fixed.run(spans):
             hidden, batch = replayed
         else:

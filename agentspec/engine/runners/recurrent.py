@@ -12,7 +12,7 @@ from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.general.cache import new_cache
 from agentspec.engine.general.states import SavedState, SavedStates
-from agentspec.engine.runners.base import Span
+from agentspec.engine.runners.base import SequenceChunk
 from agentspec.engine.runners.general import GeneralRunner
 
 _LONGEST_REPLAY = 16
@@ -38,7 +38,7 @@ class RecurrentRunner(GeneralRunner):
         state = self._states.latest(scope, tokens)
         return len(state.tokens) if state else 0
 
-    def forward(self, spans: list[Span]) -> list[Floats]:
+    def forward(self, spans: list[SequenceChunk]) -> list[Floats]:
         return [self._resume(span) for span in spans]
 
     def ignored_state(self) -> str | None:
@@ -47,7 +47,7 @@ class RecurrentRunner(GeneralRunner):
         In 16 bits the check at load can miss that, because it has to allow for rounding.
         """
         numbers = np.arange(8, dtype=np.int32)
-        whole = Span(numbers, numbers, 1)
+        whole = SequenceChunk(numbers, numbers, 1)
         begun = new_cache(self._checkpoint).layers
         self._run(whole.piece(0, 4), begun)
         rest = whole.piece(4, 8)
@@ -61,7 +61,7 @@ class RecurrentRunner(GeneralRunner):
                 return kind
         return None
 
-    def _resume(self, span: Span) -> Floats:
+    def _resume(self, span: SequenceChunk) -> Floats:
         length = len(span.slots)
         first_new = length - len(span.tokens)
         self._token_in_slot[span.slots[first_new:]] = span.tokens

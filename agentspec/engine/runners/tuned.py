@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.kernels.cpu import AttentionLayer, CpuKernels, Layer, Router
+from agentspec.engine.kernels.cpu import CpuKernels, PackedAttention, PackedExpertRouter, PackedLayer
 from agentspec.engine.kernels.kv import KvPool
-from agentspec.engine.runners.base import Span, by_span
+from agentspec.engine.runners.base import SequenceChunk, by_span
 from agentspec.engine.weights.cache import PackedWeights
 from agentspec.engine.weights.packed import embedded, projection, rotation_names
 
@@ -50,7 +50,7 @@ class TunedRunner:
             for long in (False, True)
         }
 
-    def forward(self, spans: list[Span]) -> list[Floats]:
+    def forward(self, spans: list[SequenceChunk]) -> list[Floats]:
         if len({span.long for span in spans}) == 1:
             return self._forward_alike(spans)
         logits = {long: iter(self._forward_alike([one for one in spans if one.long == long])) for long in self._stacks}
@@ -62,7 +62,7 @@ class TunedRunner:
     def write_kv(self, slots: Ints, data: NDArray[np.uint8], first: int) -> None:
         self._pool.write(slots, data, first)
 
-    def _forward_alike(self, spans: list[Span]) -> list[Floats]:
+    def _forward_alike(self, spans: list[SequenceChunk]) -> list[Floats]:
         """Run spans that are all long or all short."""
         hidden = embedded(self.arrays, self._head, np.concatenate([span.tokens for span in spans]))
         hidden *= self._spec.embedding_scale
@@ -76,12 +76,12 @@ class TunedRunner:
             logits = cap * np.tanh(logits / cap)
         return by_span(logits, spans)
 
-    def _layer(self, index: int, long: bool) -> Layer:
+    def _layer(self, index: int, long: bool) -> PackedLayer:
         arrays = self.arrays
         router = None
         if routing := self._spec.layers[index].mlp.routing:
-            router = Router(projection(arrays, f"{index}.router"), routing.used, routing.renormalise)
-        return Layer(
+            router = PackedExpertRouter(projection(arrays, f"{index}.router"), routing.used, routing.renormalise)
+        return PackedLayer(
             projection(arrays, f"{index}.qkv"),
             self._attention(index, long),
             projection(arrays, f"{index}.attention_out"),
@@ -92,12 +92,12 @@ class TunedRunner:
             router,
         )
 
-    def _attention(self, index: int, long: bool) -> AttentionLayer:
+    def _attention(self, index: int, long: bool) -> PackedAttention:
         attention = self._spec.layers[index].attention
         rotation = attention.rotation
         if long and attention.long_rotation:
             rotation = attention.long_rotation
-        return AttentionLayer(
+        return PackedAttention(
             self._pool.keys[index],
             self._pool.values[index],
             self.arrays[self._rotation_names[rotation]] if rotation else None,

@@ -17,7 +17,7 @@ CHECKSUM_BYTES = 16
 _FORMAT = 1
 
 
-class Shelf(Protocol):
+class BlobStore(Protocol):
     """Bytes by key, within a budget. Called from several threads. Raises OSError when it cannot be used."""
 
     name: str

@@ -8,7 +8,7 @@ from agentspec.engine.sequence import Sequence
 from agentspec.engine.spill.blocks import BLOCK, block_keys, rest_of_block
 
 
-class HostBlocks(Protocol):
+class HostKvBlocks(Protocol):
     """Places for a block each. A copy takes effect before any later pass or copy."""
 
     @property
@@ -21,8 +21,8 @@ class HostBlocks(Protocol):
         ...
 
 
-class HostCache:
-    def __init__(self, blocks: HostBlocks) -> None:
+class HostKvCache:
+    def __init__(self, blocks: HostKvBlocks) -> None:
         self._blocks = blocks
         self._free = list(range(blocks.count))
         self._places: OrderedDict[str, int] = OrderedDict()

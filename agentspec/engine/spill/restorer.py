@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from agentspec.engine.costs import CostCurve, Shape
-from agentspec.engine.runners.base import Runner
+from agentspec.engine.costs import PassCostModel, PassShape
+from agentspec.engine.runners.base import ModelRunner
 from agentspec.engine.sequence import Sequence
-from agentspec.engine.spill.blocks import BLOCK, Shelf, block_keys, rest_of_block, unsealed
+from agentspec.engine.spill.blocks import BLOCK, BlobStore, block_keys, rest_of_block, unsealed
 
 log = logging.getLogger(__name__)
 
@@ -27,25 +27,25 @@ _Read = tuple[NDArray[np.uint8] | None, float]
 
 
 @dataclass(slots=True)
-class _Restore:
+class _RestoreJob:
     keys: list[str]
-    shelves: list[Shelf]
+    shelves: list[BlobStore]
     credit: float
     """The seconds by which loading is ahead of computing."""
     first_run: bool
     reads: deque[Future[_Read]] = field(default_factory=deque)
     since: float = field(default_factory=time.monotonic)
     requested: int = 0
-    asking: Shelf | None = None
+    asking: BlobStore | None = None
 
 
-class Restorer:
+class KvRestorer:
     """Other threads read and check the blocks. Only the engine's thread calls this, and writes to slots."""
 
-    def __init__(self, runner: Runner, curve: CostCurve, shelves: list[Shelf]) -> None:
+    def __init__(self, runner: ModelRunner, curve: PassCostModel, shelves: list[BlobStore]) -> None:
         self._runner, self._identity, self._curve, self._shelves = runner, runner.identity, curve, shelves
-        self._restores: dict[Sequence, _Restore] = {}
-        self._resting_until: dict[Shelf | None, float] = {}
+        self._restores: dict[Sequence, _RestoreJob] = {}
+        self._resting_until: dict[BlobStore | None, float] = {}
         self._readers = ThreadPoolExecutor(2, "agentspec-restore")
 
     def __contains__(self, sequence: Sequence) -> bool:
@@ -56,7 +56,7 @@ class Restorer:
         blocks = min(sequence.length // BLOCK, -(-sequence.first_output // BLOCK))
         if shelves and (wanted := min(blocks * BLOCK, sequence.first_output) - sequence.computed) > 0:
             keys = block_keys(self._identity, sequence.kv_scope, sequence.tokens)[sequence.computed // BLOCK : blocks]
-            restore = _Restore(keys, shelves, _HEAD_START * self._computing(sequence, wanted), first_run)
+            restore = _RestoreJob(keys, shelves, _HEAD_START * self._computing(sequence, wanted), first_run)
             self._restores[sequence] = restore
             self._read_ahead(restore, 1)
 
@@ -81,7 +81,7 @@ class Restorer:
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
 
-    def _advance(self, sequence: Sequence, restore: _Restore) -> bool:
+    def _advance(self, sequence: Sequence, restore: _RestoreJob) -> bool:
         """False once there is no more to wait for."""
         for _ in range(len(restore.reads)):
             allowed = restore.credit + self._computing(sequence, BLOCK)
@@ -98,7 +98,7 @@ class Restorer:
             self._read_ahead(restore, _READS_AHEAD)
         return bool(restore.reads)
 
-    def _take_in(self, sequence: Sequence, restore: _Restore, data: NDArray[np.uint8]) -> None:
+    def _take_in(self, sequence: Sequence, restore: _RestoreJob, data: NDArray[np.uint8]) -> None:
         slots, first = rest_of_block(sequence)
         self._runner.write_kv(slots, data, first)
         sequence.computed += len(slots)
@@ -106,14 +106,14 @@ class Restorer:
             sequence.reused = sequence.computed
 
     def _computing(self, sequence: Sequence, rows: int) -> float:
-        return self._curve.seconds([Shape(rows, sequence.computed, 0)])
+        return self._curve.seconds([PassShape(rows, sequence.computed, 0)])
 
-    def _read_ahead(self, restore: _Restore, count: int) -> None:
+    def _read_ahead(self, restore: _RestoreJob, count: int) -> None:
         while restore.requested < len(restore.keys) and len(restore.reads) < count:
             restore.reads.append(self._readers.submit(self._read, restore, restore.requested))
             restore.requested += 1
 
-    def _read(self, restore: _Restore, index: int) -> _Read:
+    def _read(self, restore: _RestoreJob, index: int) -> _Read:
         started, key, data = time.monotonic(), restore.keys[index], None
         for shelf in restore.shelves:
             restore.asking = shelf

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from agentspec.engine.arrays import Ints
-from agentspec.engine.runners.base import Runner
-from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, Shelf, block_keys, sealed
+from agentspec.engine.runners.base import ModelRunner
+from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, BlobStore, block_keys, sealed
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _MOST_WAITING = 256
 
 
 @dataclass(eq=False, slots=True)
-class _Prefix:
+class _UnsavedPrefix:
     scope: str
     tokens: Ints
     slots: Ints
@@ -29,12 +29,12 @@ class _Prefix:
     """Some of its slots have gone to another sequence."""
 
 
-class Writer:
+class KvSpillWriter:
     """It reads the slots in place, so it must hear of each eviction."""
 
-    def __init__(self, runner: Runner, shelves: list[Shelf]) -> None:
+    def __init__(self, runner: ModelRunner, shelves: list[BlobStore]) -> None:
         self._runner, self._identity, self._shelves = runner, runner.identity, shelves
-        self._waiting: deque[_Prefix] = deque()
+        self._waiting: deque[_UnsavedPrefix] = deque()
         self._changed = threading.Condition()
         self._engine_busy = self._hurried = self._closed = False
         self._stalled_until = 0.0
@@ -45,7 +45,7 @@ class Writer:
         """The slots must be the prefix cache's."""
         with self._changed:
             if len(self._waiting) < _MOST_WAITING:
-                self._waiting.append(_Prefix(scope, tokens.copy(), slots.copy()))
+                self._waiting.append(_UnsavedPrefix(scope, tokens.copy(), slots.copy()))
                 self._changed.notify_all()
 
     def engine_is(self, *, busy: bool) -> None:
@@ -73,7 +73,7 @@ class Writer:
             self._closed = True
             self._changed.notify_all()
 
-    def _finish(self, prefixes: list[_Prefix], seconds: float) -> bool:
+    def _finish(self, prefixes: list[_UnsavedPrefix], seconds: float) -> bool:
         self._hurried = True
         self._changed.notify_all()
         saved = self._changed.wait_for(lambda: not any(prefix in self._waiting for prefix in prefixes), seconds)
@@ -98,7 +98,7 @@ class Writer:
                 self._waiting.popleft()
                 self._changed.notify_all()
 
-    def _save(self, prefix: _Prefix) -> None:
+    def _save(self, prefix: _UnsavedPrefix) -> None:
         keys = block_keys(self._identity, prefix.scope, prefix.tokens)
         for shelf in self._shelves:
             try:
@@ -111,7 +111,7 @@ class Writer:
                     log.warning("KV is not being saved to %s: %s", shelf.name, error)
                 self._failing.add(shelf.name)
 
-    def _save_to(self, shelf: Shelf, prefix: _Prefix, keys: list[str]) -> None:
+    def _save_to(self, shelf: BlobStore, prefix: _UnsavedPrefix, keys: list[str]) -> None:
         self._await_turn(prefix)
         for index, present in enumerate(shelf.renew(keys)):
             if not present:
@@ -123,6 +123,6 @@ class Writer:
                 shelf.put(keys[index], sealed(keys[index], data))
         shelf.renew(keys)
 
-    def _await_turn(self, prefix: _Prefix) -> None:
+    def _await_turn(self, prefix: _UnsavedPrefix) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._hurried or not self._engine_busy, prefix.due - time.monotonic())

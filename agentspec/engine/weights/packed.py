@@ -9,26 +9,26 @@ from numpy.typing import NDArray
 
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.kernels.packing import Gate, Projection, end_to_end, pack, pack_gated, unpack_rows
-from agentspec.engine.models.rotation import Rotation
-from agentspec.engine.models.spec import Layer, Mlp, ModelSpec, Names
-from agentspec.engine.weights.source import Matrix, Tensors
+from agentspec.engine.kernels.packing import GateActivation, PackedLinear, end_to_end, pack, pack_gated, unpack_rows
+from agentspec.engine.models.rotation import RopeSpec
+from agentspec.engine.models.spec import LayerSpec, MlpSpec, ModelSpec, TensorNames
+from agentspec.engine.weights.source import CheckpointTensors, LinearTensors
 
 Arrays = Mapping[str, NDArray[Any]]
 Named = Iterator[tuple[str, NDArray[Any]]]
 Track = Callable[[range], Iterable[int]]
 
-_GATES = {"silu": Gate.SILU, "gelu_tanh": Gate.GELU_TANH}
+_GATES = {"silu": GateActivation.SILU, "gelu_tanh": GateActivation.GELU_TANH}
 
 
 def packed_arrays(checkpoint: Checkpoint, int8: bool, track: Track) -> Named:
     spec = checkpoint.required_spec
     for index in track(range(len(spec.layers))):
         # Opened for each layer, so that the mapped originals do not pile up in memory.
-        tensors = Tensors.of_layer(checkpoint, spec, index)
+        tensors = CheckpointTensors.of_layer(checkpoint, spec, index)
         for name, array in _layer(tensors, spec.layers[index], spec.names, int8):
             yield f"{index}.{name}", array
-    tensors = Tensors(checkpoint, spec)
+    tensors = CheckpointTensors(checkpoint, spec)
     yield from _named("head", pack(tensors.head(), None, int8=int8), tensors.final_norm())
     if not tensors.is_tied():
         embedding = tensors.embedding()
@@ -38,22 +38,22 @@ def packed_arrays(checkpoint: Checkpoint, int8: bool, track: Track) -> Named:
         yield name, rotation.table(checkpoint.context_window).numpy()
 
 
-def rotation_names(spec: ModelSpec) -> dict[Rotation, str]:
+def rotation_names(spec: ModelSpec) -> dict[RopeSpec, str]:
     """Name each of the model's rotations. Layers that rotate alike share a table."""
-    names: dict[Rotation, str] = {}
+    names: dict[RopeSpec, str] = {}
     for layer in spec.layers:
         for rotation in filter(None, [layer.attention.rotation, layer.attention.long_rotation]):
             names.setdefault(rotation, f"rotation.{len(names)}")
     return names
 
 
-def projection(arrays: Arrays, name: str) -> Projection:
+def projection(arrays: Arrays, name: str) -> PackedLinear:
     inputs, outputs, gate = arrays[f"{name}.shape"].tolist()
     scales, bias, norm = (arrays.get(f"{name}.{part}") for part in ("scales", "bias", "norm"))
-    return Projection(arrays[f"{name}.weights"], scales, bias, norm, inputs, outputs, Gate(gate))
+    return PackedLinear(arrays[f"{name}.weights"], scales, bias, norm, inputs, outputs, GateActivation(gate))
 
 
-def embedded(arrays: Arrays, head: Projection, tokens: Ints) -> Floats:
+def embedded(arrays: Arrays, head: PackedLinear, tokens: Ints) -> Floats:
     """Look up these tokens' embeddings. A tied model has them in its head."""
     if "embedding" not in arrays:
         return unpack_rows(head, tokens)
@@ -61,7 +61,7 @@ def embedded(arrays: Arrays, head: Projection, tokens: Ints) -> Floats:
     return (rows.astype(np.uint32) << 16).view(np.float32) if rows.dtype == np.uint16 else rows.astype(np.float32)
 
 
-def _layer(tensors: Tensors, layer: Layer, names: Names, int8: bool) -> Named:
+def _layer(tensors: CheckpointTensors, layer: LayerSpec, names: TensorNames, int8: bool) -> Named:
     yield from _named("qkv", pack(*tensors.matrix(*names.qkv), int8=int8), tensors.norm(names.attention_norm))
     if layer.attention.head_norms:
         yield "query_norm", tensors.norm(names.query_norm).numpy()
@@ -74,7 +74,7 @@ def _layer(tensors: Tensors, layer: Layer, names: Names, int8: bool) -> Named:
         yield "mlp_out_norm", tensors.norm(names.mlp_out_norm).numpy()
 
 
-def _mlp(tensors: Tensors, mlp: Mlp, names: Names, int8: bool) -> Named:
+def _mlp(tensors: CheckpointTensors, mlp: MlpSpec, names: TensorNames, int8: bool) -> Named:
     norm = tensors.norm(names.mlp_norm)
     if mlp.routing is None:
         yield from _named("gated", _gated(tensors.matrix(*names.gate_and_up), mlp, int8), norm)
@@ -91,13 +91,13 @@ def _mlp(tensors: Tensors, mlp: Mlp, names: Names, int8: bool) -> Named:
     yield from _named("mlp_out", end_to_end(outs))
 
 
-def _gated(joined: Matrix, mlp: Mlp, int8: bool) -> Projection:
+def _gated(joined: LinearTensors, mlp: MlpSpec, int8: bool) -> PackedLinear:
     gate, up = joined.weight.chunk(2)
     gate_bias, up_bias = (None, None) if joined.bias is None else joined.bias.chunk(2)
     return pack_gated(gate, up, gate_bias, up_bias, int8=int8, activation=_GATES[mlp.activation])
 
 
-def _named(name: str, packed: Projection, norm: torch.Tensor | None = None) -> Named:
+def _named(name: str, packed: PackedLinear, norm: torch.Tensor | None = None) -> Named:
     parts = {
         "shape": np.array([packed.inputs, packed.outputs, packed.gate], np.int32),
         "norm": None if norm is None else norm.numpy(),

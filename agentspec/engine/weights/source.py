@@ -8,13 +8,13 @@ from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.models.spec import ModelSpec
 
 
-class Matrix(NamedTuple):
+class LinearTensors(NamedTuple):
     weight: torch.Tensor
     """[outputs, inputs]"""
     bias: torch.Tensor | None = None
 
 
-class Tensors:
+class CheckpointTensors:
     """The tensors under one prefix. They are mapped from disk, and leave memory when this is dropped."""
 
     def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, prefix: str = "") -> None:
@@ -22,23 +22,23 @@ class Tensors:
         self._spec = spec
 
     @classmethod
-    def of_layer(cls, checkpoint: Checkpoint, spec: ModelSpec, index: int) -> "Tensors":
+    def of_layer(cls, checkpoint: Checkpoint, spec: ModelSpec, index: int) -> "CheckpointTensors":
         return cls(checkpoint, spec, f"model.layers.{index}.")
 
     def norm(self, name: str) -> torch.Tensor:
         return self._tensors[f"{name}.weight"].float() + self._spec.norm_offset
 
-    def matrix(self, *names: str) -> Matrix:
+    def matrix(self, *names: str) -> LinearTensors:
         """Join the outputs of these modules, which share an input."""
         weight = torch.cat([self._tensors[f"{name}.weight"] for name in names])
         if f"{names[0]}.bias" not in self._tensors:
-            return Matrix(weight)
-        return Matrix(weight, torch.cat([self._tensors[f"{name}.bias"] for name in names]))
+            return LinearTensors(weight)
+        return LinearTensors(weight, torch.cat([self._tensors[f"{name}.bias"] for name in names]))
 
-    def expert(self, number: int) -> tuple[Matrix, Matrix]:
+    def expert(self, number: int) -> tuple[LinearTensors, LinearTensors]:
         """Give one expert's gates and values joined, and its output matrix."""
         gate_and_up, out = expert_matrices(self._tensors, self._spec.names.experts, number)
-        return Matrix(gate_and_up), Matrix(out)
+        return LinearTensors(gate_and_up), LinearTensors(out)
 
     def embedding(self) -> torch.Tensor:
         return self._tensors["model.embed_tokens.weight"]
