@@ -47,7 +47,8 @@ def open_store(config: Config) -> Store:
 
 def build_catalog(config: Config, store: Store) -> ModelCatalog:
     # Remote entries come first: a missing key should not wait for a model to load.
-    entries, faults = config.models.items(), set[str]()
+    entries = config.models.items()
+    faults = set[str]()
     backends = {name: _remote(name, entry, store) for name, entry in entries if isinstance(entry, RemoteModelSettings)}
     if has_policies := any(isinstance(entry, PolicySettings) for _, entry in entries):
         from agentspec.policies.building import check_policies, with_policies  # prices are slow to import
@@ -84,7 +85,9 @@ def build_app(
 ) -> ASGIApp:
     if config.mcp:
         check_mcp_extra()  # before any model loads
-    store, recorder, tools = open_store(config), EpisodeRecorder(record) if record else None, None
+    store = open_store(config)
+    recorder = EpisodeRecorder(record) if record else None
+    tools = None
     catalog = build_catalog(config, store)
     if config.mcp:
         from agentspec.adapters.frameworks.mcp.front import McpGateway
@@ -147,7 +150,8 @@ def _local(
     from agentspec.adapters.backends.local.loading import LocalModelLoader
     from agentspec.adapters.backends.local.planning import plan_models
 
-    loader, backends = LocalModelLoader(config, store), dict[str, Backend]()
+    loader = LocalModelLoader(config, store)
+    backends = dict[str, Backend]()
     for name, planned in plan_models(entries).items():
         entry = planned.settings
         destination = DestinationProfile(name, "local", _LOCAL_LACKS, model=entry.model, drop=frozenset(entry.drop))

@@ -108,7 +108,8 @@ def _upstream(name: str, entry: RemoteModelSettings) -> Iterator[DoctorFinding]:
         async with aclosing(remote_backend(name, entry)) as backend, asyncio.timeout(_UPSTREAM_SECONDS):
             return await backend.list_models()
 
-    subject, host = f"models.{name}", urlsplit(entry.url).netloc.rpartition("@")[2]
+    subject = f"models.{name}"
+    host = urlsplit(entry.url).netloc.rpartition("@")[2]
     if entry.api_key_from_caller:
         yield DoctorFinding("note", subject, f"it uses each caller's key, so {host} was not asked.")
         return

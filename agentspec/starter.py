@@ -76,7 +76,8 @@ skip = false  # true lets the weak model answer short, simple asks alone
 
 
 def write_starter(client_name: str, pair: WeakStrongFlags, path: Path, *, replace: bool) -> None:
-    client, config = CLIENTS[client_name], config_for(None, None, pair)
+    client = CLIENTS[client_name]
+    config = config_for(None, None, pair)
     entries = {
         role: _as_seen_from_anywhere(entry_for(spec)) for role, spec in (("weak", pair.weak), ("strong", pair.strong))
     }

@@ -36,7 +36,9 @@ class UserPromptReader:
                 )
 
     def _unwrapped(self, text: str) -> str:
-        kept, at, unclosed = [], 0, set[str]()
+        kept = []
+        at = 0
+        unclosed = set[str]()
         for opening in self._opening.finditer(text):
             if opening.start() < at or (name := opening[1]) in unclosed:
                 continue

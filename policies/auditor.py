@@ -32,8 +32,12 @@ class Auditor:
         judge: Judge,
         books: Books,
     ) -> None:
-        self._name, self._settings = name, settings
-        self._rules, self._drafter, self._judge, self._books = rules, drafter, judge, books
+        self._name = name
+        self._settings = settings
+        self._rules = rules
+        self._drafter = drafter
+        self._judge = judge
+        self._books = books
         self._sampler = TurnSampler(settings.sampled_share)
         self._open: set[asyncio.Task[None]] = set()
 
@@ -61,7 +65,8 @@ class Auditor:
         span = turn.span.child("audit", self._name)
         # After an answer, the strong model has just been sent this very prompt.
         seen = turn.window if draft else replace(turn.window, cached_tokens=turn.works["answer"].usage.input_tokens)
-        check, agreed = Turn(turn.request, seen, turn.plan, span, turn.route), None
+        check = Turn(turn.request, seen, turn.plan, span, turn.route)
+        agreed = None
         try:
             agreed = await (self._is_accepted(check, draft) if draft else self._rehearse(check, turn))
         except ApiError as error:
@@ -82,7 +87,8 @@ class Auditor:
             return await self._is_accepted(check, draft)
         if unheld and check.route.reads:
             return False
-        check.route, check.reason = None, "cannot be judged"
+        check.route = None
+        check.reason = "cannot be judged"
         return None
 
     async def _is_accepted(self, check: Turn, draft: Draft) -> bool:

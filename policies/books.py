@@ -20,7 +20,11 @@ class Books:
     def __init__(
         self, name: str, mode: str, strong: PricedBackend, governor: DraftGovernor, ledger: SavingsLedger
     ) -> None:
-        self._name, self._mode, self._strong, self._governor, self._ledger = name, mode, strong, governor, ledger
+        self._name = name
+        self._mode = mode
+        self._strong = strong
+        self._governor = governor
+        self._ledger = ledger
 
     async def budget_used(self) -> float:
         return await self._ledger.total_today(self._name, _CHARGED)
@@ -40,7 +44,8 @@ class Books:
         self._close(turn, {"turns": 1}, savings if self._mode == "live" else {}, agreed)
 
     def enter_unanswered(self, turn: Turn) -> None:
-        turn.route, turn.reason = None, "failed or abandoned"
+        turn.route = None
+        turn.reason = "failed or abandoned"
         self._close(turn, {"turns": 1}, wasted(turn) if "draft" in turn.works else {}, None)
 
     def enter_undraftable(self, turn: Turn) -> None:

@@ -37,7 +37,9 @@ def check_policies(config: Config) -> None:
 
 class Builder:
     def __init__(self, config: Config, models: Mapping[str, Backend], store: Store) -> None:
-        self.config, self.store, self.ledger = config, store, SavingsLedger(store)
+        self.config = config
+        self.store = store
+        self.ledger = SavingsLedger(store)
         self.backends = dict(models)
         """Each comes after its members."""
 
@@ -68,7 +70,8 @@ def _review(name: str, entry: ReviewSettings, builder: Builder) -> Backend:
 
 
 def _cascade(name: str, entry: CascadeSettings, builder: Builder) -> Backend:
-    cascade, tool_turns = _speculation(name, entry, CascadeRules(entry), builder), entry.tool_turns or entry.strong
+    cascade = _speculation(name, entry, CascadeRules(entry), builder)
+    tool_turns = entry.tool_turns or entry.strong
     return cascade if tool_turns == entry.strong else WithToolTurns(cascade, builder.backend(tool_turns))
 
 
@@ -76,7 +79,8 @@ def _speculation(name: str, entry: CascadeSettings | ReviewSettings, rules: Rule
     # A model small enough to run here often passes a wrong draft when asked, and seldom when scored.
     usual_judge = "score" if builder.config.is_local(entry.strong) else "verdict"
     entry = entry.model_copy(update={"judge": entry.judge or usual_judge})
-    weak, strong = builder.member(entry.weak), builder.member(entry.strong)
+    weak = builder.member(entry.weak)
+    strong = builder.member(entry.strong)
     return Speculation(name, entry, rules, weak, strong, builder.store, builder.ledger)
 
 

@@ -39,7 +39,8 @@ class WithToolTurns:
     """A cascade whose turns with tools go to another entry."""
 
     def __init__(self, cascade: Speculation, tool_turns: Backend) -> None:
-        self._cascade, self._tool_turns = cascade, tool_turns
+        self._cascade = cascade
+        self._tool_turns = tool_turns
 
     async def stream(self, request: Request) -> AsyncGenerator[Event]:
         async with aclosing((self._tool_turns if request.tools else self._cascade).stream(request)) as events:

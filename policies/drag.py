@@ -14,7 +14,8 @@ class ProbeSlowdown:
 
     def note_usual(self, gap: float) -> None:
         if gap > _SAME_STEP_SECONDS:
-            self._seconds, self._steps = self._seconds * _KEEP + gap, self._steps * _KEEP + 1
+            self._seconds = self._seconds * _KEEP + gap
+            self._steps = self._steps * _KEEP + 1
 
     @property
     def usual_step(self) -> float:

@@ -28,7 +28,10 @@ _UNTIMED_TOOL_SECONDS = 1.0
 
 class Fork:
     def __init__(self, name: str, settings: ForkSettings, inner: Backend, store: Store, ledger: SavingsLedger) -> None:
-        self._name, self._settings, self._inner, self._ledger = name, settings, inner, ledger
+        self._name = name
+        self._settings = settings
+        self._inner = inner
+        self._ledger = ledger
         record = SharedRecord(store, "estimates", f"{name} fork {settings.model}")
         self._payoff = Governor(f"Forking in {name!r}", record, "seconds" if settings.governor else None)
         self._drag = ProbeSlowdown()

@@ -20,7 +20,8 @@ class DraftGovernor(Governor):
         """`cautious`: time the strong model before the first draft, and hold reads until they have earned trust."""
         super().__init__(f"Drafting in {name!r}", record, measure)
         self._cautious = cautious and measure is not None
-        self._first_timings, self._later_timings = TurnSampler(0.25), TurnSampler(0.005)
+        self._first_timings = TurnSampler(0.25)
+        self._later_timings = TurnSampler(0.005)
         self._drafted = 0
 
     def decide(self, kind: str) -> Decision:
@@ -42,7 +43,8 @@ class DraftGovernor(Governor):
     @property
     def read_agreement(self) -> float:
         """The share of unreviewed reads that are of use: as checks of reads show, leaning on all verdicts while few."""
-        accepted, reads = self._sums(ALL, "accepted"), self._record.value.get("reads", {})
+        accepted = self._sums(ALL, "accepted")
+        reads = self._record.value.get("reads", {})
         agreed, judged = (accepted.get(name, 0) + reads.get(name, 0) for name in ("sum", "weight"))
         prior = (agreed + 1) / (judged + 1)
         return float((reads.get("sum", 0) + PRIOR_WEIGHT * prior) / (reads.get("weight", 0) + PRIOR_WEIGHT))

@@ -43,7 +43,10 @@ class Governor:
 
     def __init__(self, activity: str, record: SharedRecord, measure: str | None, fewest: int = FEWEST) -> None:
         """`measure` is what to save. With None the estimates are kept, and every turn is tried."""
-        self._activity, self._record, self._measure, self._fewest = activity, record, measure, fewest
+        self._activity = activity
+        self._record = record
+        self._measure = measure
+        self._fewest = fewest
         self._retries = TurnSampler(_RETRY_SHARE)
         self._refused = Counter[str]()
         self._stopped: set[str] = set()
@@ -89,7 +92,8 @@ class Governor:
 
     def _loss(self, kind: str, measure: str) -> float | None:
         """What a try loses on average, if it is clear that it does."""
-        own, overall = self._sums(kind, measure), self._sums(ALL, measure)
+        own = self._sums(kind, measure)
+        overall = self._sums(ALL, measure)
         if overall.get("count", 0) < self._fewest and not self._is_too_costly_to_test(measure):
             return None
         borrowed = 0 if own.get("count", 0) >= self._fewest else PRIOR_WEIGHT / overall["weight"]

@@ -57,11 +57,17 @@ class Prober:
         self.calls: list[ToolCall] = []
         self.tasks: list[asyncio.Task[None]] = []
         self.last_event_at = 0.0
-        self._settings, self._model, self._request = settings, model, request
-        self._payoff, self._drag, self._pass_on = payoff, drag, pass_on
+        self._settings = settings
+        self._model = model
+        self._request = request
+        self._payoff = payoff
+        self._drag = drag
+        self._pass_on = pass_on
         self._part: ReplyPart | None = None
         self._reasoning = self._text = ""
-        self._chances, self._due_at_tokens, self._stopped = 0, 0, False
+        self._chances = 0
+        self._due_at_tokens = 0
+        self._stopped = False
         self._was_probing = False
 
     def see(self, event: Event) -> None:
@@ -94,7 +100,8 @@ class Prober:
         return bool(self.tasks) and not self.tasks[-1].done()
 
     def _time_step(self) -> None:
-        before, self.last_event_at = self.last_event_at, time.monotonic()
+        before = self.last_event_at
+        self.last_event_at = time.monotonic()
         if before and self._was_probing:
             self.probes[-1].delay += self._drag.excess(self.last_event_at - before)
         elif before and not self._stopped:
@@ -108,7 +115,8 @@ class Prober:
             return
         if (tokens := estimate_text(self._reasoning + self._text)) < self._due_at_tokens:
             return
-        self._chances, self._due_at_tokens = self._chances + 1, tokens + self._settings.probe_every
+        self._chances = self._chances + 1
+        self._due_at_tokens = tokens + self._settings.probe_every
         kind = f"probe {self._chances} {situation_of(self._request.messages)}"
         if not self._are_tools_too_quick() and self._payoff.outlook(kind) != "losing":
             self.probes.append(sounding := Sounding(kind, self._request.span.child("probe", self._settings.model)))
@@ -157,7 +165,8 @@ class Prober:
         if any(one.call and meaning_of(one.call) == meaning_of(call) for one in self.probes):
             self._stopped = True  # the model has made up its mind
         elif calls_fit([call], self._request):
-            sounding.call, sounding.at = call, time.monotonic()
+            sounding.call = call
+            sounding.at = time.monotonic()
             self._pass_on(GuessedCall(call))
 
 
@@ -165,7 +174,8 @@ def _confidence(tokens: list[TokenLogprob]) -> float:
     """The lowest probability among the tokens of the name, with which a probe's text begins."""
     if (name := _NAME.match("".join(token.token for token in tokens))) is None:
         return 0
-    at, lowest = 0, 0.0
+    at = 0
+    lowest = 0.0
     for token in tokens:
         # With the closing quote, which decides between a name and a longer one.
         if at < name.end() and at + len(token.token) > name.start(1):

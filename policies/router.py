@@ -19,7 +19,8 @@ class CascadeRouter:
     def __init__(self, settings: CascadeSettings) -> None:
         self._settings = settings
         self._asks = UserPromptReader(settings.boilerplate)
-        self._verify_words, self._strong_words = _any_of(settings.verify_words), _any_of(settings.strong_words)
+        self._verify_words = _any_of(settings.verify_words)
+        self._strong_words = _any_of(settings.strong_words)
 
     def lane(self, messages: Sequence[Message]) -> Lane:
         lane: Lane = "verify"
@@ -30,7 +31,8 @@ class CascadeRouter:
         return lane
 
     def _lane_of(self, ask: UserPrompt) -> Lane:
-        settings, text = self._settings, ask.text
+        settings = self._settings
+        text = ask.text
         if self._strong_words.search(text) or (settings.strong_chars is not None and len(text) > settings.strong_chars):
             return "strong"
         plain = 0 < len(text) <= settings.skip_chars and not (ask.has_attachments or "```" in text)

@@ -7,7 +7,8 @@ class TurnSampler:
     """Steps of the golden ratio: more even than chance, and never in step with an agent's loop."""
 
     def __init__(self, share: float) -> None:
-        self._share, self._place = share, 0.0
+        self._share = share
+        self._place = 0.0
 
     def picks(self, at_most: float = 1) -> bool:
         """`at_most` lowers the share for this turn."""

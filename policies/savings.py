@@ -23,7 +23,8 @@ class Saving(NamedTuple):
 
 class Appraiser:
     def __init__(self, strong: PricedBackend, pace: LatencyModel) -> None:
-        self._strong, self._pace = strong, pace
+        self._strong = strong
+        self._pace = pace
 
     def live(self, turn: Turn, read_agreement: float) -> dict[str, Saving]:
         last = turn.strong_work
@@ -42,7 +43,8 @@ class Appraiser:
 
     def projected(self, rehearsal: Turn, answer: ModelCall, *, agreed: bool) -> dict[str, Saving]:
         """What going live would have saved, on a turn that the strong model has answered."""
-        alone, route = _spent([answer]), rehearsal.route
+        alone = _spent([answer])
+        route = rehearsal.route
         if route is None:
             return _net(rehearsal, _times(alone, 0), alone)
         if route.unreviewed_path and not route.reads:

@@ -41,7 +41,11 @@ class Speculation:
         store: Store,
         ledger: SavingsLedger,
     ) -> None:
-        self._name, self._settings, self._rules, self._weak, self._strong = name, settings, rules, weak, strong
+        self._name = name
+        self._settings = settings
+        self._rules = rules
+        self._weak = weak
+        self._strong = strong
         self._ledger = ledger
         self._authors = AuthorLog(
             store, _LOOK_BACK + (settings.max_steps if isinstance(settings, ReviewSettings) else 0)
@@ -61,7 +65,8 @@ class Speculation:
         self._auditor = Auditor(name, settings, rules, self._drafter, self._judge, self._books)
 
     async def stream(self, request: Request) -> AsyncGenerator[Event]:
-        turn, finish = await self._begin(request), None
+        turn = await self._begin(request)
+        finish = None
         try:
             async with aclosing(self._answer(turn)) as events:
                 async for event in events:

@@ -34,8 +34,10 @@ class PricedBackend:
 
 class ModelCall:
     def __init__(self, member: PricedBackend, role: Role, request: Request, turn: Span, likely_cached: int) -> None:
-        self.role, self.outcome = role, "cancelled"
-        self.usage, self.seconds = Usage(), 0.0
+        self.role = role
+        self.outcome = "cancelled"
+        self.usage = Usage()
+        self.seconds = 0.0
         self.cost: float | None = 0
         self.finish: Finish | None = None
         self.measured = False
@@ -44,7 +46,8 @@ class ModelCall:
         """Of its input, what is not the conversation."""
         self._span = turn.child(role, member.model(request))
         self.request = replace(request, span=self._span)
-        self._member, self._likely_cached = member, likely_cached
+        self._member = member
+        self._likely_cached = likely_cached
         self._written: list[str] = []
         self._error: str | None = None
         self._ended = 0.0
@@ -57,14 +60,18 @@ class ModelCall:
 
     @contextmanager
     def timed(self) -> Iterator[None]:
-        started, refused = time.perf_counter(), False
+        started = time.perf_counter()
+        refused = False
         try:
             yield
         except ApiError as error:
-            self.outcome, self._error, refused = "failed", error.code or str(error.status), not self._written
+            self.outcome = "failed"
+            self._error = error.code or str(error.status)
+            refused = not self._written
             raise
         finally:
-            self.seconds, self._ended = time.perf_counter() - started, time.time()
+            self.seconds = time.perf_counter() - started
+            self._ended = time.time()
             if not refused:
                 self._settle()
 
@@ -97,7 +104,8 @@ class ModelCall:
                 if isinstance(event, PartDelta):
                     self._written.append(event.text)
                 elif isinstance(event, Finish):
-                    self.finish, self.usage = event, replace(event.usage, native=None)
+                    self.finish = event
+                    self.usage = replace(event.usage, native=None)
                 yield event
 
     def _settle(self) -> None:

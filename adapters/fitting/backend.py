@@ -21,7 +21,9 @@ from agentspec.state.store import Store
 
 class TranslatingBackend:
     def __init__(self, inner: Backend, destination: DestinationProfile, store: Store) -> None:
-        self._inner, self._destination, self._store = inner, destination, store
+        self._inner = inner
+        self._destination = destination
+        self._store = store
 
     def stream(self, request: Request) -> AsyncGenerator[Event]:
         return self._complete(request, request.completion) if request.completion else self._reply(request)

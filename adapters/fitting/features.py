@@ -67,7 +67,8 @@ def _is_plain(message: Message) -> bool:
 
 
 def _settings_used(request: Request) -> list[str]:
-    sampling, output = request.sampling, request.output
+    sampling = request.sampling
+    output = request.output
     used = {
         "stop": request.stop,
         "logprobs": request.logprobs is not None,

@@ -31,8 +31,11 @@ class ReasoningTracker:
     """For one request and its reply."""
 
     def __init__(self, store: Store, request: Request, to: DestinationProfile) -> None:
-        self._store, self._caller, self._protocol = store, request.caller, to.protocol
-        self._issuer, self._translated = to.issuer(request), to.translates(request)
+        self._store = store
+        self._caller = request.caller
+        self._protocol = to.protocol
+        self._issuer = to.issuer(request)
+        self._translated = to.translates(request)
         # A local model's prompt must depend on the request alone.
         self._restores = self._translated and to.protocol != "local"
         self._messages = request.messages
@@ -70,7 +73,8 @@ class ReasoningTracker:
             self._new_records[self._key(part)] = record
         elif isinstance(part, ToolCall) and self._restores:
             # Gemini signs its reasoning in a field of the call itself.
-            key, extras = self._key(part), part.raw("chat")
+            key = self._key(part)
+            extras = part.raw("chat")
             if self._before_call or extras:
                 self._new_records[key] = {"issuer": self._issuer, "reasoning": self._before_call, "call": extras}
                 self._before_call = []

@@ -68,7 +68,8 @@ class ToolTranslator:
 
     def _name(self, tool: Tool | ToolCall) -> str:
         if tool.namespace is None:
-            name, clashes = tool.name, False
+            name = tool.name
+            clashes = False
         elif self._translated:
             name = f"{tool.namespace}__{tool.name}"
             clashes = name in self._plain_names or name.count("__") > 1

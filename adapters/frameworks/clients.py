@@ -40,7 +40,8 @@ def tap(holder: object, depth: int = 4) -> bool:
 
 
 def _listen(request: Any) -> tuple[ModelTrafficObserver, InProcessRequest | None] | None:
-    session, codecs = current_session(), (chat.CODEC, responses.CODEC, messages.CODEC)
+    session = current_session()
+    codecs = (chat.CODEC, responses.CODEC, messages.CODEC)
     codec = next((codec for codec in codecs if request.url.path.endswith(codec.path)), None)
     if session is None or codec is None or request.method != "POST" or "/threads/" in request.url.path:
         return None

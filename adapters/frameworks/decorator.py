@@ -65,7 +65,8 @@ def _of_the_same_kind(loop: Callable[..., Any], open_session: Opener) -> Callabl
     # Between the items of a generator it is the caller's code that runs, and that is outside the run.
     def iterated(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         with closing(open_session()) as session, closing(loop(*args, **kwargs)) as items:
-            resume, given = items.send, None
+            resume = items.send
+            given = None
             while True:
                 try:
                     with _inside(session):
@@ -73,14 +74,17 @@ def _of_the_same_kind(loop: Callable[..., Any], open_session: Opener) -> Callabl
                 except StopIteration as stop:
                     return stop.value
                 try:
-                    resume, given = items.send, (yield item)
+                    resume = items.send
+                    given = yield item
                 except Exception as error:
-                    resume, given = items.throw, error
+                    resume = items.throw
+                    given = error
 
     async def async_iterated(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         with closing(open_session()) as session:
             async with aclosing(loop(*args, **kwargs)) as items:
-                resume, given = items.asend, None
+                resume = items.asend
+                given = None
                 while True:
                     try:
                         with _inside(session):
@@ -88,9 +92,11 @@ def _of_the_same_kind(loop: Callable[..., Any], open_session: Opener) -> Callabl
                     except StopAsyncIteration:
                         return
                     try:
-                        resume, given = items.asend, (yield item)
+                        resume = items.asend
+                        given = yield item
                     except Exception as error:
-                        resume, given = items.athrow, error
+                        resume = items.athrow
+                        given = error
 
     if inspect.isasyncgenfunction(loop):
         return async_iterated

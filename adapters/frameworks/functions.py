@@ -29,7 +29,9 @@ _NOT_COMPARED = "run_manager"
 class DeclaredFunction:
     def __init__(self, function: Callable[..., Any], name: str, *, read_only: bool | None) -> None:
         """`read_only` None: it can take a guess, and each agent says for itself whether it is a read."""
-        self.function, self.name, self.read_only = function, name, read_only
+        self.function = function
+        self.name = name
+        self.read_only = read_only
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         self.is_lazy = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         self._hides_async = not self.is_async and inspect.iscoroutinefunction(inspect.unwrap(function))

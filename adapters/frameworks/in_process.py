@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 class InProcessRequest:
     def __init__(self, home: "BackgroundLoop", path: str, request: Any) -> None:
-        self._home, self._path, self._request = home, path, request
+        self._home = home
+        self._path = path
+        self._request = request
         # The SDKs use httpx or httpx2, according to their age.
         self._httpx = sys.modules[type(request).__module__.partition(".")[0]]
         self._timeout = request.extensions.get("timeout", {}).get("read")

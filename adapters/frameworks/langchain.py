@@ -34,7 +34,8 @@ class Prefetch(AgentMiddleware[Any, Any]):
     """Starts read-only tools before the model asks: `create_agent(..., middleware=[Prefetch(read_only=["get_*"])])`."""
 
     def __init__(self, read_only: Iterable[str] = (), *, config: ConfigSource = None) -> None:
-        self._read_only, self._address = names_in(read_only), BackgroundLoopHandle(config)
+        self._read_only = names_in(read_only)
+        self._address = BackgroundLoopHandle(config)
         self._sessions: dict[object, AgentSession] = {}
         self._lock = threading.Lock()
         self._siblings: list[object] | None = None

@@ -104,7 +104,8 @@ class _PrefetchCallbackHandler(BaseCallbackHandler):
 
     def _tools(self, details: Json) -> tuple[Tool, ...]:
         """Those that the model is offered. Each provider has its own form, so for an unknown one: all."""
-        known, parameters = self._session.tools, details.get("invocation_params") or {}
+        known = self._session.tools
+        parameters = details.get("invocation_params") or {}
         offered = [one.get("function", one) for one in parameters.get("tools") or () if isinstance(one, dict)]
         if named := [one for one in offered if isinstance(one.get("name"), str)]:
             return tuple(

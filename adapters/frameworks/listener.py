@@ -19,13 +19,15 @@ class ModelTrafficObserver:
     def __init__(self, session: AgentSession, codec: Codec, body: Callable[[], bytes]) -> None:
         self.model: str | None = None
         self.streamed = False
-        self._session, self._reader = session, codec.reply_reader()
+        self._session = session
+        self._reader = codec.reply_reader()
         self._framer = sse.SseParser(self._comment)
         self._turn: PrefetchTurn | None = None
         self._owns_turn = self._lost = False
         with self._guarded():
             request = codec.read_request(loads(body()))
-            self.model, self.streamed = request.model, request.stream
+            self.model = request.model
+            self.streamed = request.stream
             self._turn, self._owns_turn = session.begin_or_join(request)
             self._turn.streaming = request.stream
 
@@ -33,7 +35,8 @@ class ModelTrafficObserver:
     def headers(self) -> dict[str, str]:
         if self._turn is None:
             return {}
-        span, reads = self._turn.request.span, self._session.home.prefetcher.seconds_of(self._turn.toolbox.starters)
+        span = self._turn.request.span
+        reads = self._session.home.prefetcher.seconds_of(self._turn.toolbox.starters)
         guessing = {guesses.READS_HEADER: guesses.write_reads(reads), guesses.ID_HEADER: span.timeline} if reads else {}
         return {**span.headers, **guessing}
 

@@ -29,7 +29,8 @@ class PrefetchRunner:
     """In place of `Runner`, with the same methods. It starts read-only tools before the model asks for them."""
 
     def __init__(self, read_only: Iterable[str] = (), *, config: ConfigSource = None) -> None:
-        self._read_only, self._address = names_in(read_only), BackgroundLoopHandle(config)
+        self._read_only = names_in(read_only)
+        self._address = BackgroundLoopHandle(config)
 
     async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
         with closing(AgentSession(self._address.home)) as session, session.entered():
@@ -55,7 +56,10 @@ class _PrefetchHooks(RunHooks[Any]):
     def __init__(
         self, session: AgentSession, read_only: tuple[str, ...], own: RunHooks[Any], run_config: object
     ) -> None:
-        self._session, self._read_only, self._own, self._run_config = session, read_only, own, run_config
+        self._session = session
+        self._read_only = read_only
+        self._own = own
+        self._run_config = run_config
         self._turn: PrefetchTurn | None = None
         for name in (name for name in dir(RunHooks) if name.startswith("on_") and name not in vars(_PrefetchHooks)):
             setattr(self, name, getattr(own, name))

@@ -41,7 +41,8 @@ class Prefetch(AbstractCapability[Any]):
     """Of the copy that serves one run."""
 
     def __init__(self, read_only: Iterable[str] = (), *, config: ConfigSource = None) -> None:
-        self._read_only, self._address = names_in(read_only), BackgroundLoopHandle(config)
+        self._read_only = names_in(read_only)
+        self._address = BackgroundLoopHandle(config)
 
     async def for_run(self, ctx: RunContext[Any]) -> "Prefetch":
         own = copy.copy(self)
@@ -57,13 +58,15 @@ class Prefetch(AbstractCapability[Any]):
             return await handler()
 
     async def wrap_model_request(self, ctx: RunContext[Any], *, request_context: Any, handler: Any) -> Any:
-        session, offered = self._session, request_context.model_request_parameters.function_tools
+        session = self._session
+        offered = request_context.model_request_parameters.function_tools
         session.tools = {known.name: known for known in self._known_tools(ctx)}
         warn_of_misspellings(self._read_only, session.tools)
         tap(request_context.model)
         tools = tuple(Tool(one.name, one.description, one.parameters_json_schema) for one in offered)
         with session.entered():
-            turn, response = session.begin(Request("", tuple(_messages(request_context.messages)), tools=tools)), None
+            turn = session.begin(Request("", tuple(_messages(request_context.messages)), tools=tools))
+            response = None
             try:
                 response = await handler(request_context)
                 turn.streaming = False
@@ -91,11 +94,13 @@ class Prefetch(AbstractCapability[Any]):
             leaf: Any = offered
             while hasattr(leaf, "source_tool"):
                 leaf = leaf.source_tool
-            schema, named = getattr(getattr(leaf, "call_func", None), "__self__", None), is_among(name, self._read_only)
+            schema = getattr(getattr(leaf, "call_func", None), "__self__", None)
+            named = is_among(name, self._read_only)
             if not hasattr(schema, "function"):
                 yield ToolDescription(name, named)
                 continue
-            known, definition = _described(name, schema), offered.tool_def
+            known = _described(name, schema)
+            definition = offered.tool_def
             if known.read_only is None and named:
                 _declare(schema, read_only=None)
                 known = replace(_described(name, schema), read_only=True)

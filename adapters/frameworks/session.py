@@ -23,8 +23,10 @@ from agentspec.policies.situation import last_calls
 
 class AgentSession:
     def __init__(self, home: BackgroundLoop, tools: Iterable[ToolDescription] = (), name: str = "") -> None:
-        self.home, self.tools = home, {tool.name: tool for tool in tools}
-        outer, apart = active.get(), home.prefetcher.settings.independent_runs
+        self.home = home
+        self.tools = {tool.name: tool for tool in tools}
+        outer = active.get()
+        apart = home.prefetcher.settings.independent_runs
         writes: WriteTracker = outer.run.writes if outer else WriteTracker() if apart else PROCESS_WRITES
         self.run: PrefetchRun = home.prefetcher.new_run(writes, PROCESS_WRITES)
         self.span = Span("agent", name, home.observer)

@@ -63,12 +63,14 @@ def read_error(
     inner = outer.get("error") or outer if isinstance(outer, dict) else outer
     details: Json = inner if isinstance(inner, dict) else {"message": inner}
     message = str(details.get("message") or details.get("detail") or inner or f"The upstream answered {status}.")
-    code, param = details.get("code"), details.get("param")
+    code = details.get("code")
+    param = details.get("param")
     kind = str(details.get("type") or (outer.get("error_type") if isinstance(outer, dict) else None))
     stated = int(str(code)) if re.fullmatch(r"[45]\d\d", str(code)) else None
     implied = stated or _STATUS_OF_CODE.get(str(code)) or STATUS_OF_KIND.get(kind) or STATUS_OF_SERVER_KIND.get(kind)
     if (status or implied or 400) in (400, 413, 422, 500) and _is_overflow(f"{kind} {code} {message}"):
-        status, code = 400, CONTEXT_OVERFLOW
+        status = 400
+        code = CONTEXT_OVERFLOW
     well_formed = isinstance(body, dict) and isinstance(body.get("error"), dict) and "message" in body["error"]
     return ApiError(
         message[:4000],

@@ -27,7 +27,9 @@ class JsonFields:
 
     def __init__(self, raw: Any, key: str = "", parent: "JsonFields | None" = None, index: int | None = None) -> None:
         self.raw: Json = raw
-        self._key, self._parent, self._index = key, parent, index
+        self._key = key
+        self._parent = parent
+        self._index = index
         if type(raw) is not dict:
             path = self._path()
             raise InvalidRequestError(f"{path or 'The body'} must be an object, not {_KINDS[type(raw)]}.", path or None)

@@ -30,7 +30,8 @@ def read_cache_mark(part: JsonFields) -> Json | None:
 
 def read_tool_choice(body: JsonFields, *, nested: bool) -> ToolChoice | None:
     """None for a form that no other protocol has. `nested`: a tool's name is inside a field named after its type."""
-    choice, parallel = body.get("tool_choice", str, dict), body.get("parallel_tool_calls", bool) is not False
+    choice = body.get("tool_choice", str, dict)
+    parallel = body.get("parallel_tool_calls", bool) is not False
     if choice is None:
         return ToolChoice(parallel=parallel)
     if isinstance(choice, str):

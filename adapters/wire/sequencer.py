@@ -84,7 +84,8 @@ class PartSequencer:
         self._advance()
 
     def take(self) -> list[Event]:
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def finish(self, finish: Finish, *, stated: bool = True) -> list[Event]:
@@ -95,7 +96,8 @@ class PartSequencer:
             if self._is_half_written(cut or not stated):
                 if not stated:
                     raise UpstreamError("The upstream's stream ended in the middle of a tool call.")
-                reason, cut = reason if cut else "length", True
+                reason = reason if cut else "length"
+                cut = True
                 break
             self._end()
         if not cut:

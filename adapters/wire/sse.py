@@ -50,7 +50,9 @@ class SseParser:
                 data = b"\n".join(self._data)
                 if self._is_error or self._data:
                     events.append(_as_error(data) if self._is_error else data)
-                self._data, self._is_error, self._held = [], False, 0
+                self._data = []
+                self._is_error = False
+                self._held = 0
             elif self._on_comment and line.startswith(b":"):
                 self._on_comment(line)
         return events

@@ -60,7 +60,8 @@ def measure_calls(path: Path, weak: str, strong: str, count: int) -> None:
 
 async def _tally(config: Config, cases: list[ToolCallCase]) -> dict[str, Counter[str]]:
     store = open_store(config)
-    catalog, tallies = build_catalog(config, store), {name: Counter[str]() for name in config.models}
+    catalog = build_catalog(config, store)
+    tallies = {name: Counter[str]() for name in config.models}
     try:
         for number, case in enumerate(cases, 1):
             for name, tally in tallies.items():

@@ -86,7 +86,8 @@ class _EpisodeAssembler:
         if len(messages) < 2 or messages[-1]["role"] != "assistant":
             raise line.error("messages", "must end with an assistant message, after its prompt")
         if (follows := line.get("follows", str)) is None:
-            episode, known = _begun(line, messages[:-1], []), 0
+            episode = _begun(line, messages[:-1], [])
+            known = 0
         elif follows in self._turns:
             episode, steps, known = self._turns[follows]
             if len(episode.steps) == steps and messages[0]["role"] == "assistant":
@@ -104,7 +105,8 @@ class _EpisodeAssembler:
 
 def _begun(line: JsonFields, opening: list[Json], steps: list[EpisodeStep]) -> Episode:
     name = line.get("id", str, int)
-    tools, reads = line.get("tools", list) or [], line.strings("read_only")
+    tools = line.get("tools", list) or []
+    reads = line.strings("read_only")
     return Episode(tools, reads, opening, steps, line.get("model", str), None if name is None else str(name))
 
 
@@ -126,7 +128,8 @@ def read_heavy_episodes(count: int = 60) -> list[Episode]:
         return " ".join(f"{chance.randrange(1000):03}" for _ in range(tokens))
 
     def call(name: str, argument_tokens: int, result_tokens: int) -> EpisodeStep:
-        call_id, arguments = f"call_{chance.randbytes(12).hex()}", dumps({"input": words(argument_tokens)}).decode()
+        call_id = f"call_{chance.randbytes(12).hex()}"
+        arguments = dumps({"input": words(argument_tokens)}).decode()
         calls = [{"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}]
         result = {"role": "tool", "tool_call_id": call_id, "content": words(result_tokens)}
         return EpisodeStep({"role": "assistant", "content": None, "tool_calls": calls}, [result])

@@ -50,7 +50,8 @@ _EXAMPLE: list[Json] = [
     {"role": "tool", "tool_call_id": "call_example", "content": "7 hours"},
     {"role": "assistant", "content": "It takes 7 hours."},
 ]
-_CALL_TOKENS, _ANSWER_TOKENS = 300, 60
+_CALL_TOKENS = 300
+_ANSWER_TOKENS = 60
 
 
 @dataclass(slots=True)
@@ -67,7 +68,8 @@ def measure_fork(path: Path, model: str, count: int, tool_seconds: float, *, rea
     chosen = list(map(_prompted_to_reason, chosen)) if reasoning else chosen
     model = str(Path(model).resolve()) if Path(model).is_dir() else model
     with tempfile.TemporaryDirectory() as name:
-        folder, common = Path(name), 'state_dir = "state"\n'
+        folder = Path(name)
+        common = 'state_dir = "state"\n'
         (folder / "agent.toml").write_text(f'{common}[prefetch]\nsources = ["fork"]\n')
         local = f'[models.plain]\nkind = "local"\nmodel = {json.dumps(model, ensure_ascii=False)}\n'
         fork = '[models.forked]\nkind = "fork"\nmodel = "plain"\n'
@@ -88,7 +90,8 @@ class _ForkBenchAgent:
 
     async def compare(self, cases: list[Json]) -> list[tuple[ForkCaseResult, ForkCaseResult]]:
         """Each side has its own key, and so its own prefix cache. They take turns to go first."""
-        url, pairs = f"http://127.0.0.1:{self.port}/v1", []
+        url = f"http://127.0.0.1:{self.port}/v1"
+        pairs = []
         async with async_client(url, "plain") as plain, wrap(async_client(url, "forked")) as forked:
             await plain.chat.completions.create(
                 model="plain", messages=[{"role": "user", "content": "Hi"}], max_tokens=4
@@ -116,7 +119,8 @@ class _ForkBenchAgent:
 
     async def _loop(self, client: Any, model: str, case: Json, tools: dict[str, Callable[..., Any]]) -> ForkCaseResult:
         """A turn, its calls, and the beginning of the turn after."""
-        began, history = time.perf_counter(), list(case["messages"])
+        began = time.perf_counter()
+        history = list(case["messages"])
 
         async def turn(limit: int) -> Any:
             settings = {"tools": case["tools"], "temperature": 0, "max_tokens": limit}
@@ -126,7 +130,8 @@ class _ForkBenchAgent:
         history.append(first)
         waited = -time.perf_counter()
         for call in first.tool_calls or ():
-            function, arguments = tools.get(call.function.name), object_or_none(call.function.arguments)
+            function = tools.get(call.function.name)
+            arguments = object_or_none(call.function.arguments)
             result = await function(**arguments) if function and arguments is not None else "That call is not valid."
             history.append({"role": "tool", "tool_call_id": call.id, "content": result})
         waited += time.perf_counter()

@@ -51,11 +51,13 @@ class EpisodeReplay:
     _started_at: dict[str, float] = field(default_factory=dict)
 
     def tools(self) -> dict[str, Callable[..., Any]]:
-        results, writes = dict[str, Any](), 0
+        results = dict[str, Any]()
+        writes = 0
         for step in self.episode.steps:
             answers = {message.get("tool_call_id"): message.get("content") for message in step.then}
             for call in step.reply.get("tool_calls") or ():
-                name, arguments = call["function"]["name"], object_or_none(call["function"]["arguments"])
+                name = call["function"]["name"]
+                arguments = object_or_none(call["function"]["arguments"])
                 results.setdefault(_key(name, arguments or {}, writes), answers.get(call.get("id")))
                 writes += name not in self.episode.read_only
 
@@ -71,7 +73,8 @@ class EpisodeReplay:
         return {name: named(name) for name in (*called, *(one["function"]["name"] for one in self.episode.tools))}
 
     async def loop(self, client: Any, number: int, tools: dict[str, Callable[..., Any]]) -> None:
-        self._agent, history = asyncio.current_task(), self.transcript
+        self._agent = asyncio.current_task()
+        history = self.transcript
         history += self.episode.opening
         offered = {"tools": self.episode.tools} if self.episode.tools else {}
         for step in self.episode.steps:
@@ -89,18 +92,22 @@ class EpisodeReplay:
         return name in self.episode.read_only and name not in self.ignored
 
     def _note_start(self, name: str, arguments: Json) -> str:
-        key, early = _key(name, arguments, self._writes), asyncio.current_task() is not self._agent
+        key = _key(name, arguments, self._writes)
+        early = asyncio.current_task() is not self._agent
         self._started_at[key] = time.perf_counter()
         self.starts += early and self._is_lookup(name)
         if name not in self.episode.read_only:
-            self._writes, self.early_writes = self._writes + 1, self.early_writes + early
+            self._writes = self._writes + 1
+            self.early_writes = self.early_writes + early
         return key
 
     async def _timed(self, name: str, function: Callable[..., Any], arguments: Json) -> Any:
-        began, starts = time.perf_counter(), self.starts
+        began = time.perf_counter()
+        starts = self.starts
         result = await function(**arguments)
         if self._is_lookup(name):
-            self.lookups, self.waited = self.lookups + 1, self.waited + time.perf_counter() - began
+            self.lookups = self.lookups + 1
+            self.waited = self.waited + time.perf_counter() - began
             started_at = self._started_at.pop(_key(name, arguments, self._writes))
             self.hits += started_at < self.first_token_at
             # One that began once the model had written it was no guess.
@@ -120,7 +127,8 @@ def measure_prefetch(path: Path, ignored: Collection[str], seconds: float, at_on
     plain, decorated = runs
     if not (lookups := sum(one.lookups for one in plain)):
         raise SetupError(f"{path} has no call of a tool that is listed under read_only.")
-    hits, starts = sum(one.hits for one in decorated), sum(one.starts for one in decorated)
+    hits = sum(one.hits for one in decorated)
+    starts = sum(one.starts for one in decorated)
     waits = [sum(one.waited for one in run) for run in runs]
     differing = sum(one.transcript != other.transcript for one, other in zip(plain, decorated, strict=True))
     early_writes = sum(one.early_writes for one in decorated)
@@ -137,7 +145,8 @@ def measure_prefetch(path: Path, ignored: Collection[str], seconds: float, at_on
 
 async def _run(replays: list[EpisodeReplay], config: Path | None, at_once: int) -> list[EpisodeReplay]:
     async def answer(http: web.Request) -> web.Response:
-        began, body = time.perf_counter(), loads(await http.read())
+        began = time.perf_counter()
+        body = loads(await http.read())
         replay = replays[int(body["model"])]
         reply = replay.episode.steps[sum(message["role"] == "assistant" for message in body["messages"])].reply
         calls = [ToolCall(one["id"], **one["function"]) for one in reply.get("tool_calls") or ()]

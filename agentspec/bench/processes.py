@@ -46,7 +46,8 @@ def started(
     """`{port}` in the command stands for a free one."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    log, began = folder / f"{name}.log", time.perf_counter()
+    log = folder / f"{name}.log"
+    began = time.perf_counter()
     with log.open("wb") as output:
         try:
             process = subprocess.Popen(

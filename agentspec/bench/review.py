@@ -54,7 +54,8 @@ def measure_review(path: Path | None, sweep: ReviewBenchOptions) -> None:
         *("drafts\nused", "wrong\nreads", "unreviewed\nwrites"),
         title=f"Simulated: {len(episodes)} episodes, {len(steps)} steps, {sum(steps) / len(steps):.0%} of them reads",
     )
-    unreviewed, half = 0, len(episodes) // 2
+    unreviewed = 0
+    half = len(episodes) // 2
     for agreement in sweep.agreements:
         print(f"Replaying at an agreement of {agreement:g}", file=sys.stderr)
         outcomes = asyncio.run(_run(episodes, "review", agreement, sweep))
@@ -81,7 +82,8 @@ def _against(outcomes: list[EpisodeResult], alone: list[EpisodeResult]) -> tuple
 
 async def _run(episodes: list[Episode], model: str, agreement: float, sweep: ReviewBenchOptions) -> list[EpisodeResult]:
     """With a new proxy, and nothing cached or learned."""
-    simulation, places = SimulatedUpstream(episodes, agreement, sweep.verdict_tokens), asyncio.Semaphore(sweep.at_once)
+    simulation = SimulatedUpstream(episodes, agreement, sweep.verdict_tokens)
+    places = asyncio.Semaphore(sweep.at_once)
     async with (
         answering(simulation.answer) as upstream,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
@@ -126,7 +128,8 @@ class _ReviewBenchAgent:
     simulation: SimulatedUpstream
 
     async def play(self, episode: Episode, dice: random.Random) -> EpisodeResult:
-        outcome, history = EpisodeResult([]), list(episode.opening)
+        outcome = EpisodeResult([])
+        history = list(episode.opening)
         for right in episode.steps:
             while True:
                 outcome.asks.append(ask := SimulatedRequest(episode, right, dice))

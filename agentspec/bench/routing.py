@@ -67,7 +67,8 @@ def _read_pair(line: JsonFields) -> AnswerPair:
 def _beside_random(pairs: list[AnswerPair], skips: list[bool]) -> list[str]:
     """Random routing is given the same cost, not the same share: short prompts are also the cheap ones."""
     chosen = [pair.weak if skip else pair.strong for pair, skip in zip(pairs, skips, strict=True)]
-    cost, full_cost = fmean(answer.cost for answer in chosen), fmean(pair.strong.cost for pair in pairs)
+    cost = fmean(answer.cost for answer in chosen)
+    full_cost = fmean(pair.strong.cost for pair in pairs)
     share = min(1, max(0, (full_cost - cost) / (full_cost - fmean(pair.weak.cost for pair in pairs))))
     changes = [pair.weak.right - pair.strong.right for pair in pairs]
     by_chance = fmean(pair.strong.right for pair in pairs) + share * fmean(changes)

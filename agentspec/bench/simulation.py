@@ -69,14 +69,17 @@ async def answering(handler: Callable[[web.Request], Awaitable[web.Response]]) -
 class SimulatedUpstream:
     def __init__(self, episodes: list[Episode], agreement: float, verdict_tokens: int) -> None:
         self.asks: list[SimulatedRequest] = []
-        self._agreement, self._verdict_tokens = agreement, verdict_tokens
+        self._agreement = agreement
+        self._verdict_tokens = verdict_tokens
         self._steps = [step for episode in episodes for step in episode.steps]
         self._cached: set[int] = set()
 
     async def answer(self, http: web.Request) -> web.Response:
         clock = asyncio.get_running_loop().time
-        began, request = clock(), chat.CODEC.read_request(body := loads(await http.read()))
-        ask, profile = self.asks[body["seed"]], PROFILES[request.model]
+        began = clock()
+        request = chat.CODEC.read_request(body := loads(await http.read()))
+        ask = self.asks[body["seed"]]
+        profile = PROFILES[request.model]
         parts, written = self._weak(ask) if request.model == "weak" else self._strong(ask, request)
         usage = Usage(estimate_tokens(request), written, self._cache_hit(request, body))
         ask.cost += cost_at(profile.price, usage)
@@ -110,7 +113,8 @@ class SimulatedUpstream:
 
     def _cache_hit(self, request: Request, body: Json) -> int:
         """The longest run of messages that this model has been sent before, under the same settings."""
-        prefix, known = hash(dumps([body.get(name) for name in _IN_THE_PREFIX])), 0
+        prefix = hash(dumps([body.get(name) for name in _IN_THE_PREFIX]))
+        known = 0
         for length, message in enumerate(request.messages, 1):
             prefix = hash((prefix, message.role, repr(message.parts)))
             known = length if prefix in self._cached else known

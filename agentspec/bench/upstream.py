@@ -41,7 +41,8 @@ def _whole() -> list[bytes]:
 
 
 async def _serve(port: int) -> None:
-    stream, whole = _stream(), _whole()
+    stream = _stream()
+    whole = _whole()
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:

@@ -30,7 +30,8 @@ def pair_in(
 ) -> "WeakStrongFlags | None":
     from agentspec.config.command_line import WeakStrongFlags
 
-    weak, strong = arguments.weak or defaults[0], arguments.strong or defaults[1]
+    weak = arguments.weak or defaults[0]
+    strong = arguments.strong or defaults[1]
     if weak and strong:
         return WeakStrongFlags(weak, strong, tuple(arguments.read_only), arguments.shadow)
     if weak or strong or arguments.read_only or arguments.shadow:

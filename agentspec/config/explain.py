@@ -21,10 +21,12 @@ def explain(errors: list[ErrorDetails]) -> list[Problem]:
 
 
 def _explain(error: ErrorDetails) -> Problem:
-    key, given = error["loc"], error["input"]
+    key = error["loc"]
+    given = error["input"]
     owner: type[Settings] = Config
     if key[0] == "models" and len(key) > 2:  # pydantic puts the kind after the entry's name
-        owner, key = KINDS[str(key[2])], key[:2] + key[3:]
+        owner = KINDS[str(key[2])]
+        key = key[:2] + key[3:]
         owner = _INNER.get(key[2], owner) if len(key) > 3 else owner
     elif key[0] == "mcp" and len(key) > 2:
         owner = ReadRuleSettings if len(key) > 3 else McpServerSettings

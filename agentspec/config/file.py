@@ -58,7 +58,8 @@ def _relative_to(folder: Path, config: Config) -> Config:
 
 def _line_of(text: str, key: Key) -> int:
     """tomllib keeps no positions, so parse more and more of the file until the key appears."""
-    lines, statement = text.split("\n"), 1
+    lines = text.split("\n")
+    statement = 1
     for end in range(1, len(lines) + 1):
         try:
             table: Any = tomllib.loads("\n".join(lines[:end]))

@@ -12,7 +12,8 @@ from agentspec.core.messages import OpaquePart, ReplyPart, ToolCall
 from agentspec.core.value import value
 from agentspec.core.wire import FromWire
 
-PATH_HEADER, REASON_HEADER = "x-agentspec-path", "x-agentspec-reason"
+PATH_HEADER = "x-agentspec-path"
+REASON_HEADER = "x-agentspec-reason"
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 Role = Literal["answer", "draft", "review"]

@@ -42,7 +42,8 @@ def fold(events: Iterable[Event]) -> Reply:
             case PartDelta(text):
                 pieces.append(text)
             case PartStart(part):
-                unended, pieces = part, []
+                unended = part
+                pieces = []
             case PartEnd(part):
                 parts.append(part)
                 unended = None

@@ -32,8 +32,12 @@ class Span:
         began: float | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        self.kind, self.label, self.parent, self._watcher = kind, label, parent, watcher
-        self.began, self.ended = began or time.time(), 0.0
+        self.kind = kind
+        self.label = label
+        self.parent = parent
+        self._watcher = watcher
+        self.began = began or time.time()
+        self.ended = 0.0
         self.timeline: str = timeline or (parent.timeline if parent else "")
         """Spans with the same one are drawn together, whichever process they are from."""
         self.headers = headers or {}
@@ -77,5 +81,6 @@ class Span:
         if self._request and not self._request.ended:
             self._request._held.append(self)
         elif self._watcher:
-            spans, self._held = [*self._held, self], []
+            spans = [*self._held, self]
+            self._held = []
             self._watcher.closed(spans)

@@ -17,7 +17,8 @@ from agentspec.engine.runners.base import ModelRunner, SequenceChunk, StatefulRu
 _SAMPLES_A_KIND = 5
 _KINDS_KEPT = 48
 _PASSES_BETWEEN_FITS = 64
-_PROBE_CONTEXT, _WIDE_PROBE_CONTEXT = 1024, 4096
+_PROBE_CONTEXT = 1024
+_WIDE_PROBE_CONTEXT = 4096
 _WIDE_CHUNK = 1024
 """A runner that takes prompts in chunks this large has arithmetic to spare, and will be given long drafts."""
 
@@ -49,7 +50,8 @@ class PassCostModel:
         self.record(shapes, time.perf_counter() - started)
 
     def record(self, shapes: list[PassShape], seconds: float) -> None:
-        rows, context = int(sum(shape.rows for shape in shapes)), sum(shape.context for shape in shapes)
+        rows = int(sum(shape.rows for shape in shapes))
+        context = sum(shape.context for shape in shapes)
         kind = (rows if rows < 8 else 4 + rows.bit_length(), len(shapes).bit_length(), (context >> 9).bit_length())
         samples = self._samples.pop(kind, deque(maxlen=_SAMPLES_A_KIND))
         samples.append((seconds, _terms(shapes)))
@@ -62,7 +64,9 @@ class PassCostModel:
 
     def _fit(self) -> None:
         """To the median of each kind of pass, by relative error, so that no stall or prompt outweighs the rest."""
-        self._unfitted, relative, trust = 0, [], []
+        self._unfitted = 0
+        relative = []
+        trust = []
         for samples in self._samples.values():
             seconds, terms = sorted(samples)[(len(samples) - 1) // 2]
             relative.append(np.array(terms) / seconds)
@@ -72,7 +76,8 @@ class PassCostModel:
 
 def measured_curve(runner: ModelRunner, window: int) -> PassCostModel:
     """A first curve, from a few passes. They write to the runner's slots, which must be unused."""
-    wide, picker = runner.prefill_chunk >= _WIDE_CHUNK, picker_of(runner)
+    wide = runner.prefill_chunk >= _WIDE_CHUNK
+    picker = picker_of(runner)
     far = min(_WIDE_PROBE_CONTEXT if wide else _PROBE_CONTEXT, window - 32)
     if isinstance(runner, StatefulRunner):
         far = 0  # it would have to read the whole context, to have a state there

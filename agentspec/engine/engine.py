@@ -177,7 +177,8 @@ class Engine:
     def _verify(self, sequence: Sequence, draft: list[int], by_row: Iterator[SampledToken]) -> StepOutput:
         """Take each row's pick in turn, for as long as the next row was computed on the token just picked."""
         picks: list[SampledToken] = []
-        accepted, ending = 0, None
+        accepted = 0
+        ending = None
         for pick, guess in zip(by_row, [*draft, None], strict=True):
             picks.append(pick)
             ending = sequence.append(pick.token)

@@ -21,7 +21,9 @@ class Grammar:
 
     def along(self, draft: list[int]) -> list[NDArray[np.bool_]]:
         """The next tokens here and after each drafted one, as far as the draft fits. It stays where it stands."""
-        masks, ways, advanced = [self.next_tokens()], self.ways, []
+        masks = [self.next_tokens()]
+        ways = self.ways
+        advanced = []
         for token in draft:
             if not masks[-1][token]:
                 break

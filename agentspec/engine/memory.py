@@ -32,7 +32,8 @@ class KvMemory:
         self.prefix_cache = prefix_cache
         self._free = FreeSlots(capacity)
         self._cache = RadixCache()
-        self._writer, self._host = writer, host
+        self._writer = writer
+        self._host = host
         self._recurrent = recurrent
 
     @property
@@ -50,7 +51,8 @@ class KvMemory:
                 sequence.boundaries |= {cached}
             prefix = self._cache.match(sequence.kv_scope, sequence.tokens[:resumable])
         self._share(sequence, prefix)
-        sequence.slots, sequence.computed = prefix.slots, len(prefix.slots)
+        sequence.slots = prefix.slots
+        sequence.computed = len(prefix.slots)
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Give the sequence slots for `length` tokens, if they can be had without pre-empting another."""
@@ -76,7 +78,8 @@ class KvMemory:
         """Hand what the sequence has computed to the prefix cache, for others to share."""
         if not self.prefix_cache:
             return
-        computed, own = sequence.computed, sequence.slots
+        computed = sequence.computed
+        own = sequence.slots
         prefix = self._cache.insert(sequence.kv_scope, sequence.tokens[:computed], own[:computed])
         self._free.give_back(own[:computed][own[:computed] != prefix.slots])
         self._share(sequence, prefix)
@@ -89,7 +92,8 @@ class KvMemory:
         self.publish(sequence)
         self._free.give_back(_own_slots(sequence))
         self._share(sequence, None)
-        sequence.slots, sequence.computed = no_ints(), 0
+        sequence.slots = no_ints()
+        sequence.computed = 0
 
     def census(self, running: Iterable[Sequence]) -> dict[str, Ints]:
         """Every slot by its holder. Each slot appears exactly once, unless there is a bug."""

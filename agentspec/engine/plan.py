@@ -21,8 +21,10 @@ log = logging.getLogger(__name__)
 Precision = Literal["auto", "int8", "float32", "bfloat16", "float16"]
 RunnerKind = Literal["tuned", "gpu", "general"]
 
-_WORKING_BYTES, _GPU_WORKING_BYTES = 500_000_000, 1_500_000_000
-_WINDOWS_KEPT, _GPU_WINDOWS_KEPT = 4, 32
+_WORKING_BYTES = 500_000_000
+_GPU_WORKING_BYTES = 1_500_000_000
+_WINDOWS_KEPT = 4
+_GPU_WINDOWS_KEPT = 32
 _DEFAULT_KV_BYTES = 4_000_000_000
 _LEAST_STATE_BYTES = 250_000_000
 _MOST_STATE_BYTES = 4_000_000_000
@@ -183,7 +185,9 @@ def _memory_of(plan: LoadPlan) -> torch.device:
 
 def _capacity(plan: LoadPlan, kv_bytes: int | None, free: int, others: list[LoadPlan], shared: int) -> int:
     """`shared`: what has gone to those of the others that have no budget of their own."""
-    name, slot, on_card = plan.checkpoint.name, plan.slot_bytes, plan.device.type == "cuda"
+    name = plan.checkpoint.name
+    slot = plan.slot_bytes
+    on_card = plan.device.type == "cuda"
     taken = sum(other.needed_bytes + (other.kv_bytes or SMALLEST_CACHE * other.slot_bytes) for other in others)
     spare = free - taken - plan.needed_bytes
     if spare < SMALLEST_CACHE * slot:
@@ -199,9 +203,11 @@ def _capacity(plan: LoadPlan, kv_bytes: int | None, free: int, others: list[Load
         # The models that are still without a budget get room for as many tokens each.
         token_bytes = slot + sum(other.slot_bytes for other in others if not other.capacity)
         if on_card:
-            wanted, share = _GPU_WINDOWS_KEPT * window, _GPU_SHARE
+            wanted = _GPU_WINDOWS_KEPT * window
+            share = _GPU_SHARE
         else:
-            wanted, share = min(_WINDOWS_KEPT * window, max(window, _DEFAULT_KV_BYTES // slot)), 0.5
+            wanted = min(_WINDOWS_KEPT * window, max(window, _DEFAULT_KV_BYTES // slot))
+            share = 0.5
         affordable = int(share * (spare + shared) - shared) // token_bytes
         return max(SMALLEST_CACHE, min(wanted, affordable))
     if kv_bytes > spare:

@@ -45,7 +45,9 @@ class RadixCache:
 
     def match(self, scope: str, tokens: Ints) -> CachedPrefix:
         """The longest cached prefix of these tokens."""
-        node, found, runs = self._root, 0, [no_ints()]
+        node = self._root
+        found = 0
+        runs = [no_ints()]
         while found < len(tokens) and (child := node.children.get(_key(scope, tokens, found))):
             shared = common_length(child.tokens, tokens[found:])
             node = child if shared == len(child.tokens) else _split(node, child, shared)
@@ -91,7 +93,8 @@ class RadixCache:
             freed.append(leaf.slots[kept:])
             wanted -= len(freed[-1])
             self.evictable -= len(freed[-1])
-            leaf.tokens, leaf.slots = leaf.tokens[:kept], leaf.slots[:kept]
+            leaf.tokens = leaf.tokens[:kept]
+            leaf.slots = leaf.slots[:kept]
             if kept == 0 and (parent := leaf.parent):
                 del parent.children[leaf.key]
                 if parent is not self._root and not parent.children and not parent.pins:
@@ -112,7 +115,8 @@ def _key(scope: str, tokens: Ints, at: int) -> Key:
 
 def _announce(leaf: RadixNode, kept: int, losing: Losing) -> None:
     path = list(_path(leaf))[::-1]
-    tokens, slots = np.concatenate([node.tokens for node in path]), np.concatenate([node.slots for node in path])
+    tokens = np.concatenate([node.tokens for node in path])
+    slots = np.concatenate([node.slots for node in path])
     if isinstance(top := path[0].key, tuple):
         losing(top[0], tokens, slots, len(slots) - len(leaf.slots) + kept)
 
@@ -120,7 +124,10 @@ def _announce(leaf: RadixNode, kept: int, losing: Losing) -> None:
 def _split(parent: RadixNode, node: RadixNode, at: int) -> RadixNode:
     """Put a new node above `node`, so that prefixes which end at `node` stay valid."""
     head = RadixNode(node.key, node.tokens[:at].copy(), node.slots[:at].copy(), parent, {}, node.pins, node.last_used)
-    node.key, node.tokens, node.slots, node.parent = int(node.tokens[at]), node.tokens[at:], node.slots[at:], head
+    node.key = int(node.tokens[at])
+    node.tokens = node.tokens[at:]
+    node.slots = node.slots[at:]
+    node.parent = head
     parent.children[head.key] = head
     head.children[node.key] = node
     return head

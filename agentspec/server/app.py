@@ -41,7 +41,8 @@ def create_app(
     worker: WorkerIdentity | None = None,
 ) -> Starlette:
     """With an `observer`, it is part of another application, and exports nothing itself."""
-    handlers, monitoring = RouteHandlers(catalog, store, patience or StreamTimings(), tools, recorder), None
+    handlers = RouteHandlers(catalog, store, patience or StreamTimings(), tools, recorder)
+    monitoring = None
     if observer is None:
         monitoring = Monitoring(store, worker)
         observer = monitoring.observer

@@ -16,7 +16,9 @@ from agentspec.server.request_log import log_refusal
 
 class AdmissionMiddleware:
     def __init__(self, app: ASGIApp, access: AccessControl) -> None:
-        self._app, self._access, self._open = app, access, 0
+        self._app = app
+        self._access = access
+        self._open = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":

@@ -33,13 +33,16 @@ _STREAM_HEADERS = {
 
 class HttpExchange:
     def __init__(self, http: HttpRequest, send: Send, codec: Codec, span: Span) -> None:
-        self.http, self.codec, self.span = http, codec, span
+        self.http = http
+        self.codec = codec
+        self.span = span
         self.headers: dict[str, str] = {}
         """For the response, until it has begun."""
         self.streaming = self.answered = False
         self.failure_event: Callable[[ApiError], bytes] | None = None
         """How to say that a stream has failed, once its status is out."""
-        self.caller, self.body_bytes = caller_in(http.scope), 0
+        self.caller = caller_in(http.scope)
+        self.body_bytes = 0
         self._send = send
 
     async def guess_before_whole(self, call: ToolCall) -> None:
@@ -82,14 +85,17 @@ class ApiEndpoint:
     def __init__(
         self, codec: Codec, handler: Callable[[HttpExchange, Any], Awaitable[None]], watcher: SpanObserver
     ) -> None:
-        self._codec, self._handler, self._watcher = codec, handler, watcher
+        self._codec = codec
+        self._handler = handler
+        self._watcher = watcher
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
         given = http.headers.get(guesses.ID_HEADER, "")
         name = given if _ID.fullmatch(given) else secrets.token_hex(8)
         span = Span("request", scope["path"], self._watcher, timeline=name, headers=http.headers)
-        exchange, failure = HttpExchange(http, send, self._codec, span), None
+        exchange = HttpExchange(http, send, self._codec, span)
+        failure = None
         try:
             body, exchange.body_bytes = await read_json(http)
             await self._handle(exchange, body)

@@ -43,7 +43,10 @@ class RouteHandlers:
         recorder: EpisodeRecorder | None,
     ) -> None:
         self._recorder = recorder
-        self._catalog, self._store, self._patience, self._tools = catalog, store, patience, tools
+        self._catalog = catalog
+        self._store = store
+        self._patience = patience
+        self._tools = tools
 
     async def complete(self, exchange: HttpExchange, body: Any) -> None:
         request = _decoded(exchange, body)
@@ -58,7 +61,8 @@ class RouteHandlers:
     async def count_tokens(self, exchange: HttpExchange, body: Any) -> None:
         request = _decoded(exchange, body)
         if (tokens := await count_tokens(self._catalog.find(request.model), request)) is None:
-            tokens, exchange.headers["x-agentspec-estimate"] = estimate_tokens(request), "true"
+            tokens = estimate_tokens(request)
+            exchange.headers["x-agentspec-estimate"] = "true"
         await exchange.whole(dumps({"input_tokens": tokens}))
 
     async def embed(self, exchange: HttpExchange, body: Any) -> None:
@@ -112,7 +116,9 @@ class RouteHandlers:
     async def _streamed(
         self, exchange: HttpExchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd
     ) -> Answer:
-        finish, parts, told = None, list[ReplyPart](), False
+        finish = None
+        parts = list[ReplyPart]()
+        told = False
         async with aclosing(self._events(request)) as events, KeepAliveStream(exchange, writer, self._patience) as line:
             async for event in events:
                 if isinstance(event, ReplyInfo):
@@ -121,7 +127,8 @@ class RouteHandlers:
                     told |= PATH_HEADER in event.headers and not exchange.streaming
                     continue
                 if PATH_HEADER not in exchange.headers:  # a policy would have spoken by now
-                    exchange.headers[PATH_HEADER], told = _DIRECT, not exchange.streaming
+                    exchange.headers[PATH_HEADER] = _DIRECT
+                    told = not exchange.streaming
                 if isinstance(event, Finish):
                     finish = event
                 elif isinstance(event, GuessedCall):
@@ -151,7 +158,8 @@ def _decoded(exchange: HttpExchange, body: Any) -> Request:
             passed[name] = f"{passed[name]},{value}" if name in passed else value
     query = exchange.http.scope["query_string"].decode("latin-1")
     reads = guesses.read_reads(exchange.http.headers.get(guesses.READS_HEADER))
-    request, (caller, credential) = exchange.codec.read_request(body), exchange.caller
+    request = exchange.codec.read_request(body)
+    (caller, credential) = exchange.caller
     check_request(request, exchange.body_bytes)
     return replace(
         request,

@@ -44,4 +44,5 @@ class HeaderLimitProtocol(HttpToolsProtocol):
     def _stop_waiting(self) -> None:
         if self._deadline:
             self._deadline.cancel()
-        self._deadline, self._head_bytes = None, 0
+        self._deadline = None
+        self._head_bytes = 0

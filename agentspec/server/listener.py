@@ -46,7 +46,8 @@ class ListeningSocket:
     """Binds at once, so that a port in use is reported before any model loads, but accepts only when ready."""
 
     def __init__(self, host: str, port: int) -> None:
-        self._host, self._port = host, port
+        self._host = host
+        self._port = port
         with self._explained():
             family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self._socket = socket.socket(family, kind, protocol)

@@ -16,7 +16,8 @@ from agentspec.telemetry.observer import TelemetryObserver
 
 class Monitoring:
     def __init__(self, store: Store, worker: WorkerIdentity | None) -> None:
-        self._exports, dashboard = TelemetryExporters(worker), Dashboard(store)
+        self._exports = TelemetryExporters(worker)
+        dashboard = Dashboard(store)
         self.observer = TelemetryObserver(store, self._exports.tracers, self._exports.meters)
         pages = {"/v1/metrics": self._metrics, "/v1/dashboard": dashboard.page, "/v1/dashboard/data": dashboard.data}
         self.routes = [Route(path, page) for path, page in pages.items()]

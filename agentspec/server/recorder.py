@@ -59,15 +59,19 @@ class EpisodeRecorder:
 
     def _record(self, request: Request, reply: Sequence[ReplyPart]) -> None:
         try:
-            prompt, tools = (body := _in_chat_form(request))["messages"], body.get("tools", [])
+            prompt = (body := _in_chat_form(request))["messages"]
+            tools = body.get("tools", [])
             said = _in_chat_form(replace(request, messages=(Message("assistant", tuple(reply)),)))["messages"][:1]
             if not (prompt and said):
                 return
-            chain, follows, known = hashlib.sha256(dumps([request.caller, request.model, tools])), None, 0
+            chain = hashlib.sha256(dumps([request.caller, request.model, tools]))
+            follows = None
+            known = 0
             for count, message in enumerate(prompt, 1):
                 chain.update(dumps(message))
                 if count < len(prompt) and (earlier := self._turns.get(chain.digest())):
-                    follows, known = earlier, count
+                    follows = earlier
+                    known = count
             opening = {"model": request.model, "tools": tools, "read_only": list(request.client_reads)}
             line: Json = {"id": secrets.token_hex(8), "follows": follows} | ({} if follows else opening)
             line |= {name: body[name] for name in chat.TURN_SETTINGS if name in body}
@@ -75,7 +79,8 @@ class EpisodeRecorder:
         except Exception as error:
             self._warn(getattr(error, "strerror", None) or repr(error))
             return
-        self._turns[chain.digest()], self._failing = line["id"], False
+        self._turns[chain.digest()] = line["id"]
+        self._failing = False
         if len(self._turns) > _TURNS_REMEMBERED:
             self._turns.popitem(last=False)
 

@@ -20,7 +20,8 @@ class StoredResponses:
     """For one request. A response stores only its own turn, and the ids of those before it."""
 
     def __init__(self, store: Store, caller: str) -> None:
-        self._store, self._caller = store, caller
+        self._store = store
+        self._caller = caller
         self._ancestors: list[str] = []
         self._input: list[Json] = []
         self._wanted = self._refers = False

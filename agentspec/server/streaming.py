@@ -20,7 +20,9 @@ class StreamTimings:
 
 class KeepAliveStream:
     def __init__(self, exchange: HttpExchange, writer: ReplyWriter, patience: StreamTimings) -> None:
-        self._exchange, self._writer, self._patience = exchange, writer, patience
+        self._exchange = exchange
+        self._writer = writer
+        self._patience = patience
         self._due = time.monotonic() + patience.hold
         # Events carry sequence numbers, so they must go out in the order in which they were made.
         self._sending = asyncio.Lock()

@@ -32,7 +32,8 @@ _FORK = multiprocessing.get_context("fork")
 
 class WorkerSupervisor:
     def __init__(self, listener: ListeningSocket, build: Callable[[WorkerIdentity], ASGIApp]) -> None:
-        self._listener, self._build = listener, build
+        self._listener = listener
+        self._build = build
         self._running: dict[WorkerIdentity, BaseProcess] = {}
         self._stopping = False
 

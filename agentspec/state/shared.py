@@ -27,8 +27,11 @@ class SharedRecord:
         self, store: Store, kind: str, key: str, caller: str = EVERYONE, batch_seconds: float = _BATCH_SECONDS
     ) -> None:
         self.value: Json = {}
-        self.store, self._batch_seconds = store, batch_seconds
-        self._kind, self._key, self._caller = kind, key, caller
+        self.store = store
+        self._batch_seconds = batch_seconds
+        self._kind = kind
+        self._key = key
+        self._caller = caller
         self._unsaved: list[Edit] = []
         self._synced_at: float | None = None
         self._syncing = asyncio.Lock()
@@ -68,7 +71,8 @@ class SharedRecord:
         async with self._syncing:
             if not self._unsaved and self._synced_at and time.monotonic() - self._synced_at < _BATCH_SECONDS:
                 return True
-            edits, self._unsaved = self._unsaved, []
+            edits = self._unsaved
+            self._unsaved = []
             try:
                 stored = await self._saved(edits)
             except StoreUnavailableError as error:

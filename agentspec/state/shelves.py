@@ -21,7 +21,8 @@ from agentspec.state.store import Retention
 _COUNT_SECONDS = 5
 _TRIMMED_TO = 0.9
 _DISK_LEFT_FREE = 10**9
-_REDIS_TIMEOUT, _REDIS_REST = 2, 10
+_REDIS_TIMEOUT = 2
+_REDIS_REST = 10
 _PREFIX = "agentspec:{kv1}:"
 _USES = _PREFIX + "used"
 
@@ -38,9 +39,11 @@ class SizeLimitedBlobStore(ABC):
     name: str
 
     def __init__(self, retention: Retention) -> None:
-        self._max_bytes, self._lifetime = retention.max_bytes, retention.seconds
+        self._max_bytes = retention.max_bytes
+        self._lifetime = retention.seconds
         self.sure_bytes = int(retention.max_bytes * _TRIMMED_TO)
-        self._held, self._counted_at = 0, float("-inf")
+        self._held = 0
+        self._counted_at = float("-inf")
         self._putting = threading.Lock()
 
     def put(self, key: str, value: bytes) -> None:
@@ -54,7 +57,8 @@ class SizeLimitedBlobStore(ABC):
         self.remove([entry.key for entry in self._entries() if entry.used < time.time() - self._lifetime])
 
     def _make_room(self, size: int) -> None:
-        entries, dropped = sorted(self._entries()), []
+        entries = sorted(self._entries())
+        dropped = []
         held = sum(entry.size for entry in entries)
         limit = self.sure_bytes if held + size > self._max_bytes else self._max_bytes
         for entry in entries:
@@ -62,7 +66,8 @@ class SizeLimitedBlobStore(ABC):
                 dropped.append(entry.key)
                 held -= entry.size
         self.remove(dropped)
-        self._held, self._counted_at = held, time.monotonic()
+        self._held = held
+        self._counted_at = time.monotonic()
 
     @abstractmethod
     def remove(self, keys: Sequence[str]) -> None: ...
@@ -84,7 +89,8 @@ class DiskBlobStore(SizeLimitedBlobStore):
 
     def __init__(self, folder: Path, retention: Retention) -> None:
         super().__init__(retention)
-        self.name, self._folder = str(folder), folder
+        self.name = str(folder)
+        self._folder = folder
 
     def get(self, key: str) -> bytes | None:
         try:
@@ -137,7 +143,8 @@ class RedisBlobStore(SizeLimitedBlobStore):
             url, socket_timeout=_REDIS_TIMEOUT, socket_connect_timeout=_REDIS_TIMEOUT, retry=None
         )
         self._milliseconds = max(1, int(retention.seconds * 1000))
-        self._resting_until, self._failure = 0.0, ""
+        self._resting_until = 0.0
+        self._failure = ""
 
     def get(self, key: str) -> bytes | None:
         with self._reported():
@@ -189,5 +196,6 @@ class RedisBlobStore(SizeLimitedBlobStore):
             yield
         except RedisError as error:
             if isinstance(error, RedisTimeoutError):
-                self._resting_until, self._failure = time.monotonic() + _REDIS_REST, str(error)
+                self._resting_until = time.monotonic() + _REDIS_REST
+                self._failure = str(error)
             raise OSError(str(error)) from error

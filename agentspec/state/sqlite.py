@@ -29,10 +29,12 @@ _PASSING = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY)
 
 class SqliteStore(Store):
     def __init__(self, path: Path, retention: Retention) -> None:
-        self._path, self._retention = path, retention
+        self._path = path
+        self._retention = retention
         self._file: SqliteConnections | None = None
         self._damaged: int | None = None
-        self._reading, self._resting_until = threading.Lock(), 0.0
+        self._reading = threading.Lock()
+        self._resting_until = 0.0
         try:
             self._file = connect(path)
         except OSError as error:
@@ -98,7 +100,8 @@ class SqliteStore(Store):
         return {"names": dumps(names).decode(), "oldest": now - self._retention.seconds, "now": now}
 
     def _replace(self, database: sqlite3.Connection, entries: dict[str, bytes]) -> None:
-        run, now = database.execute, time.time()
+        run = database.execute
+        now = time.time()
         run("DELETE FROM entries WHERE used <= ?", [now - self._retention.seconds])
         for name, value in entries.items():
             run("DELETE FROM entries WHERE name = ?", [name])
@@ -130,11 +133,13 @@ class SqliteStore(Store):
         """Opens the file anew if it is damaged, or has been replaced or removed."""
         if self._file is None or self._damaged is not None or inode_of(self._path) != self._file.inode:
             self._close()
-            self._file, self._damaged = connect(self._path, self._damaged), None
+            self._file = connect(self._path, self._damaged)
+            self._damaged = None
         return self._file
 
     def _close(self) -> None:
         with self._reading:
-            file, self._file = self._file, None
+            file = self._file
+            self._file = None
         if file:
             file.close()

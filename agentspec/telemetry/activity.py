@@ -14,7 +14,8 @@ from agentspec.telemetry.conventions import encodable
 from agentspec.telemetry.ledger import LedgerKey, SavingsLedger
 
 TRAFFIC = "traffic"
-REQUESTS, MODELS = "requests", "models"
+REQUESTS = "requests"
+MODELS = "models"
 STEPS_AN_OCTAVE = 8
 
 _RECENT = ("recent", "all")
@@ -52,7 +53,8 @@ class TrafficRecorder:
         await self._recent.aclose()
 
     def _count(self, span: Span) -> None:
-        facts, counts = span.facts, dict[str, float]()
+        facts = span.facts
+        counts = dict[str, float]()
         if span.kind == "request" and "entry" in facts:
             step = round(STEPS_AN_OCTAVE * math.log2(max(span.seconds, 1e-3)))
             path = str(facts["path"]) if facts["status"] == 200 else "abandoned" if facts["status"] == 499 else "failed"

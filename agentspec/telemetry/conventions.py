@@ -60,7 +60,8 @@ def opening_attributes(span: Span) -> dict[str, Fact]:
 
 
 def attributes(span: Span, facts: Iterable[str]) -> dict[str, Fact | list[str]]:
-    names, named = _BY_KIND.get(span.kind, _OF_ANY), dict[str, Fact | list[str]]()
+    names = _BY_KIND.get(span.kind, _OF_ANY)
+    named = dict[str, Fact | list[str]]()
     for name in facts:
         if (fact := span.facts.get(name)) is None:
             continue

@@ -39,7 +39,9 @@ class TelemetryExporters:
     def __init__(self, worker: WorkerIdentity | None = None) -> None:
         own = {SERVICE_NAME: "agentspec"} | ({"worker": str(worker.number)} if worker else {})
         resource = Resource.create(own).merge(OTELResourceDetector().detect())
-        self._registry, self._worker, self._sharing = CollectorRegistry(), worker, threading.Lock()
+        self._registry = CollectorRegistry()
+        self._worker = worker
+        self._sharing = threading.Lock()
         readers: list[MetricReader] = [
             PrometheusMetricReader(
                 True, scope_info_enabled=False, registry=self._registry, resource_attribute_filter="worker".__eq__

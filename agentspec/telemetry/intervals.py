@@ -15,8 +15,10 @@ class ConfidenceInterval(NamedTuple):
 
 def proportion(hits: float, total: float) -> ConfidenceInterval:
     """Wilson's interval, which holds for few samples and at 0 and 1."""
-    share, room = hits / total, _Z**2 / total
-    middle, reach = share + room / 2, _Z * math.sqrt(share * (1 - share) / total + room / (4 * total))
+    share = hits / total
+    room = _Z**2 / total
+    middle = share + room / 2
+    reach = _Z * math.sqrt(share * (1 - share) / total + room / (4 * total))
     return ConfidenceInterval(share, max(0, (middle - reach) / (1 + room)), min(1, (middle + reach) / (1 + room)))
 
 

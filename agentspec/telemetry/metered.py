@@ -28,23 +28,28 @@ class _MeteredCall:
 
 class MeteredBackend:
     def __init__(self, inner: Backend, entry: LocalModelSettings | RemoteModelSettings) -> None:
-        self._inner, self._entry, self._with_content = inner, entry, conventions.content_is_wanted()
+        self._inner = inner
+        self._entry = entry
+        self._with_content = conventions.content_is_wanted()
         url = urlsplit(entry.url if isinstance(entry, RemoteModelSettings) else "")
         self._place = {"provider": _PROVIDERS.get(entry.kind, entry.kind), "address": url.hostname}
         self._port = url.port or {"http": 80, "https": 443}.get(url.scheme)
 
     async def stream(self, request: Request) -> AsyncGenerator[Event]:
         with self._calling(request) as call:
-            span, waiting = call.request.span, request.stream
+            span = call.request.span
+            waiting = request.stream
             async with aclosing(self._inner.stream(call.request)) as events:
                 async for event in events:
                     if isinstance(event, PartDelta):
                         if waiting:
-                            waiting, span.facts["first_chunk"] = False, time.time() - span.began
+                            waiting = False
+                            span.facts["first_chunk"] = time.time() - span.began
                     elif isinstance(event, PartEnd):
                         call.reply.append(event.part)
                     elif isinstance(event, Finish):
-                        call.usage, call.finish = event.usage, event.reason
+                        call.usage = event.usage
+                        call.finish = event.reason
                     yield event
 
     async def score(self, request: Request, reply: Message) -> ReplyScore | None:

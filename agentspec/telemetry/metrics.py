@@ -10,7 +10,8 @@ from agentspec.core.spans import Span
 from agentspec.telemetry import conventions
 
 _BUCKETS = [0.01 * 2**power for power in range(16)]
-_MOST_NAMES, _LONGEST_NAME = 50, 64
+_MOST_NAMES = 50
+_LONGEST_NAME = 64
 _FROM_CLIENTS = ("gen_ai.request.model", "gen_ai.tool.name", "error.type", "tool")
 
 
@@ -74,7 +75,8 @@ class MetricsRecorder:
             self._spent.add(span.paid, self._bounded(labels))
         for fact, (saved, wasted) in self._savings.items():
             if fact in facts:
-                amount, labels = float(facts[fact]), self._own(span, "policy", "mode")
+                amount = float(facts[fact])
+                labels = self._own(span, "policy", "mode")
                 saved.add(max(0, amount), labels)
                 wasted.add(max(0, -amount), labels)
 
@@ -96,7 +98,8 @@ class MetricsRecorder:
         bounded = dict(labels)
         for label in _FROM_CLIENTS:
             if label in bounded:
-                name, known = conventions.encodable(bounded[label][:_LONGEST_NAME]), self._names[label]
+                name = conventions.encodable(bounded[label][:_LONGEST_NAME])
+                known = self._names[label]
                 if len(known) < _MOST_NAMES:
                     known.add(name)
                 bounded[label] = name if name in known else "(others)"

@@ -21,18 +21,17 @@ class TelemetryObserver:
         self, store: Store, tracers: TracerProvider | None = None, meters: MeterProvider | None = None
     ) -> None:
         """Without providers it uses the application's, and installs none."""
-        self._traces, self._metrics, self._activity = (
-            TraceRecorder(tracers),
-            MetricsRecorder(meters),
-            TrafficRecorder(store),
-        )
+        self._traces = TraceRecorder(tracers)
+        self._metrics = MetricsRecorder(meters)
+        self._activity = TrafficRecorder(store)
 
     def opened(self, span: Span) -> None:
         try:
             self._traces.opened(span)
         except Exception:
             log.exception("A span was not traced")
-            span.traced, span.headers = INVALID_SPAN, {}
+            span.traced = INVALID_SPAN
+            span.headers = {}
 
     def closed(self, spans: list[Span]) -> None:
         try:

@@ -17,7 +17,8 @@ Rows = Mapping[LedgerKey, Counts]
 
 
 async def overview(store: Store, days: int) -> Json:
-    ledger, traffic = await read_ledger(store, days), await read_ledger(store, days, TRAFFIC)
+    ledger = await read_ledger(store, days)
+    traffic = await read_ledger(store, days, TRAFFIC)
     drafting = {row: counts for row, counts in ledger.items() if row.policy != PREFETCH}
     guesses = {row: counts for row, counts in ledger.items() if row.policy == PREFETCH}
     return {

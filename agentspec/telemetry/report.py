@@ -106,7 +106,8 @@ def _share(figure: Json | None) -> str:
 
 
 def _bottom_line(summary: Json) -> str:
-    total, audits = summary["all"], summary["audits"]
+    total = summary["all"]
+    audits = summary["audits"]
     if summary["policy"] == PREFETCH:
         return f"Agents waited {(total['seconds'] or {}).get('saved', 0):,.1f} s less for their tools."
     if all(route["route"] == PROBE for route in summary["routes"]):

@@ -8,12 +8,14 @@ from agentspec.state.shared import EVERYONE, SharedRecord
 from agentspec.state.store import Store
 
 _ENTRY = ("stops", "all")
-_RENEW_SECONDS, _SHOWN_SECONDS = 60, 86_400
+_RENEW_SECONDS = 60
+_SHOWN_SECONDS = 86_400
 
 
 class GovernorStops:
     def __init__(self, store: Store, activity: str) -> None:
-        self._record, self._activity = SharedRecord(store, *_ENTRY), activity
+        self._record = SharedRecord(store, *_ENTRY)
+        self._activity = activity
         self._noted: dict[str, Json | None] = {}
 
     def note(self, kind: str, evidence: Json | None) -> None:
@@ -30,7 +32,8 @@ class GovernorStops:
 
     def _save_changes(self) -> None:
         while self._noted:
-            (kind, evidence), now = self._noted.popitem(), time.time()
+            (kind, evidence) = self._noted.popitem()
+            now = time.time()
             known = self._record.value.get(key := dumps([self._activity, kind]).decode())
             if evidence and (not known or now - known["at"] > _RENEW_SECONDS):
                 self._record.edit(partial(_set, key, evidence | {"activity": self._activity, "kind": kind, "at": now}))

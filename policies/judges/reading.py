@@ -27,9 +27,11 @@ _COMMENTARY = (
 class VerdictReader:
     def __init__(self, code: str, draft: Draft, request: Request) -> None:
         self.verdict: str | None = None
-        self._yes, self._no = f"OK-{code}", f"NO-{code}"
+        self._yes = f"OK-{code}"
+        self._no = f"NO-{code}"
         self._markers = re.compile(f"(OK|NO)-{code}")
-        self._draft, self._request = draft, request
+        self._draft = draft
+        self._request = request
         self._part: ReplyPart | None = None
         self._held = ""
         self._calls: list[ToolCall] = []
@@ -69,7 +71,8 @@ class VerdictReader:
         return self._held.lstrip().partition("\n")[0].strip(_TRIMMINGS)
 
     def _weigh_text(self, *, more: bool) -> list[Event]:
-        line, (_, ended, rest) = self._first_line, self._held.lstrip().partition("\n")
+        line = self._first_line
+        (_, ended, rest) = self._held.lstrip().partition("\n")
         opening = rest.strip().lower()
         words = opening.lstrip("*_#> ")
         if not ended:
@@ -91,7 +94,8 @@ class VerdictReader:
         return []
 
     def _weigh_ending(self, finish: Finish) -> list[Event]:
-        line, calls = self._first_line, self._calls
+        line = self._first_line
+        calls = self._calls
         if finish.reason not in ("stop", "tool_calls") or line not in (self._yes, self._no):
             self.verdict = UNUSABLE
         elif line == self._yes:

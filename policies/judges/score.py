@@ -16,7 +16,8 @@ _NO_REPLACEMENT: tuple[Event, ...] = ()
 
 class ScoreJudge:
     def __init__(self, strong: PricedBackend, min_odds: float) -> None:
-        self._strong, self._min_odds = strong, min_odds
+        self._strong = strong
+        self._min_odds = min_odds
 
     def can_judge(self, request: Request) -> bool:
         return True
@@ -25,7 +26,8 @@ class ScoreJudge:
         work = turn.begin("review", self._strong, turn.request)
         with work.timed():
             if scored := await score(self._strong.backend, work.request, Message("assistant", draft.parts)):
-                work.usage, work.added_tokens = scored.usage, len(scored.odds)
+                work.usage = scored.usage
+                work.added_tokens = len(scored.odds)
                 # The worst token decides: in a mean, one wrong digit would be lost.
                 work.outcome = ACCEPTED if all(odds >= self._min_odds for odds in scored.odds) else REJECTED
             else:

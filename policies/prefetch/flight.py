@@ -46,11 +46,13 @@ class CallContext:
 class PendingCall:
     def __init__(self, call: PreparedCall, surroundings: CallContext, is_wanted: Callable[[], bool]) -> None:
         """`is_wanted` is asked once more at the last moment."""
-        self.call, self.result = call, None
+        self.call = call
+        self.result = None
         self.began = time.monotonic()
         self.ended: float | None = None
         self.failed = False
-        self._surroundings, self._is_wanted = surroundings, is_wanted
+        self._surroundings = surroundings
+        self._is_wanted = is_wanted
         self._context = surroundings.context.copy()
         self._landed: Future[None] = Future()
         self._landed.set_running_or_notify_cancel()  # so that a waiter who is cancelled cannot cancel it

@@ -22,7 +22,8 @@ class WaitLimit:
         return if_unknown if self._longest is None else max(_LEAST_SECONDS, _TIMES_THE_LONGEST * self._longest)
 
     def timed(self, call: Callable[[], T], waited_in_vain: float = 0) -> T:
-        began, result = time.monotonic(), call()
+        began = time.monotonic()
+        result = call()
         seconds = time.monotonic() - began
         self._longest = max(seconds, self._longest or 0)
         self.gets_stuck |= _TIMES_THE_LONGEST * seconds < waited_in_vain

@@ -29,7 +29,8 @@ _NEW_PATTERNS_A_CALL = 4
 _MAX_PATTERNS_A_TOOL = 24
 _MAX_TOOLS = 100
 _MAX_REMEMBERED = 1000
-_CONSTANT, _REMEMBERED = "constant: ", "remembered: "
+_CONSTANT = "constant: "
+_REMEMBERED = "remembered: "
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,7 +140,8 @@ class PatternLearner:
         self, forecast: TurnPredictions, name: str, arguments: Json, known: set[str]
     ) -> Iterator[list[PatternPrediction]]:
         """The trials of each new pattern that would have made this call."""
-        tool, names = forecast.tools[name], sorted(arguments)
+        tool = forecast.tools[name]
+        names = sorted(arguments)
         choices = [self._sources_of(forecast, tool, arguments[name]) for name in names]
         for sources in islice(product(*choices), _SOURCES_AN_ARGUMENT**3):
             if (pattern := dumps(dict(zip(names, sources, strict=True))).decode()) not in known:

@@ -47,10 +47,13 @@ class Prefetcher:
         loop: asyncio.AbstractEventLoop,
         weak: PricedBackend | None = None,
     ) -> None:
-        self.settings, self._loop, self._weak = settings, loop, weak
+        self.settings = settings
+        self._loop = loop
+        self._weak = weak
         self._tool_seconds: dict[str, float] = {}
         self._record = SharedRecord(store, "patterns", "all")
-        self._patterns, self._ledger = PatternLearner(self._record), SavingsLedger(store)
+        self._patterns = PatternLearner(self._record)
+        self._ledger = SavingsLedger(store)
         measure = "seconds" if settings.governor else None
         self._payoffs: dict[str, Governor] = {}
         for source in (source for source in settings.sources if weak or source != "weak"):
@@ -97,7 +100,8 @@ class Prefetcher:
     async def _guess(self, run: PrefetchRun, turn: PrefetchTurn) -> None:
         for refresh in (self._record.refresh, *(one.refresh for one in self._payoffs.values())):
             await refresh()
-        asking, forecast = None, None
+        asking = None
+        forecast = None
         if self._weak and "weak" in turn.sources and not (run.write_outstanding or turn.outcome.done()):
             asking = self._spawn(self._ask_weak(self._weak, turn))
         if "patterns" in self._payoffs:
@@ -119,7 +123,8 @@ class Prefetcher:
             turn.outcome.add_done_callback(lambda _: self._post(conclude))
 
     async def _ask_weak(self, weak: PricedBackend, turn: PrefetchTurn) -> None:
-        began, started = time.monotonic(), False
+        began = time.monotonic()
+        started = False
         request = replace(as_if_translated(turn.request), stream=True, max_tokens=_WEAK_TOKENS)
         work = ModelCall(weak, "draft", request, turn.request.span, 0)
         try:
@@ -139,7 +144,9 @@ class Prefetcher:
                 self._payoffs["weak"].note_turn(turn.situation, {"seconds": _wasted(time.monotonic() - began)})
 
     def _enter(self, guess: StartedGuess, outcome: str) -> None:
-        flight, origin, used = guess.flight, guess.origin, outcome == "used"
+        flight = guess.flight
+        origin = guess.origin
+        used = outcome == "used"
         ahead = (guess.asked_at or flight.began) - flight.began
         saved = min(flight.seconds, ahead) if used else 0
         self._payoffs[origin.source].note_turn(

@@ -46,8 +46,11 @@ class PrefetchRun:
         self, settings: PrefetchSettings, writes: WriteTracker, settled: Settled, *others: WriteTracker
     ) -> None:
         """`writes` is where its own writes count. Those in `others` void its guesses too."""
-        self.writes, self.closed = writes, False
-        self._settings, self._watched, self._settled = settings, (writes, *others), settled
+        self.writes = writes
+        self.closed = False
+        self._settings = settings
+        self._watched = (writes, *others)
+        self._settled = settled
         self._announcing = writes
         self._lock = threading.RLock()
         self._waiting: list[StartedGuess] = []

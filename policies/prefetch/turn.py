@@ -24,14 +24,18 @@ class PrefetchTurn:
     def __init__(
         self, run: PrefetchRun, request: Request, toolbox: AgentTools, surroundings: CallContext, asker: Hashable
     ) -> None:
-        self.request, self.toolbox, self.situation = request, toolbox, situation_of(request.messages)
+        self.request = request
+        self.toolbox = toolbox
+        self.situation = situation_of(request.messages)
         self.streaming = request.stream
         self.sources: set[str] = set()
         """Those that are listened to."""
         self.outcome: Future[list[ToolCall] | None] = Future()
         """The calls of the reply, or None if it did not finish."""
         self.outcome.set_running_or_notify_cancel()
-        self._run, self._surroundings, self._asker = run, surroundings, asker
+        self._run = run
+        self._surroundings = surroundings
+        self._asker = asker
         self._lock = threading.RLock()
         self._calls: dict[str, ToolCall] = {}
         self._started: list[tuple[str, Json]] = []
@@ -93,7 +97,8 @@ class PrefetchTurn:
             self.outcome.set_result(calls if finished else None)
 
     def _start(self, source: str, call: ToolCall) -> bool:
-        starter, arguments = self.toolbox.starters.get(call.qualified_name), object_or_none(call.arguments)
+        starter = self.toolbox.starters.get(call.qualified_name)
+        arguments = object_or_none(call.arguments)
         if source not in self.sources or starter is None or arguments is None:
             return False
         if any(same(one, (call.qualified_name, arguments)) for one in self._started):  # even if it failed

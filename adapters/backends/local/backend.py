@@ -44,7 +44,9 @@ class LocalBackend:
         on_fault: Callable[[str], object],
     ) -> None:
         """`on_fault` is told of a failure that only a restart mends."""
-        self.engine, self._max_queue, self._on_fault = engine, max_queue, on_fault
+        self.engine = engine
+        self._max_queue = max_queue
+        self._on_fault = on_fault
         self._open = 0
         self.window = min(checkpoint.context_window, engine.memory.capacity)
         self._checkpoint = checkpoint
@@ -130,11 +132,10 @@ class LocalBackend:
             prompt = self._prompter.forked(request, probe, so_far)
             if len(prompt.tokens) < self.window:
                 fork = await asyncio.to_thread(self._sequence, request, prompt)
-                fork.earlier_replies, transcriber = (
-                    parent.earlier_replies,
-                    ReplyDetokenizer(request, prompt, self._prompter),
-                )
-                fork.parent, hint = parent, self._prompter.vocabulary.encode(prompt.begun)
+                fork.earlier_replies = parent.earlier_replies
+                transcriber = ReplyDetokenizer(request, prompt, self._prompter)
+                fork.parent = parent
+                hint = self._prompter.vocabulary.encode(prompt.begun)
                 async with aclosing(self._run(fork, request.span)) as steps:
                     async for progress in steps:
                         parent.hint = hint = hint + [pick.token for pick in progress.picks]
@@ -218,7 +219,8 @@ class LocalBackend:
         )
 
     def _sampler(self, request: Request) -> TokenSampler:
-        asked, size = request.sampling, self._checkpoint.vocabulary_size
+        asked = request.sampling
+        size = self._checkpoint.vocabulary_size
         if strays := [token for token in asked.logit_bias if not 0 <= token < size]:
             raise InvalidRequestError(f"logit_bias names token {strays[0]}, and this model has {size}.", "logit_bias")
         penalty = _given(asked.repetition_penalty, self._defaults.get("repetition_penalty") or 1)

@@ -32,14 +32,16 @@ _VALUE = "\ufdd1"
 
 class GrammarCompiler:
     def __init__(self, prompter: PromptBuilder, vocabulary_size: int) -> None:
-        self._prompter, end_tokens = prompter, prompter.end_tokens
+        self._prompter = prompter
+        end_tokens = prompter.end_tokens
         spellings = _GrammarVocabulary(prompter.vocabulary, vocabulary_size, end_tokens)
         self._tokenizer = LLTokenizer(TokenizerWrapper(spellings), eos_token=sorted(end_tokens))
         self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
 
     def of(self, request: Request, prompt: Prompt) -> tuple[Grammar, Ints] | None:
         """The grammar, and the fixed text. None if the reply is free."""
-        choice, output = request.tool_choice, request.output
+        choice = request.tool_choice
+        output = request.output
         tools = {
             tool.name: tool.parameters
             for tool in request.tools

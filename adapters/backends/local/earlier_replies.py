@@ -22,7 +22,9 @@ _CALLERS_IN_MEMORY = 64
 
 class ReplyHistory:
     def __init__(self, store: Store, vocabulary_digest: str, vocabulary_size: int) -> None:
-        self._store, self._key, self._size = store, vocabulary_digest, vocabulary_size
+        self._store = store
+        self._key = vocabulary_digest
+        self._size = vocabulary_size
         self._records: OrderedDict[str, SharedRecord] = OrderedDict()
 
     async def of(self, caller: str) -> Ints:

@@ -53,7 +53,8 @@ def closed(schema: Json) -> Json:
 
 
 def lists_keys(schema: Json) -> bool:
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties = schema.get("properties")
+    required = schema.get("required", [])
     return (
         schema.get("type") == "object"
         and isinstance(properties, dict)

@@ -10,7 +10,8 @@ from agentspec.adapters.backends.local.notations import JsonNotation, KeywordNot
 from agentspec.core.jsontext import Json
 from agentspec.core.request import ProbePrefix
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 NAME = "{name}"
 FENCE = "```"
 
@@ -120,8 +121,10 @@ class ToolCallFormat:
 _OBJECT = ('{"name": "{name}", "arguments": ',)
 _PYTHON = KeywordNotation("=", ", ")
 _DEEPSEEK = "<｜tool▁calls▁begin｜>"  # noqa: RUF001
-_DEEPSEEK_CALL, _DEEPSEEK_SEP = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"  # noqa: RUF001
-_DEEPSEEK_CALL_END, _DEEPSEEK_END = "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"  # noqa: RUF001
+_DEEPSEEK_CALL = "<｜tool▁call▁begin｜>"
+_DEEPSEEK_SEP = "<｜tool▁sep｜>"
+_DEEPSEEK_CALL_END = "<｜tool▁call▁end｜>"
+_DEEPSEEK_END = "<｜tool▁calls▁end｜>"
 _DSML = "｜DSML｜"  # noqa: RUF001
 _HARMONY_HEADS = tuple(
     f"{recipient}{content_type}<|message|>"

@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 class LocalModelLoader:
     def __init__(self, config: Config, store: Store) -> None:
-        folder, lifetime = Path(config.state_dir).expanduser(), config.state_days * 86_400
+        folder = Path(config.state_dir).expanduser()
+        lifetime = config.state_days * 86_400
         self._store = store
         self._weights = WeightCache(folder / "weights", lifetime)
         disk = DiskBlobStore(folder / "kv", Retention(lifetime, config.kv_disk_size))
@@ -43,7 +44,9 @@ class LocalModelLoader:
             self._shelves.append(RedisBlobStore(config.redis_url, Retention(lifetime, config.kv_redis_size)))
 
     def load(self, planned: LocalModelPlan, on_fault: Callable[[str], object] = str) -> LocalBackend:
-        settings, plan, prompter = planned.settings, planned.plan, planned.prompter
+        settings = planned.settings
+        plan = planned.plan
+        prompter = planned.prompter
         sources = [*lookups(), *self.small_model(planned)]
         runner = self.runner(plan, settings.threads)
         curve = measured_curve(runner, min(plan.window, runner.capacity))
@@ -80,7 +83,8 @@ class LocalModelLoader:
         """The draft model, if there is one."""
         if (plan := planned.draft) is None:
             return []
-        runner, target = self.runner(plan, planned.settings.threads), planned.plan.checkpoint
+        runner = self.runner(plan, planned.settings.threads)
+        target = planned.plan.checkpoint
         curve = measured_curve(runner, runner.capacity // LANES)
         log.info("Loaded, to draft for %s", target.name)
         return [DraftModelSource(runner, curve, target.vocabulary_size, plan.checkpoint.vocabulary_size)]

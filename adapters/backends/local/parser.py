@@ -14,7 +14,8 @@ from agentspec.core.events import Event, PartEnd
 from agentspec.core.jsontext import object_or_none
 from agentspec.core.messages import Reasoning, Text, ToolCall
 
-_TEXT, _REASONING = Text(""), Reasoning("")
+_TEXT = Text("")
+_REASONING = Reasoning("")
 
 
 class ReplyParser:

@@ -29,11 +29,14 @@ class PartWriter:
         self._flush()
         if self.open is not None:
             self._events.append(PartEnd(filled(self.open, "".join(self._pieces))))
-        self.open, self._pieces, self._taken = None, [], 0
+        self.open = None
+        self._pieces = []
+        self._taken = 0
 
     def take(self) -> list[Event]:
         self._flush()
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def _flush(self) -> None:

@@ -10,7 +10,9 @@ _ENGINE = {"policy": "(engine)", "mode": "engine"}
 
 class PrefillDecodeSpans:
     def __init__(self, call: Span, sequence: Sequence, curve: PassCostModel) -> None:
-        self._call, self._sequence, self._curve = call, sequence, curve
+        self._call = call
+        self._sequence = sequence
+        self._curve = curve
         self._span = call.child("prefill", call.label)
         self._steps = self._written = self._drafted = 0
         self._saved = 0.0
@@ -20,10 +22,12 @@ class PrefillDecodeSpans:
             self.end()
             self._span = self._call.child("decode", self._call.label)
             return
-        context, rows = self._sequence.prompt_length + self._written, 1 + progress.drafted
+        context = self._sequence.prompt_length + self._written
+        rows = 1 + progress.drafted
         plain, taken = (self._curve.seconds([PassShape(count, context, count)]) for count in (1, rows))
         self._saved += plain * len(progress.picks) - taken
-        self._steps, self._written = self._steps + 1, self._written + len(progress.picks)
+        self._steps = self._steps + 1
+        self._written = self._written + len(progress.picks)
         self._drafted += progress.drafted
 
     def end(self) -> None:

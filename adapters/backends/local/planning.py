@@ -31,7 +31,8 @@ class LocalModelPlan:
 
 
 def plan_models(entries: Mapping[str, LocalModelSettings]) -> dict[str, LocalModelPlan]:
-    prompters, wishes = {}, dict[tuple[str, str], LoadOptions]()
+    prompters = {}
+    wishes = dict[tuple[str, str], LoadOptions]()
     for name, entry in entries.items():
         checkpoint = find_checkpoint(entry.model)
         prompters[name] = PromptBuilder(checkpoint, entry.tool_format)
@@ -49,7 +50,8 @@ def plan_models(entries: Mapping[str, LocalModelSettings]) -> dict[str, LocalMod
 
 def _host_budget(entry: LocalModelSettings, plan: LoadPlan) -> int:
     """Pinned memory cannot be swapped, so it never takes much of what is free."""
-    asked, free = entry.kv_host_memory, machine.available_memory()
+    asked = entry.kv_host_memory
+    free = machine.available_memory()
     if plan.runner != "gpu" or not entry.prefix_cache:
         return 0
     if asked is None:

@@ -30,5 +30,6 @@ class StopScanner:
         return any(stop in self._held + text for stop in self._stops)
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held

@@ -50,7 +50,10 @@ def _has_several_choices(request: Request) -> bool:
 
 class RemoteBackend:
     def __init__(self, name: str, codec: Codec, settings: RemoteModelSettings, api_key: str | None) -> None:
-        self._name, self._codec, self._settings, self._key = name, codec, settings, UpstreamKey(codec, api_key)
+        self._name = name
+        self._codec = codec
+        self._settings = settings
+        self._key = UpstreamKey(codec, api_key)
         self._transport = HttpTransport(settings.url, settings.timeout)
         self._limits = UpstreamRateLimiter(
             name, settings.requests_per_minute, settings.max_concurrency, settings.max_queue
@@ -63,7 +66,8 @@ class RemoteBackend:
         return self._probe(request, request.probe) if request.probe else self._reply(request)
 
     async def _reply(self, request: Request) -> AsyncGenerator[Event]:
-        started, written = time.perf_counter(), self._written(request)
+        started = time.perf_counter()
+        written = self._written(request)
         if request.trunk:
             written = probes.streamed(written)
         corrections = RequestCorrections(request, written, self._system_messages)
@@ -81,7 +85,8 @@ class RemoteBackend:
                             held += events
                             if not any(map(_is_content, events)):
                                 continue
-                            events, held = held, None
+                            events = held
+                            held = None
                             corrections.remember()
                         for event in events:
                             if isinstance(event, Finish):
@@ -178,7 +183,9 @@ class RemoteBackend:
 
     async def _attempt(self, request: Request, body: bytes) -> AsyncGenerator[list[Event]]:
         codec = self._codec_for(request)
-        reader, key, last = codec.reply_reader(), self._key_for(request), None
+        reader = codec.reply_reader()
+        key = self._key_for(request)
+        last = None
         try:
             async with self._send(codec.path, body, key, request) as response:
                 yield [ReplyInfo(response.headers if request.raw(codec.name) is not None else {})]
@@ -233,7 +240,8 @@ class RemoteBackend:
         return UpstreamKey.of_caller(self._name, self._codec, request.credential, same_protocol=same)
 
     async def _call(self, path: str, body: Json, key: UpstreamKey, request: Request | None = None) -> bytes:
-        data, retries = dumps(body), RetryBackoff(self._settings.retries)
+        data = dumps(body)
+        retries = RetryBackoff(self._settings.retries)
         while True:
             try:
                 async with self._send(path, data, key, request) as response:
@@ -249,9 +257,11 @@ class RemoteBackend:
         self, path: str, body: bytes | None, key: UpstreamKey, request: Request | None
     ) -> AsyncIterator[UpstreamResponse]:
         codec = self._codec_for(request)
-        headers, query = dict(codec.default_headers), ""
+        headers = dict(codec.default_headers)
+        query = ""
         if request is not None and request.raw(codec.name) is not None:
-            headers, query = headers | dict(request.headers), request.query
+            headers = headers | dict(request.headers)
+            query = request.query
         if request is not None:
             headers |= request.span.headers
         headers |= _HEADERS | key.headers

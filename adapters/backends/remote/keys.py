@@ -5,7 +5,8 @@ from agentspec.core.errors import ApiError
 from agentspec.core.request import Credential
 
 # Local servers take any key, such as "EMPTY" or "lm-studio". Those are no secrets, and a model may well write them.
-_SHORTEST_IN_ERRORS, _SHORTEST_IN_REPLIES = 8, 20
+_SHORTEST_IN_ERRORS = 8
+_SHORTEST_IN_REPLIES = 20
 
 
 class UpstreamKey:

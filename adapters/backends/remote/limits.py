@@ -13,7 +13,8 @@ class UpstreamRateLimiter:
     def __init__(
         self, name: str, per_minute: int | None, concurrency: int | None, max_queue: int, minute: float = 60
     ) -> None:
-        self._name, self._max_queue = name, max_queue
+        self._name = name
+        self._max_queue = max_queue
         self._rate = Throttler(per_minute, minute) if per_minute else None
         self._concurrency = concurrency or 2**31
         self._places = asyncio.Semaphore(self._concurrency)

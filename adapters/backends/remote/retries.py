@@ -19,7 +19,8 @@ class RetryBackoff:
     """For one request."""
 
     def __init__(self, allowed: int) -> None:
-        self._allowed, self._made = allowed, 0
+        self._allowed = allowed
+        self._made = 0
         self._started = time.monotonic()
 
     async def wait_or_raise(self, error: ApiError) -> None:

@@ -83,7 +83,8 @@ class HttpTransport:
         # /v1beta/openai, /api/paas/v4 and Azure's deployments are whole already.
         versioned = re.search(r"/v\d|/deployments/", path)
         self._base = parts._replace(path=path if versioned else f"{path}/v1", query="", fragment="").geturl()
-        self._query, self._host = parts.query, parts.netloc.rpartition("@")[2]
+        self._query = parts.query
+        self._host = parts.netloc.rpartition("@")[2]
         self._silence = silence_seconds
         # Looked up once: aiohttp would do it in a thread on every request.
         bypassed = urllib.request.proxy_bypass(self._host)

@@ -22,7 +22,8 @@ _CONTENT_FIELDS = ("audio", "images", "function_call")
 _CHUNK_FIELDS = {"choices", "usage", "object", "obfuscation"}
 _CHOICE_FIELDS = {"index", "delta", "logprobs", "finish_reason"}
 _DELTA_FIELDS = {"role", "content", "refusal", "tool_calls", *REASONING_FIELDS}
-_TEXT, _REFUSAL = Text(""), Refusal("")
+_TEXT = Text("")
+_REFUSAL = Refusal("")
 
 
 def reason_of(stated: str | None) -> FinishReason:
@@ -120,7 +121,8 @@ class ChatReader:
     def _pass_unknown(self, choice: Json, delta: Json) -> None:
         if choice.keys() <= _CHOICE_FIELDS and delta.keys() <= _DELTA_FIELDS:
             return
-        beside, inside = others(choice, _CHOICE_FIELDS), others(delta, _DELTA_FIELDS)
+        beside = others(choice, _CHOICE_FIELDS)
+        inside = others(delta, _DELTA_FIELDS)
         if any(value is not None for value in (*beside.values(), *inside.values())):
             native = WireJson(PROTOCOL, {"index": 0, "delta": inside, "finish_reason": None} | beside)
             self._out.add(
@@ -145,7 +147,9 @@ class ChatReader:
     def _read_call(self, call: JsonFields) -> None:
         freeform = "custom" in call.raw and not call.raw.get("function")
         details = call.child("custom" if freeform else "function")
-        call_id, index, name = call.text("id", ""), call.integer("index"), details.text("name", "")
+        call_id = call.text("id", "")
+        index = call.integer("index")
+        name = details.text("name", "")
         arguments = details.get("input" if freeform else "arguments", str, dict) or ""
         unknown = others(call.raw, ("index", "id", "type", "function", "custom"))
 
@@ -182,7 +186,8 @@ class ChatReader:
 
 
 def read_usage(usage: JsonFields) -> Usage:
-    prompt, output = usage.child("prompt_tokens_details"), usage.child("completion_tokens_details")
+    prompt = usage.child("prompt_tokens_details")
+    output = usage.child("completion_tokens_details")
     accepted = output.integer("accepted_prediction_tokens") or 0
     return Usage(
         input_tokens=usage.integer("prompt_tokens") or 0,

@@ -84,7 +84,8 @@ def read_max_tokens(body: JsonFields) -> int | None:
 
 def _read_message(message: JsonFields) -> Message:
     role = message.choice("role", ("system", "developer", "user", "assistant", "tool", "function"))
-    native, content = WireJson(PROTOCOL, message.raw), _read_content(message)
+    native = WireJson(PROTOCOL, message.raw)
+    content = _read_content(message)
     if role == "function" or message.raw.get("function_call"):
         return Message("user", (OpaquePart("function_call"),), native=native)
     if role == "tool":
@@ -140,7 +141,8 @@ def _read_call(call: JsonFields) -> ToolCall:
 
 
 def _read_tool(tool: JsonFields) -> Tool | OpaquePart:
-    kind, native = tool.text("type"), WireJson(PROTOCOL, tool.raw)
+    kind = tool.text("type")
+    native = WireJson(PROTOCOL, tool.raw)
     if kind not in ("function", "custom"):
         return provider_tool(kind, native)
     details = tool.child(kind)
@@ -174,7 +176,8 @@ def read_sampling(body: JsonFields) -> SamplingSettings:
 
 
 def write_request(request: Request, target: TargetModel) -> Json:
-    raw, quirks = request.raw(PROTOCOL), quirks_of(target.model)
+    raw = request.raw(PROTOCOL)
+    quirks = quirks_of(target.model)
     body = _translated_settings(request, target) if raw is None else extensions.without_no_limit(raw, LIMIT_FIELDS)
     messages = list(_write_messages(request.messages))
     if raw is None:
@@ -204,7 +207,9 @@ def _vouched_for(message: Json, quirks: ModelQuirks) -> Json:
 
 
 def _translated_settings(request: Request, target: TargetModel) -> Json:
-    quirks, sampling, output = quirks_of(target.model), request.sampling, request.output
+    quirks = quirks_of(target.model)
+    sampling = request.sampling
+    output = request.output
     body = openai.write_sampling(request, quirks) | present(
         stream=request.stream,
         stop=list(request.stop) or None,

@@ -108,7 +108,8 @@ class ChatWriter:
         return self._chunk({"tool_calls": [{"index": self._calls - 1} | call]})
 
     def _chunk(self, delta: Json, reason: str | None = None, **more: Json) -> bytes:
-        logprobs, self._logprobs = _logprobs(self._logprobs), []
+        logprobs = _logprobs(self._logprobs)
+        self._logprobs = []
         choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
         return self._opening(None if "tool_calls" in delta or "refusal" in delta else "") + self._frame(
             [choice], **more

@@ -23,7 +23,8 @@ def read_blocks(holder: JsonFields, key: str) -> tuple[Part, ...]:
 
 
 def read_block(block: JsonFields) -> Part:
-    native, mark = WireJson(PROTOCOL, block.raw), block.get("cache_control", dict)
+    native = WireJson(PROTOCOL, block.raw)
+    mark = block.get("cache_control", dict)
     match kind := block.text("type"):
         case "text":
             if (text := block.text("text")).startswith(_BILLING_LINE):

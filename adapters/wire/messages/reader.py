@@ -121,7 +121,9 @@ class MessagesReader:
         return self._out.lanes.get(event.integer("index"), self._latest)
 
     def _read_delta(self, event: JsonFields) -> None:
-        delta, lane, native = event.child("delta"), self._lane(event), WireJson(PROTOCOL, event.raw)
+        delta = event.child("delta")
+        lane = self._lane(event)
+        native = WireJson(PROTOCOL, event.raw)
         kind = delta.text("type")
         if kind in ("text_delta", "thinking_delta"):
             empty = Text("") if kind == "text_delta" else Reasoning("")
@@ -138,7 +140,8 @@ class MessagesReader:
 
 
 def _read_usage(usage: JsonFields) -> Usage:
-    read, written = usage.integer("cache_read_input_tokens") or 0, usage.integer("cache_creation_input_tokens") or 0
+    read = usage.integer("cache_read_input_tokens") or 0
+    written = usage.integer("cache_creation_input_tokens") or 0
     return Usage(
         input_tokens=(usage.integer("input_tokens") or 0) + read + written,
         output_tokens=usage.integer("output_tokens") or 0,

@@ -75,7 +75,8 @@ def _read_message(message: JsonFields) -> Message:
 
 
 def _read_tool(tool: JsonFields) -> Tool | OpaquePart:
-    kind, native = tool.text("type", "custom"), WireJson(PROTOCOL, tool.raw)
+    kind = tool.text("type", "custom")
+    native = WireJson(PROTOCOL, tool.raw)
     if kind != "custom":
         # Other protocols get deferred tools from the start, and so need no search for them.
         return provider_tool(kind, native, dispensable=kind.startswith("tool_search_tool"))
@@ -110,7 +111,8 @@ def _read_budget(thinking: JsonFields) -> int | None:
 
 
 def write_request(request: Request, target: TargetModel) -> Json:
-    raw, quirks = request.raw(PROTOCOL), quirks_of(target.model)
+    raw = request.raw(PROTOCOL)
+    quirks = quirks_of(target.model)
     if raw is None:
         limit = target.limit(request.max_tokens) or quirks.default_max_tokens
         # Always streamed: a whole reply may take too long, and does not show whether its last call is complete.
@@ -148,7 +150,8 @@ def _turn_lacks_thinking(body: Json) -> bool:
         if message["role"] == "user" and "tool_result" not in kinds:
             lacks = begun = False
         elif message["role"] == "assistant" and not begun:
-            lacks, begun = not {"thinking", "redacted_thinking"} & set(kinds[:1]), True
+            lacks = not {"thinking", "redacted_thinking"} & set(kinds[:1])
+            begun = True
     return lacks
 
 
@@ -218,7 +221,9 @@ def _marked_blocks(parts: Sequence[Part]) -> list[Json]:
 
 
 def _translated_settings(request: Request, quirks: ModelQuirks, limit: int) -> Json:
-    body, choice, sampling = _thinking(request, quirks, limit), request.tool_choice, request.sampling
+    body = _thinking(request, quirks, limit)
+    choice = request.tool_choice
+    sampling = request.sampling
     if quirks.sampling and "thinking" not in body:
         # Several models refuse the two together.
         top_p = sampling.top_p if sampling.temperature is None else None

@@ -53,7 +53,8 @@ class MessagesWriter:
                     self._refused |= isinstance(part, Refusal)
                     return self._in_block({"type": "content_block_start", "content_block": write_block(part)})
             case PartEnd(part) if self._part is not None:
-                self._part, signature = None, b""
+                self._part = None
+                signature = b""
                 if isinstance(_checked(part), Reasoning) and (seal := write_block(part).get("signature")):
                     delta = {"type": "signature_delta", "signature": seal}
                     signature = self._in_block({"type": "content_block_delta", "delta": delta})

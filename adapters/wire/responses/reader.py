@@ -87,11 +87,13 @@ class ResponsesReader:
 
     def _lane(self, event: JsonFields) -> OpenPart | None:
         """Some servers change an item's id in every event, and others give every item the index 0."""
-        item_id, index = event.get("item_id", str), event.integer("output_index")
+        item_id = event.get("item_id", str)
+        index = event.integer("output_index")
         return (self._out.lanes.get(item_id) if item_id else None) or self._out.lanes.get(index)
 
     def _read_delta(self, event: JsonFields, kind: str) -> None:
-        lane, expected = self._lane(event), _DELTAS[kind]
+        lane = self._lane(event)
+        expected = _DELTAS[kind]
         if lane is None or not isinstance(lane.part, expected):
             if expected is ToolCall:
                 raise UpstreamError("The upstream sent arguments for a tool call that it had not started.")
@@ -104,7 +106,8 @@ class ResponsesReader:
         self._out.write(lane, event.text("delta", ""), WireJson(PROTOCOL, event.raw))
 
     def _read_other(self, event: JsonFields, kind: str) -> None:
-        lane, native = self._lane(event) if "output_index" in event.raw else None, WireJson(PROTOCOL, event.raw)
+        lane = self._lane(event) if "output_index" in event.raw else None
+        native = WireJson(PROTOCOL, event.raw)
         if lane and kind == "response.content_part.added" and event.child("part").raw.get("type") == "refusal":
             self._refuse(lane)
         if lane and lane.written.length and kind == "response.reasoning_summary_part.added":
@@ -121,7 +124,8 @@ class ResponsesReader:
         lane = self._lane_of(part, event, place) or self._open(event, filled(part, ""))
         if lane.closed:
             return
-        written, final = lane.text, text_of(part)
+        written = lane.text
+        final = text_of(part)
         if not self._has_logprobs and not written:
             entries = [entry for content in item.children("content") for entry in content.children("logprobs")]
             if entries:

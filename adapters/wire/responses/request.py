@@ -45,7 +45,8 @@ def read_request(raw: Any) -> Request:
     declared = [tool for holder in holders for entry in holder.children("tools") for tool in _read_tools(entry)]
     # A tool that is declared again replaces the earlier one.
     tools = tuple({(t.namespace, t.name) if isinstance(t, Tool) else id(t): t for t in declared}.values())
-    choice, output = openai.read_tool_choice(body, nested=False), body.child("text").child("format")
+    choice = openai.read_tool_choice(body, nested=False)
+    output = body.child("text").child("format")
     alternatives = body.integer("top_logprobs", 0, 20)
     return Request(
         model=body.text("model"),
@@ -72,7 +73,8 @@ def read_request(raw: Any) -> Request:
 
 
 def _read_tools(tool: JsonFields, namespace: JsonFields | None = None) -> Iterator[Tool | OpaquePart]:
-    kind, native = tool.text("type"), WireJson(PROTOCOL, tool.raw)
+    kind = tool.text("type")
+    native = WireJson(PROTOCOL, tool.raw)
     if kind == "namespace" and namespace is None:
         for member in tool.children("tools"):
             yield from _read_tools(member, tool)
@@ -112,7 +114,8 @@ def write_request(request: Request, target: TargetModel) -> Json:
 
 
 def _translated_settings(request: Request, target: TargetModel) -> Json:
-    quirks, output = quirks_of(target.model), request.output
+    quirks = quirks_of(target.model)
+    output = request.output
     effort = openai.effort(request, quirks)
     included = {"reasoning.encrypted_content": quirks.reasoning != "none", _LOGPROBS: request.logprobs is not None}
     body = openai.write_sampling(request, quirks) | present(

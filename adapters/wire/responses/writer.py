@@ -74,7 +74,8 @@ class ResponsesWriter:
             if _shows(part):
                 item = _new_item(part)
                 if isinstance(part, Text):
-                    item.logprobs, logprobs = logprobs, []
+                    item.logprobs = logprobs
+                    logprobs = []
                 self.output.append(
                     _write(item, "incomplete" if reply.cut_off and place == len(reply.parts) else "completed")
                 )
@@ -122,7 +123,8 @@ class ResponsesWriter:
 
     def _delta(self, item: _OutputItem, delta: PartDelta) -> bytes:
         item.pieces.append(delta.text)
-        logprobs, self._logprobs = self._logprobs, []
+        logprobs = self._logprobs
+        self._logprobs = []
         item.logprobs += logprobs
         stem, holder, place = _layout(item.part)
         opening = b""
@@ -145,7 +147,8 @@ class ResponsesWriter:
         return self._relay(item, raw)
 
     def _end(self, item: _OutputItem, part: ReplyPart) -> bytes:
-        item.part, closing = part, b""
+        item.part = part
+        closing = b""
         stem, holder, place = _layout(part)
         if isinstance(part, ToolCall):
             final = {"input": part.arguments} if part.freeform else {"arguments": part.arguments, "name": part.name}
@@ -227,7 +230,8 @@ def _content(part: ReplyPart, logprobs: list[TokenLogprob]) -> Json:
 
 
 def _write(item: _OutputItem, status: str) -> Json:
-    part, raw = item.part, item.part.raw(PROTOCOL)
+    part = item.part
+    raw = item.part.raw(PROTOCOL)
     if isinstance(part, OpaquePart):
         return raw or {}
     if isinstance(part, ToolCall):

@@ -36,7 +36,8 @@ def ask(url: str, model: str, body: Json, key: str = "bench") -> RequestTotals:
     try:
         with build_opener(ProxyHandler({})).open(request, timeout=_TIMEOUT) as response:
             reply = loads(response.read())
-        seconds, usage = time.perf_counter() - began, reply["usage"]
+        seconds = time.perf_counter() - began
+        usage = reply["usage"]
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         return RequestTotals(seconds, usage["completion_tokens"], cached, (reply["choices"][0]["message"]["content"],))
     except HTTPError as error:

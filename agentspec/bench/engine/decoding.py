@@ -50,7 +50,8 @@ class _RecordingDrafter(DraftController):
 
 class DecodeBenchmark:
     def __init__(self, setting: EngineBenchContext, loader: LocalModelLoader) -> None:
-        self._setting, self._loader = setting, loader
+        self._setting = setting
+        self._loader = loader
         self._on, self._off = (EngineHarness(loader.runner(setting.plan), setting.plan.window) for _ in range(2))
 
     def following(self) -> Iterator[ResultRow]:
@@ -78,10 +79,12 @@ class DecodeBenchmark:
         yield self._row("Fresh prose")
 
     def hostile(self) -> Iterator[ResultRow]:
-        count, chance = self._setting.sized(800), random.Random(0)
+        count = self._setting.sized(800)
+        chance = random.Random(0)
         noise = [chance.randrange(self._setting.plan.checkpoint.vocabulary_size) for _ in range(count)]
         phrase = self._setting.text(40)
-        prompt, small = self._setting.text(min(500, self._setting.plan.window // 4)), self._small_model()
+        prompt = self._setting.text(min(500, self._setting.plan.window // 4))
+        small = self._small_model()
         count = min(count, self._setting.plan.window // 2)
 
         self._restart(*small)
@@ -100,24 +103,31 @@ class DecodeBenchmark:
 
     def one_step(self) -> Iterator[ResultRow]:
         """The peer is numpy's max over as many bytes, on as many threads."""
-        plan, rig, threads = self._setting.plan, self._off, usable_cores()
-        context, rounds = min(_STEP_CONTEXT, plan.window // 2), self._setting.sized(40)
+        plan = self._setting.plan
+        rig = self._off
+        threads = usable_cores()
+        context = min(_STEP_CONTEXT, plan.window // 2)
+        rounds = self._setting.sized(40)
         self._restart()
         rig.pretend_to_read(prompt := self._setting.text(context))
         rig.engine.add(Sequence([*prompt, 0], TokenSampler(), rounds))
         parts = np.array_split(np.ones((plan.step_bytes + context * rig.runner.slot_bytes) // 8, np.int64), threads)
-        steps, reads = [], []
+        steps = []
+        reads = []
         with ThreadPoolExecutor(threads) as pool:
             for _ in range(rounds):
                 steps.append(_seconds(rig.step))
                 time.sleep(0.002)  # the kernels' threads spin for a moment
                 reads.append(_seconds(lambda: list(pool.map(np.max, parts))))
-        step, read = median(steps), median(reads)
+        step = median(steps)
+        read = median(reads)
         peer = f"reading {sum(part.nbytes for part in parts) / 1e9:.2f} GB"
         yield as_long(f"One-token step after {context:,} tokens", step, peer, read)
 
     async def _follow(self, recordings: list[RecordedEpisode]) -> None:
-        setting, prompter, size = self._setting, self._setting.prompter, self._setting.plan.checkpoint.vocabulary_size
+        setting = self._setting
+        prompter = self._setting.prompter
+        size = self._setting.plan.checkpoint.vocabulary_size
         constraints = GrammarCompiler(prompter, size)
         async with (
             aclosing(open_store(Config(state_dir=str(setting.new_folder())))) as store,
@@ -157,7 +167,8 @@ class DecodeBenchmark:
             (self._on if behind else self._off).step()
 
     def _row(self, measure: str) -> ResultRow:
-        on, off = self._on.decoding, self._off.decoding
+        on = self._on.decoding
+        off = self._off.decoding
         return faster(
             measure, on.seconds, "no drafts", off.seconds, (f", {on.tokens:,} tokens", f", {off.tokens:,} tokens")
         )

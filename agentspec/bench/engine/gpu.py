@@ -81,7 +81,8 @@ def measured(
     plan: LoadPlan, files: dict[str, list[list[Json]]], sizes: GpuBenchSizes, *, trained: bool
 ) -> Iterator[ResultRow]:
     plan = replace(plan, capacity=min(plan.capacity, 2 * min(plan.window, 16_384)))
-    encode, read_seconds = _encoder(plan.checkpoint), _read_seconds(plan)
+    encode = _encoder(plan.checkpoint)
+    read_seconds = _read_seconds(plan)
     turns = {
         name: [turn for one in episodes for turn in islice(_turns(one, encode, plan.window), sizes.turns)]
         for name, episodes in files.items()
@@ -104,7 +105,8 @@ def measured(
 
 
 def _random_runner(plan: LoadPlan) -> ModelRunner:
-    paths, checkpoint = plan.check_paths(), plan.checkpoint
+    paths = plan.check_paths()
+    checkpoint = plan.checkpoint
     weights = random_weights(plan.geometry, checkpoint.context_window, plan.device, getattr(torch, plan.precision))
     return GpuRunner(weights, plan.capacity, paths, lambda: "random")
 
@@ -123,7 +125,8 @@ def _encoder(checkpoint: Checkpoint) -> Callable[[str], list[int]]:
 def _turns(messages: list[Json], encode: Callable[[str], list[int]], window: int) -> Iterator[Turn]:
     history: list[int] = []
     for message in messages:
-        history, said = history + encode(f"<{message['role']}>\n"), encode(f"{message['content']}</>\n")
+        history = history + encode(f"<{message['role']}>\n")
+        said = encode(f"{message['content']}</>\n")
         if len(history) + len(said) > window:
             return
         if message["role"] == "assistant" and len(said) > 1:
@@ -133,7 +136,8 @@ def _turns(messages: list[Json], encode: Callable[[str], list[int]], window: int
 
 def _read_seconds(plan: LoadPlan) -> float:
     """For the weights that a step reads, at the best rate at which torch sums a buffer."""
-    buffer, times = torch.ones(min(_READ_BYTES, plan.step_bytes) // 4, device=plan.device), []
+    buffer = torch.ones(min(_READ_BYTES, plan.step_bytes) // 4, device=plan.device)
+    times = []
     for _ in range(5):
         wait_for(plan.device)
         began = time.perf_counter()
@@ -145,7 +149,8 @@ def _read_seconds(plan: LoadPlan) -> float:
 
 
 def _steps(rig: EngineHarness, plan: LoadPlan, sizes: GpuBenchSizes, read_seconds: float) -> Iterator[ResultRow]:
-    context, picker = min(sizes.context, plan.window // 2), picker_of(rig.runner)
+    context = min(sizes.context, plan.window // 2)
+    picker = picker_of(rig.runner)
     rig.pretend_to_read(prompt := [at % plan.checkpoint.vocabulary_size for at in range(context)])
     rig.engine.add(Sequence([*prompt, 0], TokenSampler(), sizes.rounds))
 
@@ -214,7 +219,8 @@ def _generate_seconds(plan: LoadPlan, files: dict[str, list[Turn]]) -> dict[str,
 
 def _flips(runner: ModelRunner, prompt: list[int], count: int) -> Iterator[ResultRow]:
     """The model writes greedily, a token a pass. Then the same tokens are verified in blocks, from the same prompt."""
-    tokens, picker = list(prompt), picker_of(runner)
+    tokens = list(prompt)
+    picker = picker_of(runner)
 
     def picks(start: int, end: int, outputs: int) -> list[int]:
         span = SequenceChunk(np.array(tokens[start:end], np.int32), np.arange(end, dtype=np.int32), outputs)

@@ -51,12 +51,14 @@ class DecodeTotals:
 
 class EngineHarness:
     def __init__(self, runner: ModelRunner, window: int) -> None:
-        self.runner, self.curve = runner, measured_curve(runner, window)
+        self.runner = runner
+        self.curve = measured_curve(runner, window)
         self.restart(None)
 
     def restart(self, drafter: TokenDrafter | None) -> None:
         picker = partial(_overruled, picker_of(self.runner))
-        self.engine, self.decoding = Engine(self.runner, drafter, curve=self.curve, picker=picker), DecodeTotals()
+        self.engine = Engine(self.runner, drafter, curve=self.curve, picker=picker)
+        self.decoding = DecodeTotals()
 
     def step(self) -> list[StepOutput]:
         began = time.perf_counter()
@@ -81,7 +83,8 @@ class EngineHarness:
             reader.step()
         if twin is None:
             return
-        source, copy = self._placed(tokens), twin._placed(tokens)
+        source = self._placed(tokens)
+        copy = twin._placed(tokens)
         for start in range(copy.computed, len(tokens), BLOCK):
             run = slice(start, min(start + BLOCK, len(tokens)))
             twin.runner.write_kv(copy.slots[run], self.runner.read_kv(source.slots[run]), 0)
@@ -99,7 +102,8 @@ class EngineHarness:
 
     def computing_seconds(self, context: int, rows: int) -> float:
         """The bare passes for these rows, after a context whose slots have been filled."""
-        slots, tokens = np.arange(context + rows, dtype=np.int32), np.zeros(rows, np.int32)
+        slots = np.arange(context + rows, dtype=np.int32)
+        tokens = np.zeros(rows, np.int32)
         began = time.perf_counter()
         for start in range(0, rows, self.runner.prefill_chunk):
             end = min(rows, start + self.runner.prefill_chunk)

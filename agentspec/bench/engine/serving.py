@@ -18,8 +18,10 @@ from agentspec.bench.engine.setting import EngineBenchContext
 from agentspec.bench.processes import ServerProcess, started
 from agentspec.core.jsontext import Json
 
-_AGENTS, _AGENT_TURNS = 8, 3
-_LATE_TURN, _LATE_TRIES = 35, 9
+_AGENTS = 8
+_AGENT_TURNS = 3
+_LATE_TURN = 35
+_LATE_TRIES = 9
 _RESTART_TOKENS = 4000
 _SETTLE_SECONDS = 2
 """For a server to finish its background work before another is timed."""
@@ -41,7 +43,8 @@ def race(setting: EngineBenchContext) -> Iterator[ResultRow]:
         tallies["all files"] = {name: sum((one[name] for one in tallies.values()), RequestTotals()) for name in urls}
     for file, by_server in tallies.items():
         ours = by_server.pop("")
-        measure, note = f"Episodes, {file} ({len(ours.texts)} turns)", f", {ours.written:,} tokens"
+        measure = f"Episodes, {file} ({len(ours.texts)} turns)"
+        note = f", {ours.written:,} tokens"
         if not (by_server and ours.texts):
             yield ResultRow(measure, duration(ours.seconds) + note, "", "", "")
             continue
@@ -57,7 +60,8 @@ def late_turn(setting: EngineBenchContext, loader: LocalModelLoader) -> Iterator
     rig = EngineHarness(loader.runner(setting.plan), setting.plan.window)
     rig.pretend_to_read(setting.text(setting.plan.window - 2))
     history: list[Json] = []
-    served, bare = [], []
+    served = []
+    bare = []
     with setting.server() as server:
         for turn, piece in enumerate(pieces[:-1], 1):
             body = _one_token([*history, {"role": "user", "content": piece}])
@@ -70,7 +74,8 @@ def late_turn(setting: EngineBenchContext, loader: LocalModelLoader) -> Iterator
             served.append(reply.seconds)
             bare.append(rig.computing_seconds(reply.cached, new))
     ratio = median(ours / peer for ours, peer in zip(served, bare, strict=True))
-    measure, peer = f"First token of turn {_LATE_TURN}, after {reply.cached:,} tokens", f"its {new} new tokens alone"
+    measure = f"First token of turn {_LATE_TURN}, after {reply.cached:,} tokens"
+    peer = f"its {new} new tokens alone"
     yield ResultRow(measure, duration(median(served)), peer, duration(median(bare)), f"{ratio:.2f} as long")
 
 
@@ -119,8 +124,10 @@ def restart(setting: EngineBenchContext) -> Iterator[ResultRow]:
 
 def memory(setting: EngineBenchContext) -> Iterator[ResultRow]:
     """From a first start, which packs the weights, through prompts that overflow a small KV budget."""
-    plan, slots = setting.plan, min(max(512, setting.sized(2048)), setting.plan.window)
-    budget, text = slots * plan.slot_bytes, setting.text(3 * slots // 2)
+    plan = setting.plan
+    slots = min(max(512, setting.sized(2048)), setting.plan.window)
+    budget = slots * plan.slot_bytes
+    text = setting.text(3 * slots // 2)
     with setting.server(entry=f"kv_memory = {budget}") as server, ThreadPoolExecutor(3) as pool:
         prompts = [setting.spelled(text[at : at + slots // 2]) for at in range(0, len(text), slots // 2)]
         bodies = [_one_token([{"role": "user", "content": one}]) | {"max_tokens": 20} for one in prompts]

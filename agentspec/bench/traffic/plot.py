@@ -4,8 +4,12 @@ import math
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-_WIDTH, _HEIGHT = 480, 320
-_LEFT, _RIGHT, _TOP, _BOTTOM = 60, 456, 60, 276
+_WIDTH = 480
+_HEIGHT = 320
+_LEFT = 60
+_RIGHT = 456
+_TOP = 60
+_BOTTOM = 276
 _COLOURS = ("#047857", "#64748b")
 
 

@@ -41,7 +41,8 @@ class ReplayOutputFiles:
     def __init__(self, name: Path | None, episodes: Path) -> None:
         name = name or Path(time.strftime("bench-%Y%m%d-%H%M%S"))
         stem = name.with_suffix("") if name.suffix in (".json", ".svg") else name
-        self.json, self.svg = Path(f"{stem}.json"), Path(f"{stem}.svg")
+        self.json = Path(f"{stem}.json")
+        self.svg = Path(f"{stem}.svg")
         for path in (self.json, self.svg):
             if path.exists() and path.samefile(episodes):
                 raise SetupError(f"--output would write over {episodes}. Choose another name.")
@@ -85,7 +86,8 @@ def report(
 
 
 def _totals(turns: list[ReplayedTurn]) -> Json:
-    seconds, costs = [turn.seconds for turn in turns], [turn.cost for turn in turns]
+    seconds = [turn.seconds for turn in turns]
+    costs = [turn.cost for turn in turns]
     return {
         "turns": len(turns),
         "seconds": sum(seconds),
@@ -120,7 +122,8 @@ def _table(totals: dict[str, Json], turns: int, *, whole: bool) -> Table:
 
 
 def _verdict(totals: dict[str, Json]) -> str:
-    tried, alone = totals[TRIED], totals.get(ALONE)
+    tried = totals[TRIED]
+    alone = totals.get(ALONE)
     if alone is None:
         return "This entry speculates on nothing. Name another with --against to compare."
     cost = f", and cost {tried['cost'] / alone['cost'] - 1:+.1%}" if tried["cost"] is not None and alone["cost"] else ""

@@ -30,7 +30,8 @@ from agentspec.telemetry.report import dollars
 
 _FAILURES_IN_A_ROW = 5
 _CHECK_SECONDS = 30
-_LOCAL_ROOM, _REMOTE_ROOM = 512, 8192
+_LOCAL_ROOM = 512
+_REMOTE_ROOM = 8192
 """Tokens beyond the recorded reply's length: enough to reason in, while a runaway reply cannot multiply the spend."""
 
 
@@ -71,7 +72,8 @@ def replay_traffic(path: Path, config: Config, options: ReplayOptions) -> None:
         for one in evenly_spaced(episodes, options.episodes or len(episodes))
     ]
     matches = matched(config, episodes, options.model, options.against)
-    config, output = config_for_replay(config, matches), ReplayOutputFiles(options.output, path)
+    config = config_for_replay(config, matches)
+    output = ReplayOutputFiles(options.output, path)
     for name, entry in config.models.items():
         if isinstance(entry, RemoteModelSettings):
             read_key(name, entry)  # before asking for consent
@@ -117,7 +119,8 @@ async def _replay(
             with Progress(
                 *Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True
             ) as bar:
-                task, run = bar.add_task("Replaying", total=turns), secrets.token_hex(3)
+                task = bar.add_task("Replaying", total=turns)
+                run = secrets.token_hex(3)
                 for number, match in enumerate(matches, 1):
                     players = [_TurnReplayer(catalog, config, match, side, run) for side in match.entries]
                     for step in match.episode.steps:
@@ -138,7 +141,9 @@ def _stop_if_failing(played: list[dict[str, ReplayedTurn]]) -> None:
 
 class _TurnReplayer:
     def __init__(self, catalog: ModelCatalog, config: Config, match: ReplayComparison, side: str, run: str) -> None:
-        self.side, self._match, self._backend = side, match, catalog.find(match.entries[side])
+        self.side = side
+        self._match = match
+        self._backend = catalog.find(match.entries[side])
         self._history = list(match.episode.opening)
         remote = isinstance(config.model_behind(match.entries[side]), RemoteModelSettings)
         self._room = _REMOTE_ROOM if remote else _LOCAL_ROOM
@@ -148,14 +153,19 @@ class _TurnReplayer:
             self._history.insert(0, {"role": "system", "content": f"Run {run}{side[0]}."})
 
     async def play(self, episode: int, step: EpisodeStep) -> ReplayedTurn:
-        till, reply, path, error, cut_off = _TurnCostObserver(), None, None, None, False
+        till = _TurnCostObserver()
+        reply = None
+        path = None
+        error = None
+        cut_off = False
         request = self._match.request(self._history, **self._settings, **step.settings)
         request = replace(request, native=None, caller=self.side, max_tokens=self._room + len(str(step.reply)) // 2)
         reads = dict.fromkeys(self._match.episode.read_only)
         request = replace(request, span=Span(watcher=till), client_reads=reads)
         try:
             answer = await collect(self._backend.stream(request))
-            path, cut_off = answer.finish.path or "direct", answer.finish.reason == "length"
+            path = answer.finish.path or "direct"
+            cut_off = answer.finish.reason == "length"
             reply = _bare(chat.CODEC.reply_writer(request).whole(answer)["choices"][0]["message"])
         except ApiError as failure:
             error = failure.message

@@ -16,7 +16,8 @@ from agentspec.core.jsontext import Json
 from agentspec.core.request import Request
 from agentspec.telemetry.prices import cost_of
 
-TRIED, ALONE = "agentspec", "baseline"
+TRIED = "agentspec"
+ALONE = "baseline"
 _PLAIN = " without reuse or drafts"
 
 
@@ -71,7 +72,9 @@ def config_for_replay(config: Config, matches: list[ReplayComparison]) -> Config
 
 def likely_spend(config: Config, matches: list[ReplayComparison]) -> SpendEstimate:
     """As if every model under an entry wrote every recorded reply."""
-    totals, unpriced, hosts = [0.0, 0.0], set[str](), set[str]()
+    totals = [0.0, 0.0]
+    unpriced = set[str]()
+    hosts = set[str]()
     for match in matches:
         names = [name for side in match.entries.values() for name in set(_reached(config, side))]
         remote = [
@@ -91,11 +94,13 @@ def likely_spend(config: Config, matches: list[ReplayComparison]) -> SpendEstima
 
 def _usages(match: ReplayComparison) -> Iterator[tuple[Usage, Usage]]:
     """Of each turn, with a provider's cache and without."""
-    cached, prompt = 0, estimate_tokens(match.request(match.episode.opening))
+    cached = 0
+    prompt = estimate_tokens(match.request(match.episode.opening))
     for step in match.episode.steps:
         written, *results = (_tokens(match.model, message) for message in (step.reply, *step.then))
         yield Usage(prompt, written, cached, prompt - cached), Usage(prompt, written)
-        cached, prompt = prompt, prompt + written + sum(results)
+        cached = prompt
+        prompt = prompt + written + sum(results)
 
 
 def _tokens(model: str, message: Json) -> int:

@@ -59,13 +59,17 @@ class ReadClassifier:
     def __init__(
         self, rules: Iterable[ReadOnlyRule], presets: Iterable[str] = (), workspace: str | None = None
     ) -> None:
-        self._rules, self._presets, self._workspace = list(rules), [PRESETS[name] for name in presets], workspace
+        self._rules = list(rules)
+        self._presets = [PRESETS[name] for name in presets]
+        self._workspace = workspace
 
     def cover(self, calls: Sequence[ToolCall], messages: Sequence[Message]) -> bool:
         """Whether these are calls, and all of them reads."""
-        rules, workspace = list(self._rules), self._workspace
+        rules = list(self._rules)
+        workspace = self._workspace
         for preset in self._presets:
             # With no workspace, this is some other agent, whose tools may only share the names.
             if found := self._workspace or preset.workspace_in(messages):
-                rules, workspace = rules + list(preset.rules), workspace or found
+                rules = rules + list(preset.rules)
+                workspace = workspace or found
         return bool(calls) and all(any(rule.covers(call, workspace) for rule in rules) for call in calls)

@@ -21,10 +21,13 @@ from agentspec.engine.drafting.lookup import EarlierReplyLookup, HintLookup, Pro
 from agentspec.engine.sequence import Sequence
 
 _STEPS_AVERAGED = 32
-_OFFSET_RATE, _OFFSET_FADE = 0.2, 0.99
+_OFFSET_RATE = 0.2
+_OFFSET_FADE = 0.99
 _TRIAL_SHARE = 0.003
 """Of all time, for asking a source that does not seem to pay, in case it has begun to."""
-_FIRST_BALANCE, _MOST_BALANCE, _ALLOWANCE = 3, 32, 0.005
+_FIRST_BALANCE = 3
+_MOST_BALANCE = 32
+_ALLOWANCE = 0.005
 """In tokens' worth. The allowance comes with every step, and so is the most that drafting can lose in the long run."""
 _NEVER_BELOW = 0.05
 """A least cost for a row, as a share of a token's worth: a noisy curve can show a row as free."""
@@ -73,7 +76,8 @@ class DraftController:
         usual = [PassShape(self._usual_rows, sequence.length, self._usual_rows) for sequence in streams]
         worth = (self._curve.seconds(usual) / len(streams) + self._usual_asking) / self._usual_tokens
         self._trial_seconds += _TRIAL_SHARE * worth * self._usual_tokens
-        shapes, drafts = dict(shapes), {}
+        shapes = dict(shapes)
+        drafts = {}
         for sequence, limit in limits.items():
             drafts[sequence] = self._draft(sequence, limit, shapes, worth)
         return drafts
@@ -83,7 +87,8 @@ class DraftController:
         standing = self._standings[sequence]
         for opinions, token in zip(standing.opinions, picked, strict=False):
             for opinion in opinions:
-                record, surprise = opinion.record, (opinion.token == token) - opinion.chance
+                record = opinion.record
+                surprise = (opinion.token == token) - opinion.chance
                 record.calibration.learn(opinion.seen, surprise)
                 standing.offsets[record] = _OFFSET_FADE * standing.offsets.get(record, 0) + _OFFSET_RATE * surprise
         self._balance = min(self._balance + len(picked) - 1 + _ALLOWANCE, _MOST_BALANCE)
@@ -94,9 +99,12 @@ class DraftController:
     def _draft(self, sequence: Sequence, limit: int, shapes: dict[Sequence, PassShape], worth: float) -> list[int]:
         """Adds its rows to `shapes`."""
         standing = self._standings.setdefault(sequence, _SequenceDraftState())
-        standing.opinions, standing.asking_seconds = [], 0
+        standing.opinions = []
+        standing.asking_seconds = 0
         tokens = np.concatenate([sequence.tokens, np.empty(limit, np.int32)])
-        end, reach, seconds = sequence.length, 1.0, self._curve.seconds(shapes.values())
+        end = sequence.length
+        reach = 1.0
+        seconds = self._curve.seconds(shapes.values())
         while end < len(tokens):
             shape = shapes[sequence]
             longer = {sequence: PassShape(shape.rows + 1, shape.context, shape.outputs + 1)}
@@ -111,7 +119,9 @@ class DraftController:
             best = max(opinions, key=lambda opinion: opinion.chance, default=None)
             if best is None or not affordable or reach * best.chance * worth <= row:
                 break
-            tokens[end], end, reach = best.token, end + 1, reach * best.chance
+            tokens[end] = best.token
+            end = end + 1
+            reach = reach * best.chance
             self._balance -= row / worth
             shapes |= longer
             seconds = self._curve.seconds(shapes.values())

@@ -12,7 +12,8 @@ GAP = -1
 """Stands between the pieces of a text, and is never guessed."""
 
 _LONGEST_MATCH = 24
-_FEW_PLACES, _MOST_PLACES = 24, 64
+_FEW_PLACES = 24
+_MOST_PLACES = 64
 _BACK = np.arange(_LONGEST_MATCH)
 
 

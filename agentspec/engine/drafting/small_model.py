@@ -10,7 +10,8 @@ from agentspec.engine.drafting.base import DraftSource, TokenProposal
 from agentspec.engine.runners.base import ModelRunner, SequenceChunk
 from agentspec.engine.sequence import Sequence
 
-LANES, LANE_SLOTS = 4, 512
+LANES = 4
+LANE_SLOTS = 512
 _RECENT = 128
 """It starts from this many of the last tokens: reading a whole prompt would cost more than its guesses save."""
 _GUESSES_AHEAD = 32
@@ -30,7 +31,8 @@ class _DraftKvWindow:
 class DraftModelSource(DraftSource):
     def __init__(self, runner: ModelRunner, curve: PassCostModel, vocabulary: int, own_vocabulary: int) -> None:
         """The sizes of the two models' embeddings may differ by padding."""
-        self._runner, self._curve = runner, curve
+        self._runner = runner
+        self._curve = curve
         self._shared = min(vocabulary, own_vocabulary)
         self._lanes = list(
             map(_DraftKvWindow, np.arange(runner.capacity // LANES * LANES, dtype=np.int32).reshape(LANES, -1))
@@ -45,7 +47,9 @@ class DraftModelSource(DraftSource):
         lane, start, kept = self._place(sequence, tokens)
         self._lanes.remove(lane)
         self._lanes.append(lane)
-        lane.scope, lane.start, lane.tokens = sequence.scope, start, no_ints()
+        lane.scope = sequence.scope
+        lane.start = start
+        lane.tokens = no_ints()
         span = SequenceChunk(tokens[start + kept :].clip(max=self._shared - 1), lane.slots[: len(tokens) - start], 1)
         with self._curve.timing([span]):
             logits = self._runner.forward([span])[0][0, : self._shared]

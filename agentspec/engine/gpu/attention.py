@@ -39,19 +39,26 @@ def attend_tiles(
     SPLIT: tl.constexpr,
 ):
     splits = tl.load(header)
-    split, kv_head = tl.program_id(0) % splits, tl.program_id(1)
+    split = tl.program_id(0) % splits
+    kv_head = tl.program_id(1)
     tile = tiles + 4 * (tl.program_id(0) // splits)
-    first_row, rows, slots_at, position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    first_row = tl.load(tile)
+    rows = tl.load(tile + 1)
+    slots_at = tl.load(tile + 2)
+    position = tl.load(tile + 3)
     if rows > 0:
-        query_index, lane = tl.arange(0, QUERIES), tl.arange(0, LANES)
+        query_index = tl.arange(0, QUERIES)
+        lane = tl.arange(0, LANES)
         offset = query_index // (HEADS // KV_HEADS)
         head = kv_head * (HEADS // KV_HEADS) + query_index % (HEADS // KV_HEADS)
-        row, live = first_row + offset, offset < rows
+        row = first_row + offset
+        live = offset < rows
         live_lanes = live[:, None] & (lane < DIM)[None, :]
         query_at = (row * (HEADS + 2 * KV_HEADS) + head) * DIM
         query = tl.load(qkv + query_at[:, None] + lane[None, :], mask=live_lanes, other=0.0)
 
-        oldest, end = tl.maximum(position - window + 1, 0), position + rows
+        oldest = tl.maximum(position - window + 1, 0)
+        end = position + rows
         share = tl.cdiv(tl.cdiv(end - oldest, splits), KEYS) * KEYS
         start = oldest + split * share
         end = tl.minimum(start + share, end)
@@ -73,7 +80,8 @@ def attend_tiles(
             visible = present[None, :] & (distance >= 0) & (distance < window)
             scores = tl.where(visible, tl.dot(query, tl.trans(key), input_precision="ieee") * scale, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+            weights = tl.exp2(scores - new_peak[:, None])
+            fade = tl.exp2(peak - new_peak)
             total = total * fade + tl.sum(weights, 1)
             mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
             peak = new_peak
@@ -94,8 +102,11 @@ def join_splits(
     header, sums, measures, out, HEADS: tl.constexpr, DIM: tl.constexpr, LANES: tl.constexpr, SPLITS: tl.constexpr
 ):
     """A row of padding becomes zeros."""
-    row, head, splits = tl.program_id(0), tl.program_id(1), tl.load(header)
-    split, lane = tl.arange(0, SPLITS), tl.arange(0, LANES)
+    row = tl.program_id(0)
+    head = tl.program_id(1)
+    splits = tl.load(header)
+    split = tl.arange(0, SPLITS)
+    lane = tl.arange(0, LANES)
     live = split < tl.where(row < tl.load(header + 1), splits, 0)
     part = (row * splits + split) * HEADS + head
     peak = tl.load(measures + 2 * part, mask=live, other=-1e30)
@@ -109,8 +120,10 @@ def join_splits(
 def attend(
     qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: DeviceBatch, window: int | None
 ) -> torch.Tensor:
-    frame, (_, kv_heads, dim) = batch.frame, keys.shape
-    heads, lanes = qkv.shape[1] // dim - 2 * kv_heads, max(16, triton.next_power_of_2(dim))
+    frame = batch.frame
+    (_, kv_heads, dim) = keys.shape
+    heads = qkv.shape[1] // dim - 2 * kv_heads
+    lanes = max(16, triton.next_power_of_2(dim))
     split = frame.busy_programs > 0
     parts = frame.parts if split else 1
     out = qkv.new_empty(frame.rows, heads * dim)

@@ -9,7 +9,8 @@ class CudaGraphCapture:
     """Its graphs share their scratch memory, so they must run one at a time."""
 
     def __init__(self) -> None:
-        self._stream, self._memory = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+        self._memory = torch.cuda.graph_pool_handle()
 
     def __call__(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()

@@ -53,7 +53,8 @@ class CudaGraphPasses:
         self._hidden[: batch.frame.rows].copy_(self._model.hidden(batch))
 
     def _check(self, size: int) -> None:
-        model, rows = self._model, size // 2 + 1
+        model = self._model
+        rows = size // 2 + 1
         tokens = np.arange(size, size + rows, dtype=np.int32) % model.weights.geometry.vocabulary
         context = min(model.capacity, len(model.weights.layers[0].rotation.angles), 2 * BUCKETS[-1])
         spans = [SequenceChunk(tokens[:context], np.arange(context, dtype=np.int32), 0)]

@@ -13,7 +13,8 @@ _GATE_LANES = 1024
 @triton.jit
 def add_and_norm_row(residual, change, weight, out, epsilon, WIDTH: tl.constexpr, LANES: tl.constexpr):
     lane = tl.arange(0, LANES)
-    at, live = tl.program_id(0) * WIDTH + lane, lane < WIDTH
+    at = tl.program_id(0) * WIDTH + lane
+    live = lane < WIDTH
     x = tl.load(residual + at, mask=live, other=0.0) + tl.load(change + at, mask=live, other=0.0).to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + epsilon) * tl.load(weight + lane, mask=live, other=0.0)
     tl.store(residual + at, x, mask=live)
@@ -38,7 +39,8 @@ def rotate_and_cache_row(
     NORMED: tl.constexpr,
 ):
     row = tl.program_id(0)
-    head, lane = tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, LANES)[None, :]
+    head = tl.arange(0, HEAD_LANES)[:, None]
+    lane = tl.arange(0, LANES)[None, :]
     is_query = (head < HEADS) & (lane < HALF)
     is_key = (head >= HEADS) & (head < HEADS + KV_HEADS) & (lane < HALF)
     within = head * 2 * HALF + lane
@@ -50,7 +52,8 @@ def rotate_and_cache_row(
         low *= shrink * tl.load(norms + within, mask=is_query | is_key, other=0.0)
         high *= shrink * tl.load(norms + within + HALF, mask=is_query | is_key, other=0.0)
     angle_at = angles + tl.load(positions + row).to(tl.int64) * 2 * HALF + lane
-    cosine, sine = tl.load(angle_at, mask=lane < HALF, other=0.0), tl.load(angle_at + HALF, mask=lane < HALF, other=0.0)
+    cosine = tl.load(angle_at, mask=lane < HALF, other=0.0)
+    sine = tl.load(angle_at + HALF, mask=lane < HALF, other=0.0)
     new_low = (low * cosine - high * sine).to(qkv.dtype.element_ty)
     new_high = (high * cosine + low * sine).to(qkv.dtype.element_ty)
 
@@ -65,14 +68,16 @@ def rotate_and_cache_row(
 
 @triton.jit
 def gate_row(both, out, WIDTH: tl.constexpr, LANES: tl.constexpr):
-    row, lane = tl.program_id(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    row = tl.program_id(0)
+    lane = tl.program_id(1) * LANES + tl.arange(0, LANES)
     gate = tl.load(both + row * 2 * WIDTH + lane, mask=lane < WIDTH, other=0.0).to(tl.float32)
     up = tl.load(both + row * 2 * WIDTH + WIDTH + lane, mask=lane < WIDTH, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + lane, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=lane < WIDTH)
 
 
 def add_and_norm(residual: torch.Tensor, change: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-    out, (rows, width) = torch.empty_like(change), change.shape
+    out = torch.empty_like(change)
+    (rows, width) = change.shape
     lanes = triton.next_power_of_2(width)
     add_and_norm_row[rows,](residual, change, weight, out, float(epsilon), WIDTH=width, LANES=lanes, num_warps=8)
     return out
@@ -98,7 +103,8 @@ def rotate_and_cache(
 
 
 def gate(both: torch.Tensor) -> torch.Tensor:
-    rows, width = len(both), both.shape[1] // 2
+    rows = len(both)
+    width = both.shape[1] // 2
     out = both.new_empty(rows, width)
     gate_row[rows, triton.cdiv(width, _GATE_LANES)](both, out, WIDTH=width, LANES=_GATE_LANES)
     return out

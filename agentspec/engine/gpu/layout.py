@@ -18,7 +18,8 @@ from agentspec.engine.runners.base import SequenceChunk
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 MOST_SPLITS = 64
 _KEYS_A_SPLIT = 128
-_FEW_QUERIES, _MANY_QUERIES = 16, 64
+_FEW_QUERIES = 16
+_MANY_QUERIES = 64
 
 
 class AttentionTile(NamedTuple):
@@ -84,7 +85,9 @@ class BatchLayout:
     def __init__(self, geometry: ModelDimensions, spare_slot: int, device: torch.device) -> None:
         """Padding writes its KV to `spare_slot`, which nothing reads."""
         processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
-        self._group, self._vocabulary, self._spare_slot = geometry.group, geometry.vocabulary, spare_slot
+        self._group = geometry.group
+        self._vocabulary = geometry.vocabulary
+        self._spare_slot = spare_slot
         self._busy_programs = max(1, 2 * processors // geometry.kv_heads)
 
     def bucket(self, rows: int) -> LaunchSizes | None:
@@ -104,14 +107,20 @@ class BatchLayout:
         tiles: list[AttentionTile] = []
         row = outputs = slots_at = 0
         for span in spans:
-            count, length = len(span.tokens), len(span.slots)
-            first, own = length - count, slice(row, row + count)
-            tokens[own], positions[own], targets[own] = span.tokens, np.arange(first, length), span.slots[first:]
+            count = len(span.tokens)
+            length = len(span.slots)
+            first = length - count
+            own = slice(row, row + count)
+            tokens[own] = span.tokens
+            positions[own] = np.arange(first, length)
+            targets[own] = span.slots[first:]
             output_rows[outputs : outputs + span.outputs] = np.arange(own.stop - span.outputs, own.stop)
             slots[slots_at : slots_at + length] = span.slots
             for at in range(0, count, frame.tile_rows):
                 tiles.append(AttentionTile(row + at, min(frame.tile_rows, count - at), slots_at, first + at))
-            row, outputs, slots_at = own.stop, outputs + span.outputs, slots_at + length
+            row = own.stop
+            outputs = outputs + span.outputs
+            slots_at = slots_at + length
         if tokens.max() >= self._vocabulary:  # on a card, an index out of range is fatal
             raise ValueError(f"token {tokens.max()} is in the tokenizer, but not in the model's embeddings")
         tile_fields[: 4 * len(tiles)] = [field for tile in tiles for field in tile]

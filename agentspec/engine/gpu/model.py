@@ -12,7 +12,9 @@ from agentspec.engine.runners.base import SequenceChunk
 class GpuModel:
     def __init__(self, weights: GpuWeights, capacity: int, *, triton_attention: bool, fused: bool) -> None:
         geometry = weights.geometry
-        self.weights, self.capacity, self.device = weights, capacity, weights.embedding.device
+        self.weights = weights
+        self.capacity = capacity
+        self.device = weights.embedding.device
         self.layout = BatchLayout(geometry, capacity, self.device)
         self.pool = weights.embedding.new_zeros(
             len(weights.layers), 2, capacity + 1, geometry.kv_heads, geometry.head_dim
@@ -35,7 +37,8 @@ class GpuModel:
 
     def hidden(self, batch: DeviceBatch) -> torch.Tensor:
         """The normalised last state of every row. It reads nothing back from the device."""
-        weights, epsilon = self.weights, self.weights.geometry.epsilon
+        weights = self.weights
+        epsilon = self.weights.geometry.epsilon
         add_and_norm, rotate_and_cache, gate = self._between
         change = weights.embedding.index_select(0, batch.tokens)
         # In 16 bits the sum would lose small changes, and can overflow float16.

@@ -60,11 +60,15 @@ def _tried_apart(order: trials.SelfTestConfig) -> dict[str, str | None]:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     try:
         ended = subprocess.run(command, capture_output=True, env=environment, timeout=_TRIAL_SECONDS, check=False)
-        output, errors, fate = ended.stdout, ended.stderr, f"its trial crashed with status {ended.returncode}"
+        output = ended.stdout
+        errors = ended.stderr
+        fate = f"its trial crashed with status {ended.returncode}"
         orderly = ended.returncode >= 0
     except subprocess.TimeoutExpired as expired:
-        output, errors = expired.stdout or b"", expired.stderr or b""
-        fate, orderly = f"its trial did not end within {_TRIAL_SECONDS} s", False
+        output = expired.stdout or b""
+        errors = expired.stderr or b""
+        fate = f"its trial did not end within {_TRIAL_SECONDS} s"
+        orderly = False
     except OSError:
         return _tried_here(order)
     reports = [
@@ -77,7 +81,8 @@ def _tried_apart(order: trials.SelfTestConfig) -> dict[str, str | None]:
     # A trial is reported as begun, and again with its result.
     problems = {name: fate if not result else result[0] for name, *result in map(json.loads, reports)}
     # Only the last can have raised or crashed, and a compiler explains itself on standard error.
-    last, said = next(reversed(problems)), " ".join(errors.decode(errors="replace").split())[-300:]
+    last = next(reversed(problems))
+    said = " ".join(errors.decode(errors="replace").split())[-300:]
     if problems[last] and said:
         problems[last] += f" (it printed: {said})"
     return problems

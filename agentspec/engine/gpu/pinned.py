@@ -18,7 +18,8 @@ class PinnedKvBlocks:
     def __init__(self, pool: torch.Tensor, budget: int) -> None:
         self._pool = pool
         self._blocks: list[torch.Tensor] = []
-        shape, size = (*pool.shape[:2], BLOCK, *pool.shape[3:]), BLOCK * pool[:, :, 0].nbytes
+        shape = (*pool.shape[:2], BLOCK, *pool.shape[3:])
+        size = BLOCK * pool[:, :, 0].nbytes
         while (slab := min(budget, max(_SLAB_BYTES, 2 * size))) >= size:
             slab = 1 << (slab.bit_length() - 1)
             try:

@@ -35,11 +35,13 @@ def rotate_and_cache(
 ) -> None:
     """Rotates the queries in place."""
     _, kv_heads, dim = keys.shape
-    by_head, targets = qkv.view(len(qkv), -1, dim), batch.targets.long()
+    by_head = qkv.view(len(qkv), -1, dim)
+    targets = batch.targets.long()
     x = by_head[:, :-kv_heads].float()
     if rotation.norms is not None:
         x = rms_norm(x, [dim], eps=rotation.epsilon) * rotation.norms
-    (low, high), (cosine, sine) = x.chunk(2, -1), rotation.angles.index_select(0, batch.positions)[:, None].chunk(2, -1)
+    (low, high) = x.chunk(2, -1)
+    (cosine, sine) = rotation.angles.index_select(0, batch.positions)[:, None].chunk(2, -1)
     rotated = torch.cat([low * cosine - high * sine, high * cosine + low * sine], -1).to(qkv.dtype)
     keys.index_copy_(0, targets, rotated[:, -kv_heads:])
     values.index_copy_(0, targets, by_head[:, -kv_heads:])
@@ -58,10 +60,12 @@ def attend(
         raise ValueError("torch's attention cannot be part of a graph")
     _, kv_heads, dim = keys.shape
     queries = torch.unflatten(qkv[:, : -2 * kv_heads * dim], 1, (kv_heads, -1, dim))
-    out, group = queries.new_zeros(queries.shape), queries.shape[2]
+    out = queries.new_zeros(queries.shape)
+    group = queries.shape[2]
     row = slots_at = 0
     for span in batch.spans:
-        slots, end = batch.slots[slots_at : slots_at + len(span.slots)], row + len(span.tokens)
+        slots = batch.slots[slots_at : slots_at + len(span.slots)]
+        end = row + len(span.tokens)
         own_keys, own_values = (pool.index_select(0, slots).transpose(0, 1)[None] for pool in (keys, values))
         for first in range(row, end, _ROWS_A_MASK):
             rows = slice(first, min(end, first + _ROWS_A_MASK))
@@ -71,5 +75,6 @@ def attend(
             stacked = queries[rows].permute(1, 2, 0, 3).flatten(1, 2)[None]
             mixed = scaled_dot_product_attention(stacked, own_keys, own_values, visible)
             out[rows] = mixed[0].unflatten(1, (group, -1)).permute(2, 0, 1, 3)
-        row, slots_at = end, slots_at + len(slots)
+        row = end
+        slots_at = slots_at + len(slots)
     return out.flatten(1)

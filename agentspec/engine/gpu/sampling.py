@@ -33,7 +33,8 @@ class DeviceSampling:
     """Making one only launches work. `answers` waits for it."""
 
     def __init__(self, logits: torch.Tensor, asks: list[SamplingRequest]) -> None:
-        self._asks, self._device = asks, logits.device
+        self._asks = asks
+        self._device = logits.device
         self._alternatives = min(logits.shape[1], max((ask.sampler.logprobs or 0 for ask in asks), default=0))
         self._rows: list[list[_SamplingRow] | ValueError] = []
         self._results: list[torch.Tensor] = []
@@ -64,7 +65,8 @@ class DeviceSampling:
 
 
 def _rows(ask: SamplingRequest, first: int) -> list[_SamplingRow]:
-    sampler, masks = ask.sampler, ask.grammar.along(ask.draft) if ask.grammar and ask.picks else []
+    sampler = ask.sampler
+    masks = ask.grammar.along(ask.draft) if ask.grammar and ask.picks else []
     return [
         _SamplingRow(
             first + index,
@@ -109,7 +111,8 @@ def _picked(all_logits: torch.Tensor, rows: list[_SamplingRow], alternatives: in
         at = upload(np.array(held), device)
         fitting = scores.index_select(0, at).masked_fill(~allowed, -torch.inf)
         second, second_best = _choose(fitting, [rows[index] for index in held], attempt=1)
-        first, first_best = token.index_select(0, at), best.index_select(0, at)
+        first = token.index_select(0, at)
+        first_best = best.index_select(0, at)
         stands = allowed.gather(1, first) | ~first_best.isfinite()
         token = token.index_copy(0, at, torch.where(stands, first, second))
         best = best.index_copy(0, at, torch.where(stands, first_best, second_best))

@@ -42,7 +42,9 @@ class SelfTestConfig:
 
 class _FastPathSelfTests:
     def __init__(self, order: SelfTestConfig) -> None:
-        self._geometry, self._device, self.problems = order.geometry, torch.device(order.device), dict(order.problems)
+        self._geometry = order.geometry
+        self._device = torch.device(order.device)
+        self.problems = dict(order.problems)
         small = replace(order.geometry, windows=(None,), vocabulary=256)
         self._weights = random_weights(small, _CAPACITY, self._device, getattr(torch, order.precision))
         self._model = GpuModel(self._weights, _CAPACITY, triton_attention=False, fused=False)
@@ -64,13 +66,18 @@ class _FastPathSelfTests:
     def fused(self) -> None:
         from agentspec.engine.gpu import fused
 
-        layer, batch = self._weights.layers[0], self._model.batch(_spans([(5, 400), (1, 5)]))
-        rows, width = batch.frame.rows, self._geometry.width
+        layer = self._weights.layers[0]
+        batch = self._model.batch(_spans([(5, 400), (1, 5)]))
+        rows = batch.frame.rows
+        width = self._geometry.width
         qkv, both = (self._random(rows, len(one.weight)) for one in (layer.qkv, layer.gated))
-        residual, change = self._random(rows, width).float(), self._random(rows, width)
+        residual = self._random(rows, width).float()
+        change = self._random(rows, width)
         results = []
         for kernels in (fused, reference):
-            own_qkv, own_residual, pool = qkv.clone(), residual.clone(), self._model.pool[0].clone()
+            own_qkv = qkv.clone()
+            own_residual = residual.clone()
+            pool = self._model.pool[0].clone()
             kernels.rotate_and_cache(own_qkv, pool[0], pool[1], batch, layer.rotation)
             normed = kernels.add_and_norm(own_residual, change, layer.mlp_norm, self._geometry.epsilon)
             results.append([own_qkv, pool[:, :-1], own_residual, normed, kernels.gate(both)])
@@ -105,8 +112,10 @@ class _FastPathSelfTests:
                 raise FastPathMismatchError("it scores tokens otherwise than the host does")
 
     def host_cache(self) -> None:
-        pool, slots = self._model.pool, np.arange(2 * BLOCK, dtype=np.int32)
-        blocks, wanted = PinnedKvBlocks(pool, 2 * BLOCK * pool[:, :, 0].nbytes), pool[:, :, :BLOCK].clone()
+        pool = self._model.pool
+        slots = np.arange(2 * BLOCK, dtype=np.int32)
+        blocks = PinnedKvBlocks(pool, 2 * BLOCK * pool[:, :, 0].nbytes)
+        wanted = pool[:, :, :BLOCK].clone()
         blocks.save(0, slots[:BLOCK])
         pool.zero_()
         blocks.load(0, slots[BLOCK:], 0)

@@ -93,7 +93,9 @@ def load_weights(
 def random_weights(geometry: ModelDimensions, positions: int, device: torch.device, dtype: torch.dtype) -> GpuWeights:
     """Seeded, and scaled so that activations stay near 1."""
     chance = torch.Generator(device).manual_seed(0)
-    width, dim, rotated = geometry.width, geometry.head_dim, geometry.heads + geometry.kv_heads
+    width = geometry.width
+    dim = geometry.head_dim
+    rotated = geometry.heads + geometry.kv_heads
 
     def matrix(outputs: int, inputs: int) -> GpuLinear:
         return GpuLinear(

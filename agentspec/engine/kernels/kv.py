@@ -16,7 +16,8 @@ from agentspec.engine.kernels.packing import PAGE
 class KvPool:
     def __init__(self, layers: int, kv_heads: int, head_dim: int, slots: int, *, half: bool) -> None:
         # An odd count of pages keeps the heads from sharing cache sets.
-        pages, dtype = -(-slots // PAGE) | 1, np.float16 if half else np.float32
+        pages = -(-slots // PAGE) | 1
+        dtype = np.float16 if half else np.float32
         self.keys = _lazy_zeros((layers, kv_heads, pages, head_dim, PAGE), dtype)
         self.values = _lazy_zeros((layers, kv_heads, -(-head_dim // PAGE), pages * PAGE, PAGE), dtype)
         self._key_numbers = layers * kv_heads * head_dim
@@ -41,7 +42,9 @@ class KvPool:
         values = values.reshape(*self.values.shape[:3], count, PAGE)
         breaks = np.flatnonzero((np.diff(slots) != 1) | (slots[1:] % PAGE == 0)) + 1
         for start, end in pairwise([0, *breaks.tolist(), len(slots)]):
-            slot, size, tokens = int(slots[start]), end - start, slice(first + start, first + end)
+            slot = int(slots[start])
+            size = end - start
+            tokens = slice(first + start, first + end)
             yield self.keys[:, :, slot // PAGE, :, slot % PAGE : slot % PAGE + size], keys[..., tokens]
             yield self.values[:, :, :, slot : slot + size], values[:, :, :, tokens]
 

@@ -11,7 +11,9 @@ from torch.nn.functional import pad
 from agentspec.engine.arrays import Floats, Ints
 
 # As in csrc/kernels.h; the extension refuses arrays of any other shape.
-TILE, GROUP, PAGE = 32, 64, 32
+TILE = 32
+GROUP = 64
+PAGE = 32
 
 # Packing works on this many tiles at a time, so that its temporaries stay in cache.
 _TILES_AT_ONCE = 8
@@ -37,7 +39,8 @@ class PackedLinear(NamedTuple):
 def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, int8: bool) -> PackedLinear:
     """Pack a matrix of [outputs, inputs]."""
     outputs, inputs = weight.shape
-    tiles, groups = -(-outputs // TILE), -(-inputs // GROUP)
+    tiles = -(-outputs // TILE)
+    groups = -(-inputs // GROUP)
     packed = np.empty((tiles, groups, GROUP * TILE), np.int8 if int8 else np.float32)
     scales = np.empty((tiles, groups, TILE), np.float32) if int8 else None
     for first in range(0, tiles, _TILES_AT_ONCE):
@@ -90,11 +93,13 @@ def unpack_rows(packed: PackedLinear, rows: Ints) -> Floats:
 
 
 def _interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    half, inputs = TILE // 2, gate.shape[1]
+    half = TILE // 2
+    inputs = gate.shape[1]
     halves = [_padded(matrix, half, 1).view(-1, half, inputs) for matrix in (gate, up)]
     return torch.cat(halves, dim=1).view(-1, inputs)
 
 
 def _padded(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
-    rows, columns = -len(matrix) % row_multiple, -matrix.shape[1] % column_multiple
+    rows = -len(matrix) % row_multiple
+    columns = -matrix.shape[1] % column_multiple
     return pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix

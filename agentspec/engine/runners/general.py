@@ -69,7 +69,8 @@ class GeneralRunner:
 
     @torch.no_grad()
     def _call_model(self, span: SequenceChunk, layers: list[Any]) -> Floats:
-        rows, length = len(span.tokens), len(span.slots)
+        rows = len(span.tokens)
+        length = len(span.slots)
         cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
         if cache_argument is None:
             raise TypeError("it takes no cache of transformers' usual kind")

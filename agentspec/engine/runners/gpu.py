@@ -37,9 +37,12 @@ class GpuRunner:
         new_capture: Callable[[], Capture] = CudaGraphCapture,
     ) -> None:
         """`digest` names the weights. It is asked for only if KV is to be stored."""
-        self.capacity, self.paths, self._digest = capacity, dict(paths), digest
+        self.capacity = capacity
+        self.paths = dict(paths)
+        self._digest = digest
         self._model = GpuModel(weights, capacity, triton_attention=paths["attention"].on, fused=paths["fused"].on)
-        self._device, self._pool = self._model.device, self._model.pool
+        self._device = self._model.device
+        self._pool = self._model.pool
         self.slot_bytes = self._pool[:, :, 0].nbytes
         self._fixed = None
         if paths["graphs"].on:

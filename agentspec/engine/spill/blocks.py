@@ -39,7 +39,8 @@ class BlobStore(Protocol):
 
 def block_keys(identity: str, scope: str, tokens: Ints) -> list[str]:
     """For each whole block, a hash of the model, the caller and every token up to the block's end."""
-    chain, keys = hashlib.sha256(json.dumps([_FORMAT, BLOCK, identity, scope]).encode()), []
+    chain = hashlib.sha256(json.dumps([_FORMAT, BLOCK, identity, scope]).encode())
+    keys = []
     for end in range(BLOCK, len(tokens) + 1, BLOCK):
         chain.update(tokens[end - BLOCK : end].astype("<i4").tobytes())
         keys.append(chain.hexdigest()[:40])

@@ -43,7 +43,10 @@ class KvRestorer:
     """Other threads read and check the blocks. Only the engine's thread calls this, and writes to slots."""
 
     def __init__(self, runner: ModelRunner, curve: PassCostModel, shelves: list[BlobStore]) -> None:
-        self._runner, self._identity, self._curve, self._shelves = runner, runner.identity, curve, shelves
+        self._runner = runner
+        self._identity = runner.identity
+        self._curve = curve
+        self._shelves = shelves
         self._restores: dict[Sequence, _RestoreJob] = {}
         self._resting_until: dict[BlobStore | None, float] = {}
         self._readers = ThreadPoolExecutor(2, "agentspec-restore")
@@ -94,7 +97,8 @@ class KvRestorer:
                 return False
             if data is None:
                 return not done
-            restore.credit, restore.since = allowed - seconds, time.monotonic()
+            restore.credit = allowed - seconds
+            restore.since = time.monotonic()
             self._read_ahead(restore, _READS_AHEAD)
         return bool(restore.reads)
 
@@ -114,7 +118,9 @@ class KvRestorer:
             restore.requested += 1
 
     def _read(self, restore: _RestoreJob, index: int) -> _Read:
-        started, key, data = time.monotonic(), restore.keys[index], None
+        started = time.monotonic()
+        key = restore.keys[index]
+        data = None
         for shelf in restore.shelves:
             restore.asking = shelf
             try:

@@ -14,7 +14,9 @@ from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, BlobStore, bloc
 
 log = logging.getLogger(__name__)
 
-_WAIT_FOR_IDLE, _WAIT_TO_EVICT, _WAIT_TO_CLOSE = 10, 1, 20
+_WAIT_FOR_IDLE = 10
+_WAIT_TO_EVICT = 1
+_WAIT_TO_CLOSE = 20
 _PAUSE_AFTER_STALL = 60
 _MOST_WAITING = 256
 
@@ -33,7 +35,9 @@ class KvSpillWriter:
     """It reads the slots in place, so it must hear of each eviction."""
 
     def __init__(self, runner: ModelRunner, shelves: list[BlobStore]) -> None:
-        self._runner, self._identity, self._shelves = runner, runner.identity, shelves
+        self._runner = runner
+        self._identity = runner.identity
+        self._shelves = shelves
         self._waiting: deque[_UnsavedPrefix] = deque()
         self._changed = threading.Condition()
         self._engine_busy = self._hurried = self._closed = False

@@ -29,7 +29,9 @@ REFERENCE = "reference"
 """The array of transformers' logits for the check at load. Its last digits vary by machine, so the digest omits it."""
 
 _FORMAT = 2
-_ALIGNMENT, _LENGTH_BYTES, _CHECKSUM_BYTES = 64, 8, 16
+_ALIGNMENT = 64
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 16
 _ABANDONED_SECONDS = 3600
 _DISK_LEFT_FREE = 10**9
 
@@ -42,7 +44,8 @@ class PackedWeights:
 
     @classmethod
     def in_memory(cls, named: Named) -> "PackedWeights":
-        arrays, digest = {name: array.copy() for name, array in named}, xxh3_128()
+        arrays = {name: array.copy() for name, array in named}
+        digest = xxh3_128()
         for name, array in arrays.items():
             if name != REFERENCE:
                 digest.update(array.data)
@@ -51,7 +54,8 @@ class PackedWeights:
 
 class WeightCache:
     def __init__(self, folder: Path, lifetime_seconds: float) -> None:
-        self._folder, self._lifetime = folder, lifetime_seconds
+        self._folder = folder
+        self._lifetime = lifetime_seconds
 
     def load(self, checkpoint: Checkpoint, precision: str, size: int, pack: Callable[[], Named]) -> PackedWeights:
         """`size`: about how many bytes `pack` gives."""
@@ -91,7 +95,9 @@ class WeightCache:
 
 
 def _write(file: BinaryIO, stamp: str, named: Named) -> None:
-    checksum, digest, places = xxh3_128(), xxh3_128(), {}
+    checksum = xxh3_128()
+    digest = xxh3_128()
+    places = {}
 
     def add(data: bytes | memoryview) -> None:
         checksum.update(data)

@@ -82,7 +82,8 @@ def _mlp(tensors: CheckpointTensors, mlp: MlpSpec, names: TensorNames, int8: boo
         return
     # It is small, and a rounded score would send tokens to other experts.
     yield from _named("router", pack(*tensors.matrix(names.router), int8=False), norm)
-    gated, outs = [], []
+    gated = []
+    outs = []
     for number in range(mlp.routing.experts):
         gate_and_up, out = tensors.expert(number)
         gated.append(_gated(gate_and_up, mlp, int8))
