@@ -3,7 +3,6 @@
 import os
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,6 +20,7 @@ from agentspec.core.errors import SetupError
 from agentspec.server.access import AccessControl
 from agentspec.server.app import create_app
 from agentspec.server.recorder import EpisodeRecorder
+from agentspec.server.tool_gateway import ToolGateway
 from agentspec.state.sqlite import SqliteStore
 from agentspec.state.sqlite_file import FILE_NAME
 from agentspec.state.store import Retention, Store
@@ -51,7 +51,7 @@ def build_catalog(config: Config, store: Store) -> ModelCatalog:
     faults = set[str]()
     backends = {name: _remote(name, entry, store) for name, entry in entries if isinstance(entry, RemoteModelSettings)}
     if has_policies := any(isinstance(entry, PolicySettings) for _, entry in entries):
-        from agentspec.policies.building import check_policies, with_policies  # prices are slow to import
+        from agentspec.policies.registry import check_policies, with_policies  # prices are slow to import
 
         check_policies(config)
     if local := {name: entry for name, entry in entries if isinstance(entry, LocalModelSettings)}:
@@ -72,8 +72,8 @@ def _models_answering(name: str, config: Config) -> set[str]:
 
 
 def build_prefetcher(config: Config, store: Store, catalog: ModelCatalog, loop: AbstractEventLoop) -> "Prefetcher":
+    from agentspec.policies.call import PricedBackend
     from agentspec.policies.prefetch.prefetcher import Prefetcher  # prices are slow to import
-    from agentspec.policies.work import PricedBackend
 
     weak = config.prefetch.weak
     member = None if weak is None else PricedBackend(catalog.find(weak), config.model_behind(weak))
@@ -81,18 +81,16 @@ def build_prefetcher(config: Config, store: Store, catalog: ModelCatalog, loop: 
 
 
 def build_app(
-    config: Config, access: AccessControl, record: Path | None, worker: WorkerIdentity | None = None
+    config: Config,
+    access: AccessControl,
+    record: Path | None,
+    build_tool_gateway: Callable[[Config, Store, ModelCatalog], ToolGateway] | None,
+    worker: WorkerIdentity | None = None,
 ) -> ASGIApp:
-    if config.mcp:
-        check_mcp_extra()  # before any model loads
     store = open_store(config)
     recorder = EpisodeRecorder(record) if record else None
-    tools = None
     catalog = build_catalog(config, store)
-    if config.mcp:
-        from agentspec.adapters.frameworks.mcp.front import McpGateway
-
-        tools = McpGateway(config.mcp, partial(build_prefetcher, config, store, catalog))
+    tools = build_tool_gateway(config, store, catalog) if build_tool_gateway else None
     return create_app(catalog, store, tools=tools, recorder=recorder, access=access, worker=worker)
 
 

@@ -13,7 +13,7 @@ from agentspec.assembly import check_local_extra, check_mcp_extra, open_store, r
 from agentspec.config import Config, LocalModelSettings, McpServerSettings, RemoteModelSettings
 from agentspec.core.errors import ApiError, SetupError, suggestion
 from agentspec.core.findings import DoctorFinding
-from agentspec.policies.building import check_policies
+from agentspec.policies.registry import check_policies
 from agentspec.state.store import StoreUnavailableError
 
 _UPSTREAM_SECONDS = 15

@@ -1,64 +1,167 @@
-"""Decides which turns are drafted, and keeps the estimates by which a draft's saving is known."""
+"""The learner that every policy uses. It stops a speculation on the kinds of turn where that loses."""
 
-from typing import Literal
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping
+from enum import StrEnum
 
-from agentspec.core.events import Usage
-from agentspec.policies.pace import LatencyModel
-from agentspec.policies.payoff import ALL, FEWEST, PRIOR_WEIGHT, Governor, add_to
+from agentspec.core.jsontext import Json
 from agentspec.policies.sampling import TurnSampler
 from agentspec.state.shared import SharedRecord
+from agentspec.telemetry.stops import GovernorStops
 
-Decision = Literal["draft", "retry", "losing", "timing"]
+log = logging.getLogger(__name__)
 
-_KEEP_OF_READS = 0.9
-_TRUSTED_FROM = 2 / 3
-"""The share of reads that must have been accepted, counting one rejection in advance. Three in a row reach it."""
+ALL_TURNS = "all turns"
+FEWEST_TRIES = 8
+"""Tries before any is refused, and before a kind is judged on its own record alone."""
+PRIOR_WEIGHT = 3
+"""A kind with few tries leans on the record of all turns, as if that were this many tries of its own."""
+
+_OTHER_TURNS = "other turns"
+_MAX_KINDS = 200
+_DECAY = 0.98
+"""An estimate fades by this for each turn of its kind, tried or not."""
+_BENEFIT_OF_DOUBT = 0.75
+"""In standard errors."""
+_RETRY_SHARE = 0.025
+_LEAST_RETRY_SHARE = 0.005
+_RETRY_BUDGET = 0.01
+"""The share of all time or cost that retries may lose."""
+_FEWEST_IF_COSTLY = 3
+_EARLY_DOUBT = 2
+"""In standard errors, for a stop before the usual number of tries."""
 
 
-class DraftGovernor(Governor):
-    def __init__(self, name: str, record: SharedRecord, measure: str | None, *, cautious: bool = False) -> None:
-        """`cautious`: time the strong model before the first draft, and hold reads until they have earned trust."""
-        super().__init__(f"Drafting in {name!r}", record, measure)
-        self._cautious = cautious and measure is not None
-        self._first_timings = TurnSampler(0.25)
-        self._later_timings = TurnSampler(0.005)
-        self._drafted = 0
+class Outlook(StrEnum):
+    """What the governor advises for one turn."""
 
-    def decide(self, kind: str) -> Decision:
+    PAYS = "pays"
+    RETRY = "retry"
+    """Speculation loses here, but should be tried to see whether that has changed."""
+    LOSING = "losing"
+
+
+def baseline_of(measure: str) -> str:
+    """Give the name under which to observe what a turn would have taken with no speculation."""
+    return f"{measure} alone"
+
+
+class Governor:
+    """Keeps fading sums of what each kind of turn saved, shared by all proxies on the store."""
+
+    def __init__(
+        self, activity: str, record: SharedRecord, measure: str | None, fewest_tries: int = FEWEST_TRIES
+    ) -> None:
+        """`measure` is what to save, "seconds" or "cost". With None the estimates are kept, and every turn is tried."""
+        self._activity = activity
+        self._record = record
+        self._measure = measure
+        self._fewest_tries = fewest_tries
+        self._retries = TurnSampler(_RETRY_SHARE)
+        self._refused = Counter[str]()
+        self._stopped: set[str] = set()
+        self._stops = GovernorStops(record.store, activity)
+
+    async def refresh(self) -> None:
+        """Take in what other proxies have learned, and publish what this one has stopped."""
+        await self._record.refresh()
+        await self._stops.publish()
+
+    async def aclose(self) -> None:
+        await self._record.aclose()
+        await self._stops.aclose()
+
+    def outlook(self, kind: str) -> Outlook:
+        """Advise on one turn of this kind."""
         if self._measure is None:
-            return "draft"
-        if self._cautious and not self.pace.known:
-            return "timing"
-        if (outlook := self.outlook(kind)) != "pays":
-            return outlook
-        self._drafted += 1
-        # While every draft is accepted, nothing shows what an ordinary turn would take.
-        timings = self._later_timings if self.pace.known else self._first_timings
-        return "timing" if self._drafted > FEWEST and timings.picks() else "draft"
+            return self._allow(kind)
+        kind = self._bounded(kind)
+        loss = self._loss(kind, self._measure)
+        if loss is None:
+            return self._allow(kind)
 
-    @property
-    def pace(self) -> LatencyModel:
-        return LatencyModel(self._record.value.get("pace", {}))
+        tries = self._sums(kind, self._measure).get("count", 0)
+        self._stops.note(kind, {"measure": self._measure, "loss": loss, "tries": tries})
+        if kind not in self._stopped:
+            log.info("%s stops where it loses: %r", self._activity, kind)
+            self._stopped.add(kind)
+        affordable_share = _RETRY_BUDGET * self._baseline(self._measure) / loss
+        if self._retries.picks(at_most=max(affordable_share, _LEAST_RETRY_SHARE)):
+            return Outlook.RETRY
+        self._refused.update([kind, ALL_TURNS])
+        return Outlook.LOSING
 
-    @property
-    def read_agreement(self) -> float:
-        """The share of unreviewed reads that are of use: as checks of reads show, leaning on all verdicts while few."""
-        accepted = self._sums(ALL, "accepted")
-        reads = self._record.value.get("reads", {})
-        agreed, judged = (accepted.get(name, 0) + reads.get(name, 0) for name in ("sum", "weight"))
-        prior = (agreed + 1) / (judged + 1)
-        return float((reads.get("sum", 0) + PRIOR_WEIGHT * prior) / (reads.get("weight", 0) + PRIOR_WEIGHT))
+    def observe(self, kind: str, amounts: Mapping[str, float]) -> None:
+        """Learn from one try. `amounts` has what it saved under the name of each measure, negative for a loss."""
+        decays = {one: _DECAY ** (1 + self._refused.pop(one, 0)) for one in (self._bounded(kind), ALL_TURNS)}
 
-    @property
-    def trusts_reads(self) -> bool:
-        """Whether a read may go out unreviewed."""
-        reads = self._record.value.get("reads", {})
-        return not self._cautious or bool(reads.get("sum", 0) / (reads.get("weight", 0) + 1) >= _TRUSTED_FROM)
+        def edit(estimates: Json) -> None:
+            for one, decay in decays.items():
+                for name, amount in amounts.items():
+                    sums = estimates.setdefault("kinds", {}).setdefault(one, {}).setdefault(name, {})
+                    add_to(sums, amount, decay)
 
-    def note_strong(self, usage: Usage, seconds: float, *, full_turn: bool) -> None:
-        self._record.edit(
-            lambda value: LatencyModel(value.setdefault("pace", {})).learn(usage, seconds, full_turn=full_turn)
-        )
+        self._record.edit(edit)
 
-    def note_read(self, *, agreed: bool) -> None:
-        self._record.edit(lambda value: add_to(value.setdefault("reads", {}), agreed, _KEEP_OF_READS))
+    def note_ruled_out(self, kind: str, why: str) -> None:
+        """Publish why a kind of turn cannot win, and so is not even tried."""
+        self._stops.note(kind, {"measure": self._measure, "loss": 0, "tries": 0, "why": why})
+
+    def _allow(self, kind: str) -> Outlook:
+        self._stopped.discard(kind)
+        self._stops.note(kind, None)
+        return Outlook.PAYS
+
+    def _loss(self, kind: str, measure: str) -> float | None:
+        """Give what a try loses on average, if it is clear that it loses."""
+        own = self._sums(kind, measure)
+        overall = self._sums(ALL_TURNS, measure)
+        if overall.get("count", 0) < self._fewest_tries and not self._is_too_costly_to_test(measure):
+            return None
+        borrowed = 0.0
+        if own.get("count", 0) < self._fewest_tries:
+            borrowed = PRIOR_WEIGHT / overall["weight"]
+        blended = {name: own.get(name, 0) + borrowed * overall[name] for name in ("weight", "sum", "squares")}
+        mean = _mean(blended)
+        if mean + _BENEFIT_OF_DOUBT * _standard_error(blended) < 0:
+            return -mean
+        return None
+
+    def _is_too_costly_to_test(self, measure: str) -> bool:
+        """Say whether the first few tries have lost more than a whole turn, and not through one unlucky try."""
+        sums = self._sums(ALL_TURNS, measure)
+        if sums.get("count", 0) < _FEWEST_IF_COSTLY or -sums["sum"] < self._baseline(measure):
+            return False
+        return _mean(sums) + _EARLY_DOUBT * _standard_error(sums) < 0
+
+    def _baseline(self, measure: str) -> float:
+        """Give what a turn takes with no speculation. Where that is not observed, no loss is large beside it."""
+        sums = self._sums(ALL_TURNS, baseline_of(measure))
+        return _mean(sums) if sums else math.inf
+
+    def _sums(self, kind: str, name: str) -> Json:
+        sums: Json = self._record.value.get("kinds", {}).get(kind, {}).get(name, {})
+        return sums
+
+    def _bounded(self, kind: str) -> str:
+        """Lump new kinds together once there are many. Kinds are named after tools, and clients name the tools."""
+        kinds = self._record.value.get("kinds", {})
+        return kind if kind in kinds or len(kinds) < _MAX_KINDS else _OTHER_TURNS
+
+
+def add_to(sums: Json, amount: float, decay: float) -> None:
+    """Fade the sums by `decay`, and add one observation."""
+    sums["count"] = sums.get("count", 0) + 1
+    for name, value in (("weight", 1), ("sum", amount), ("squares", amount**2)):
+        sums[name] = sums.get(name, 0) * decay + value
+
+
+def _mean(sums: Json) -> float:
+    return float(sums["sum"] / sums["weight"])
+
+
+def _standard_error(sums: Json) -> float:
+    variance = max(0, sums["squares"] / sums["weight"] - _mean(sums) ** 2)
+    return math.sqrt(variance / sums["weight"])

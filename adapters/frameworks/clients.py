@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from agentspec.adapters.frameworks.current import current_session
 from agentspec.adapters.frameworks.in_process import InProcessRequest
-from agentspec.adapters.frameworks.listener import ModelTrafficObserver
+from agentspec.adapters.frameworks.traffic_observer import ModelTrafficObserver
 from agentspec.adapters.wire import chat, guesses, messages, responses
 
 Client = TypeVar("Client")

@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from agentspec.policies.prefetch.flight import on_a_guess
+from agentspec.policies.prefetch.pending_call import on_a_guess
 from agentspec.policies.prefetch.writes import WriteTracker
 
 if TYPE_CHECKING:

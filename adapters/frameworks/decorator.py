@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Itera
 from contextlib import ExitStack, aclosing, closing, contextmanager
 from typing import Any, TypeVar, cast
 
+from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle, ConfigSource
 from agentspec.adapters.frameworks.functions import awaited_within
-from agentspec.adapters.frameworks.home import BackgroundLoopHandle, ConfigSource
 from agentspec.adapters.frameworks.session import AgentSession
 from agentspec.adapters.frameworks.tools import describe, names_in
 from agentspec.core.catalog import is_glob

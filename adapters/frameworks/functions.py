@@ -12,9 +12,9 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from agentspec.adapters.frameworks.current import current_session, current_writes
 from agentspec.core.jsontext import Json, dumps
-from agentspec.policies.prefetch.flight import refuse_if_guessing
-from agentspec.policies.prefetch.patience import WaitLimit
-from agentspec.policies.prefetch.toolbox import PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.pending_call import refuse_if_guessing
+from agentspec.policies.prefetch.tools import PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.wait_limit import WaitLimit
 
 if TYPE_CHECKING:
     from agentspec.policies.prefetch.run import PrefetchRun

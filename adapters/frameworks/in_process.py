@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from starlette.types import Message
 
 if TYPE_CHECKING:
-    from agentspec.adapters.frameworks.home import BackgroundLoop
+    from agentspec.adapters.frameworks.background_loop import BackgroundLoop
 
 
 class InProcessRequest:

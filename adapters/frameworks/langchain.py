@@ -18,9 +18,9 @@ from langchain.agents.middleware import (
 )
 from langchain_core.tools import BaseTool
 
+from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle, ConfigSource
 from agentspec.adapters.frameworks.clients import tap
 from agentspec.adapters.frameworks.functions import writing
-from agentspec.adapters.frameworks.home import BackgroundLoopHandle, ConfigSource
 from agentspec.adapters.frameworks.langchain_models import watching
 from agentspec.adapters.frameworks.session import AgentSession
 from agentspec.adapters.frameworks.tools import describe, names_in, warn_of_misspellings

@@ -20,7 +20,7 @@ from agentspec.core.jsontext import Json, dumps
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult, new_call_id
 from agentspec.core.request import Request, Tool
 from agentspec.core.streamed_text import StreamedText
-from agentspec.policies.prefetch.flight import CallContext
+from agentspec.policies.prefetch.pending_call import CallContext
 from agentspec.policies.prefetch.turn import PrefetchTurn
 
 _watcher: ContextVar["_PrefetchCallbackHandler | None"] = ContextVar("agentspec_langchain", default=None)

@@ -11,7 +11,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from agentspec.adapters.frameworks.functions import declaration_of, declare
 from agentspec.adapters.frameworks.tools import ToolDescription
 from agentspec.core.jsontext import Json
-from agentspec.policies.prefetch.toolbox import PreparedCall
+from agentspec.policies.prefetch.tools import PreparedCall
 
 _INJECTED = re.compile("RunnableConfig|ToolRuntime|Injected")
 

@@ -9,9 +9,9 @@ from agents import Agent, FunctionTool, RunHooks, Runner, RunResult, RunResultSt
 from agents.function_schema import function_schema
 from agents.models import _openai_shared, openai_provider
 
+from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle, ConfigSource
 from agentspec.adapters.frameworks.clients import tap
 from agentspec.adapters.frameworks.functions import declaration_of, declare
-from agentspec.adapters.frameworks.home import BackgroundLoopHandle, ConfigSource
 from agentspec.adapters.frameworks.session import AgentSession
 from agentspec.adapters.frameworks.tools import ToolDescription, describe, names_in, warn_of_misspellings
 from agentspec.adapters.wire import responses
@@ -19,7 +19,7 @@ from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import ToolCall
 from agentspec.core.request import Request, Tool
-from agentspec.policies.prefetch.toolbox import PreparedCall
+from agentspec.policies.prefetch.tools import PreparedCall
 from agentspec.policies.prefetch.turn import PrefetchTurn
 
 _MARK = "_agentspec_read_only"

@@ -23,15 +23,15 @@ from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import ApprovalRequiredToolset, FunctionToolset
 
+from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle, ConfigSource
 from agentspec.adapters.frameworks.clients import tap
 from agentspec.adapters.frameworks.functions import declaration_of, declare, writing
-from agentspec.adapters.frameworks.home import BackgroundLoopHandle, ConfigSource
 from agentspec.adapters.frameworks.session import AgentSession
 from agentspec.adapters.frameworks.tools import ToolDescription, is_among, names_in, warn_of_misspellings
 from agentspec.core.jsontext import Json, dumps
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult
 from agentspec.core.request import Request, Tool
-from agentspec.policies.prefetch.toolbox import PreparedCall
+from agentspec.policies.prefetch.tools import PreparedCall
 
 
 class Prefetch(AbstractCapability[Any]):

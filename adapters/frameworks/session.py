@@ -7,15 +7,15 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from agentspec.adapters.frameworks.background_loop import BackgroundLoop
 from agentspec.adapters.frameworks.current import PROCESS_WRITES, active
-from agentspec.adapters.frameworks.home import BackgroundLoop
 from agentspec.adapters.frameworks.tools import ToolDescription
 from agentspec.core.messages import Message, ToolCall, ToolResult
 from agentspec.core.request import Request, Tool
 from agentspec.core.spans import Span
-from agentspec.policies.prefetch.flight import CallContext
+from agentspec.policies.prefetch.pending_call import CallContext
 from agentspec.policies.prefetch.run import PrefetchRun
-from agentspec.policies.prefetch.toolbox import AgentTools
+from agentspec.policies.prefetch.tools import AgentTools
 from agentspec.policies.prefetch.turn import PrefetchTurn
 from agentspec.policies.prefetch.writes import WriteTracker
 from agentspec.policies.situation import last_calls

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar, cast, overload
 from agentspec.adapters.frameworks.functions import declaration_of, declare, warn_once
 from agentspec.core.catalog import is_glob
 from agentspec.core.jsontext import Json
-from agentspec.policies.prefetch.toolbox import PreparedCall, Starter
+from agentspec.policies.prefetch.tools import PreparedCall, Starter
 
 T = TypeVar("T")
 

@@ -14,9 +14,9 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle
 from agentspec.adapters.frameworks.clients import wrap
 from agentspec.adapters.frameworks.decorator import accelerate
-from agentspec.adapters.frameworks.home import BackgroundLoopHandle
 from agentspec.adapters.frameworks.tools import tool
 from agentspec.adapters.wire import chat
 from agentspec.adapters.wire.fields import JsonFields

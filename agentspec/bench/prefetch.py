@@ -13,9 +13,9 @@ from aiohttp import web
 from rich.console import Console
 from rich.table import Table
 
+from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle
 from agentspec.adapters.frameworks.clients import wrap
 from agentspec.adapters.frameworks.decorator import accelerate
-from agentspec.adapters.frameworks.home import BackgroundLoopHandle
 from agentspec.adapters.frameworks.tools import tool
 from agentspec.adapters.wire.chat.writer import ChatWriter
 from agentspec.bench.episodes import Episode, read_episodes

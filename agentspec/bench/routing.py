@@ -15,7 +15,7 @@ from agentspec.config import CascadeSettings
 from agentspec.core.estimate import estimate_text
 from agentspec.core.events import Usage
 from agentspec.core.messages import Message, Text
-from agentspec.policies.router import CascadeRouter
+from agentspec.policies.cascade.router import CascadeRouter
 from agentspec.telemetry.prices import cost_at
 
 _SKIP_CHARS = (0, 100, 150, 200, 250, 300, 400, 1500)

@@ -114,7 +114,7 @@ def _peer(text: str) -> tuple[str, str]:
 
 
 def _bench_replay(arguments: argparse.Namespace) -> None:
-    from agentspec.bench.traffic.run import EngineBenchOptions, replay_traffic
+    from agentspec.bench.traffic.run import ReplayOptions, replay_traffic
     from agentspec.config.command_line import DEFAULT_FILE, config_for
 
     if not ((pair := pair_in(arguments)) or arguments.config or DEFAULT_FILE.exists()):
@@ -123,7 +123,7 @@ def _bench_replay(arguments: argparse.Namespace) -> None:
     replay_traffic(
         arguments.file,
         config_for(None, arguments.config, pair),
-        EngineBenchOptions(**given, agreed=lambda asked: arguments.yes or agreed(asked)),
+        ReplayOptions(**given, agreed=lambda asked: arguments.yes or agreed(asked)),
     )
 
 

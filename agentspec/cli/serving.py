@@ -4,13 +4,17 @@ import argparse
 import logging
 from functools import partial
 
-from agentspec.assembly import build_app, check_workers
+from agentspec.assembly import build_app, build_prefetcher, check_mcp_extra, check_workers
 from agentspec.cli.arguments import pair_in
+from agentspec.config import Config
 from agentspec.config.command_line import config_for
+from agentspec.core.catalog import ModelCatalog
 from agentspec.server import request_log
 from agentspec.server.access import AccessControl
-from agentspec.server.listener import ListeningSocket
+from agentspec.server.listening_socket import ListeningSocket
+from agentspec.server.tool_gateway import ToolGateway
 from agentspec.server.workers import WorkerSupervisor
+from agentspec.state.store import Store
 from agentspec.telemetry.exports import ExportErrorLogFilter
 
 
@@ -22,7 +26,9 @@ def serve(arguments: argparse.Namespace) -> None:
     config = config_for(arguments.model, arguments.config, pair_in(arguments))
     listener = ListeningSocket(arguments.host, arguments.port)
     access = AccessControl.from_environment(listener.address, allow_no_keys=arguments.allow_no_keys)
-    build = partial(build_app, config, access, arguments.record)
+    if config.mcp:
+        check_mcp_extra()  # before any model loads
+    build = partial(build_app, config, access, arguments.record, _build_mcp_gateway if config.mcp else None)
 
     def announce() -> None:
         url = listener.listen()
@@ -36,3 +42,9 @@ def serve(arguments: argparse.Namespace) -> None:
         app = build()
         announce()
         listener.serve(app)
+
+
+def _build_mcp_gateway(config: Config, store: Store, catalog: ModelCatalog) -> ToolGateway:
+    from agentspec.adapters.frameworks.mcp.gateway import McpGateway  # needs the mcp extra
+
+    return McpGateway(config.mcp, partial(build_prefetcher, config, store, catalog))

@@ -9,6 +9,7 @@ from dataclasses import field, replace
 from typing import Literal
 
 from agentspec.core.messages import OpaquePart, ReplyPart, ToolCall
+from agentspec.core.outcomes import CallOutcome, ReplyPath
 from agentspec.core.value import value
 from agentspec.core.wire import FromWire
 
@@ -87,7 +88,7 @@ class Attempt:
     usage: Usage
     seconds: float
     role: Role = "answer"
-    outcome: str = "used"
+    outcome: CallOutcome = CallOutcome.USED
     cost: float | None = None
     """In US dollars, where a policy knows it."""
 
@@ -98,7 +99,7 @@ class Finish(FromWire):
     usage: Usage
     attempts: tuple[Attempt, ...] = ()
     stop_sequence: str | None = None
-    path: str | None = None
+    path: ReplyPath | None = None
     """How a policy came by the reply."""
     unsent: Mapping[str, str] | None = None
     """What the headers would have said of the path, had they not gone out first."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from enum import StrEnum
 from typing import Any, Literal, Protocol
 
 from agentspec.core.events import Role
@@ -65,7 +66,10 @@ class Span:
         return Span(kind, label, self._watcher, parent=self, began=began, timeline=timeline)
 
     def note(self, **facts: Fact | None) -> None:
-        self.facts |= {name: fact for name, fact in facts.items() if fact is not None}
+        for name, fact in facts.items():
+            if fact is not None:
+                # Exporters take only the plain types.
+                self.facts[name] = fact.value if isinstance(fact, StrEnum) else fact
 
     def settle(self) -> None:
         """For the watcher, before it reads the facts."""

@@ -17,13 +17,13 @@ from agentspec.core.catalog import ModelCatalog
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import Json, dumps
 from agentspec.server.access import AccessControl
-from agentspec.server.door import AdmissionMiddleware, refusal
 from agentspec.server.exchange import ApiEndpoint
 from agentspec.server.handlers import RouteHandlers
+from agentspec.server.middleware import AdmissionMiddleware, refusal
 from agentspec.server.monitoring import Monitoring
 from agentspec.server.recorder import EpisodeRecorder
 from agentspec.server.streaming import StreamTimings
-from agentspec.server.tool_front import ToolGateway
+from agentspec.server.tool_gateway import ToolGateway
 from agentspec.state.store import Store
 from agentspec.telemetry.exports import WorkerIdentity
 from agentspec.telemetry.observer import TelemetryObserver

@@ -16,6 +16,7 @@ from agentspec.core.estimate import estimate_tokens
 from agentspec.core.events import PATH_HEADER, REASON_HEADER, Event, Finish, GuessedCall, PartEnd, ReplyInfo
 from agentspec.core.jsontext import dumps
 from agentspec.core.messages import ReplyPart
+from agentspec.core.outcomes import ReplyPath
 from agentspec.core.reply import fold
 from agentspec.core.request import EmbeddingRequest, Request
 from agentspec.server.exchange import HttpExchange
@@ -23,13 +24,12 @@ from agentspec.server.recorder import EpisodeRecorder
 from agentspec.server.request_limits import check_request
 from agentspec.server.stored_responses import StoredResponses
 from agentspec.server.streaming import KeepAliveStream, StreamTimings
-from agentspec.server.tool_front import ToolGateway
+from agentspec.server.tool_gateway import ToolGateway
 from agentspec.state.store import Store
 
 BeforeEnd = Callable[[], Awaitable[None]] | None
 Answer = tuple[Finish, Sequence[ReplyPart]]
 
-_DIRECT = "direct"
 _COUNTS = ("input_tokens", "cached_tokens", "output_tokens", "drafted_tokens", "accepted_tokens")
 
 
@@ -106,7 +106,7 @@ class RouteHandlers:
         reply = fold(written)
         for head in reply.heads:
             exchange.headers |= head.headers
-        exchange.headers.setdefault(PATH_HEADER, _DIRECT)
+        exchange.headers.setdefault(PATH_HEADER, ReplyPath.DIRECT)
         body = dumps(writer.whole(reply))
         if before_end:
             await before_end()
@@ -127,7 +127,7 @@ class RouteHandlers:
                     told |= PATH_HEADER in event.headers and not exchange.streaming
                     continue
                 if PATH_HEADER not in exchange.headers:  # a policy would have spoken by now
-                    exchange.headers[PATH_HEADER] = _DIRECT
+                    exchange.headers[PATH_HEADER] = ReplyPath.DIRECT
                     told = not exchange.streaming
                 if isinstance(event, Finish):
                     finish = event

@@ -20,7 +20,7 @@ from pathlib import Path
 from starlette.types import ASGIApp
 
 from agentspec.core.errors import SetupError
-from agentspec.server.listener import ListeningSocket
+from agentspec.server.listening_socket import ListeningSocket
 from agentspec.telemetry.exports import WorkerIdentity
 
 log = logging.getLogger(__name__)

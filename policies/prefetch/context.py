@@ -10,7 +10,7 @@ from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 from uuid import UUID
 
-from agentspec.policies.prefetch.toolbox import same
+from agentspec.policies.prefetch.tools import same
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from typing import Any
 from agentspec.core.jsontext import Json, dumps, loads, object_or_none
 from agentspec.core.messages import ToolCall, new_call_id
 from agentspec.core.request import Request, Tool
-from agentspec.policies.prefetch.facts import ArgumentCandidates, CandidateValue
-from agentspec.policies.prefetch.toolbox import same
+from agentspec.policies.prefetch.candidates import ArgumentCandidates, CandidateValue
+from agentspec.policies.prefetch.tools import same
 from agentspec.policies.situation import situation_of
 from agentspec.state.shared import SharedRecord
 

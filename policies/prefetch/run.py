@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
 from agentspec.config import PrefetchSettings
+from agentspec.core.outcomes import GuessOutcome
 from agentspec.core.spans import Span
-from agentspec.policies.prefetch.flight import CallContext, PendingCall
-from agentspec.policies.prefetch.patience import WaitLimit
-from agentspec.policies.prefetch.toolbox import PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.pending_call import CallContext, PendingCall
+from agentspec.policies.prefetch.tools import PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.wait_limit import WaitLimit
 from agentspec.policies.prefetch.writes import WriteTracker
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ class StartedGuess:
     """When the real call came."""
 
 
-Settled = Callable[[StartedGuess, str], None]
+Settled = Callable[[StartedGuess, GuessOutcome], None]
 """Told what became of each guess: used, failed, voided, stale or unused."""
 
 
@@ -128,7 +129,11 @@ class PrefetchRun:
         """Drops the guesses that can no longer be used."""
         with self._lock:
             for guess in list(self._waiting):
-                if flaw := self._flaw(guess) or self._staleness(guess) or ("unused" if self.closed else None):
+                if (
+                    flaw := self._flaw(guess)
+                    or self._staleness(guess)
+                    or (GuessOutcome.UNUSED if self.closed else None)
+                ):
                     self._waiting.remove(guess)
                     guess.flight.cancel()
                     self._settled(guess, flaw)
@@ -164,14 +169,20 @@ class PrefetchRun:
                 guess.flight.cancel()
 
     def _is_good(self, guess: StartedGuess) -> bool:
-        self._settled(guess, (flaw := self._flaw(guess)) or "used")
+        self._settled(guess, (flaw := self._flaw(guess)) or GuessOutcome.USED)
         return flaw is None
 
-    def _flaw(self, guess: StartedGuess) -> str | None:
-        return "voided" if guess.versions != self._versions() else "failed" if guess.flight.failed else None
+    def _flaw(self, guess: StartedGuess) -> GuessOutcome | None:
+        return (
+            GuessOutcome.VOIDED
+            if guess.versions != self._versions()
+            else GuessOutcome.FAILED
+            if guess.flight.failed
+            else None
+        )
 
-    def _staleness(self, guess: StartedGuess) -> str | None:
-        return "stale" if time.monotonic() - guess.flight.began > self._settings.fresh_seconds else None
+    def _staleness(self, guess: StartedGuess) -> GuessOutcome | None:
+        return GuessOutcome.STALE if time.monotonic() - guess.flight.began > self._settings.fresh_seconds else None
 
     def _versions(self) -> tuple[int, ...]:
         return tuple(writes.version for writes in self._watched)

@@ -11,11 +11,11 @@ from agentspec.core.jsontext import Json, object_or_none
 from agentspec.core.messages import OpaquePart, ToolCall, ToolResult
 from agentspec.core.request import Request
 from agentspec.core.streamed_text import StreamedText
-from agentspec.policies.draft import calls_fit
-from agentspec.policies.prefetch.flight import CallContext
+from agentspec.policies.prefetch.pending_call import CallContext
 from agentspec.policies.prefetch.run import GuessOrigin, PrefetchRun
-from agentspec.policies.prefetch.toolbox import AgentTools, same
+from agentspec.policies.prefetch.tools import AgentTools, same
 from agentspec.policies.situation import last_calls, situation_of
+from agentspec.policies.validation import calls_fit
 
 log = logging.getLogger(__name__)
 

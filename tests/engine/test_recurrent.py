@@ -10,7 +10,7 @@ from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.plan import LoadPlan
 from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
-from agentspec.state.shelves import DiskBlobStore
+from agentspec.state.blob_store import DiskBlobStore
 from agentspec.state.store import Retention
 from tests.support.architectures import END, generated, random_model, sometimes_wrong
 from tests.support.models import finish, general_runner, prompt, written

@@ -14,7 +14,7 @@ from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, block_keys
 from agentspec.engine.spill.writer import KvSpillWriter
-from agentspec.state.shelves import DiskBlobStore, RedisBlobStore
+from agentspec.state.blob_store import DiskBlobStore, RedisBlobStore
 from agentspec.state.store import Retention
 from tests.support.models import (
     ARCHITECTURES,

@@ -10,7 +10,7 @@ import pytest
 
 from agentspec.bench.engine.gpu import SHAPE_8B, GpuBenchSizes, measured
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.gpu import paths, trials
+from agentspec.engine.gpu import paths, self_tests
 from agentspec.engine.gpu.geometry import ModelDimensions
 from agentspec.engine.gpu.paths import PATHS, check_paths
 from agentspec.engine.plan import make_plan
@@ -67,7 +67,7 @@ def test_without_a_second_process_or_triton_the_trials_run_here(monkeypatch, cap
     assert len(caplog.records) == 1
 
 
-@pytest.mark.parametrize("said", [f'{trials.MARK}["fused"]', "nothing yet"])
+@pytest.mark.parametrize("said", [f'{self_tests.MARK}["fused"]', "nothing yet"])
 def test_a_trial_that_hangs_is_given_up(tmp_path, monkeypatch, said):
     hanging = tmp_path / "python"
     hanging.write_text(f"#!/bin/sh\necho '{said}'\nexec sleep 60\n")

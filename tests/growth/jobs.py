@@ -23,16 +23,16 @@ from agentspec.core.jsontext import dumps, loads
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult
 from agentspec.core.request import Request, Tool
 from agentspec.core.schemas import excess_in
-from agentspec.policies.actions import may_be_action, may_want_action
-from agentspec.policies.draft import Draft
-from agentspec.policies.judges.reading import VerdictReader
-from agentspec.policies.prefetch.flight import CallContext
+from agentspec.policies.cascade.actions import may_be_action, may_want_action
+from agentspec.policies.cascade.router import CascadeRouter
+from agentspec.policies.drafting.draft import Draft
+from agentspec.policies.drafting.verdict_reader import VerdictReader
 from agentspec.policies.prefetch.patterns import PatternLearner
+from agentspec.policies.prefetch.pending_call import CallContext
 from agentspec.policies.prefetch.run import PrefetchRun
-from agentspec.policies.prefetch.toolbox import AgentTools
+from agentspec.policies.prefetch.tools import AgentTools
 from agentspec.policies.prefetch.turn import PrefetchTurn
 from agentspec.policies.prefetch.writes import WriteTracker
-from agentspec.policies.router import CascadeRouter
 from agentspec.server.request_limits import check_counts, check_json_values
 
 CODECS = {"chat": chat.CODEC, "responses": responses.CODEC, "messages": messages.CODEC}

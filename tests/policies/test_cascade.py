@@ -5,7 +5,7 @@ import pytest
 
 from agentspec.config import CascadeSettings
 from agentspec.core.messages import Image, Message, Text
-from agentspec.policies.router import CascadeRouter
+from agentspec.policies.cascade.router import CascadeRouter
 from tests.gateway.conftest import each_client, each_mode, each_upstream
 from tests.policies.conftest import calling, post, reject, said
 from tests.support.agents import AGENTS, SCHEMA

@@ -15,12 +15,14 @@ from agentspec.config import Config
 from agentspec.core.errors import ApiError
 from agentspec.core.events import Finish, Usage
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult, new_call_id
+from agentspec.core.outcomes import StrongTurnReason
 from agentspec.core.reply import collect, whole_part
 from agentspec.core.request import Request, Tool
-from agentspec.policies.building import with_policies
-from agentspec.policies.governor import DraftGovernor
-from agentspec.policies.pace import LatencyModel
-from agentspec.policies.payoff import baseline_of
+from agentspec.policies.drafting.governor import DraftGovernor
+from agentspec.policies.governor import baseline_of
+from agentspec.policies.latency import LatencyModel
+from agentspec.policies.record import TurnPlan
+from agentspec.policies.registry import with_policies
 from agentspec.state.shared import SharedRecord
 from agentspec.state.store import StoreUnavailableError
 
@@ -74,6 +76,12 @@ async def drafted_share(backend, turns, messages=(TASK,)):
     return drafted / turns
 
 
+def decision_of(governor, kind):
+    plan = governor.govern(TurnPlan(kind))
+    decisions = {None: "draft", StrongTurnReason.DRAFTING_LOSES: "losing", StrongTurnReason.TIMING: "timing"}
+    return "retry" if plan.is_retry else decisions[plan.reason_not_to_draft]
+
+
 def judging(accepts):
     def strong(request):
         if code := code_in(request):
@@ -121,8 +129,8 @@ async def test_it_goes_by_the_measure_that_was_chosen(tmp_path, measure, decisio
     store = open_store(Config(state_dir=str(tmp_path)))
     governor = DraftGovernor("agent", SharedRecord(store, "estimates", "agent"), measure)
     for _ in range(10):
-        governor.note_turn("kind", {"seconds": -1, "cost": 1})
-    assert governor.decide("kind") == decision
+        governor.observe("kind", {"seconds": -1, "cost": 1})
+    assert decision_of(governor, "kind") == decision
     await governor.aclose()
     await store.aclose()
 
@@ -196,8 +204,8 @@ async def test_tries_that_clearly_lose_more_than_a_turn_stop_early(tmp_path, sav
     store = open_store(Config(state_dir=str(tmp_path)))
     governor = DraftGovernor("agent", SharedRecord(store, "estimates", "agent"), "seconds")
     for saved in savings:
-        governor.note_turn("kind", {"seconds": saved, baseline_of("seconds"): 3})
-    assert (governor.decide("kind"), governor.decide("another kind")) == (decision, decision)
+        governor.observe("kind", {"seconds": saved, baseline_of("seconds"): 3})
+    assert (decision_of(governor, "kind"), decision_of(governor, "another kind")) == (decision, decision)
     await governor.aclose()
     await store.aclose()
 
@@ -207,8 +215,8 @@ async def test_the_more_a_try_loses_the_more_rarely_it_is_repeated(tmp_path, los
     store = open_store(Config(state_dir=str(tmp_path)))
     governor = DraftGovernor("agent", SharedRecord(store, "estimates", "agent"), "seconds")
     for _ in range(10):
-        governor.note_turn("kind", {"seconds": -loss, baseline_of("seconds"): 1})
-    decisions = [governor.decide("kind") for _ in range(2000)]
+        governor.observe("kind", {"seconds": -loss, baseline_of("seconds"): 1})
+    decisions = [decision_of(governor, "kind") for _ in range(2000)]
     assert decisions.count("retry") == pytest.approx(retries, abs=2)
     await governor.aclose()
     await store.aclose()

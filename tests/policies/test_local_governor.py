@@ -12,8 +12,8 @@ from agentspec.core.backend import ReplyScore
 from agentspec.core.events import Finish, Usage
 from agentspec.core.reply import collect, whole_part
 from agentspec.core.request import Request
-from agentspec.policies import work
-from agentspec.policies.building import with_policies
+from agentspec.policies import call as call_module
+from agentspec.policies.registry import with_policies
 from agentspec.telemetry.ledger import read_ledger, summed
 from tests.policies.test_governor import TASK, TOOLS, call
 
@@ -53,7 +53,7 @@ class Model:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(work, "time", SimpleNamespace(perf_counter=lambda: clock.now, time=lambda: clock.now))
+    monkeypatch.setattr(call_module, "time", SimpleNamespace(perf_counter=lambda: clock.now, time=lambda: clock.now))
     return clock
 
 

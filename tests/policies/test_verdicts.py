@@ -9,8 +9,8 @@ from agentspec.core.events import Finish, PartDelta, PartEnd, PartStart, Usage
 from agentspec.core.messages import Reasoning, Text, ToolCall
 from agentspec.core.reply import fold, whole_part
 from agentspec.core.request import Request, Tool
-from agentspec.policies.draft import Draft
-from agentspec.policies.judges.reading import VerdictReader
+from agentspec.policies.drafting.draft import Draft
+from agentspec.policies.drafting.verdict_reader import VerdictReader
 
 DONE = Finish("stop", Usage())
 DRAFTED, OTHER = ToolCall("1", "rm", '{"p": "a"}'), ToolCall("2", "rm", '{"p": "b"}')

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from agentspec.config import PrefetchSettings
-from agentspec.policies.prefetch.flight import CallContext
-from agentspec.policies.prefetch.patience import WaitLimit
+from agentspec.policies.prefetch.pending_call import CallContext
 from agentspec.policies.prefetch.run import GuessOrigin, PrefetchRun
-from agentspec.policies.prefetch.toolbox import PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.tools import PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.wait_limit import WaitLimit
 from agentspec.policies.prefetch.writes import WriteTracker
 from tests.support.proxy import eventually
 

@@ -12,8 +12,8 @@ import openai
 import pytest
 
 import agentspec
+from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle
 from agentspec.adapters.frameworks.current import PROCESS_WRITES
-from agentspec.adapters.frameworks.home import BackgroundLoopHandle
 from tests.policies.conftest import Models, calling
 from tests.prefetch.conftest import PATIENCE
 from tests.prefetch.loops import ASYNC_LOOPS, LOOPS, chat_loop, chat_tools, client_for

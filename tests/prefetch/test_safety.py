@@ -14,11 +14,11 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 from agentspec.config import PrefetchSettings
-from agentspec.policies.prefetch import flight, run
-from agentspec.policies.prefetch.flight import CallContext
-from agentspec.policies.prefetch.patience import WaitLimit
+from agentspec.policies.prefetch import pending_call, run
+from agentspec.policies.prefetch.pending_call import CallContext
 from agentspec.policies.prefetch.run import GuessOrigin, PrefetchRun
-from agentspec.policies.prefetch.toolbox import PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.tools import PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.wait_limit import WaitLimit
 from agentspec.policies.prefetch.writes import WriteTracker
 
 FRESH, BUDGET = 30, 3
@@ -148,7 +148,7 @@ ACTIONS = ["guess", "call", "finish", "settle"] * 4 + [
 async def play(steps):
     world = World()
     clock = SimpleNamespace(monotonic=lambda: world.now)
-    with mock.patch.object(run, "time", clock), mock.patch.object(flight, "time", clock):
+    with mock.patch.object(run, "time", clock), mock.patch.object(pending_call, "time", clock):
         for step in steps:
             await world.do(*step)
             for caller in (0, 1):

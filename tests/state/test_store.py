@@ -9,9 +9,9 @@ import pytest
 import redis
 
 from agentspec.core.errors import SetupError
+from agentspec.state.blob_store import RedisBlobStore
 from agentspec.state.redis import RedisStore
 from agentspec.state.shared import EVERYONE, SharedRecord
-from agentspec.state.shelves import RedisBlobStore
 from agentspec.state.sqlite import SqliteStore
 from agentspec.state.store import Retention, StoreUnavailableError
 

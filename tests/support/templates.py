@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from agentspec.adapters.backends.local.detokenizer import ReplyDetokenizer
 from agentspec.adapters.backends.local.prompt import PromptBuilder
-from agentspec.adapters.backends.local.transcriber import ReplyDetokenizer
 from agentspec.core.events import Finish
 from agentspec.core.messages import Message, Text
 from agentspec.core.reply import fold

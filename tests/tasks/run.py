@@ -13,7 +13,7 @@ from pathlib import Path
 from openai import OpenAI
 
 import agentspec
-from agentspec.adapters.frameworks.home import BackgroundLoopHandle
+from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle
 from agentspec.assembly import open_store
 from agentspec.bench.processes import started
 from agentspec.config import Config, load_config

@@ -112,7 +112,7 @@ def test_all_three_show_the_net_saving(start, models, tmp_path, look, skipped, f
 
 
 def test_a_check_counts_against_its_turn_when_the_store_is_slower_than_the_judge(start, monkeypatch):
-    monkeypatch.setattr("agentspec.policies.window.Authors.note", lambda *arguments: asyncio.sleep(0.5))
+    monkeypatch.setattr("agentspec.policies.drafting.window.AuthorLog.note", lambda *arguments: asyncio.sleep(0.5))
     post(proxy := start("cascade", skip=True, sample=1))
     figures(proxy, lambda data: _entered(data["live"]) == (1, True))
     assert metric(proxy, "agentspec_wasted_dollars_total") == pytest.approx(STRONG)

@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from agentspec.adapters.backends.local.completion import CompletionDetokenizer, prompt_tokens
 from agentspec.adapters.backends.local.constraints import GrammarCompiler
+from agentspec.adapters.backends.local.detokenizer import ReplyDetokenizer
 from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
 from agentspec.adapters.backends.local.phases import PrefillDecodeSpans
 from agentspec.adapters.backends.local.prompt import Prompt, PromptBuilder
-from agentspec.adapters.backends.local.transcriber import ReplyDetokenizer
 from agentspec.core.backend import ReplyScore
 from agentspec.core.errors import ApiError, ContextOverflowError, DeviceLostError, InvalidRequestError, QueueFullError
 from agentspec.core.estimate import estimate_tokens

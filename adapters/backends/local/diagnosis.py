@@ -50,7 +50,7 @@ def _examine(subject: str, plan: LoadPlan) -> Iterator[DoctorFinding]:
         for name, (on, why) in plan.check_paths().items():
             yield DoctorFinding("ok" if on else "note", subject, f"{'with' if on else 'without'} {PATHS[name]}: {why}")
     elif plan.runner == "tuned":
-        from agentspec.engine.kernels._native import instruction_sets
+        from agentspec.engine.kernels.cpu import instruction_sets
 
         best = f"the {instruction_sets()[0]} kernels, the widest that this CPU runs"
         yield DoctorFinding("ok", subject, f"with {best}; {machine.usable_cores()} cores are usable")

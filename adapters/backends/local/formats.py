@@ -121,10 +121,10 @@ class ToolCallFormat:
 _OBJECT = ('{"name": "{name}", "arguments": ',)
 _PYTHON = KeywordNotation("=", ", ")
 _DEEPSEEK = "<｜tool▁calls▁begin｜>"  # noqa: RUF001
-_DEEPSEEK_CALL = "<｜tool▁call▁begin｜>"
-_DEEPSEEK_SEP = "<｜tool▁sep｜>"
-_DEEPSEEK_CALL_END = "<｜tool▁call▁end｜>"
-_DEEPSEEK_END = "<｜tool▁calls▁end｜>"
+_DEEPSEEK_CALL = "<｜tool▁call▁begin｜>"  # noqa: RUF001
+_DEEPSEEK_SEP = "<｜tool▁sep｜>"  # noqa: RUF001
+_DEEPSEEK_CALL_END = "<｜tool▁call▁end｜>"  # noqa: RUF001
+_DEEPSEEK_END = "<｜tool▁calls▁end｜>"  # noqa: RUF001
 _DSML = "｜DSML｜"  # noqa: RUF001
 _HARMONY_HEADS = tuple(
     f"{recipient}{content_type}<|message|>"

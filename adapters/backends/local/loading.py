@@ -24,7 +24,7 @@ from agentspec.engine.runners.base import ModelRunner
 from agentspec.engine.runners.gpu import GpuRunner
 from agentspec.engine.spill.blocks import BlobStore
 from agentspec.engine.weights.cache import WeightCache
-from agentspec.state.shelves import DiskBlobStore, RedisBlobStore
+from agentspec.state.blob_store import DiskBlobStore, RedisBlobStore
 from agentspec.state.store import Retention, Store
 
 log = logging.getLogger(__name__)

@@ -19,12 +19,12 @@ from agentspec.core.events import Event, GuessedCall
 from agentspec.core.jsontext import Json, object_or_none
 from agentspec.core.messages import ToolCall
 from agentspec.core.request import Request, Tool
-from agentspec.policies.draft import is_valid
-from agentspec.policies.prefetch.flight import CallContext
+from agentspec.policies.prefetch.pending_call import CallContext
 from agentspec.policies.prefetch.prefetcher import Prefetcher
 from agentspec.policies.prefetch.run import PrefetchRun
-from agentspec.policies.prefetch.toolbox import AgentTools, PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.tools import AgentTools, PreparedCall, ToolInvocation
 from agentspec.policies.prefetch.writes import WriteTracker
+from agentspec.policies.validation import is_valid
 
 _MAX_CALLERS = 1000
 _COMPARED = 200

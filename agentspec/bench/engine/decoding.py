@@ -15,10 +15,10 @@ from agentspec.adapters.backends.local.constraints import GrammarCompiler
 from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
 from agentspec.adapters.backends.local.loading import LocalModelLoader
 from agentspec.assembly import open_store
+from agentspec.bench.engine.context import EngineBenchContext
+from agentspec.bench.engine.harness import EngineHarness, ScriptedSampler
 from agentspec.bench.engine.recordings import RecordedEpisode
-from agentspec.bench.engine.rig import EngineHarness, ScriptedSampler
 from agentspec.bench.engine.rows import ResultRow, as_long, faster
-from agentspec.bench.engine.setting import EngineBenchContext
 from agentspec.config import Config
 from agentspec.core.errors import SetupError
 from agentspec.core.messages import Message, Text

@@ -17,7 +17,7 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from agentspec.bench.engine.rig import EngineHarness, ScriptedSampler
+from agentspec.bench.engine.harness import EngineHarness, ScriptedSampler
 from agentspec.bench.engine.rows import ResultRow, as_long, faster, report
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json

@@ -12,10 +12,10 @@ from agentspec.adapters.backends.local.planning import plan_models
 from agentspec.assembly import open_store
 from agentspec.bench.engine import serving
 from agentspec.bench.engine.client import ask
+from agentspec.bench.engine.context import EngineBenchContext
 from agentspec.bench.engine.decoding import DecodeBenchmark
 from agentspec.bench.engine.recordings import read_files
 from agentspec.bench.engine.rows import ResultRow, report
-from agentspec.bench.engine.setting import EngineBenchContext
 from agentspec.config import Config, LocalModelSettings
 from agentspec.engine.hub import fetch_weights
 

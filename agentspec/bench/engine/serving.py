@@ -11,10 +11,10 @@ from statistics import median
 
 from agentspec.adapters.backends.local.loading import LocalModelLoader
 from agentspec.bench.engine.client import RequestTotals, ask, ask_in_turn
+from agentspec.bench.engine.context import EngineBenchContext
+from agentspec.bench.engine.harness import EngineHarness
 from agentspec.bench.engine.recordings import RecordedEpisode, tokens_of
-from agentspec.bench.engine.rig import EngineHarness
 from agentspec.bench.engine.rows import ResultRow, duration, faster
-from agentspec.bench.engine.setting import EngineBenchContext
 from agentspec.bench.processes import ServerProcess, started
 from agentspec.core.jsontext import Json
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from agentspec.core.errors import SetupError
-from agentspec.engine.gpu import trials
+from agentspec.engine.gpu import self_tests
 from agentspec.engine.gpu.geometry import ModelDimensions
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def check_paths(
     """A verdict on each path. One that was wanted and is off is logged."""
     problems: dict[str, str | None] = {name: "fast_paths leaves it out" for name in PATHS if name not in wanted}
     while len(problems) < len(PATHS):
-        problems |= _tried_apart(trials.SelfTestConfig(geometry, str(device), precision, problems))
+        problems |= _tried_apart(self_tests.SelfTestConfig(geometry, str(device), precision, problems))
     for name in PATHS:
         if name in wanted and (problem := problems[name]):
             warn_off(name, problem)
@@ -54,9 +54,9 @@ def warn_off(name: str, problem: str) -> None:
     log.warning("Going on without %s: %s", PATHS[name], problem)
 
 
-def _tried_apart(order: trials.SelfTestConfig) -> dict[str, str | None]:
+def _tried_apart(order: self_tests.SelfTestConfig) -> dict[str, str | None]:
     """As far as one process gets, which is at least one verdict further."""
-    command = [sys.executable, "-P", "-m", trials.__name__, json.dumps(asdict(order))]
+    command = [sys.executable, "-P", "-m", self_tests.__name__, json.dumps(asdict(order))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     try:
         ended = subprocess.run(command, capture_output=True, env=environment, timeout=_TRIAL_SECONDS, check=False)
@@ -72,9 +72,9 @@ def _tried_apart(order: trials.SelfTestConfig) -> dict[str, str | None]:
     except OSError:
         return _tried_here(order)
     reports = [
-        line.removeprefix(trials.MARK)
+        line.removeprefix(self_tests.MARK)
         for line in output.decode(errors="replace").split("\n")
-        if line.startswith(trials.MARK)
+        if line.startswith(self_tests.MARK)
     ]
     if not reports:  # a card in exclusive mode admits one process
         return _tried_here(order) if orderly else {name: fate for name in PATHS if name not in order.problems}
@@ -88,8 +88,8 @@ def _tried_apart(order: trials.SelfTestConfig) -> dict[str, str | None]:
     return problems
 
 
-def _tried_here(order: trials.SelfTestConfig) -> dict[str, str | None]:
+def _tried_here(order: self_tests.SelfTestConfig) -> dict[str, str | None]:
     try:
-        return dict(trials.run(order))
+        return dict(self_tests.run(order))
     except RuntimeError as error:
-        raise SetupError(f"{order.device} cannot be used ({trials.problem_in(error)}).") from None
+        raise SetupError(f"{order.device} cannot be used ({self_tests.problem_in(error)}).") from None

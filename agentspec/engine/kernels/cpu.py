@@ -68,3 +68,8 @@ class CpuKernels:
         out = np.empty((len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim), np.float32)
         _native.attention(self._context, layer, qkv, spans, slots, out)
         return out
+
+
+def instruction_sets() -> list[str]:
+    """Name the kernels that this CPU can run, the widest first."""
+    return list(_native.instruction_sets())

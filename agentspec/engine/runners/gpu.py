@@ -15,8 +15,8 @@ from agentspec.engine.gpu.model import GpuModel
 from agentspec.engine.gpu.paths import PATHS, FastPathStatus, warn_off
 from agentspec.engine.gpu.pinned import PinnedKvBlocks
 from agentspec.engine.gpu.sampling import DeviceSampling
+from agentspec.engine.gpu.self_tests import problem_in
 from agentspec.engine.gpu.transfer import read_slots, upload, using, write_slots
-from agentspec.engine.gpu.trials import problem_in
 from agentspec.engine.gpu.weights import GpuWeights
 from agentspec.engine.picking import SamplingRequest, SamplingResult, answers_on_host
 from agentspec.engine.runners.base import SequenceChunk, by_span

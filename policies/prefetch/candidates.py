@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from agentspec.core.jsontext import loads, object_or_none
 from agentspec.core.messages import Message, ToolCall, ToolResult, joined_text
-from agentspec.policies.ask import UserPromptReader
+from agentspec.policies.user_prompt import UserPromptReader
 
 _LOOK_BACK = 16
 """Results, calls and asks: this many of each."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agentspec.policies.prefetch.context import ContextSnapshot
-from agentspec.policies.prefetch.toolbox import PreparedCall
+from agentspec.policies.prefetch.tools import PreparedCall
 
 _current: ContextVar["PendingCall | None"] = ContextVar("agentspec_flight", default=None)
 _threads = threading.Semaphore(128)

@@ -15,7 +15,7 @@ from starlette.applications import Starlette
 from starlette.types import ASGIApp
 
 from agentspec.core.errors import SetupError
-from agentspec.server.heads import HeaderLimitProtocol
+from agentspec.server.header_limits import HeaderLimitProtocol
 
 _BACKLOG = 2048
 _OPEN_FILES = 10_240

@@ -6,7 +6,7 @@ from typing import Literal
 
 from agentspec.config import CascadeSettings
 from agentspec.core.messages import Message
-from agentspec.policies.ask import UserPrompt, UserPromptReader
+from agentspec.policies.user_prompt import UserPrompt, UserPromptReader
 
 Lane = Literal["skip", "verify", "strong"]
 

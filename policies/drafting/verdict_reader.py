@@ -10,10 +10,11 @@ from dataclasses import replace
 from agentspec.core.errors import UpstreamError
 from agentspec.core.events import Event, Finish, PartDelta, PartEnd, PartStart
 from agentspec.core.messages import OpaquePart, Reasoning, Refusal, ReplyPart, Text, ToolCall
+from agentspec.core.outcomes import CallOutcome
 from agentspec.core.reply import whole_part
 from agentspec.core.request import Request
-from agentspec.policies.draft import Draft, calls_fit
-from agentspec.policies.judges.judge import ACCEPTED, REJECTED, REPLACED, UNUSABLE
+from agentspec.policies.drafting.draft import Draft
+from agentspec.policies.validation import calls_fit
 
 _TRIMMINGS = " \t\r\n*`\"'.:!"
 _LONGEST_INDENTATION = 200
@@ -26,7 +27,7 @@ _COMMENTARY = (
 
 class VerdictReader:
     def __init__(self, code: str, draft: Draft, request: Request) -> None:
-        self.verdict: str | None = None
+        self.verdict: CallOutcome | None = None
         self._yes = f"OK-{code}"
         self._no = f"NO-{code}"
         self._markers = re.compile(f"(OK|NO)-{code}")
@@ -44,20 +45,20 @@ class VerdictReader:
             self._part = event.part
         if isinstance(self._part, Reasoning) and not isinstance(event, Finish):
             return []
-        return self._passed_on(event) if self.verdict == REPLACED else self._before_verdict(event)
+        return self._passed_on(event) if self.verdict == CallOutcome.REPLACED else self._before_verdict(event)
 
     def _before_verdict(self, event: Event) -> list[Event]:
         match event:
             case PartStart(OpaquePart() | Refusal()):
-                self.verdict = UNUSABLE
+                self.verdict = CallOutcome.UNUSABLE
             case PartStart(ToolCall()) if self._first_line not in (self._yes, self._no):
-                self.verdict = UNUSABLE
+                self.verdict = CallOutcome.UNUSABLE
             case PartDelta(text) if isinstance(self._part, Text):
                 self._held += text
                 return self._weigh_text(more=True)
             case PartEnd(Text()):
                 events = self._weigh_text(more=False)
-                if self.verdict == REPLACED:
+                if self.verdict == CallOutcome.REPLACED:
                     return events + self._passed_on(event)
                 self._held += "\n"
             case PartEnd(ToolCall() as call):
@@ -80,11 +81,11 @@ class VerdictReader:
         else:
             usable = not opening if line == self._yes else line == self._no
         if not usable or words.startswith(_COMMENTARY) or (opening and self._calls):
-            self.verdict = UNUSABLE
+            self.verdict = CallOutcome.UNUSABLE
         elif opening and not (more and any(start.startswith(words) for start in _COMMENTARY)):
             self._held = rest.lstrip("\r\n")
             if self._ready(more=more)[0].strip():
-                self.verdict = REPLACED
+                self.verdict = CallOutcome.REPLACED
                 return self._text(more=True)
             self._held = f"{line}\n{rest}"
         elif not opening:
@@ -97,15 +98,15 @@ class VerdictReader:
         line = self._first_line
         calls = self._calls
         if finish.reason not in ("stop", "tool_calls") or line not in (self._yes, self._no):
-            self.verdict = UNUSABLE
+            self.verdict = CallOutcome.UNUSABLE
         elif line == self._yes:
             # Some models accept a call and then make it.
-            self.verdict = ACCEPTED if not calls or self._draft.makes(calls) else UNUSABLE
+            self.verdict = CallOutcome.ACCEPTED if not calls or self._draft.makes(calls) else CallOutcome.UNUSABLE
         elif calls and calls_fit(calls, self._request) and not any(self._markers.search(c.arguments) for c in calls):
-            self.verdict = REPLACED
+            self.verdict = CallOutcome.REPLACED
             return [event for call in calls for event in whole_part(call)]
         else:
-            self.verdict = REJECTED
+            self.verdict = CallOutcome.REJECTED
         return []
 
     def _passed_on(self, event: Event) -> list[Event]:

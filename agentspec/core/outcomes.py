@@ -1,0 +1,80 @@
+"""The fixed words for how a reply came about. Their values appear in headers, spans, metrics and the ledger."""
+
+from enum import StrEnum
+
+
+class ReplyPath(StrEnum):
+    """Who wrote a reply, and whether the strong model checked it. docs/api.md has the table."""
+
+    DIRECT = "direct"
+    STRONG = "strong"
+    READ = "read"
+    SKIPPED = "skipped"
+    ACCEPTED = "accepted"
+    REPLACED = "replaced"
+    ENHANCED = "enhanced"
+
+
+class StrongTurnReason(StrEnum):
+    """Why the strong model took an ordinary turn."""
+
+    ROUTED = "routed"
+    SHADOW = "shadow"
+    CANNOT_BE_DRAFTED = "cannot be drafted"
+    CANNOT_BE_JUDGED = "cannot be judged"
+    DRAFTING_LOSES = "drafting loses here"
+    TIMING = "timing the strong model"
+    TOO_LONG = "too long for the weak model"
+    WEAK_FAILED = "weak model failed"
+    WEAK_TOO_SLOW = "weak model too slow"
+    WEAK_REFUSED_CALLER = "weak model refused this caller"
+    WEAK_REFUSED_REQUEST = "weak model cannot take this request"
+    DRAFT_CUT_OFF = "draft cut off"
+    DRAFT_REFUSED = "draft refused"
+    DRAFT_EMPTY = "draft empty"
+    DRAFT_INVALID = "draft invalid"
+    VERDICT_UNUSABLE = "verdict unusable"
+    UNANSWERED = "failed or abandoned"
+
+
+class CallOutcome(StrEnum):
+    """What became of one call to a model."""
+
+    USED = "used"
+    UNUSED = "unused"
+    CANCELLED = "cancelled"
+    FAILED = "failed"
+    TIMED_OUT = "timed out"
+    # A draft that went out without a review, and the flaws for which one is dropped:
+    UNREVIEWED = "unreviewed"
+    CUT_OFF = "cut off"
+    REFUSED = "refused"
+    EMPTY = "empty"
+    INVALID = "invalid"
+    # A review's verdict. The draft that it judged is then accepted or rejected too.
+    ACCEPTED = "accepted"
+    REJECTED = "rejected"
+    REPLACED = "replaced"
+    """Rejected, with a reply of the judge's own."""
+    UNUSABLE = "unusable"
+
+
+class GuessOutcome(StrEnum):
+    """What became of a tool call that was started early."""
+
+    USED = "used"
+    UNUSED = "unused"
+    FAILED = "failed"
+    VOIDED = "voided"
+    """A write came between the guess and the real call."""
+    STALE = "stale"
+
+
+class ProbeOutcome(StrEnum):
+    """What became of one of a fork's probes."""
+
+    HIT = "hit"
+    MISSED = "missed"
+    WITHHELD = "withheld"
+    """It found no call that was sure enough to pass on."""
+    CANCELLED = "cancelled"

@@ -1,0 +1,207 @@
+"""Pure functions from a record to the time and money that it saved. All savings are net, and are estimates.
+
+The ledger, the governors, the spans and shadow mode take their figures from here, so they cannot disagree.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from agentspec.core.events import Usage
+from agentspec.core.outcomes import CallOutcome, GuessOutcome, ProbeOutcome
+from agentspec.policies.latency import LatencyModel
+from agentspec.policies.record import CallRecord, GuessRecord, ProbeRecord, TurnRecord
+
+_LEAST_CACHED_SHARE = 0.1
+"""A provider that has reported a smaller share of cached input is taken to have no prompt cache."""
+_UNTIMED_TOOL_SECONDS = 1.0
+"""Taken for a tool whose time is not known. Crediting all the reasoning that was left would hide many later losses."""
+_WASTE_WEIGHT = 0.25
+"""What a second of work that nobody uses counts for, against a second of waiting that is saved."""
+_LONGEST_WASTE_SECONDS = 5
+"""A hit saves no more than a model's turn, however slow the tool, so a miss is capped likewise."""
+
+Amounts = dict[str, float]
+"""By measure, "seconds" or "cost". A measure that is not known is left out."""
+
+
+class Saving(NamedTuple):
+    saved: float
+    alone: float
+    """What the same work would have taken with no speculation."""
+
+
+Savings = dict[str, Saving]
+
+
+@dataclass(frozen=True, slots=True)
+class StrongBaseline:
+    """What is known of the strong model, from which to estimate the turns that it did not take."""
+
+    latency: LatencyModel
+    price: Callable[[Usage], float | None]
+    read_agreement: float = 1
+    """The share of unreviewed reads that it would have made too."""
+
+    def estimate(self, usage: Usage) -> Amounts:
+        return _known(seconds=self.latency.seconds(usage), cost=self.price(usage))
+
+
+def spent_on(calls: Sequence[CallRecord]) -> Amounts:
+    """Add up calls. Their costs are summed, but time in which several ran counts once."""
+    costs = [call.cost for call in calls]
+    cost = None if None in costs else sum(filter(None, costs))
+    return _known(seconds=_covered_seconds(calls), cost=cost)
+
+
+def turn_savings(record: TurnRecord, baseline: StrongBaseline) -> Savings:
+    """Compare an answered turn with what the strong model alone would have taken."""
+    alone = _strong_alone(record, baseline)
+    route = record.outcome.route
+    credit = alone
+    if record.last_strong_call is None and route and route.only_reads:
+        # A read that the strong model did not want replaces no turn of its own.
+        credit = _scaled(alone, baseline.read_agreement)
+    return _net(credit, record.calls, alone)
+
+
+def unanswered_savings(record: TurnRecord) -> Savings:
+    """Give the loss on a turn that failed or was abandoned."""
+    if record.call("draft") is None:
+        return {}
+    # The strong model's last call stands for the turn that it would have begun without any draft.
+    extra_calls = [call for call in record.calls if call is not record.last_strong_call]
+    return {measure: Saving(-amount, 0) for measure, amount in spent_on(extra_calls).items()}
+
+
+def projected_savings(rehearsal: TurnRecord, answer: CallRecord, baseline: StrongBaseline) -> Savings:
+    """Give what going live would have saved, on a turn that the strong model answered in shadow mode."""
+    alone = spent_on([answer])
+    route = rehearsal.outcome.route
+    if route is None:
+        return _net(_scaled(alone, 0), rehearsal.calls, alone)
+
+    live_calls = list(rehearsal.calls)
+    if route.unreviewed_path:
+        live_calls = [call for call in live_calls if call.role == "draft"]
+        if not route.only_reads:
+            return _net(alone, live_calls, alone)
+
+    prompt = _strong_prompt(rehearsal, baseline)
+    if rehearsal.outcome.agreed:
+        credit = baseline.estimate(replace(prompt, output_tokens=answer.usage.output_tokens))
+    elif rehearsal.verdict == CallOutcome.REPLACED and not route.unreviewed_path:
+        # A replacement is written in the review's own call, whose start and prompt are then not extra.
+        credit = baseline.estimate(prompt)
+    else:
+        credit = _scaled(baseline.estimate(prompt), 0)
+    return _net(credit, live_calls, alone)
+
+
+def guess_saving(record: GuessRecord) -> Saving:
+    """Give the agent's waiting that a tool's early start saved. Joining a guess that then fails loses time."""
+    if record.head_start is None:
+        return Saving(0, record.seconds)
+    if record.outcome == GuessOutcome.USED:
+        return Saving(min(record.seconds, record.head_start), record.seconds)
+    return Saving(min(0, record.head_start - record.seconds), record.seconds)
+
+
+def guess_worth(record: GuessRecord) -> float:
+    """Give a guess's seconds for its governor, which also charges for work that nobody waited for."""
+    if record.outcome == GuessOutcome.USED:
+        return guess_saving(record).saved
+    return waste_penalty(record.seconds)
+
+
+def waste_penalty(seconds: float) -> float:
+    return -_WASTE_WEIGHT * min(seconds, _LONGEST_WASTE_SECONDS)
+
+
+def probe_overlap(record: ProbeRecord) -> float:
+    """Give the seconds for which a probe's guess let its tool run beside the model."""
+    if record.outcome != ProbeOutcome.HIT:
+        return 0
+    tool_seconds = _UNTIMED_TOOL_SECONDS if record.tool_seconds is None else record.tool_seconds
+    return min(record.head_start, tool_seconds)
+
+
+def probe_worth(record: ProbeRecord) -> float:
+    """Give SPORK's break-even with every term measured: the overlap that a hit bought, less the probe's delay."""
+    return probe_overlap(record) - record.delay
+
+
+def _strong_alone(record: TurnRecord, baseline: StrongBaseline) -> Amounts:
+    strong = record.last_strong_call
+    if strong and record.call("review") is None:
+        return spent_on([strong])
+    prompt = _strong_prompt(record, baseline)
+    if strong and record.verdict != CallOutcome.ACCEPTED:
+        estimated = baseline.estimate(replace(prompt, output_tokens=strong.usage.output_tokens))
+        return estimated | _known(seconds=_seconds_after_a_score(record))
+    draft = _draft_usage(record)
+    written = draft.output_tokens - draft.reasoning_tokens + baseline.latency.reasoning_tokens
+    return baseline.estimate(replace(prompt, output_tokens=written))
+
+
+def _strong_prompt(record: TurnRecord, baseline: StrongBaseline) -> Usage:
+    """Give the prompt as the strong model alone would have been charged for it."""
+    has_cache = baseline.latency.cached_share > _LEAST_CACHED_SHARE
+    review = record.call("review")
+    if review:
+        prompt = review.prompt
+        # A cache that the review missed is a loss of ours.
+        expected = record.plan.cached_tokens if has_cache else 0
+        return replace(prompt, cached_tokens=min(prompt.input_tokens, max(prompt.cached_tokens, expected)))
+
+    tokens = _draft_usage(record).input_tokens
+    route = record.outcome.route
+    if route and route.only_reads:
+        # The strong model still has the new part of this prompt to pay for, at the next review.
+        return Usage(tokens, cached_tokens=tokens if has_cache else 0)
+    return Usage(tokens, cached_tokens=int(tokens * baseline.latency.cached_share))
+
+
+def _draft_usage(record: TurnRecord) -> Usage:
+    draft = record.call("draft")
+    return draft.usage if draft else Usage()
+
+
+def _seconds_after_a_score(record: TurnRecord) -> float | None:
+    """Measure an ordinary turn whose draft a score rejected: the answer, and the prefill that it took over."""
+    review = record.call("review")
+    answer = record.call("answer")
+    if review is None or answer is None or review.finished_reply or review.outcome != CallOutcome.REJECTED:
+        return None
+    computed = review.usage.input_tokens - review.usage.cached_tokens
+    if computed <= 0:
+        return None
+    taken_over = max(0, answer.usage.cached_tokens - review.usage.cached_tokens)
+    return answer.seconds + review.seconds * min(1, taken_over / computed)
+
+
+def _covered_seconds(calls: Iterable[CallRecord]) -> float:
+    """Give the time for which at least one of the calls was running."""
+    total = 0.0
+    covered_until = -math.inf
+    for call in sorted(calls, key=lambda call: call.started):
+        total += max(0, call.ended - max(call.started, covered_until))
+        covered_until = max(covered_until, call.ended)
+    return total
+
+
+def _net(credit: Amounts, calls: Sequence[CallRecord], alone: Amounts) -> Savings:
+    return {
+        measure: Saving(credit[measure] - spent, alone[measure])
+        for measure, spent in spent_on(calls).items()
+        if measure in credit and measure in alone
+    }
+
+
+def _scaled(amounts: Amounts, factor: float) -> Amounts:
+    return {measure: amount * factor for measure, amount in amounts.items()}
+
+
+def _known(**amounts: float | None) -> Amounts:
+    return {measure: amount for measure, amount in amounts.items() if amount is not None}

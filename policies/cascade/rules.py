@@ -1,0 +1,33 @@
+"""The cascade's rules: which prompts are drafted, and which drafts need no review."""
+
+from agentspec.config import CascadeSettings
+from agentspec.core.outcomes import ReplyPath
+from agentspec.core.request import Request
+from agentspec.policies.cascade.actions import may_be_action, may_want_action
+from agentspec.policies.cascade.router import CascadeRouter
+from agentspec.policies.drafting.draft import Draft
+from agentspec.policies.drafting.window import ReviewWindow
+from agentspec.policies.record import DraftRoute, TurnPlan
+
+
+class CascadeRules:
+    rejected_path = ReplyPath.ENHANCED
+    max_unreviewed_steps = 0
+
+    def __init__(self, settings: CascadeSettings) -> None:
+        self._router = CascadeRouter(settings)
+
+    def classify(self, request: Request, window: ReviewWindow) -> TurnPlan:
+        if request.tools:
+            return TurnPlan(kind=None)
+        lane = self._router.lane(request.messages)
+        if lane == "strong":
+            return TurnPlan(kind=None)
+        if lane == "skip" and not may_want_action(request):
+            return TurnPlan("skip", may_go_unreviewed=True)
+        return TurnPlan("verify")
+
+    def route(self, request: Request, plan: TurnPlan, draft: Draft) -> DraftRoute:
+        if plan.may_go_unreviewed and not may_be_action(draft.text, request):
+            return DraftRoute("skip", unreviewed_path=ReplyPath.SKIPPED)
+        return DraftRoute("verify")

@@ -1,0 +1,68 @@
+"""Decides whether a turn is drafted. Nothing here waits or changes any state."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from agentspec.core.messages import OpaquePart
+from agentspec.core.outcomes import ReplyPath, StrongTurnReason
+from agentspec.core.request import Request
+from agentspec.policies.drafting.draft import Draft
+from agentspec.policies.drafting.judge import Judge
+from agentspec.policies.drafting.window import ReviewWindow
+from agentspec.policies.record import DraftRoute, TurnPlan
+
+
+class DraftingRules(Protocol):
+    """What step review and the cascade differ in."""
+
+    rejected_path: ReplyPath
+    """The path of a reply that the strong model wrote in place of a draft."""
+    max_unreviewed_steps: int
+
+    def classify(self, request: Request, window: ReviewWindow) -> TurnPlan:
+        """Give the kind of turn, and whether its draft may go out unreviewed."""
+        ...
+
+    def route(self, request: Request, plan: TurnPlan, draft: Draft) -> DraftRoute:
+        """Say whether a draft goes out at once, or is held for the judge."""
+        ...
+
+
+@dataclass(frozen=True, slots=True)
+class TurnPlanner:
+    rules: DraftingRules
+    judge: Judge
+    is_shadow: bool
+
+    def plan(self, request: Request, window: ReviewWindow, weak_obstacle: StrongTurnReason | None) -> TurnPlan:
+        """`weak_obstacle` is why the weak model cannot take this request just now, if it cannot."""
+        plan = self.rules.classify(request, window)
+        return replace(
+            plan,
+            reason_not_to_draft=self._reason_not_to_draft(request, plan, weak_obstacle),
+            unreviewed_steps=window.steps,
+            cached_tokens=window.cached_tokens,
+        )
+
+    def _reason_not_to_draft(
+        self, request: Request, plan: TurnPlan, weak_obstacle: StrongTurnReason | None
+    ) -> StrongTurnReason | None:
+        if plan.kind is None:
+            return StrongTurnReason.ROUTED
+        if not _can_be_drafted(request):
+            return StrongTurnReason.CANNOT_BE_DRAFTED
+        if not (plan.may_go_unreviewed or self.judge.can_judge(request)):
+            return StrongTurnReason.CANNOT_BE_JUDGED
+        if weak_obstacle:
+            return weak_obstacle
+        if self.is_shadow:
+            return StrongTurnReason.SHADOW
+        return None
+
+
+def _can_be_drafted(request: Request) -> bool:
+    """Rule out a request that needs the strong model's own tokens, or that could act twice if it is sent twice."""
+    needs_own_tokens = request.logprobs is not None or request.sampling.logit_bias or request.max_tokens == 0
+    continues_a_reply = not request.messages or request.messages[-1].role == "assistant"
+    provider_may_act = any(isinstance(tool, OpaquePart) and tool.acts for tool in request.tools)
+    return not (needs_own_tokens or continues_a_reply or provider_may_act or request.postscript)

@@ -1,0 +1,153 @@
+"""Runs one planned turn: the draft, its review, and the strong model's own answer, each only if it is needed."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from agentspec.core.events import PATH_HEADER, REASON_HEADER, Event, Finish, PartEnd, ReplyInfo, Role
+from agentspec.core.messages import ReplyPart
+from agentspec.core.outcomes import CallOutcome, ReplyPath, StrongTurnReason
+from agentspec.core.reply import whole_part
+from agentspec.core.request import Request
+from agentspec.policies.call import ModelCall, ModelCalls, PricedBackend
+from agentspec.policies.drafting.draft import Draft
+from agentspec.policies.drafting.drafter import Drafter
+from agentspec.policies.drafting.judge import Judge, reply_usage
+from agentspec.policies.drafting.plan import DraftingRules
+from agentspec.policies.record import TurnOutcome, TurnPlan, TurnRecord
+
+
+@dataclass(frozen=True, slots=True)
+class TurnParticipants:
+    """Who takes part in every turn of one policy."""
+
+    rules: DraftingRules
+    drafter: Drafter
+    judge: Judge
+    strong: PricedBackend
+
+
+class DraftedTurn:
+    def __init__(self, participants: TurnParticipants, request: Request, plan: TurnPlan, calls: ModelCalls) -> None:
+        self.request = request
+        self.reply: list[ReplyPart] = []
+        self.unreviewed_draft: Draft | None = None
+        """The draft, if it went out without a review."""
+        self._participants = participants
+        self._plan = plan
+        self._calls = calls
+        self._outcome = TurnOutcome(reason=plan.reason_not_to_draft)
+        self._finish: Finish | None = None
+
+    async def run(self) -> AsyncGenerator[Event]:
+        """Yield the reply's events, except the Finish. `finish` gives that once the turn is recorded."""
+        async with aclosing(self._events()) as events:
+            async for event in events:
+                if isinstance(event, Finish):
+                    self._finish = event
+                    continue
+                if isinstance(event, PartEnd):
+                    self.reply.append(event.part)
+                yield event
+        if self._finish is None:
+            raise RuntimeError("a backend ended its stream without a Finish")
+
+    def record(self) -> TurnRecord:
+        return TurnRecord(self._plan, self._calls.finished(), self._outcome)
+
+    def unanswered_record(self) -> TurnRecord:
+        outcome = TurnOutcome(self._outcome.path, StrongTurnReason.UNANSWERED)
+        return replace(self.record(), outcome=outcome)
+
+    def finish(self, record: TurnRecord) -> Finish:
+        assert self._finish is not None
+        return replace(self._finish, attempts=tuple(call.attempt for call in record.calls), path=record.outcome.path)
+
+    async def _events(self) -> AsyncGenerator[Event]:
+        draft = await self._draft()
+        if draft:
+            async with aclosing(self._from_draft(draft)) as events:
+                async for event in events:
+                    yield event
+        if self._outcome.path is None:
+            async with aclosing(self._from_strong_model()) as events:
+                async for event in events:
+                    yield event
+
+    async def _draft(self) -> Draft | None:
+        if self._plan.reason_not_to_draft:
+            return None
+        result = await self._participants.drafter.draft(self.request, self._calls)
+        self._outcome = replace(self._outcome, reason=result.reason)
+        return result.draft
+
+    async def _from_draft(self, draft: Draft) -> AsyncGenerator[Event]:
+        """Yield a whole reply, or nothing if the strong model has to take an ordinary turn."""
+        rules = self._participants.rules
+        judge = self._participants.judge
+        route = rules.route(self.request, self._plan, draft)
+        if route.only_reads and self._plan.holds_reads:
+            route = replace(route, unreviewed_path=None)
+        self._outcome = replace(self._outcome, route=route)
+
+        if route.unreviewed_path:
+            self.unreviewed_draft = replace(draft, text="") if route.only_reads else draft
+            self._call("draft").outcome = CallOutcome.UNREVIEWED
+            for event in self._release(self.unreviewed_draft, route.unreviewed_path, self._call("draft")):
+                yield event
+            return
+        if not judge.can_judge(self.request):
+            self._outcome = replace(self._outcome, reason=StrongTurnReason.CANNOT_BE_JUDGED)
+            return
+
+        async with aclosing(judge.judge(self.request, self._plan, draft, self._calls)) as replacement:
+            async for event in replacement:
+                if self._outcome.path is None:
+                    yield self._announce(rules.rejected_path)
+                yield event
+        verdict = self._call("review").outcome
+        self._note_verdict(verdict)
+        if verdict == CallOutcome.ACCEPTED:
+            for event in self._release(draft, ReplyPath.ACCEPTED, self._call("review")):
+                yield event
+
+    async def _from_strong_model(self) -> AsyncGenerator[Event]:
+        review = self._calls.find("review")
+        if review and review.outcome == CallOutcome.REJECTED:
+            yield self._announce(self._participants.rules.rejected_path)
+        else:
+            yield self._announce(ReplyPath.STRONG)
+        answer = self._calls.add("answer", self._participants.strong, self.request, self._plan.cached_tokens)
+        async with answer.streamed() as events:
+            async for event in events:
+                yield event
+        answer.outcome = CallOutcome.USED
+
+    def _note_verdict(self, verdict: CallOutcome) -> None:
+        agreed = verdict == CallOutcome.ACCEPTED
+        self._call("draft").outcome = CallOutcome.ACCEPTED if agreed else CallOutcome.REJECTED
+        self._outcome = replace(self._outcome, agreed=agreed)
+        if not agreed and verdict not in (CallOutcome.REJECTED, CallOutcome.REPLACED):
+            self._outcome = replace(self._outcome, reason=StrongTurnReason.VERDICT_UNUSABLE)
+
+    def _release(self, draft: Draft, path: ReplyPath, last_reader: ModelCall) -> Iterator[Event]:
+        """Yield a draft as the reply. Its prompt is counted as `last_reader` counted it."""
+        prompt = last_reader.record().prompt
+        yield self._announce(path)
+        yield ReplyInfo(prompt=prompt)
+        for part in draft.parts:
+            yield from whole_part(part)
+        usage = reply_usage(prompt, self._call("draft").usage)
+        yield Finish("tool_calls" if draft.calls else "stop", usage, stop_sequence=draft.finish.stop_sequence)
+
+    def _announce(self, path: ReplyPath) -> ReplyInfo:
+        self._outcome = replace(self._outcome, path=path)
+        headers: dict[str, str] = {PATH_HEADER: path}
+        if self._outcome.reason:
+            headers[REASON_HEADER] = self._outcome.reason
+        return ReplyInfo(headers)
+
+    def _call(self, role: Role) -> ModelCall:
+        call = self._calls.find(role)
+        assert call is not None
+        return call

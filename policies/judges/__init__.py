@@ -1,1 +1,0 @@
-"""Ways for the strong model to pass or fail a draft."""

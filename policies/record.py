@@ -1,0 +1,135 @@
+"""Immutable records of what happened. They hold no content and no live object, so they can be kept in a log."""
+
+from dataclasses import dataclass
+
+from agentspec.core.events import Attempt, Role, Usage
+from agentspec.core.outcomes import CallOutcome, GuessOutcome, ProbeOutcome, ReplyPath, StrongTurnReason
+
+
+@dataclass(frozen=True, slots=True)
+class CallRecord:
+    """One finished call to a model."""
+
+    role: Role
+    model: str
+    outcome: CallOutcome
+    usage: Usage
+    started: float
+    ended: float
+    """Seconds on the clock that all calls of the turn share."""
+    cost: float | None
+    """US dollars, or None if the price is not known."""
+    is_measured: bool = True
+    """The usage is the model's own count, and not an estimate for a call that was cut short."""
+    added_tokens: int = 0
+    """The part of the input that is not the conversation, such as a judge's question."""
+    finished_reply: bool = True
+    """The model wrote a reply to its end. A call that only scores a draft writes none."""
+    inner_path: ReplyPath | None = None
+    """The reply's path, if the call went to another policy."""
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.started
+
+    @property
+    def prompt(self) -> Usage:
+        """The input as it would have been for the conversation alone."""
+        return without_added_tokens(self.usage, self.added_tokens)
+
+    @property
+    def attempt(self) -> Attempt:
+        return Attempt(self.model, self.usage, self.seconds, self.role, self.outcome, self.cost)
+
+
+@dataclass(frozen=True, slots=True)
+class TurnPlan:
+    """What was decided about a turn before any model was called."""
+
+    kind: str | None
+    """The name under which the governor counts like turns together. None if such turns are never drafted."""
+    may_go_unreviewed: bool = False
+    reason_not_to_draft: StrongTurnReason | None = None
+    holds_reads: bool = False
+    """Reads must be reviewed too, because the weak model's have not yet earned trust."""
+    is_retry: bool = False
+    """Drafting loses on such turns, and is tried only to see whether that has changed."""
+    unreviewed_steps: int = 0
+    cached_tokens: int = 0
+    """The tokens of the prompt that the strong model's provider should still have cached."""
+
+
+@dataclass(frozen=True, slots=True)
+class DraftRoute:
+    """What kind of draft it is, and so whether it needs a review."""
+
+    name: str
+    tool: str = ""
+    unreviewed_path: ReplyPath | None = None
+    """The path by which the draft goes out at once. None holds it for the judge."""
+    only_reads: bool = False
+    """Such a draft saves a turn only if the strong model would have made the same reads."""
+
+
+@dataclass(frozen=True, slots=True)
+class TurnOutcome:
+    """How a turn ended."""
+
+    path: ReplyPath | None = None
+    reason: StrongTurnReason | None = None
+    route: DraftRoute | None = None
+    """None if there was no usable draft."""
+    agreed: bool | None = None
+    """Whether the strong model agreed with the draft. None if it was not asked."""
+
+
+@dataclass(frozen=True, slots=True)
+class TurnRecord:
+    """One turn under a policy that drafts, or one sampled check of such a turn."""
+
+    plan: TurnPlan
+    calls: tuple[CallRecord, ...]
+    outcome: TurnOutcome
+
+    def call(self, role: Role) -> CallRecord | None:
+        return next((call for call in self.calls if call.role == role), None)
+
+    @property
+    def verdict(self) -> CallOutcome | None:
+        review = self.call("review")
+        return review.outcome if review else None
+
+    @property
+    def last_strong_call(self) -> CallRecord | None:
+        return self.call("answer") or self.call("review")
+
+
+@dataclass(frozen=True, slots=True)
+class GuessRecord:
+    """One tool call that was started early."""
+
+    outcome: GuessOutcome
+    seconds: float
+    """How long the tool ran."""
+    head_start: float | None
+    """The seconds from its start until the agent made the same call. None if the agent never did."""
+
+
+@dataclass(frozen=True, slots=True)
+class ProbeRecord:
+    """One probe of a fork."""
+
+    outcome: ProbeOutcome
+    head_start: float
+    """The seconds from its guess until the reply ended."""
+    tool_seconds: float | None
+    """How long the guessed tool usually takes, if that is known."""
+    delay: float
+    """The seconds by which it held up the reply."""
+
+
+def without_added_tokens(usage: Usage, added_tokens: int) -> Usage:
+    """Return a call's input less the tokens that a policy added at its end."""
+    tokens = max(0, usage.input_tokens - added_tokens)
+    cached = min(usage.cached_tokens, tokens)
+    return Usage(tokens, 0, cached, min(usage.cache_write_tokens, tokens - cached))
