@@ -1,1 +1,1 @@
-"""Tokens in, tokens out: scheduling, the prefix cache, drafting, sampling and the forward pass."""
+"""The local inference engine, from tokens to tokens: scheduling, prefix cache, drafting, sampling and forward pass."""

@@ -12,7 +12,7 @@ def no_ints() -> Ints:
 
 
 def common_length(first: Ints, second: Ints) -> int:
-    """The length of the longest shared prefix."""
+    """Return the length of the longest shared prefix."""
     length = min(len(first), len(second))
     differing = np.flatnonzero(first[:length] != second[:length])
     return int(differing[0]) if len(differing) else length

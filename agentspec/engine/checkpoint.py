@@ -20,11 +20,13 @@ from agentspec.engine.models.spec import ModelSpec, NoSpecError
 ELSEWHERE = 'Run it in another server, and name that as an upstream with kind = "openai".'
 
 _UNSTATED_WINDOW = 32_768
-"""For a model that has no positions to run out of, such as a recurrent one."""
+"""The context window of a model that has no positions to run out of, such as a recurrent one."""
 
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
+    """A model's folder in the Hugging Face format, with its parsed config."""
+
     name: str
     folder: Path
     config: Any
@@ -37,10 +39,10 @@ class Checkpoint:
     @classmethod
     def open(cls, name: str, folder: Path) -> "Checkpoint":
         """Read config.json alone, so that a model can be refused before its weights are fetched."""
-        written = read_json(folder / "config.json")
-        if written is None:
+        raw_config = read_json(folder / "config.json")
+        if raw_config is None:
             raise SetupError(f"{name} has no config.json. Give a model in the Hugging Face format (not GGUF or ONNX).")
-        _check_architecture(name, written)
+        _check_architecture(name, raw_config)
         try:
             whole = AutoConfig.from_pretrained(folder)
         except Exception as error:  # transformers raises many kinds for a bad value
@@ -60,11 +62,11 @@ class Checkpoint:
 
     @property
     def digest(self) -> str:
-        """Of config.json."""
+        """Return a hash of config.json."""
         return xxh3_128((self.folder / "config.json").read_bytes()).hexdigest()
 
     def weights_digest(self) -> str:
-        """Reads every weight."""
+        """Return a hash of the weights and the config. This reads every weight."""
         digest = xxh3_128()
         for name in self.weight_files():
             with (self.folder / name).open("rb") as file:
@@ -74,7 +76,7 @@ class Checkpoint:
 
     @property
     def stamp(self) -> str:
-        """Changes whenever one of the model's files does, and reads none of them."""
+        """Return a string that changes whenever one of the model's files does. This reads none of them."""
         files = [self.folder / name for name in ("config.json", *self.weight_files())]
         states = [path.stat() for path in files if path.exists()]
         return str([(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states])
@@ -86,7 +88,7 @@ class Checkpoint:
 
     @property
     def short_window(self) -> int | None:
-        """The length past which the model rotates a whole sequence by other angles, if there is one."""
+        """Return the length past which the model rotates a whole sequence by other angles, if there is one."""
         return short_window(self.config)
 
     @property
@@ -122,32 +124,34 @@ class Checkpoint:
 
 
 def read_json(path: Path) -> Json | None:
-    """None if the file is absent."""
+    """Read a JSON object from a file, or return None if the file is absent."""
     if not path.is_file():
         return None
-    if (value := object_or_none(path.read_bytes())) is None:
+    value = object_or_none(path.read_bytes())
+    if value is None:
         raise SetupError(f"{path} is not a JSON object. Fetch it again.")
     return value
 
 
 def _text_model_name(key: str) -> str:
-    """Give the name that a tensor would have if its language model had been saved alone."""
+    """Return the name that a tensor would have if its language model had been saved alone."""
     if key.startswith("model.language_model."):
         return key.replace("language_model.", "", 1)
     return key.removeprefix("language_model.")
 
 
-def _check_architecture(name: str, written: Json) -> None:
-    model_type = str(written.get("model_type"))
+def _check_architecture(name: str, raw_config: Json) -> None:
+    model_type = str(raw_config.get("model_type"))
     tables = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    writers = [table[model_type] for table in tables if model_type in table]
-    stated = written.get("architectures") or writers or [model_type]
-    if not any(one in writers for one in stated):
+    text_decoders = [table[model_type] for table in tables if model_type in table]
+    stated = raw_config.get("architectures") or text_decoders or [model_type]
+    if not any(architecture in text_decoders for architecture in stated):
         raise SetupError(
             f"{name} is a {stated[0]}, which the installed transformers does not have as a decoder that writes text. "
             f"{ELSEWHERE}"
         )
-    if quantization := written.get("quantization_config"):
+    quantization = raw_config.get("quantization_config")
+    if quantization:
         method = quantization.get("quant_method", "an unknown method")
         # gpt-oss is published in no other form.
         if (model_type, method) != ("gpt_oss", "mxfp4"):

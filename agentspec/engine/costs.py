@@ -1,4 +1,4 @@
-"""What a pass costs on this machine, fitted to the passes that it has run."""
+"""Predicts how long a forward pass takes on this machine, from the passes that it has run."""
 
 import time
 from collections import deque
@@ -14,7 +14,7 @@ from agentspec.engine.arrays import no_ints
 from agentspec.engine.picking import SamplingRequest, picker_of
 from agentspec.engine.runners.base import ModelRunner, SequenceChunk, StatefulRunner
 
-_SAMPLES_A_KIND = 5
+_SAMPLES_PER_KIND = 5
 _KINDS_KEPT = 48
 _PASSES_BETWEEN_FITS = 64
 _PROBE_CONTEXT = 1024
@@ -32,7 +32,10 @@ class PassShape(NamedTuple):
 
 
 class PassCostModel:
-    """A sum of terms, none negative. So a further row never costs less than the one before it."""
+    """Predicts the seconds of a pass as a weighted sum of terms.
+
+    No weight is negative, so a further row never costs less than the one before it.
+    """
 
     def __init__(self) -> None:
         self._weights = [1.0]
@@ -43,17 +46,19 @@ class PassCostModel:
         return float(sum(map(mul, self._weights, _terms(shapes))))
 
     @contextmanager
-    def timing(self, spans: list[SequenceChunk]) -> Iterator[None]:
+    def timing(self, chunks: list[SequenceChunk]) -> Iterator[None]:
+        """Time the enclosed pass over these chunks, and record it."""
         started = time.perf_counter()
         yield
-        shapes = [PassShape(len(span.tokens), len(span.slots) - len(span.tokens), span.outputs) for span in spans]
+        shapes = [PassShape(len(chunk.tokens), len(chunk.slots) - len(chunk.tokens), chunk.outputs) for chunk in chunks]
         self.record(shapes, time.perf_counter() - started)
 
     def record(self, shapes: list[PassShape], seconds: float) -> None:
         rows = int(sum(shape.rows for shape in shapes))
         context = sum(shape.context for shape in shapes)
-        kind = (rows if rows < 8 else 4 + rows.bit_length(), len(shapes).bit_length(), (context >> 9).bit_length())
-        samples = self._samples.pop(kind, deque(maxlen=_SAMPLES_A_KIND))
+        row_bucket = rows if rows < 8 else 4 + rows.bit_length()
+        kind = (row_bucket, len(shapes).bit_length(), (context >> 9).bit_length())
+        samples = self._samples.pop(kind, deque(maxlen=_SAMPLES_PER_KIND))
         samples.append((seconds, _terms(shapes)))
         self._samples[kind] = samples
         if len(self._samples) > _KINDS_KEPT:
@@ -63,37 +68,43 @@ class PassCostModel:
             self._fit()
 
     def _fit(self) -> None:
-        """To the median of each kind of pass, by relative error, so that no stall or prompt outweighs the rest."""
+        """Fit the weights to the median pass of each kind.
+
+        The fit is by relative error, so that no stall or long prompt outweighs the rest.
+        """
         self._unfitted = 0
         relative = []
-        trust = []
+        confidence = []
         for samples in self._samples.values():
             seconds, terms = sorted(samples)[(len(samples) - 1) // 2]
             relative.append(np.array(terms) / seconds)
-            trust.append(len(samples) ** 0.5)
-        self._weights = nonnegative_fit(np.array(relative) * np.array(trust)[:, None], np.array(trust)).tolist()
+            confidence.append(len(samples) ** 0.5)
+        self._weights = nonnegative_fit(
+            np.array(relative) * np.array(confidence)[:, None], np.array(confidence)
+        ).tolist()
 
 
 def measured_curve(runner: ModelRunner, window: int) -> PassCostModel:
-    """A first curve, from a few passes. They write to the runner's slots, which must be unused."""
+    """Fit a first cost model by timing a few passes. They write to the runner's slots, which must be unused."""
     wide = runner.prefill_chunk >= _WIDE_CHUNK
     picker = picker_of(runner)
-    far = min(_WIDE_PROBE_CONTEXT if wide else _PROBE_CONTEXT, window - 32)
+    long_context = min(_WIDE_PROBE_CONTEXT if wide else _PROBE_CONTEXT, window - 32)
     if isinstance(runner, StatefulRunner):
-        far = 0  # it would have to read the whole context, to have a state there
-    probes = [(1, 0), (4, 0), (16, 0), (2, 0), (8, 0), (1, far), (8, far), (1, 0), (4, 0)]
+        long_context = 0  # it would have to read the whole context, to have a state there
+    probes = [(1, 0), (4, 0), (16, 0), (2, 0), (8, 0), (1, long_context), (8, long_context), (1, 0), (4, 0)]
     if wide:
-        probes += [(32, 0), (32, far), (min(128, window), 0), (min(512, window), 0)]
+        probes += [(32, 0), (32, long_context), (min(128, window), 0), (min(512, window), 0)]
 
     def measure(sizes: list[tuple[int, int]]) -> PassCostModel:
-        curve = PassCostModel()
+        cost_model = PassCostModel()
         for rows, context in sizes:
             # A CPU's slots take memory once they are touched, so there a few stand in for a long context.
             slots = np.arange(context + rows, dtype=np.int32) % (runner.capacity if wide else 64)
-            spans = [SequenceChunk(np.zeros(rows, np.int32), slots, outputs := min(rows, 32))]
-            with curve.timing(spans):
-                picker(spans, [SamplingRequest(no_ints(), outputs)])
-        return curve
+            outputs = min(rows, 32)
+            chunks = [SequenceChunk(np.zeros(rows, np.int32), slots, outputs)]
+            with cost_model.timing(chunks):
+                picker(chunks, [SamplingRequest(no_ints(), outputs)])
+        return cost_model
 
     # A GPU loads a kernel on first use, and picks it by the shape.
     measure(probes if wide else [(16, 0)])
@@ -101,7 +112,10 @@ def measured_curve(runner: ModelRunner, window: int) -> PassCostModel:
 
 
 def _terms(shapes: Iterable[PassShape]) -> list[float]:
-    """The first rows of a pass hide behind the time to read the weights, and those of a sequence behind its KV."""
+    """Return the features of a pass that its cost is a weighted sum of.
+
+    The first rows of a pass hide behind the time to read the weights, and those of a sequence behind its KV.
+    """
     rows = outputs = read = attended = attended_later = 0.0
     for shape in shapes:
         rows += shape.rows

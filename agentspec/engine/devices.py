@@ -1,4 +1,4 @@
-"""Which device a setting means, and what it has free."""
+"""Chooses the torch device that a setting means, and finds its free memory."""
 
 import logging
 import shutil
@@ -19,9 +19,11 @@ class DeviceChoice(NamedTuple):
 
 def choose_device(name: str) -> DeviceChoice:
     if name != "auto":
-        return DeviceChoice(_named(name), f'device = "{name}"')
+        return DeviceChoice(_named_device(name), f'device = "{name}"')
     if torch.cuda.is_available():
-        if (problem := _problem(card := torch.device("cuda", torch.cuda.current_device()))) is None:
+        card = torch.device("cuda", torch.cuda.current_device())
+        problem = _problem(card)
+        if problem is None:
             return DeviceChoice(card, "torch finds it")
         log.warning("Going on with the CPU: %s", problem)
         return DeviceChoice(torch.device("cpu"), problem)
@@ -48,21 +50,30 @@ def described(device: torch.device) -> str:
     return f"{device} ({card.name}, sm_{card.major}{card.minor}, {card.total_memory / 1e9:.0f} GB)"
 
 
-def _named(name: str) -> torch.device:
+def _named_device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type != "cpu" and (device.index or 0) >= getattr(torch, device.type).device_count():
-        why = f": {_why_no_card()}" if device.type == "cuda" and not torch.cuda.is_available() else ""
+        why = ""
+        if device.type == "cuda" and not torch.cuda.is_available():
+            why = f": {_why_no_card()}"
         raise SetupError(f'torch {torch.__version__} finds no {name} device{why}. Set device = "auto" or "cpu".')
     if device.type != "cuda":
         return device
-    if problem := _problem(device := torch.device("cuda", device.index or 0)):
-        remedy = "Install a torch that supports the card" if "kernel image" in problem else "Stop what else is using it"
+    device = torch.device("cuda", device.index or 0)
+    problem = _problem(device)
+    if problem:
+        remedy = "Stop what else is using it"
+        if "kernel image" in problem:
+            remedy = "Install a torch that supports the card"
         raise SetupError(f'{problem}. {remedy}, or set device = "cpu".')
     return device
 
 
 def _problem(card: torch.device) -> str | None:
-    """torch also lists a card that it has no kernels for, or that another process holds."""
+    """Return why torch cannot run on this card, or None if it can.
+
+    torch also lists a card that it has no kernels for, or that another process holds.
+    """
     try:
         torch.ones(1, device=card).add(1).item()
     except RuntimeError as error:
@@ -71,8 +82,8 @@ def _problem(card: torch.device) -> str | None:
 
 
 def _why_no_card() -> str:
-    if torch.version.cuda is None:
-        return "this build of torch has no CUDA" + (
-            ", though there is an NVIDIA driver" * bool(shutil.which("nvidia-smi"))
-        )
-    return f"there is no NVIDIA card with a driver for CUDA {torch.version.cuda}"
+    if torch.version.cuda is not None:
+        return f"there is no NVIDIA card with a driver for CUDA {torch.version.cuda}"
+    if shutil.which("nvidia-smi"):
+        return "this build of torch has no CUDA, though there is an NVIDIA driver"
+    return "this build of torch has no CUDA"

@@ -44,11 +44,11 @@ class StepFailure:
 
 
 class ForkDroppedError(Exception):
-    """There was no spare room for a fork, or no longer any."""
+    """A fork was refused or pre-empted, because there was no spare room for it."""
 
 
 class Engine:
-    """Synchronous, and for one thread at a time."""
+    """Generates tokens for many sequences, one forward pass a step. It is synchronous, and not thread-safe."""
 
     def __init__(
         self,
@@ -61,19 +61,23 @@ class Engine:
         host_blocks: HostKvBlocks | None = None,
         picker: Picker | None = None,
     ) -> None:
-        """Each pass is recorded in `curve`."""
+        """Set up the engine. Each pass is recorded in `curve`, and KV is saved to the blob stores in `shelves`."""
         self._runner = runner
         self._picker = picker or picker_of(runner)
         self._drafter = drafter
-        self._host = HostKvCache(host_blocks) if host_blocks and prefix_cache else None
+        self._host_cache = None
+        if host_blocks and prefix_cache:
+            self._host_cache = HostKvCache(host_blocks)
         self._prefix_cache = prefix_cache
         self.curve = curve or PassCostModel()
         self._short_window: int = getattr(runner, "short_window", None) or sys.maxsize
         self._recurrent = runner if isinstance(runner, StatefulRunner) else None
+        self._writer = None
+        self._restorer = None
         # Stored KV would be of no use without the recurrent state that goes with it.
-        spills = prefix_cache and shelves and not self._recurrent
-        self._writer = KvSpillWriter(runner, list(shelves)) if spills else None
-        self._restorer = KvRestorer(runner, self.curve, list(shelves)) if spills else None
+        if prefix_cache and shelves and not self._recurrent:
+            self._writer = KvSpillWriter(runner, list(shelves))
+            self._restorer = KvRestorer(runner, self.curve, list(shelves))
         self.reset()
 
     def reset(self) -> None:
@@ -85,14 +89,16 @@ class Engine:
             self._runner.capacity,
             prefix_cache=self._prefix_cache,
             writer=self._writer,
-            host=self._host,
+            host=self._host_cache,
             recurrent=self._recurrent,
         )
-        max_running = min(MAX_RUNNING, self._recurrent.max_sequences) if self._recurrent else MAX_RUNNING
+        max_running = MAX_RUNNING
+        if self._recurrent:
+            max_running = min(MAX_RUNNING, self._recurrent.max_sequences)
         self.scheduler = Scheduler(self.memory, self._runner.prefill_chunk, self._restorer, max_running)
 
     def close(self) -> None:
-        """Saves the KV that has not reached the shelves yet."""
+        """Save the KV that has not reached the blob stores yet, and stop the threads that write and read them."""
         if self._writer and self._restorer:
             for sequence in list(self.scheduler.running):
                 self.scheduler.remove(sequence)
@@ -106,60 +112,66 @@ class Engine:
     def add(self, sequence: Sequence) -> None:
         sequence.long = sequence.length > self._short_window
         self.scheduler.add(sequence)
-        self._tell_writer()
+        self._update_writer()
 
     def cancel(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
-        self._tell_writer()
+        self._update_writer()
 
     def step(self) -> list[StepOutput | StepFailure]:
+        """Run one forward pass, and return what it added to each sequence or why the sequence failed."""
         if self._restorer:
             self._restorer.advance()
-        turns = self.scheduler.schedule()
-        results = self._run(turns) if turns else []
+        batch = self.scheduler.schedule()
+        results = self._run(batch) if batch else []
         results += [StepFailure(fork, ForkDroppedError()) for fork in self.scheduler.dropped_forks]
         self.scheduler.dropped_forks.clear()
-        self._tell_writer()
-        if self._restorer and not (turns or results):
+        self._update_writer()
+        if self._restorer and not (batch or results):
             self._restorer.await_any()
         return results
 
-    def _run(self, turns: list[ScheduledSequence]) -> list[StepOutput | StepFailure]:
-        drafts = self._drafts(turns)
+    def _run(self, batch: list[ScheduledSequence]) -> list[StepOutput | StepFailure]:
+        drafts = self._drafts(batch)
         try:
-            spans = [_span(turn, drafts.get(turn.sequence, [])) for turn in turns]
-            asks = [
-                turn.sequence.ask(span.outputs, drafts.get(turn.sequence, []))
-                for turn, span in zip(turns, spans, strict=True)
+            chunks = [_chunk_of(scheduled, drafts.get(scheduled.sequence, [])) for scheduled in batch]
+            requests = [
+                scheduled.sequence.sampling_request(chunk.outputs, drafts.get(scheduled.sequence, []))
+                for scheduled, chunk in zip(batch, chunks, strict=True)
             ]
-            with self.curve.timing(spans):
-                answers = self._picker(spans, asks)
+            with self.curve.timing(chunks):
+                samples = self._picker(chunks, requests)
         except Exception as error:
-            return [self._fail(turn.sequence, error) for turn in turns]
+            return [self._fail(scheduled.sequence, error) for scheduled in batch]
 
         results: list[StepOutput | StepFailure] = []
-        for turn, answer in zip(turns, answers, strict=True):
-            sequence = turn.sequence
-            sequence.computed += turn.count
-            sequence.note_odds(answer.odds)
+        for scheduled, sample in zip(batch, samples, strict=True):
+            sequence = scheduled.sequence
+            sequence.computed += scheduled.count
+            sequence.record_odds(sample.odds)
             if sequence.pending:
                 continue
-            if turn.count > 1 or sequence.length == sequence.prompt_length:
+            if scheduled.count > 1 or sequence.length == sequence.prompt_length:
                 self.memory.publish(sequence)
             try:
-                results.append(progress := self._verify(sequence, drafts.get(sequence, []), answer.picks))
+                output = self._verify(sequence, drafts.get(sequence, []), sample.picks)
+                results.append(output)
                 if self._drafter and sequence in drafts:
-                    self._drafter.learn(sequence, [pick.token for pick in progress.picks])
+                    self._drafter.learn(sequence, [pick.token for pick in output.picks])
             except Exception as error:
                 results.append(self._fail(sequence, error))
         return results
 
-    def _drafts(self, turns: list[ScheduledSequence]) -> dict[Sequence, list[int]]:
-        sampling = [turn.sequence for turn in turns if turn.samples]
+    def _drafts(self, batch: list[ScheduledSequence]) -> dict[Sequence, list[int]]:
+        """Get a draft for each sequence that samples in this pass, cut to the KV slots that it can have."""
+        sampling = [scheduled.sequence for scheduled in batch if scheduled.samples]
         if self._drafter is None or not sampling:
             return {}
         limits = {sequence: self._draft_limit(sequence) for sequence in sampling}
-        shapes = {turn.sequence: PassShape(turn.count, turn.sequence.computed, turn.samples) for turn in turns}
+        shapes = {
+            scheduled.sequence: PassShape(scheduled.count, scheduled.sequence.computed, scheduled.samples)
+            for scheduled in batch
+        }
         try:
             drafts = self._drafter.drafts(limits, shapes)
         except Exception:
@@ -172,17 +184,19 @@ class Engine:
 
     def _draft_limit(self, sequence: Sequence) -> int:
         limit = min(_MAX_DRAFT, sequence.max_length - sequence.length - 1)
-        return limit if sequence.long else min(limit, self._short_window - sequence.length)
+        if sequence.long:
+            return limit
+        return min(limit, self._short_window - sequence.length)
 
     def _verify(self, sequence: Sequence, draft: list[int], by_row: Iterator[SampledToken]) -> StepOutput:
         """Take each row's pick in turn, for as long as the next row was computed on the token just picked."""
         picks: list[SampledToken] = []
         accepted = 0
         ending = None
-        for pick, guess in zip(by_row, [*draft, None], strict=True):
+        for pick, drafted_token in zip(by_row, [*draft, None], strict=True):
             picks.append(pick)
             ending = sequence.append(pick.token)
-            if pick.token != guess:
+            if pick.token != drafted_token:
                 break
             accepted += 1
             sequence.computed += 1
@@ -199,14 +213,15 @@ class Engine:
         self.scheduler.remove(sequence)
         return StepFailure(sequence, error)
 
-    def _tell_writer(self) -> None:
+    def _update_writer(self) -> None:
         if self._writer:
-            self._writer.engine_is(busy=not self.idle)
+            self._writer.set_engine_state(busy=not self.idle)
 
 
-def _span(turn: ScheduledSequence, draft: list[int]) -> SequenceChunk:
-    sequence = turn.sequence
-    end = sequence.computed + turn.count
+def _chunk_of(scheduled: ScheduledSequence, draft: list[int]) -> SequenceChunk:
+    """Build a sequence's input to the pass: its scheduled tokens, and then its draft."""
+    sequence = scheduled.sequence
+    end = sequence.computed + scheduled.count
     tokens = np.concatenate([sequence.tokens[sequence.computed : end], np.array(draft, np.int32)])
     slots = sequence.slots[: end + len(draft)]
     outputs = max(0, end - sequence.first_output) + len(draft)

@@ -1,4 +1,4 @@
-"""Holds a sequence to a grammar."""
+"""Constrained decoding: limits a sequence's tokens to those that fit a grammar."""
 
 import numpy as np
 from llguidance import LLMatcher
@@ -6,21 +6,25 @@ from numpy.typing import NDArray
 
 
 class Grammar:
-    """Stands at the end of the tokens picked so far."""
+    """Tracks which tokens may follow those picked so far."""
 
     def __init__(self, *ways: list[LLMatcher]) -> None:
-        """A text fits if it fits every matcher of some way."""
+        """Take alternative lists of matchers. A text fits if it fits every matcher of some alternative."""
         self.ways = list(ways)
 
     def allows(self, tokens: list[int]) -> bool:
         return any(all(_allows(matcher, tokens) for matcher in way) for way in self.ways)
 
     def next_tokens(self) -> NDArray[np.bool_]:
+        """Return a mask of the tokens that may come next."""
         by_way = [np.all([_next_tokens(matcher) for matcher in way], axis=0) for way in self.ways]
         return np.asarray(np.any(by_way, axis=0))
 
     def along(self, draft: list[int]) -> list[NDArray[np.bool_]]:
-        """The next tokens here and after each drafted one, as far as the draft fits. It stays where it stands."""
+        """Return the mask of next tokens here and after each drafted token, as far as the draft fits.
+
+        The grammar is left in the state that it was in.
+        """
         masks = [self.next_tokens()]
         ways = self.ways
         advanced = []

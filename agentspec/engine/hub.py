@@ -32,7 +32,7 @@ _DESCRIPTION_FILES = [
 
 
 def find_checkpoint(model: str) -> Checkpoint:
-    """Fetches everything but the weights."""
+    """Open a model by folder or by Hugging Face id, fetching everything but the weights."""
     if _is_folder(model):
         return Checkpoint.open(model, Path(model).expanduser())
     if model.startswith((".", "/", "~")) or Path(model).exists():

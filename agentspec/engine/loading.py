@@ -19,11 +19,11 @@ def load_runner(
     threads = threads or machine.usable_cores()
     try:
         if plan.runner == "tuned":
-            return _tuned(plan, threads, track, cache)
+            return _load_tuned(plan, threads, track, cache)
         if plan.runner == "gpu":
-            return _gpu(plan, track)
+            return _load_gpu(plan, track)
         with trust.refusing(plan.checkpoint):
-            return _general(plan, threads)
+            return _load_general(plan, threads)
     except torch.OutOfMemoryError:
         raise SetupError(
             f"{plan.device} ran out of memory while loading {plan.checkpoint.name}. "
@@ -31,14 +31,14 @@ def load_runner(
         ) from None
 
 
-def _tuned(plan: LoadPlan, threads: int, track: Track, cache: WeightCache | None) -> ModelRunner:
+def _load_tuned(plan: LoadPlan, threads: int, track: Track, cache: WeightCache | None) -> ModelRunner:
     from agentspec.engine.runners.tuned import TunedRunner  # needs the compiled kernels
 
     checkpoint = plan.checkpoint
 
     def pack() -> Named:
         # First, because it also names any tensor that is missing or misshapen.
-        yield REFERENCE, _reference(plan)
+        yield REFERENCE, _reference_logits(plan)
         yield from packed_arrays(checkpoint, plan.precision == "int8", track)
 
     if cache:
@@ -50,24 +50,24 @@ def _tuned(plan: LoadPlan, threads: int, track: Track, cache: WeightCache | None
     return runner
 
 
-def _gpu(plan: LoadPlan, track: Track) -> ModelRunner:
+def _load_gpu(plan: LoadPlan, track: Track) -> ModelRunner:
     checkpoint = plan.checkpoint
     paths = plan.check_paths()
-    wanted = _reference(plan)
+    expected = _reference_logits(plan)
     weights = load_weights(checkpoint, plan.device, getattr(torch, plan.precision), track)
     runner = GpuRunner(weights, plan.capacity, paths, checkpoint.weights_digest)
-    trust.check_runner(checkpoint, runner, wanted, trust.allowed_error(plan.precision))
+    trust.check_runner(checkpoint, runner, expected, trust.allowed_error(plan.precision))
     return runner
 
 
-def _reference(plan: LoadPlan) -> Floats:
+def _reference_logits(plan: LoadPlan) -> Floats:
     from agentspec.engine.reference import logits_from_disk  # slow to import
 
     with trust.refusing(plan.checkpoint):
         return trust.sampled(logits_from_disk(plan.checkpoint, trust.probe_tokens(plan.checkpoint), plan.device))
 
 
-def _general(plan: LoadPlan, threads: int) -> ModelRunner:
+def _load_general(plan: LoadPlan, threads: int) -> ModelRunner:
     # Slow to import.
     from agentspec.engine.general.int8 import pack_in_place
     from agentspec.engine.general.loading import load_model
@@ -77,18 +77,19 @@ def _general(plan: LoadPlan, threads: int) -> ModelRunner:
 
     checkpoint = plan.checkpoint
     int8 = plan.precision == "int8"
-    model = load_model(checkpoint, "auto" if int8 else getattr(torch, plan.precision)).to(plan.device)
+    dtype = "auto" if int8 else getattr(torch, plan.precision)
+    model = load_model(checkpoint, dtype).to(plan.device)
     tokens = trust.probe_tokens(checkpoint)
-    wanted = trust.sampled(plain_logits(model, tokens, plan.device))
+    expected = trust.sampled(plain_logits(model, tokens, plan.device))
     allowed = trust.allowed_error(plan.precision)
     if int8:
         from agentspec.engine.kernels.cpu import CpuKernels  # needs the compiled kernels
 
         pack_in_place(model, CpuKernels(threads, epsilon=0))
         rounded = trust.sampled(plain_logits(model, tokens))
-        trust.check_rounding(checkpoint, rounded, wanted)
+        trust.check_rounding(checkpoint, rounded, expected)
         # With the rounding on both sides, the cache can be held to the strict limit.
-        wanted = rounded
+        expected = rounded
         allowed = trust.allowed_error("float32")
     runner: ModelRunner
     if plan.footprint.recurrent:
@@ -98,5 +99,5 @@ def _general(plan: LoadPlan, threads: int) -> ModelRunner:
             raise ValueError(f"it does not go on from its {ignored} when it is given several tokens")
     else:
         runner = GeneralRunner(checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes)
-    trust.check_runner(checkpoint, runner, wanted, allowed)
+    trust.check_runner(checkpoint, runner, expected, allowed)
     return runner

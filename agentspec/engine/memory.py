@@ -1,4 +1,4 @@
-"""Who holds each KV slot: nobody, the prefix cache, or one running sequence."""
+"""Tracks who holds each KV slot: nobody, the prefix cache, or one running sequence."""
 
 from collections.abc import Iterable
 
@@ -15,10 +15,12 @@ from agentspec.engine.spill.writer import KvSpillWriter
 
 # Sequences grow by this many slots at a time, so that those decoding together do not interleave.
 GROWTH = 32
-_WORTH_A_STATE = 64
+_MIN_TOKENS_FOR_STATE = 64
 
 
 class KvMemory:
+    """Allocates KV slots to sequences, and evicts from the prefix cache when too few are free."""
+
     def __init__(
         self,
         capacity: int,
@@ -33,7 +35,7 @@ class KvMemory:
         self._free = FreeSlots(capacity)
         self._cache = RadixCache()
         self._writer = writer
-        self._host = host
+        self._host_cache = host
         self._recurrent = recurrent
 
     @property
@@ -41,12 +43,12 @@ class KvMemory:
         return self._free.count + self._cache.evictable
 
     def attach(self, sequence: Sequence) -> None:
-        """Start from the longest cached prefix. For a recurrent model, that ends at a saved state."""
+        """Start the sequence from its longest cached prefix. For a recurrent model, that ends at a saved state."""
         prefix = self._cache.match(sequence.kv_scope, sequence.tokens[: sequence.first_output])
         if self._recurrent:
             cached = len(prefix.slots)
             resumable = self._recurrent.resumable(sequence.kv_scope, sequence.tokens[:cached])
-            if cached - resumable >= _WORTH_A_STATE:
+            if cached - resumable >= _MIN_TOKENS_FOR_STATE:
                 # Two prompts have parted here, so a third may too.
                 sequence.boundaries |= {cached}
             prefix = self._cache.match(sequence.kv_scope, sequence.tokens[:resumable])
@@ -62,17 +64,18 @@ class KvMemory:
         if missing > 0:
             count = min(missing + GROWTH - 1, self.available, sequence.max_length - len(sequence.slots))
             if count > self._free.count:
-                evicted = self._cache.evict(count - self._free.count, self._host.keep if self._host else None)
+                on_evict = self._host_cache.keep if self._host_cache else None
+                evicted = self._cache.evict(count - self._free.count, on_evict)
                 if self._writer:
-                    self._writer.before_reuse(evicted, wait=self._host is None)
+                    self._writer.before_reuse(evicted, wait=self._host_cache is None)
                 self._free.give_back(evicted)
             sequence.slots = np.concatenate([sequence.slots, self._free.take(count)])
         return True
 
-    def bring_back(self, sequence: Sequence) -> None:
-        """What host memory has of the tokens that it has just been given slots for."""
-        if self._host:
-            self._host.restore(sequence)
+    def restore_from_host(self, sequence: Sequence) -> None:
+        """Fill the sequence's new slots with whatever KV host memory has for its tokens."""
+        if self._host_cache:
+            self._host_cache.restore(sequence)
 
     def publish(self, sequence: Sequence) -> None:
         """Hand what the sequence has computed to the prefix cache, for others to share."""
@@ -84,7 +87,8 @@ class KvMemory:
         self._free.give_back(own[:computed][own[:computed] != prefix.slots])
         self._share(sequence, prefix)
         sequence.slots = np.concatenate([prefix.slots, own[computed:]])
-        if self._writer and sequence.parent is None and (whole := computed // BLOCK * BLOCK) > sequence.offered:
+        whole = computed // BLOCK * BLOCK
+        if self._writer and sequence.parent is None and whole > sequence.offered:
             self._writer.offer(sequence.kv_scope, sequence.tokens[:whole], prefix.slots[:whole])
             sequence.offered = whole
 
@@ -96,7 +100,7 @@ class KvMemory:
         sequence.computed = 0
 
     def census(self, running: Iterable[Sequence]) -> dict[str, Ints]:
-        """Every slot by its holder. Each slot appears exactly once, unless there is a bug."""
+        """List every slot by its holder. Each slot appears exactly once, unless there is a bug."""
         nodes = list(self._cache.nodes())
         pinned = [node.slots for node in nodes if node.pins]
         return {
@@ -114,4 +118,5 @@ class KvMemory:
 
 
 def _own_slots(sequence: Sequence) -> Ints:
-    return sequence.slots[len(sequence.shared.slots) if sequence.shared else 0 :]
+    shared = len(sequence.shared.slots) if sequence.shared else 0
+    return sequence.slots[shared:]

@@ -1,4 +1,4 @@
-"""What the engine wants of a pass's logits, so that a runner can answer where they are."""
+"""Describes what the engine wants from a pass's logits, so that a runner can sample on the device that holds them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -15,50 +15,55 @@ from agentspec.engine.sampler import SampledToken, TokenSampler
 
 @dataclass(frozen=True, slots=True)
 class SamplingRequest:
-    """Of one span's output rows: the odds of given tokens in the first, and a pick from each of the rest."""
+    """What to do with one chunk's output rows: score given tokens in the first, and sample from the rest."""
 
     scored: Ints
     picks: int
     sampler: TokenSampler = field(default_factory=TokenSampler)
     position: int = 0
-    """Of the first pick."""
+    """The position of the first pick in the sequence."""
     written: Ints = field(default_factory=no_ints)
     draft: list[int] = field(default_factory=list)
-    """As far as its first end token, after which no row is used."""
+    """The draft up to its first end token, after which no row is used."""
     grammar: Grammar | None = None
     prompted: Ints | None = None
     """The prompt's distinct tokens, if the sampler penalises them."""
 
     def written_before(self, row: int) -> Ints:
-        return np.concatenate([self.written, np.array(self.draft[:row], np.int32)]) if row else self.written
+        """Return the reply as it stands before this row, if the draft is accepted that far."""
+        if not row:
+            return self.written
+        return np.concatenate([self.written, np.array(self.draft[:row], np.int32)])
 
 
 class SamplingResult(NamedTuple):
     odds: list[float]
     """A scored token's probability, over that of the likeliest in its place."""
     picks: Iterator[SampledToken]
-    """The next is valid once the last has proved to be the drafted token, and the grammar has been given it."""
+    """A pick is valid only once the one before has proved to be the drafted token, and the grammar has taken that."""
 
 
 Picker = Callable[[list[SequenceChunk], list[SamplingRequest]], list[SamplingResult]]
-"""Runs a pass."""
+"""Runs a pass, and samples from its logits."""
 
 
 def picker_of(runner: ModelRunner) -> Picker:
-    """A runner may have an `answer` of its own."""
+    """Return the runner's own `answer` method if it has one, or else a picker that samples on the host."""
     return getattr(runner, "answer", None) or partial(answers_on_host, runner)
 
 
 def answers_on_host(
-    runner: ModelRunner, spans: list[SequenceChunk], asks: list[SamplingRequest]
+    runner: ModelRunner, chunks: list[SequenceChunk], requests: list[SamplingRequest]
 ) -> list[SamplingResult]:
-    return list(map(answer_on_host, asks, runner.forward(spans)))
+    return list(map(answer_on_host, requests, runner.forward(chunks)))
 
 
-def answer_on_host(ask: SamplingRequest, rows: Floats) -> SamplingResult:
-    odds = [float(np.exp(row[token] - row.max())) for token, row in zip(ask.scored, rows, strict=False)]
+def answer_on_host(request: SamplingRequest, rows: Floats) -> SamplingResult:
+    odds = [float(np.exp(row[token] - row.max())) for token, row in zip(request.scored, rows, strict=False)]
     picks = (
-        ask.sampler.pick(row, ask.position + index, ask.written_before(index), ask.grammar, ask.prompted)
+        request.sampler.pick(
+            row, request.position + index, request.written_before(index), request.grammar, request.prompted
+        )
         for index, row in enumerate(rows[len(odds) :])
     )
     return SamplingResult(odds, picks)

@@ -29,11 +29,13 @@ _DEFAULT_KV_BYTES = 4_000_000_000
 _LEAST_STATE_BYTES = 250_000_000
 _MOST_STATE_BYTES = 4_000_000_000
 _GPU_SHARE = 0.85
-"""Of the memory left beside the weights. The rest is for fragmentation, and for other programs."""
+"""KV's share of the memory left beside the weights. The rest is for fragmentation, and for other programs."""
 
 
 @dataclass(frozen=True, slots=True)
 class LoadOptions:
+    """How the user asked for a model to be loaded."""
+
     checkpoint: Checkpoint
     device: str = "auto"
     precision: Precision = "auto"
@@ -44,6 +46,8 @@ class LoadOptions:
 
 @dataclass(frozen=True, slots=True)
 class LoadPlan:
+    """How a model will be loaded: its device, precision, runner and number of KV slots."""
+
     checkpoint: Checkpoint
     footprint: ModelFootprint
     device: torch.device
@@ -72,25 +76,27 @@ class LoadPlan:
         sizes = self.footprint
         # In int8 the general runner keeps its table of embeddings beside the packed head.
         stored_once = sizes.tied and not (self.runner == "general" and self.precision == "int8")
-        in_tables = sizes.tables if stored_once else sizes.tables + sizes.embedding
+        in_tables = sizes.tables
+        if not stored_once:
+            in_tables += sizes.embedding
         table_bytes = in_tables * (4 if self.precision == "float32" else 2)
         return self._matrix_bytes(sizes.matrices) + table_bytes + sizes.others * self._number_bytes
 
     @property
     def step_bytes(self) -> int:
-        """The weights that a pass of one token reads."""
+        """Return the size of the weights that a pass of one token reads."""
         return self._matrix_bytes(self.footprint.step_matrices)
 
     @property
     def state_bytes(self) -> int:
-        """The budget for a recurrent model's saved states. A larger model has larger ones."""
+        """Return the budget for a recurrent model's saved states. A larger model has larger ones."""
         if not self.footprint.recurrent:
             return 0
         return min(max(self.weight_bytes, _LEAST_STATE_BYTES), _MOST_STATE_BYTES)
 
     @property
     def needed_bytes(self) -> int:
-        """Beside the KV."""
+        """Return the memory that the model needs beside its KV."""
         working = _GPU_WORKING_BYTES if self.device.type == "cuda" else _WORKING_BYTES
         unpacked = self.footprint.stacked if self.precision == "int8" else 0
         return self.weight_bytes + 4 * self.footprint.angles + self.state_bytes + unpacked + working
@@ -101,13 +107,15 @@ class LoadPlan:
 
     @property
     def _number_bytes(self) -> int:
-        """The size of a number in the KV, and of a weight that is not in int8."""
+        """Return the size of a number in the KV, and of a weight that is not in int8."""
         if self.precision == "int8":
             return 2 if self.runner == "tuned" else 4
         return 4 if self.precision == "float32" else 2
 
     def _matrix_bytes(self, numbers: int) -> int:
-        return numbers * 17 // 16 if self.precision == "int8" else numbers * self._number_bytes
+        if self.precision == "int8":
+            return numbers * 17 // 16
+        return numbers * self._number_bytes
 
     def check_paths(self) -> dict[str, FastPathStatus]:
         return check_paths(self.geometry, self.device, self.precision, self.fast_paths)
@@ -119,52 +127,62 @@ def make_plan(
     return make_plans([LoadOptions(checkpoint, device, precision, kv_bytes)])[0]
 
 
-def make_plans(wishes: Sequence[LoadOptions]) -> list[LoadPlan]:
-    """Models in one memory are sized together. Those with a budget of their own come first, and the rest share."""
-    choices = {name: devices.choose_device(name) for name in {wish.device for wish in wishes}}
-    plans = [_placed(wish, choices[wish.device]) for wish in wishes]
-    asked = [
-        wish.kv_tokens * plan.slot_bytes if wish.kv_tokens else wish.kv_bytes
-        for wish, plan in zip(wishes, plans, strict=True)
-    ]
+def make_plans(all_options: Sequence[LoadOptions]) -> list[LoadPlan]:
+    """Plan several models, sizing together those that share a memory.
+
+    Those with a KV budget of their own come first, and the rest share what is left.
+    """
+    choices = {name: devices.choose_device(name) for name in {options.device for options in all_options}}
+    plans = [_placed(options, choices[options.device]) for options in all_options]
+    budgets = [_kv_budget(options, plan) for options, plan in zip(all_options, plans, strict=True)]
     free = {memory: devices.free_memory(memory) for memory in set(map(_memory_of, plans))}
     # By window, so that what a short one cannot use goes to the longer.
-    for at in sorted(range(len(plans)), key=lambda at: (asked[at] is None, plans[at].checkpoint.context_window)):
+    for at in sorted(range(len(plans)), key=lambda at: (budgets[at] is None, plans[at].checkpoint.context_window)):
         memory = _memory_of(plans[at])
         beside = [index for index, plan in enumerate(plans) if index != at and _memory_of(plan) == memory]
         others = [plans[index] for index in beside]
-        shared = sum(plans[index].kv_bytes for index in beside if asked[index] is None)
-        plans[at] = replace(plans[at], capacity=_capacity(plans[at], asked[at], free[memory], others, shared))
+        shared = sum(plans[index].kv_bytes for index in beside if budgets[index] is None)
+        plans[at] = replace(plans[at], capacity=_capacity(plans[at], budgets[at], free[memory], others, shared))
     return plans
 
 
-def _placed(wish: LoadOptions, choice: devices.DeviceChoice) -> LoadPlan:
+def _kv_budget(options: LoadOptions, plan: LoadPlan) -> int | None:
+    """Return the bytes of KV that the user asked for, if any."""
+    if options.kv_tokens:
+        return options.kv_tokens * plan.slot_bytes
+    return options.kv_bytes
+
+
+def _placed(options: LoadOptions, choice: devices.DeviceChoice) -> LoadPlan:
+    """Choose a model's precision and runner on this device. The plan has no KV slots yet."""
     device = choice.device
-    precision = _precision(wish, device)
-    why_general = _why_general(wish.checkpoint, device, precision)
+    precision = _precision(options, device)
+    why_general = _why_general(options.checkpoint, device, precision)
     runner: RunnerKind = "gpu" if device.type == "cuda" else "tuned"
     if why_general:
         runner = "general"
-    footprint = footprint_of(wish.checkpoint)
-    return LoadPlan(wish.checkpoint, footprint, device, choice.why, precision, runner, why_general, wish.fast_paths)
+    footprint = footprint_of(options.checkpoint)
+    return LoadPlan(
+        options.checkpoint, footprint, device, choice.why, precision, runner, why_general, options.fast_paths
+    )
 
 
-def _precision(wish: LoadOptions, device: torch.device) -> Precision:
+def _precision(options: LoadOptions, device: torch.device) -> Precision:
     if device.type != "cpu":
-        if wish.precision == "int8":
+        if options.precision == "int8":
             raise SetupError(
                 f'precision = "int8" runs only on the CPU. Leave it out for {device}, or set device = "cpu".'
             )
-        if wish.precision == "auto":
+        if options.precision == "auto":
             return "bfloat16" if devices.has_bfloat16(device) else "float16"
-    elif wish.precision in ("auto", "int8", "float32") and not kernels_built():
+    elif options.precision in ("auto", "int8", "float32") and not kernels_built():
         log.warning(
             "The C kernels were not built, so %s runs on torch in float32, several times slower. "
             "Install a C compiler and Python's headers, then reinstall agentspec-proxy with --no-cache-dir.",
-            wish.checkpoint.name,
+            options.checkpoint.name,
         )
         return "float32"
-    return "int8" if wish.precision == "auto" else wish.precision
+    return "int8" if options.precision == "auto" else options.precision
 
 
 def _why_general(checkpoint: Checkpoint, device: torch.device, precision: Precision) -> str:
@@ -173,10 +191,14 @@ def _why_general(checkpoint: Checkpoint, device: torch.device, precision: Precis
         return f"no tuned runner has {checkpoint.unspecified}"
     if device.type == "cuda":
         trait = unsupported_trait(checkpoint.spec)
-        return f"the GPU runner does not take a model with {trait}" if trait else ""
+        if trait:
+            return f"the GPU runner does not take a model with {trait}"
+        return ""
     if device.type != "cpu" or precision not in ("int8", "float32"):
         return f"there are no kernels for {precision} on {device}"
-    return "" if kernels_built() else "the C kernels were not built"
+    if not kernels_built():
+        return "the C kernels were not built"
+    return ""
 
 
 def _memory_of(plan: LoadPlan) -> torch.device:
@@ -184,16 +206,24 @@ def _memory_of(plan: LoadPlan) -> torch.device:
 
 
 def _capacity(plan: LoadPlan, kv_bytes: int | None, free: int, others: list[LoadPlan], shared: int) -> int:
-    """`shared`: what has gone to those of the others that have no budget of their own."""
+    """Choose the number of KV slots, or raise `SetupError` if the model does not fit.
+
+    `shared` is the KV memory that has gone to those of the `others` that have no budget of their own.
+    """
     name = plan.checkpoint.name
     slot = plan.slot_bytes
     on_card = plan.device.type == "cuda"
     taken = sum(other.needed_bytes + (other.kv_bytes or SMALLEST_CACHE * other.slot_bytes) for other in others)
     spare = free - taken - plan.needed_bytes
     if spare < SMALLEST_CACHE * slot:
-        beside = f", of which other models need {_gigabytes(taken)}" * bool(others)
-        remedy = ', or remove precision = "float32"' * (plan.precision == "float32")
-        remedy += ', or set device = "cpu", or run it on vLLM or SGLang as an upstream of kind "openai"' * on_card
+        beside = ""
+        if others:
+            beside = f", of which other models need {_gigabytes(taken)}"
+        remedy = ""
+        if plan.precision == "float32":
+            remedy += ', or remove precision = "float32"'
+        if on_card:
+            remedy += ', or set device = "cpu", or run it on vLLM or SGLang as an upstream of kind "openai"'
         raise SetupError(
             f"{name} needs {_gigabytes(plan.needed_bytes + SMALLEST_CACHE * slot)} in {plan.precision}, "
             f"and {plan.device} has {_gigabytes(max(free, 0))} free{beside}. Choose a smaller model{remedy}."
@@ -211,9 +241,10 @@ def _capacity(plan: LoadPlan, kv_bytes: int | None, free: int, others: list[Load
         affordable = int(share * (spare + shared) - shared) // token_bytes
         return max(SMALLEST_CACHE, min(wanted, affordable))
     if kv_bytes > spare:
+        and_others = " and the other models" if others else ""
         raise SetupError(
             f"kv_memory is {_gigabytes(kv_bytes)}, and {plan.device} has {_gigabytes(spare)} free "
-            f"beside the weights of {name}{' and the other models' * bool(others)}. Lower kv_memory."
+            f"beside the weights of {name}{and_others}. Lower kv_memory."
         )
     if kv_bytes < SMALLEST_CACHE * slot:
         raise SetupError(

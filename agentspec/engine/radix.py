@@ -11,8 +11,8 @@ from agentspec.engine.arrays import Ints, common_length, no_ints
 
 # The first token of an edge. Below the root it comes with a scope, which keeps callers apart.
 Key = int | tuple[str, int]
-Losing = Callable[[str, Ints, Ints, int], object]
-"""Hears a prefix's scope, tokens and slots, and the position from which it is about to be cut."""
+EvictionCallback = Callable[[str, Ints, Ints, int], object]
+"""Is called with a prefix's scope, tokens and slots, and the position from which it is about to be cut."""
 
 
 @dataclass(eq=False, slots=True)
@@ -44,13 +44,18 @@ class RadixCache:
         self._clock = count(1)
 
     def match(self, scope: str, tokens: Ints) -> CachedPrefix:
-        """The longest cached prefix of these tokens."""
+        """Return the longest cached prefix of these tokens."""
         node = self._root
         found = 0
         runs = [no_ints()]
-        while found < len(tokens) and (child := node.children.get(_key(scope, tokens, found))):
+        while found < len(tokens):
+            child = node.children.get(_key(scope, tokens, found))
+            if child is None:
+                break
             shared = common_length(child.tokens, tokens[found:])
-            node = child if shared == len(child.tokens) else _split(node, child, shared)
+            if shared != len(child.tokens):
+                child = _split(node, child, shared)
+            node = child
             found += shared
             runs.append(node.slots)
         return CachedPrefix(node, np.concatenate(runs))
@@ -80,7 +85,7 @@ class RadixCache:
             if node.pins == 0:
                 self.evictable += len(node.slots)
 
-    def evict(self, wanted: int, losing: Losing | None = None) -> Ints:
+    def evict(self, wanted: int, on_evict: EvictionCallback | None = None) -> Ints:
         """Give up `wanted` slots, from the tails of the least recently used prefixes."""
         leaves = [node for node in self.nodes() if not node.children and not node.pins]
         heapq.heapify(leaves)
@@ -88,14 +93,15 @@ class RadixCache:
         while wanted > 0 and leaves:
             leaf = heapq.heappop(leaves)
             kept = max(0, len(leaf.slots) - wanted)
-            if losing:
-                _announce(leaf, kept, losing)
+            if on_evict:
+                _report_eviction(leaf, kept, on_evict)
             freed.append(leaf.slots[kept:])
             wanted -= len(freed[-1])
             self.evictable -= len(freed[-1])
             leaf.tokens = leaf.tokens[:kept]
             leaf.slots = leaf.slots[:kept]
-            if kept == 0 and (parent := leaf.parent):
+            parent = leaf.parent
+            if kept == 0 and parent:
                 del parent.children[leaf.key]
                 if parent is not self._root and not parent.children and not parent.pins:
                     heapq.heappush(leaves, parent)
@@ -113,12 +119,13 @@ def _key(scope: str, tokens: Ints, at: int) -> Key:
     return int(tokens[at]) if at else (scope, int(tokens[0]))
 
 
-def _announce(leaf: RadixNode, kept: int, losing: Losing) -> None:
+def _report_eviction(leaf: RadixNode, kept: int, on_evict: EvictionCallback) -> None:
     path = list(_path(leaf))[::-1]
     tokens = np.concatenate([node.tokens for node in path])
     slots = np.concatenate([node.slots for node in path])
-    if isinstance(top := path[0].key, tuple):
-        losing(top[0], tokens, slots, len(slots) - len(leaf.slots) + kept)
+    top = path[0].key
+    if isinstance(top, tuple):
+        on_evict(top[0], tokens, slots, len(slots) - len(leaf.slots) + kept)
 
 
 def _split(parent: RadixNode, node: RadixNode, at: int) -> RadixNode:

@@ -22,7 +22,8 @@ _CPU = torch.device("cpu")
 def plain_logits(model: Any, tokens: Ints, device: torch.device = _CPU) -> Floats:
     """Run all these tokens at once, with no cache."""
     given = torch.as_tensor(tokens, dtype=torch.long, device=device)
-    with torch.no_grad(), _LinearInFloat32() if device.type == "cpu" else nullcontext():
+    arithmetic = _LinearInFloat32() if device.type == "cpu" else nullcontext()
+    with torch.no_grad(), arithmetic:
         logits: Floats = model(input_ids=given[None], use_cache=False).logits[0].float().cpu().numpy()
     return logits
 
@@ -36,7 +37,7 @@ def logits_from_disk(checkpoint: Checkpoint, tokens: Ints, device: torch.device 
 
     def fill(prefix: str, module: nn.Module, inputs: object) -> None:
         for name, parameter in module.named_parameters(prefix, recurse=False):
-            parameter.data = _stored(checkpoint, stored, name, parameter).to(device).float()
+            parameter.data = _stored_tensor(checkpoint, stored, name, parameter).to(device).float()
 
     def empty(module: nn.Module, *unused: object) -> None:
         for parameter in module.parameters(recurse=False):
@@ -53,16 +54,21 @@ def logits_from_disk(checkpoint: Checkpoint, tokens: Ints, device: torch.device 
 
 
 class _LinearInFloat32(TorchFunctionMode):
-    """Most CPUs have no arithmetic in 16 bits, and are many times faster at converting the weights first."""
+    """Runs linear layers in float32.
+
+    Most CPUs have no arithmetic in 16 bits, and are many times faster at converting the weights first.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not nn.functional.linear or kwargs:
             return func(*args, **(kwargs or {}))
-        widened: list[Any] = [one if one is None else one.float() for one in args]
+        widened: list[Any] = [arg if arg is None else arg.float() for arg in args]
         return func(*widened).to(args[0].dtype)
 
 
-def _stored(checkpoint: Checkpoint, stored: dict[str, torch.Tensor], name: str, wanted: nn.Parameter) -> torch.Tensor:
+def _stored_tensor(
+    checkpoint: Checkpoint, stored: dict[str, torch.Tensor], name: str, wanted: nn.Parameter
+) -> torch.Tensor:
     module, _, own_name = name.rpartition(".")
     if name == "lm_head.weight" and name not in stored and checkpoint.required_spec.tied:
         name = "model.embed_tokens.weight"

@@ -14,14 +14,14 @@ from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.grammar import Grammar
 
 NOT_FINITE = "the model produced logits that are not finite"
-_COLDEST = 1e-5
+_MIN_TEMPERATURE = 1e-5
 
 
 @dataclass(frozen=True, slots=True)
 class SampledToken:
     token: int
     logprob: float | None = None
-    """Under the model's own distribution: before temperature, penalties and truncation."""
+    """The log probability under the model's own distribution: before temperature, penalties and truncation."""
     alternatives: tuple[tuple[int, float], ...] = ()
 
 
@@ -45,7 +45,10 @@ class TokenSampler:
     def pick(
         self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None, prompted: Ints | None = None
     ) -> SampledToken:
-        """`written` is the reply so far and `prompted` has the prompt's tokens. Both are for the penalties."""
+        """Sample the token at this position.
+
+        `written` is the reply so far and `prompted` has the prompt's tokens. Both are for the penalties.
+        """
         scores = self._adjusted(logits, written, prompted)
         token = self._choose(scores, position, attempt=0)
         # Checking one token is far cheaper than listing all that fit, and leaves a valid reply as it was.
@@ -60,33 +63,38 @@ class TokenSampler:
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < _COLDEST
+        return self.temperature < _MIN_TEMPERATURE
 
     @property
     def truncates(self) -> bool:
         return bool(self.top_k) or self.top_p < 1
 
     def uniforms(self, position: int) -> tuple[float, float]:
-        """For the first draw, and for a second if the grammar refuses that."""
+        """Return the random numbers for the first draw, and for a second if the grammar refuses the first."""
         first, second = np.random.default_rng([self.seed % 2**64, position]).random(2)
         return first, second
 
     def adjustments(self, written: Ints) -> tuple[Ints, Floats] | None:
-        """Tokens, and what is added to the logit of each. A token may come twice."""
-        changes = dict(self.logit_bias) | dict.fromkeys(() if len(written) else self.banned_first, -np.inf)
+        """Return tokens, and what is added to the logit of each. A token may come twice."""
+        changes = dict(self.logit_bias)
+        if len(written) == 0:
+            changes |= dict.fromkeys(self.banned_first, -np.inf)
         penalises = self.presence_penalty or self.frequency_penalty
         if not (changes or penalises):
             return None
-        repeated, counts = np.unique(written if penalises else written[:0], return_counts=True)
+        penalised = written if penalises else written[:0]
+        repeated, counts = np.unique(penalised, return_counts=True)
         penalties = self.presence_penalty + self.frequency_penalty * counts
         tokens = np.concatenate([np.fromiter(changes, np.int32), repeated])
         return tokens, np.concatenate([list(changes.values()), -penalties], dtype=np.float32)
 
     def repeats(self, written: Ints, prompted: Ints | None) -> Ints | None:
-        """The tokens to which `repetition_penalty` applies. One that comes twice is still penalised once."""
+        """Return the tokens to which `repetition_penalty` applies. One that comes twice is still penalised once."""
         if self.repetition_penalty == 1:
             return None
-        return written if prompted is None else np.concatenate([prompted, written])
+        if prompted is None:
+            return written
+        return np.concatenate([prompted, written])
 
     def _adjusted(self, logits: Floats, written: Ints, prompted: Ints | None) -> Floats:
         repeats = self.repeats(written, prompted)
@@ -106,31 +114,36 @@ class TokenSampler:
         best = int(scores.argmax())
         if not np.isfinite(scores[best]):
             raise FloatingPointError(NOT_FINITE)
-        return best if self.greedy else self._draw(scores - scores[best], self.uniforms(position)[attempt])
+        if self.greedy:
+            return best
+        return self._draw(scores - scores[best], self.uniforms(position)[attempt])
 
     def _draw(self, scores: Floats, uniform: float) -> int:
         weights = np.exp(scores / np.float32(self.temperature))
         if self.min_p:
             weights[weights < np.float32(self.min_p)] = 0  # the likeliest token weighs 1
         candidates = self._candidates(weights)
-        cumulative = np.cumsum(weights if candidates is None else weights[candidates], dtype=np.float64)
+        if candidates is not None:
+            weights = weights[candidates]
+        cumulative = np.cumsum(weights, dtype=np.float64)
         index = int(cumulative.searchsorted(uniform * cumulative[-1], side="right"))
         return index if candidates is None else int(candidates[index])
 
     def _candidates(self, weights: Floats) -> NDArray[np.intp] | None:
-        """The tokens that top_k and then top_p leave, or None for all."""
+        """Return the tokens that top_k and then top_p leave, or None for all."""
         if not self.truncates:
             return None
         # Sorting a whole vocabulary is slow, and the nucleus is usually small.
         ranked = _largest(weights, self.top_k or 256)
-        wanted = self.top_p * (weights[ranked] if self.top_k else weights).sum(dtype=np.float64)
+        eligible = weights[ranked] if self.top_k else weights
+        wanted = self.top_p * eligible.sum(dtype=np.float64)
         if weights[ranked].sum(dtype=np.float64) < wanted:
             ranked = _largest(weights, len(weights))
         return ranked[: np.cumsum(weights[ranked], dtype=np.float64).searchsorted(wanted) + 1]
 
 
 def _largest(values: Floats, count: int) -> NDArray[np.intp]:
-    """Indexes of the largest values, largest first."""
+    """Return the indexes of the largest values, largest first."""
     if count == 0:
         return np.empty(0, np.intp)
     count = min(count, len(values))

@@ -20,6 +20,7 @@ class ScheduledSequence:
 
     @property
     def samples(self) -> bool:
+        """Return whether the pass reaches the sequence's end, and so samples a token."""
         return self.count == self.sequence.pending
 
 
@@ -30,7 +31,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.dropped_forks: list[Sequence] = []
-        """Those that were refused or gave up their room, until the engine has reported them."""
+        """The forks that were refused or gave up their room, until the engine has reported them."""
         self._awaited: dict[Sequence, int] = {}
         """For a prompt whose beginning another waits for, how many more of its tokens that takes."""
         self._memory = memory
@@ -53,7 +54,7 @@ class Scheduler:
         sequence.offered = 0
 
     def remove(self, sequence: Sequence) -> None:
-        """Does nothing for a sequence that has left already."""
+        """Take a sequence out and release its slots. Do nothing for one that has left already."""
         if sequence in self.running:
             self.running.remove(sequence)
             self._memory.release(sequence)
@@ -65,27 +66,38 @@ class Scheduler:
             self.dropped_forks.remove(sequence)
 
     def schedule(self) -> list[ScheduledSequence]:
+        """Choose the sequences of the next pass, and how many tokens each computes."""
         self._make_room()
         is_full = not self._admit_waiting()
-        if is_full and (fork := next((one for one in self.running if one.parent), None)):
-            self._preempt(fork)
-            return self.schedule()
+        if is_full:
+            fork = self._oldest_fork()
+            if fork:
+                self._preempt(fork)
+                return self.schedule()
         ready = [sequence for sequence in self.running if not (self._restorer and sequence in self._restorer)]
-        turns = [ScheduledSequence(sequence, 1) for sequence in ready if sequence.pending == 1]
-        # Streams wait for the whole pass, so prompts take less of it while any are open.
-        budget = max(1, self._prefill_chunk // 4) if turns else self._prefill_chunk
+        decoding = [ScheduledSequence(sequence, 1) for sequence in ready if sequence.pending == 1]
+        budget = self._prefill_chunk
+        if decoding:
+            # Streams wait for the whole pass, so prompts take less of it while any are open.
+            budget = max(1, budget // 4)
         prefilling = [sequence for sequence in ready if sequence.pending > 1]
         # The oldest prompt is sure of half. The rest goes to the shortest, so a cached turn is not stuck behind it.
         shares = {sequence: min(sequence.pending, (budget + 1) // 2) for sequence in prefilling[:1]}
-        for sequence in sorted(prefilling, key=lambda one: self._awaited.get(one, one.pending)):
+        for sequence in sorted(prefilling, key=lambda prompt: self._awaited.get(prompt, prompt.pending)):
             shares[sequence] = min(sequence.pending, shares.get(sequence, 0) + budget - sum(shares.values()))
-        return turns + [ScheduledSequence(sequence, count) for sequence, count in shares.items() if count]
+        return decoding + [ScheduledSequence(sequence, count) for sequence, count in shares.items() if count]
 
     def _make_room(self) -> None:
-        """Every running sequence gets slots for its tokens. Forks give theirs up, then the youngest run again later."""
+        """Give every running sequence slots for its tokens.
+
+        If there are too few, forks give theirs up first. Then the youngest sequences do, and run again later.
+        """
         for sequence in list(self.running):
             while sequence in self.running and not self._memory.grow(sequence, sequence.length):
-                self._preempt(next((one for one in self.running if one.parent), self.running[-1]))
+                self._preempt(self._oldest_fork() or self.running[-1])
+
+    def _oldest_fork(self) -> Sequence | None:
+        return next((sequence for sequence in self.running if sequence.parent), None)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -122,7 +134,7 @@ class Scheduler:
             self._memory.release(sequence)
             return False
         self._memory.grow(sequence, sequence.length)
-        self._memory.bring_back(sequence)
+        self._memory.restore_from_host(sequence)
         if self._restorer and sequence.parent is None:
             self._restorer.begin(sequence, first_run=sequence.reused is None)
         if sequence.reused is None:
@@ -131,7 +143,10 @@ class Scheduler:
         return True
 
     def _waits_for_shared_prefix(self, sequence: Sequence) -> bool:
-        """Whether another sequence has yet to compute tokens that this one begins with. The wait ends with those."""
+        """Return whether another sequence has yet to compute tokens that this one begins with.
+
+        The wait ends as soon as those tokens are computed.
+        """
         if not self._memory.prefix_cache:
             return False
         for other in self.running:

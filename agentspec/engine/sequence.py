@@ -25,7 +25,7 @@ class Sequence:
         scope: str = "",
         scored: int = 0,
     ) -> None:
-        """`scored`: this many of the prompt's last tokens are given their `odds`."""
+        """Start a sequence. The last `scored` tokens of the prompt are given their `odds`."""
         given = np.fromiter(prompt, np.int32)
         if len(given) == 0 or max_tokens < 1:
             raise ValueError("a sequence needs a prompt, and room for one token")
@@ -36,13 +36,15 @@ class Sequence:
         self.prompt_length = self.length = len(given)
         self.max_length = len(given) + max_tokens
         self._end_tokens = end_tokens
-        self._prompted = None if sampler.repetition_penalty == 1 else np.unique(given)
+        self._prompted = None
+        if sampler.repetition_penalty != 1:
+            self._prompted = np.unique(given)
         self._tokens = np.concatenate([given, np.empty(max_tokens, np.int32)])
 
         self.computed = 0
         """The tokens before this have their KV in `slots`. A rejected draft lies past it, and is overwritten."""
         self.slots = no_ints()
-        """By position. The first are `shared` with the prefix cache; the rest are this sequence's own."""
+        """Its KV slots, by position. The first are `shared` with the prefix cache; the rest are this sequence's own."""
         self.shared: CachedPrefix | None = None
         self.boundaries = _message_boundaries(given, end_tokens)
         """The lengths at which a recurrent model's state is worth saving."""
@@ -51,16 +53,16 @@ class Sequence:
         self.reused: int | None = None
         """How many prompt tokens were cached when it first ran."""
         self.offered = 0
-        """The KV of this many tokens has been offered to the shelves."""
+        """The KV of this many tokens has been offered to the blob stores."""
         self.parent: Sequence | None = None
         """The running sequence of which this is a fork. A fork runs only in spare room, and may never finish."""
         self.hint: list[int] = []
         """Tokens that may come somewhere ahead, for the drafter. Another thread may replace the list."""
         self.earlier_replies = no_ints()
         self.fixed_text = no_ints()
-        """What its schemas spell out. This and the earlier replies are for the drafter too."""
+        """The tokens that its schemas spell out. This and the earlier replies are for the drafter too."""
         self.drafting_seconds = 0.0
-        """What asking for its drafts is reckoned to have cost."""
+        """The estimated time that its draft sources have taken."""
         self.grammar: Grammar | None = None
         self.unscored = scored
         self.odds: list[float] = []
@@ -71,7 +73,7 @@ class Sequence:
 
     @property
     def kv_scope(self) -> str:
-        """Sequences share KV only within this."""
+        """Return the scope within which sequences share KV."""
         return f"{self.scope}\0long" if self.long else self.scope
 
     @property
@@ -80,11 +82,11 @@ class Sequence:
 
     @property
     def first_output(self) -> int:
-        """The first position whose logits are still wanted. It has to run, even if its KV is cached."""
+        """Return the first position whose logits are still wanted. It has to run, even if its KV is cached."""
         return self.length - 1 - self.unscored
 
-    def ask(self, outputs: int, draft: list[int]) -> SamplingRequest:
-        """For a pass that gives this many rows of logits, the draft's included."""
+    def sampling_request(self, outputs: int, draft: list[int]) -> SamplingRequest:
+        """Say what to score and sample in a pass that gives `outputs` rows of logits, the draft's included."""
         scored = self._tokens[self.first_output + 1 :][: min(self.unscored, outputs)]
         reachable = list(takewhile(lambda token: token not in self._end_tokens, draft))
         written = self.tokens[self.prompt_length :]
@@ -93,7 +95,7 @@ class Sequence:
             scored, picks, self.sampler, self.length, written, reachable, self.grammar, self._prompted
         )
 
-    def note_odds(self, odds: list[float]) -> None:
+    def record_odds(self, odds: list[float]) -> None:
         self.odds += odds
         self.unscored -= len(odds)
 
@@ -104,7 +106,9 @@ class Sequence:
             return "end_token"
         if self.grammar:
             self.grammar.advance(token)
-        return "length" if self.length == self.max_length else None
+        if self.length == self.max_length:
+            return "length"
+        return None
 
 
 def _message_boundaries(prompt: Ints, end_tokens: Collection[int]) -> frozenset[int]:

@@ -1,4 +1,4 @@
-"""Which KV slots are free. A slot holds one token's keys and values."""
+"""Tracks which KV slots are free. A slot holds one token's keys and values."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ class FreeSlots:
         self._is_free = np.ones(capacity, np.bool_)
 
     def take(self, count: int) -> Ints:
-        """The lowest free slots, so that they come in runs: attention reads neighbours together."""
+        """Take the lowest free slots, so that they come in runs: attention reads neighbours together."""
         if count > self.count:
             raise RuntimeError(f"{count} slots were asked for, and {self.count} are free")
         slots = self.all()[:count]

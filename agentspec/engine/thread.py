@@ -14,7 +14,10 @@ Listener = Callable[[StepOutput | StepFailure], object]
 
 
 class EngineThread:
-    """Its methods may be called from any thread. Listeners are called on the engine's."""
+    """Steps an engine, and reports each sequence's results to its listener.
+
+    Its methods may be called from any thread. Listeners are called on the engine's.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -30,7 +33,7 @@ class EngineThread:
         self._commands.put(lambda: self._cancel(sequence))
 
     def stop(self) -> None:
-        """Waits for the step in progress, and closes the engine."""
+        """Wait for the step in progress, and close the engine."""
         self._commands.put(None)
         self._thread.join()
         self.engine.close()
@@ -41,10 +44,11 @@ class EngineThread:
                 if not self.engine.idle and self._commands.empty():
                     for result in self.engine.step():
                         self._report(result)
-                elif command := self._commands.get():
-                    command()
-                else:
+                    continue
+                command = self._commands.get()
+                if command is None:
                     return
+                command()
             except Exception as error:
                 # The bookkeeping itself failed, so none of it can be trusted.
                 log.exception("The local engine failed, and starts afresh")
@@ -66,8 +70,8 @@ class EngineThread:
     def _report(self, result: StepOutput | StepFailure) -> None:
         try:
             self._listeners[result.sequence](result)
-            over = isinstance(result, StepFailure) or result.ending is not None
+            finished = isinstance(result, StepFailure) or result.ending is not None
         except RuntimeError:  # the listener's event loop has closed
-            over = True
-        if over:
+            finished = True
+        if finished:
             self._cancel(result.sequence)

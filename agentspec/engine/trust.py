@@ -19,13 +19,13 @@ log = logging.getLogger(__name__)
 _PIECES = ("a prompt", "the rest of a prompt", "single tokens", "the tokens after a rejected draft")
 _ENDS = (0, 9, 16, 19, 24)
 _COLUMNS = 1024
-_RUINED = 0.7
+_MAX_INT8_ERROR = 0.7
 """Half of the error between logits that have nothing to do with each other."""
 _SCOPE = "the check at load"
 
 
 def allowed_error(precision: str) -> float:
-    """Give the limit for `check_runner`. In float32 only the order of sums differs; int8 costs about 0.05."""
+    """Return the limit for `check_runner`. In float32 only the order of sums differs; int8 costs about 0.05."""
     return 0.01 if precision == "float32" else 0.3
 
 
@@ -41,11 +41,11 @@ def sampled(logits: Floats) -> Floats:
     return np.ascontiguousarray(logits[:, :: max(1, logits.shape[1] // _COLUMNS)])
 
 
-def check_runner(checkpoint: Checkpoint, runner: ModelRunner, wanted: Floats, allowed: float) -> None:
+def check_runner(checkpoint: Checkpoint, runner: ModelRunner, expected: Floats, allowed: float) -> None:
     """Refuse the model unless the runner's `sampled` logits for `probe_tokens` are these. It writes the first slots."""
     with refusing(checkpoint):
-        got = sampled(_in_pieces(runner, probe_tokens(checkpoint)))
-    errors = _relative_errors(checkpoint, got, wanted)
+        actual = sampled(_in_pieces(runner, probe_tokens(checkpoint)))
+    errors = _relative_errors(checkpoint, actual, expected)
     for piece, (start, end) in zip(_PIECES, pairwise(_ENDS), strict=True):
         # The median, since rounding may send one token to another expert.
         error = float(np.median(errors[start:end]))
@@ -59,21 +59,21 @@ def check_runner(checkpoint: Checkpoint, runner: ModelRunner, wanted: Floats, al
 def check_rounding(checkpoint: Checkpoint, rounded: Floats, original: Floats) -> None:
     """Refuse a model whose logits, in transformers' own forward pass, do not survive int8 weights."""
     error = float(np.median(_relative_errors(checkpoint, rounded, original)))
-    if not error <= _RUINED:
+    if not error <= _MAX_INT8_ERROR:
         raise SetupError(
             f"{checkpoint.name} ({checkpoint.config.model_type}) is refused in int8, because that puts its logits "
             f'off by {error:.0%}. Set precision = "float32".'
         )
 
 
-def _relative_errors(checkpoint: Checkpoint, got: Floats, wanted: Floats) -> Floats:
-    """Give each row's error, as a share of the spread of its logits. A shift of them all changes no probability."""
-    if not np.isfinite(wanted).all():
+def _relative_errors(checkpoint: Checkpoint, actual: Floats, expected: Floats) -> Floats:
+    """Return each row's error, as a share of the spread of its logits. A shift of them all changes no probability."""
+    if not np.isfinite(expected).all():
         raise SetupError(
             f"{checkpoint.name} gives logits that are not numbers, in transformers too. "
             'Its weights may be damaged, or it may need precision = "float32".'
         )
-    errors: Floats = (got - wanted).std(axis=1) / np.maximum(wanted.std(axis=1), 1e-6)
+    errors: Floats = (actual - expected).std(axis=1) / np.maximum(expected.std(axis=1), 1e-6)
     log.debug("%s differs from transformers by %.2g", checkpoint.name, np.median(errors))
     return errors
 

@@ -1,1 +1,1 @@
-"""Guesses at the next tokens of a sequence, which the model checks in the pass that it would run anyway."""
+"""Speculative decoding: guesses at a sequence's next tokens, checked in the pass that the model would run anyway."""

@@ -1,4 +1,4 @@
-"""What a source of drafts gives, and what the engine asks of a drafter."""
+"""The protocols of a draft source and of a drafter."""
 
 from typing import NamedTuple, Protocol
 
@@ -16,20 +16,23 @@ class TokenProposal(NamedTuple):
 
 
 class DraftSource(Protocol):
-    """`tokens` are the sequence's, and then the draft so far."""
+    """Guesses one token at a time. Its `tokens` argument is the sequence's tokens, and then the draft so far."""
 
     def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None: ...
 
     def seconds(self, sequence: Sequence, tokens: Ints) -> float:
-        """What the guess would cost. A source that gives 0 is always asked."""
+        """Return what the guess would cost. A source that returns 0 is always asked."""
         return 0
 
 
 class TokenDrafter(Protocol):
     def drafts(self, limits: dict[Sequence, int], shapes: dict[Sequence, PassShape]) -> dict[Sequence, list[int]]:
-        """`limits`: the most that each may draft. `shapes`: the whole pass, without drafts."""
+        """Return a draft for each sequence in `limits`, of at most that many tokens.
+
+        `shapes` describes the whole pass, without drafts.
+        """
         ...
 
     def learn(self, sequence: Sequence, picked: list[int]) -> None:
-        """The tokens that the sequence wrote in the pass."""
+        """Learn from the tokens that the sequence wrote in the pass."""
         ...

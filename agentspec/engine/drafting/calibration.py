@@ -11,7 +11,7 @@ Evidence = tuple[float, ...]
 
 
 def evidence(guess: TokenProposal, others: list[TokenProposal]) -> Evidence:
-    """`others`: what the other sources guess at the same position."""
+    """Return the regression's features for a guess. `others` are the other sources' guesses at the same position."""
     claim = min(max(guess.probability, 0.01), 0.99)
     support = max((other.probability for other in others if other.token == guess.token), default=0)
     dissent = max((other.probability for other in others if other.token != guess.token), default=0)
@@ -23,11 +23,16 @@ class AcceptanceCalibration:
         # A claim is first taken as it is, moved by what the other sources say.
         self._weights = [0.0, 1.0, 0.0, 0.5, -0.5]
 
-    def chance(self, seen: Evidence, offset: float) -> float:
-        """`offset`: how much better than usual the source is doing on this sequence, in log odds."""
-        return 1 / (1 + math.exp(-min(max(offset + sum(map(mul, self._weights, seen)), -30), 30)))
+    def chance(self, features: Evidence, offset: float) -> float:
+        """Return the chance that a guess with this evidence is accepted.
 
-    def learn(self, seen: Evidence, surprise: float) -> None:
-        """`surprise`: 1 if the guess was right, less the chance that it was given."""
+        `offset` is how much better than usual the source is doing on this sequence, in log odds.
+        """
+        log_odds = offset + sum(map(mul, self._weights, features))
+        clamped = min(max(log_odds, -30), 30)
+        return 1 / (1 + math.exp(-clamped))
+
+    def learn(self, features: Evidence, surprise: float) -> None:
+        """Take one gradient step. `surprise` is 1 for a right guess or else 0, less the chance that it was given."""
         step = _LEARNING_RATE * surprise
-        self._weights = [weight + step * value for weight, value in zip(self._weights, seen, strict=True)]
+        self._weights = [weight + step * value for weight, value in zip(self._weights, features, strict=True)]

@@ -24,17 +24,17 @@ _STEPS_AVERAGED = 32
 _OFFSET_RATE = 0.2
 _OFFSET_FADE = 0.99
 _TRIAL_SHARE = 0.003
-"""Of all time, for asking a source that does not seem to pay, in case it has begun to."""
-_FIRST_BALANCE = 3
-_MOST_BALANCE = 32
+"""The share of all time that goes to asking a source that does not seem to pay, in case it has begun to."""
+_INITIAL_BALANCE = 3
+_MAX_BALANCE = 32
 _ALLOWANCE = 0.005
-"""In tokens' worth. The allowance comes with every step, and so is the most that drafting can lose in the long run."""
-_NEVER_BELOW = 0.05
-"""A least cost for a row, as a share of a token's worth: a noisy curve can show a row as free."""
+"""What each step adds to the balance, in tokens' worth of time. It is the most that drafting loses in the long run."""
+_MIN_ROW_COST = 0.05
+"""The least cost of a row, as a share of a token's time: a noisy cost model can show a row as free."""
 
 
 class _SourceStats:
-    """What is known of a source."""
+    """A draft source, with its calibration and its recent claims."""
 
     def __init__(self, source: DraftSource) -> None:
         self.source = source
@@ -43,136 +43,148 @@ class _SourceStats:
 
 
 class _RatedProposal(NamedTuple):
-    record: _SourceStats
+    stats: _SourceStats
     token: int
-    seen: Evidence
+    features: Evidence
     chance: float
 
 
 @dataclass(slots=True)
 class _SequenceDraftState:
-    """What is known of a sequence."""
+    """How each source is doing on a sequence, and what the sequence's last draft was made from."""
 
     offsets: dict[_SourceStats, float] = field(default_factory=dict)
-    opinions: list[list[_RatedProposal]] = field(default_factory=list)
-    """For each position of the last draft, and the one at which it stopped."""
+    proposals: list[list[_RatedProposal]] = field(default_factory=list)
+    """The proposals for each position of the last draft, and the one at which it stopped."""
     rows: int = 1
-    asking_seconds: float = 0
+    source_seconds: float = 0
 
 
 class DraftController:
-    def __init__(self, curve: PassCostModel, sources: list[DraftSource]) -> None:
-        self._curve = curve
-        self._records = list(map(_SourceStats, sources))
-        self._standings: WeakKeyDictionary[Sequence, _SequenceDraftState] = WeakKeyDictionary()
-        self._usual_rows = self._usual_tokens = 1.0
-        self._usual_asking = self._trial_seconds = 0.0
-        self._balance = float(_FIRST_BALANCE)
+    """Builds each sequence's draft from the sources' guesses, for as long as a further row is likely to pay."""
+
+    def __init__(self, cost_model: PassCostModel, sources: list[DraftSource]) -> None:
+        self._cost_model = cost_model
+        self._source_stats = list(map(_SourceStats, sources))
+        self._states: WeakKeyDictionary[Sequence, _SequenceDraftState] = WeakKeyDictionary()
+        self._mean_rows = self._mean_tokens = 1.0
+        self._mean_source_seconds = self._trial_seconds = 0.0
+        self._balance = float(_INITIAL_BALANCE)
 
     def drafts(self, limits: dict[Sequence, int], shapes: dict[Sequence, PassShape]) -> dict[Sequence, list[int]]:
         # The more streams share a pass, the less a token takes, and so the less a guess is worth.
         # A fork does not count, or it would slow its parent by more than its own rows.
         streams = [sequence for sequence in limits if sequence.parent is None] or list(limits)
-        usual = [PassShape(self._usual_rows, sequence.length, self._usual_rows) for sequence in streams]
-        worth = (self._curve.seconds(usual) / len(streams) + self._usual_asking) / self._usual_tokens
-        self._trial_seconds += _TRIAL_SHARE * worth * self._usual_tokens
+        usual = [PassShape(self._mean_rows, sequence.length, self._mean_rows) for sequence in streams]
+        token_seconds = (self._cost_model.seconds(usual) / len(streams) + self._mean_source_seconds) / self._mean_tokens
+        self._trial_seconds += _TRIAL_SHARE * token_seconds * self._mean_tokens
         shapes = dict(shapes)
         drafts = {}
         for sequence, limit in limits.items():
-            drafts[sequence] = self._draft(sequence, limit, shapes, worth)
+            drafts[sequence] = self._draft(sequence, limit, shapes, token_seconds)
         return drafts
 
     def learn(self, sequence: Sequence, picked: list[int]) -> None:
-        """Every source is scored at every position reached, whether or not its guess was drafted."""
-        standing = self._standings[sequence]
-        for opinions, token in zip(standing.opinions, picked, strict=False):
-            for opinion in opinions:
-                record = opinion.record
-                surprise = (opinion.token == token) - opinion.chance
-                record.calibration.learn(opinion.seen, surprise)
-                standing.offsets[record] = _OFFSET_FADE * standing.offsets.get(record, 0) + _OFFSET_RATE * surprise
-        self._balance = min(self._balance + len(picked) - 1 + _ALLOWANCE, _MOST_BALANCE)
-        self._usual_rows += (standing.rows - self._usual_rows) / _STEPS_AVERAGED
-        self._usual_tokens += (len(picked) - self._usual_tokens) / _STEPS_AVERAGED
-        self._usual_asking += (standing.asking_seconds - self._usual_asking) / _STEPS_AVERAGED
+        """Score every source at every position reached, whether or not its guess was drafted."""
+        state = self._states[sequence]
+        for proposals, token in zip(state.proposals, picked, strict=False):
+            for proposal in proposals:
+                stats = proposal.stats
+                outcome = 1 if proposal.token == token else 0
+                surprise = outcome - proposal.chance
+                stats.calibration.learn(proposal.features, surprise)
+                offset = state.offsets.get(stats, 0)
+                state.offsets[stats] = _OFFSET_FADE * offset + _OFFSET_RATE * surprise
+        self._balance = min(self._balance + len(picked) - 1 + _ALLOWANCE, _MAX_BALANCE)
+        self._mean_rows += (state.rows - self._mean_rows) / _STEPS_AVERAGED
+        self._mean_tokens += (len(picked) - self._mean_tokens) / _STEPS_AVERAGED
+        self._mean_source_seconds += (state.source_seconds - self._mean_source_seconds) / _STEPS_AVERAGED
 
-    def _draft(self, sequence: Sequence, limit: int, shapes: dict[Sequence, PassShape], worth: float) -> list[int]:
-        """Adds its rows to `shapes`."""
-        standing = self._standings.setdefault(sequence, _SequenceDraftState())
-        standing.opinions = []
-        standing.asking_seconds = 0
+    def _draft(
+        self, sequence: Sequence, limit: int, shapes: dict[Sequence, PassShape], token_seconds: float
+    ) -> list[int]:
+        """Draft for one sequence, and add its rows to `shapes`. `token_seconds` is what a token takes on average."""
+        state = self._states.setdefault(sequence, _SequenceDraftState())
+        state.proposals = []
+        state.source_seconds = 0
         tokens = np.concatenate([sequence.tokens, np.empty(limit, np.int32)])
         end = sequence.length
-        reach = 1.0
-        seconds = self._curve.seconds(shapes.values())
+        reach_chance = 1.0
+        seconds = self._cost_model.seconds(shapes.values())
         while end < len(tokens):
             shape = shapes[sequence]
             longer = {sequence: PassShape(shape.rows + 1, shape.context, shape.outputs + 1)}
-            row = max(self._curve.seconds((shapes | longer).values()) - seconds, _NEVER_BELOW * worth)
-            if reach * worth <= row:
+            row_seconds = max(
+                self._cost_model.seconds((shapes | longer).values()) - seconds, _MIN_ROW_COST * token_seconds
+            )
+            if reach_chance * token_seconds <= row_seconds:
                 break
-            asked = standing.asking_seconds
-            affordable = self._balance * worth >= row
-            opinions = self._ask(sequence, tokens[:end], standing, reach * worth * affordable, row)
-            self._balance -= (standing.asking_seconds - asked) / worth
-            standing.opinions.append(opinions)
-            best = max(opinions, key=lambda opinion: opinion.chance, default=None)
-            if best is None or not affordable or reach * best.chance * worth <= row:
+            asked = state.source_seconds
+            affordable = self._balance * token_seconds >= row_seconds
+            saving = reach_chance * token_seconds if affordable else 0.0
+            proposals = self._collect_proposals(sequence, tokens[:end], state, saving, row_seconds)
+            self._balance -= (state.source_seconds - asked) / token_seconds
+            state.proposals.append(proposals)
+            best = max(proposals, key=lambda proposal: proposal.chance, default=None)
+            if best is None or not affordable or reach_chance * best.chance * token_seconds <= row_seconds:
                 break
             tokens[end] = best.token
-            end = end + 1
-            reach = reach * best.chance
-            self._balance -= row / worth
+            end += 1
+            reach_chance *= best.chance
+            self._balance -= row_seconds / token_seconds
             shapes |= longer
-            seconds = self._curve.seconds(shapes.values())
-        sequence.drafting_seconds += standing.asking_seconds
-        standing.rows = 1 + end - sequence.length
+            seconds = self._cost_model.seconds(shapes.values())
+        sequence.drafting_seconds += state.source_seconds
+        state.rows = 1 + end - sequence.length
         return list(tokens[sequence.length : end].tolist())
 
-    def _ask(
-        self, sequence: Sequence, tokens: Ints, standing: _SequenceDraftState, prize: float, row: float
+    def _collect_proposals(
+        self, sequence: Sequence, tokens: Ints, state: _SequenceDraftState, saving: float, row_seconds: float
     ) -> list[_RatedProposal]:
-        """`prize`: the seconds that a right guess here saves."""
+        """Collect proposals for the next token from the sources worth asking.
+
+        `saving` is the seconds that a right guess here saves, and `row_seconds` is what its row adds to the pass.
+        """
         guesses: dict[_SourceStats, TokenProposal] = {}
         draft = tokens[sequence.length :].tolist()
-        for record in self._records:
-            if cost := record.source.seconds(sequence, tokens):
-                if _gain(record, _opinions(guesses, standing), standing, prize, row) <= cost:
-                    if draft or self._trial_seconds < _catching_up(cost):
+        for stats in self._source_stats:
+            cost = stats.source.seconds(sequence, tokens)
+            if cost:
+                if _expected_gain(stats, _rate_proposals(guesses, state), state, saving, row_seconds) <= cost:
+                    if draft or self._trial_seconds < _catch_up_seconds(cost):
                         continue
                     self._trial_seconds = 0
-                standing.asking_seconds += cost
-            guess = record.source.guess(sequence, tokens)
+                state.source_seconds += cost
+            guess = stats.source.guess(sequence, tokens)
             if guess and (sequence.grammar is None or sequence.grammar.allows([*draft, guess.token])):
-                guesses[record] = guess
+                guesses[stats] = guess
                 if cost:
-                    record.claims.append(evidence(guess, []))
-        return _opinions(guesses, standing)
+                    stats.claims.append(evidence(guess, []))
+        return _rate_proposals(guesses, state)
 
 
 def lookups() -> list[DraftSource]:
     return [HintLookup(), PromptLookup(), EarlierReplyLookup(), SchemaLookup()]
 
 
-def _catching_up(cost: float) -> float:
-    """A source that has lain idle must read the recent tokens, and a lone trial bears all of that."""
+def _catch_up_seconds(cost: float) -> float:
+    """Return the cost of trying an idle source. It must read the recent tokens, and a lone trial bears all of that."""
     return 16 * cost
 
 
-def _opinions(guesses: dict[_SourceStats, TokenProposal], standing: _SequenceDraftState) -> list[_RatedProposal]:
-    opinions = []
-    for record, guess in guesses.items():
-        seen = evidence(guess, [other for source, other in guesses.items() if source is not record])
-        opinions.append(
-            _RatedProposal(record, guess.token, seen, record.calibration.chance(seen, standing.offsets.get(record, 0)))
-        )
-    return opinions
+def _rate_proposals(guesses: dict[_SourceStats, TokenProposal], state: _SequenceDraftState) -> list[_RatedProposal]:
+    proposals = []
+    for stats, guess in guesses.items():
+        features = evidence(guess, [other for source, other in guesses.items() if source is not stats])
+        chance = stats.calibration.chance(features, state.offsets.get(stats, 0))
+        proposals.append(_RatedProposal(stats, guess.token, features, chance))
+    return proposals
 
 
-def _gain(
-    record: _SourceStats, known: list[_RatedProposal], standing: _SequenceDraftState, prize: float, row: float
+def _expected_gain(
+    stats: _SourceStats, known: list[_RatedProposal], state: _SequenceDraftState, saving: float, row_seconds: float
 ) -> float:
-    """The seconds that asking this source should save, if its claim is like its recent ones."""
-    without = max([0, *(opinion.chance * prize - row for opinion in known)])
-    chances = [record.calibration.chance(claim, standing.offsets.get(record, 0)) for claim in record.claims]
-    return sum(max(0, chance * prize - row - without) for chance in chances) / len(chances)
+    """Return the seconds that asking this source should save, if its claim is like its recent ones."""
+    without = max([0, *(proposal.chance * saving - row_seconds for proposal in known)])
+    chances = [stats.calibration.chance(claim, state.offsets.get(stats, 0)) for claim in stats.claims]
+    return sum(max(0, chance * saving - row_seconds - without) for chance in chances) / len(chances)

@@ -13,51 +13,67 @@ GAP = -1
 
 _LONGEST_MATCH = 24
 _FEW_PLACES = 24
-_MOST_PLACES = 64
+_MAX_PLACES = 64
 _BACK = np.arange(_LONGEST_MATCH)
 
 
 class PromptLookup(DraftSource):
     def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:
-        return _follower(tokens, tokens)
+        return _lookup_next(tokens, tokens)
 
 
 class EarlierReplyLookup(DraftSource):
     def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:
-        return _follower(sequence.earlier_replies, tokens)
+        return _lookup_next(sequence.earlier_replies, tokens)
 
 
 class SchemaLookup(DraftSource):
-    """Many tools share a stretch of punctuation, so the grammar picks among what follows it."""
+    """Guesses from the text that the sequence's schemas spell out.
+
+    Many tools share a stretch of punctuation, so the grammar picks among what follows it.
+    """
 
     def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:
-        if (grammar := sequence.grammar) is None:
+        grammar = sequence.grammar
+        if grammar is None:
             return None
         draft = tokens[sequence.length :].tolist()
-        return _follower(sequence.fixed_text, tokens, lambda token: grammar.allows([*draft, token]))
+        return _lookup_next(sequence.fixed_text, tokens, lambda token: grammar.allows([*draft, token]))
 
 
 class HintLookup(DraftSource):
-    """Once a sequence has begun to write its hint, guesses the rest of that."""
+    """Guesses the rest of a sequence's hint, once the sequence has begun to write it."""
 
     def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:
-        if not (hint := sequence.hint):
+        hint = sequence.hint
+        if not hint:
             return None
         written = tokens[max(sequence.prompt_length, len(tokens) - len(hint) + 1) :].tolist()
-        begun = next((count for count in range(len(written), 0, -1) if written[-count:] == hint[:count]), 0)
-        return TokenProposal(hint[begun], 0.9, begun) if begun else None
+        for count in range(len(written), 0, -1):
+            if written[-count:] == hint[:count]:
+                return TokenProposal(hint[count], 0.9, count)
+        return None
 
 
-def _follower(text: Ints, tokens: Ints, allowed: Callable[[int], bool] | None = None) -> TokenProposal | None:
-    """Each place where the last tokens occur votes for what comes next there. A longer match has more votes."""
-    if not len(text) or not len(ends := (text[:-1] == tokens[-1]).nonzero()[0]):
+def _lookup_next(text: Ints, tokens: Ints, allowed: Callable[[int], bool] | None = None) -> TokenProposal | None:
+    """Guess the next token from what follows the last `tokens` in `text`.
+
+    Each place where they occur votes for what comes next there. A longer match has more votes.
+    """
+    if not len(text):
+        return None
+    ends = (text[:-1] == tokens[-1]).nonzero()[0]
+    if not len(ends):
         return None
     last = tokens[: -_LONGEST_MATCH - 1 : -1]
     for back in range(1, len(last)):
-        if len(ends) <= _FEW_PLACES or not len(longer := ends[text.take(ends - back, mode="clip") == last[back]]):
+        if len(ends) <= _FEW_PLACES:
+            break
+        longer = ends[text.take(ends - back, mode="clip") == last[back]]
+        if not len(longer):
             break
         ends = longer
-    ends = ends[-_MOST_PLACES:]
+    ends = ends[-_MAX_PLACES:]
     same = text.take(ends[:, None] - _BACK[: len(last)], mode="clip") == last
 
     votes: dict[int, int] = {}
@@ -69,7 +85,10 @@ def _follower(text: Ints, tokens: Ints, allowed: Callable[[int], bool] | None = 
         matches[token] = max(matches.get(token, 0), length)
     if allowed:
         votes = {token: count for token, count in reversed(votes.items()) if token == GAP or allowed(token)}
-    if not votes or (best := max(votes, key=votes.__getitem__)) == GAP:
+    if not votes:
+        return None
+    best = max(votes, key=votes.__getitem__)
+    if best == GAP:
         return None
     # What has not been seen votes too, and fades as the match grows.
     unseen = 2 * matches[best] ** 2

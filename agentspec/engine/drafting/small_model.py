@@ -1,4 +1,4 @@
-"""A small model of the same vocabulary, as a source."""
+"""Drafts with a small model of the same vocabulary."""
 
 from dataclasses import dataclass, field
 
@@ -29,43 +29,45 @@ class _DraftKvWindow:
 
 
 class DraftModelSource(DraftSource):
-    def __init__(self, runner: ModelRunner, curve: PassCostModel, vocabulary: int, own_vocabulary: int) -> None:
-        """The sizes of the two models' embeddings may differ by padding."""
+    def __init__(self, runner: ModelRunner, cost_model: PassCostModel, vocabulary: int, own_vocabulary: int) -> None:
+        """Set up the source. The sizes of the two models' embeddings may differ by padding."""
         self._runner = runner
-        self._curve = curve
-        self._shared = min(vocabulary, own_vocabulary)
-        self._lanes = list(
-            map(_DraftKvWindow, np.arange(runner.capacity // LANES * LANES, dtype=np.int32).reshape(LANES, -1))
-        )
+        self._cost_model = cost_model
+        self._shared_vocabulary = min(vocabulary, own_vocabulary)
+        slots = np.arange(runner.capacity // LANES * LANES, dtype=np.int32)
+        self._windows = [_DraftKvWindow(row) for row in slots.reshape(LANES, -1)]
 
     def seconds(self, sequence: Sequence, tokens: Ints) -> float:
-        _, start, kept = self._place(sequence, tokens)
-        step, whole = (self._curve.seconds([PassShape(rows, kept, 1)]) for rows in (1, len(tokens) - start - kept))
+        _, start, kept = self._choose_window(sequence, tokens)
+        step = self._cost_model.seconds([PassShape(1, kept, 1)])
+        whole = self._cost_model.seconds([PassShape(len(tokens) - start - kept, kept, 1)])
         return step + (whole - step) / max(1, min(_GUESSES_AHEAD, sequence.max_length - len(tokens)))
 
     def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:
-        lane, start, kept = self._place(sequence, tokens)
-        self._lanes.remove(lane)
-        self._lanes.append(lane)
-        lane.scope = sequence.scope
-        lane.start = start
-        lane.tokens = no_ints()
-        span = SequenceChunk(tokens[start + kept :].clip(max=self._shared - 1), lane.slots[: len(tokens) - start], 1)
-        with self._curve.timing([span]):
-            logits = self._runner.forward([span])[0][0, : self._shared]
-        lane.tokens = tokens[start:].copy()
+        window, start, kept = self._choose_window(sequence, tokens)
+        self._windows.remove(window)
+        self._windows.append(window)
+        window.scope = sequence.scope
+        window.start = start
+        window.tokens = no_ints()
+        new_tokens = tokens[start + kept :].clip(max=self._shared_vocabulary - 1)
+        chunk = SequenceChunk(new_tokens, window.slots[: len(tokens) - start], 1)
+        with self._cost_model.timing([chunk]):
+            logits = self._runner.forward([chunk])[0][0, : self._shared_vocabulary]
+        window.tokens = tokens[start:].copy()
         best = int(logits.argmax())
-        return (
-            TokenProposal(best, float(1 / np.exp(logits - logits[best]).sum())) if np.isfinite(logits[best]) else None
-        )
+        if not np.isfinite(logits[best]):
+            return None
+        probability = float(1 / np.exp(logits - logits[best]).sum())
+        return TokenProposal(best, probability)
 
-    def _place(self, sequence: Sequence, tokens: Ints) -> tuple[_DraftKvWindow, int, int]:
-        """A lane, the position of its first token, and how many of its tokens can stay."""
-        recent = min(_RECENT, len(self._lanes[0].slots) // 2)
-        for lane in reversed(self._lanes):
-            if lane.scope == sequence.scope and 0 < len(tokens) - lane.start <= len(lane.slots):
-                kept = common_length(lane.tokens, tokens[lane.start : -1])
+    def _choose_window(self, sequence: Sequence, tokens: Ints) -> tuple[_DraftKvWindow, int, int]:
+        """Choose a KV window. Return it, the position of its first token, and how many of its tokens can stay."""
+        recent = min(_RECENT, len(self._windows[0].slots) // 2)
+        for window in reversed(self._windows):
+            if window.scope == sequence.scope and 0 < len(tokens) - window.start <= len(window.slots):
+                kept = common_length(window.tokens, tokens[window.start : -1])
                 # One that would lose much belongs to another sequence, with the same beginning.
-                if kept >= max(len(tokens) - lane.start - recent, len(lane.tokens) - _GUESSES_AHEAD, 1):
-                    return lane, lane.start, kept
-        return self._lanes[0], max(0, len(tokens) - recent), 0
+                if kept >= max(len(tokens) - window.start - recent, len(window.tokens) - _GUESSES_AHEAD, 1):
+                    return window, window.start, kept
+        return self._windows[0], max(0, len(tokens) - recent), 0

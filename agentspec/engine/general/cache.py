@@ -17,7 +17,7 @@ def new_cache(checkpoint: Checkpoint) -> Any:
 
 
 def is_recurrent(layers: list[Any]) -> bool:
-    """Whether any of a cache's layers keeps more than a key and a value for each token."""
+    """Return whether any of a cache's layers keeps more than a key and a value for each token."""
     return any(type(layer).__name__ not in _KV_ALONE for layer in layers)
 
 
@@ -64,7 +64,10 @@ class SlotCache(DynamicCache):  # type: ignore[misc]
     """The cache for one pass over one sequence. The model builds its own masks and attends in its own way."""
 
     def __init__(self, layers: list[Any], pool: SlotPool, slots: torch.Tensor, rows: int) -> None:
-        """`slots` are those of the whole sequence, and the last `rows` are new. `layers` hold any recurrent state."""
+        """Set up the cache. `slots` are those of the whole sequence, and the last `rows` are new.
+
+        `layers` hold any recurrent state.
+        """
         super().__init__()
         self.layers = layers
         self.layer_class_to_replicate = None
@@ -98,7 +101,7 @@ class SlotCache(DynamicCache):  # type: ignore[misc]
         return layer_idx < len(self.layers) and getattr(self.layers[layer_idx], "is_sliding", False)
 
     def _first_visible(self, layer_idx: int) -> int:
-        """Keys that the model's own mask would hide are left out, which saves only time."""
+        """Return the first position that the layer's mask shows. Leaving out earlier keys only saves time."""
         if not (self._has_sliding_mask and self._slides(layer_idx)):
             return 0
         return max(0, self._past + 1 - int(self.layers[layer_idx].sliding_window))

@@ -33,16 +33,17 @@ class Int8Linear(nn.Module):
 
     @cached_property
     def weight(self) -> torch.Tensor:
-        """The matrix in float32, for the few models that read it and do not call the layer."""
+        """Return the matrix in float32, for the few models that read it and do not call the layer."""
         return torch.from_numpy(unpack_rows(self._packed, np.arange(self.out_features, dtype=np.int32)))
 
 
 class Int8Experts(nn.Module):
-    """Stands for a module that keeps to transformers' interface for experts."""
+    """Replaces a module that follows transformers' interface for experts."""
 
     def __init__(self, experts: Any, kernels: "CpuKernels") -> None:
         super().__init__()
-        self._ups = _take_matrices(experts, "gate_up_proj" if experts.has_gate else "up_proj", kernels)
+        up_name = "gate_up_proj" if experts.has_gate else "up_proj"
+        self._ups = _take_matrices(experts, up_name, kernels)
         self._downs = _take_matrices(experts, "down_proj", kernels)
         self._activate = experts._apply_gate if experts.has_gate else experts.act_fn
 
@@ -58,19 +59,20 @@ class Int8Experts(nn.Module):
 
 
 def packable_linears(model: nn.Module) -> dict[str, nn.Linear]:
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if type(module) is nn.Linear and min(module.weight.shape) >= GROUP // 2
-        if not any(part in _ROUTERS for part in name.split("."))
-    }
+    """Find the linear layers that are large enough to pack, leaving out the experts' routers."""
+    found = {}
+    for name, module in model.named_modules():
+        is_router = any(part in _ROUTERS for part in name.split("."))
+        if type(module) is nn.Linear and min(module.weight.shape) >= GROUP // 2 and not is_router:
+            found[name] = module
+    return found
 
 
 def packable_experts(model: nn.Module) -> dict[str, nn.Module]:
     """Find the experts' modules that have two matrices for each expert, and no weights but their biases beside."""
     found = {}
     for name, module in model.named_modules():
-        parameters = {one.removesuffix("_bias") for one, _ in module.named_parameters()}
+        parameters = {key.removesuffix("_bias") for key, _ in module.named_parameters()}
         if hasattr(module, "is_transposed") and parameters in ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"}):
             found[name] = module
     return {name: module for name, module in found.items() if not getattr(module, "has_post_expert_norm", False)}

@@ -9,10 +9,10 @@ import numpy as np
 
 from agentspec.engine.arrays import Ints
 
-_FEWEST_BOUNDARIES = 4
-_MOST_STATES = 256
-_STATES_A_SEQUENCE = 3
-"""The one that a pass began from, one after the tokens that it read again, and one at its end."""
+_MIN_BOUNDARIES = 4
+_MAX_STATES = 256
+_STATES_PER_SEQUENCE = 3
+"""A sequence keeps the state that a pass began from, one after the tokens that it read again, and one at its end."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,15 +32,15 @@ class SavedStates:
     """
 
     def __init__(self, budget: int, state_bytes: int) -> None:
-        each_kind = min(_MOST_STATES, budget // 2 // max(1, state_bytes))
-        self.max_sequences = max(1, each_kind // _STATES_A_SEQUENCE - 1)
-        self._boundaries: deque[SavedState] = deque(maxlen=max(_FEWEST_BOUNDARIES, each_kind))
+        each_kind = min(_MAX_STATES, budget // 2 // max(1, state_bytes))
+        self.max_sequences = max(1, each_kind // _STATES_PER_SEQUENCE - 1)
+        self._boundaries: deque[SavedState] = deque(maxlen=max(_MIN_BOUNDARIES, each_kind))
         self._working: dict[int, deque[SavedState]] = {}
 
     def latest(self, scope: str, tokens: Ints) -> SavedState | None:
         """Find the state that has read the most of these tokens, and nothing else."""
         states = [*self._boundaries, *chain.from_iterable(self._working.values())]
-        for state in sorted(states, key=lambda one: -len(one.tokens)):
+        for state in sorted(states, key=lambda saved: -len(saved.tokens)):
             if state.scope == scope and np.array_equal(state.tokens, tokens[: len(state.tokens)]):
                 if state in self._boundaries:
                     _put_last(self._boundaries, state)
@@ -54,7 +54,7 @@ class SavedStates:
         self._boundaries.append(state)
 
     def add_working(self, sequence_id: int, state: SavedState) -> None:
-        own = self._working.pop(sequence_id, deque(maxlen=_STATES_A_SEQUENCE))
+        own = self._working.pop(sequence_id, deque(maxlen=_STATES_PER_SEQUENCE))
         _put_last(own, state)
         self._working[sequence_id] = own
         # One more than can run, for a reply that has just ended.

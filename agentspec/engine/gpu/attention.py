@@ -14,7 +14,7 @@ from agentspec.engine.gpu.layout import MOST_SPLITS, DeviceBatch
 
 _NO_WINDOW = 1 << 30
 _BLOCK_BYTES = 16_384
-"""Of keys. With the values and two stages, that fits the 99 KB of shared memory of a consumer card."""
+"""The size of a block of keys. With the values and two stages, it fits a consumer card's 99 KB of shared memory."""
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -120,26 +120,26 @@ def join_splits(
 def attend(
     qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: DeviceBatch, window: int | None
 ) -> torch.Tensor:
-    frame = batch.frame
-    (_, kv_heads, dim) = keys.shape
+    launch = batch.launch
+    _, kv_heads, dim = keys.shape
     heads = qkv.shape[1] // dim - 2 * kv_heads
     lanes = max(16, triton.next_power_of_2(dim))
-    split = frame.busy_programs > 0
-    parts = frame.parts if split else 1
-    out = qkv.new_empty(frame.rows, heads * dim)
+    split = launch.busy_programs > 0
+    parts = launch.parts if split else 1
+    out = qkv.new_empty(launch.rows, heads * dim)
     sums, measures = (qkv.new_empty(parts, heads, size, dtype=torch.float32) for size in (dim, 2))
     sizes = {"HEADS": heads, "DIM": dim, "LANES": lanes}
-    attend_tiles[frame.programs, kv_heads](
+    attend_tiles[launch.programs, kv_heads](
         *(qkv, keys, values, batch.header, batch.tiles, batch.slots, out, sums, measures),
         math.log2(math.e) / math.sqrt(dim),
         min(window or _NO_WINDOW, _NO_WINDOW),
         **sizes,
         KV_HEADS=kv_heads,
-        QUERIES=frame.queries,
+        QUERIES=launch.queries,
         KEYS=max(16, min(64, _BLOCK_BYTES // (lanes * keys.element_size()))),
         SPLIT=split,
         num_stages=2,
     )
     if split:
-        join_splits[frame.rows, heads](batch.header, sums, measures, out, **sizes, SPLITS=MOST_SPLITS)
+        join_splits[launch.rows, heads](batch.header, sums, measures, out, **sizes, SPLITS=MOST_SPLITS)
     return out

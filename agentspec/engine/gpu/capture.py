@@ -6,7 +6,7 @@ from agentspec.engine.gpu.fixed_passes import Work
 
 
 class CudaGraphCapture:
-    """Its graphs share their scratch memory, so they must run one at a time."""
+    """Captures work as CUDA graphs. They share their scratch memory, so they must run one at a time."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()

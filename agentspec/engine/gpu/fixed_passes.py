@@ -14,49 +14,54 @@ from agentspec.engine.runners.base import SequenceChunk
 
 Work = Callable[[], object]
 Capture = Callable[[Work], Work]
-"""Gives what repeats the work's launches, without its Python."""
+"""Returns a function that repeats the work's launches, without its Python."""
 
 _TABLE_LENGTH = 1 << 22
 
 
 class CudaGraphPasses:
     def __init__(self, model: GpuModel, capture: Capture) -> None:
-        """Raises if a replay differs from the same pass run plainly. The check writes to the first slots."""
+        """Capture a graph for each size, and raise if its replay differs from the same pass run plainly.
+
+        The check writes to the first slots.
+        """
         self._model = model
         self._table = torch.zeros(_TABLE_LENGTH, dtype=torch.int32, device=model.device)
         self._hidden = model.weights.embedding.new_zeros(BUCKETS[-1], model.weights.geometry.width)
         self._replays: dict[LaunchSizes, tuple[Work, DeviceBatch]] = {}
         # The largest first, so that the others' scratch memory fits in its own.
-        for frame in filter(None, map(model.layout.bucket, reversed(BUCKETS))):
-            self._fill([], frame)
-            batch = DeviceBatch.over(self._table, frame)
-            self._replays[frame] = capture(partial(self._compute, batch)), batch
+        for launch in filter(None, map(model.layout.bucket, reversed(BUCKETS))):
+            self._fill([], launch)
+            batch = DeviceBatch.over(self._table, launch)
+            self._replays[launch] = capture(partial(self._compute, batch)), batch
         for size in BUCKETS:
             self._check(size)
 
-    def run(self, spans: list[SequenceChunk]) -> tuple[torch.Tensor, DeviceBatch] | None:
-        """The hidden states, valid until the next run. None if the pass is too large."""
-        frame = self._model.layout.frame(spans)
-        if frame not in self._replays or not self._fill(spans, frame):
+    def run(self, chunks: list[SequenceChunk]) -> tuple[torch.Tensor, DeviceBatch] | None:
+        """Return the hidden states, valid until the next run, and the batch. Return None if the pass is too large."""
+        launch = self._model.layout.frame(chunks)
+        if launch not in self._replays or not self._fill(chunks, launch):
             return None
-        replay, batch = self._replays[frame]
+        replay, batch = self._replays[launch]
         replay()
-        return self._hidden[: frame.rows], batch
+        return self._hidden[: launch.rows], batch
 
-    def _fill(self, spans: list[SequenceChunk], frame: LaunchSizes) -> bool:
-        table = self._model.layout.table(spans, frame)
-        if fits := len(table) <= len(self._table):
-            self._table[: len(table)].copy_(staged(table, self._model.device), non_blocking=True)
-        return fits
+    def _fill(self, chunks: list[SequenceChunk], launch: LaunchSizes) -> bool:
+        table = self._model.layout.table(chunks, launch)
+        if len(table) > len(self._table):
+            return False
+        self._table[: len(table)].copy_(staged(table, self._model.device), non_blocking=True)
+        return True
 
     def _compute(self, batch: DeviceBatch) -> None:
-        self._hidden[: batch.frame.rows].copy_(self._model.hidden(batch))
+        self._hidden[: batch.launch.rows].copy_(self._model.hidden(batch))
 
     def _check(self, size: int) -> None:
         model = self._model
         rows = size // 2 + 1
         tokens = np.arange(size, size + rows, dtype=np.int32) % model.weights.geometry.vocabulary
         context = min(model.capacity, len(model.weights.layers[0].rotation.angles), 2 * BUCKETS[-1])
-        spans = [SequenceChunk(tokens[:context], np.arange(context, dtype=np.int32), 0)]
-        if replayed := self.run(spans):
-            compare(replayed[0], model.hidden(model.batch(spans)))
+        chunks = [SequenceChunk(tokens[:context], np.arange(context, dtype=np.int32), 0)]
+        replayed = self.run(chunks)
+        if replayed:
+            compare(replayed[0], model.hidden(model.batch(chunks)))

@@ -77,7 +77,7 @@ def gate_row(both, out, WIDTH: tl.constexpr, LANES: tl.constexpr):
 
 def add_and_norm(residual: torch.Tensor, change: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
     out = torch.empty_like(change)
-    (rows, width) = change.shape
+    rows, width = change.shape
     lanes = triton.next_power_of_2(width)
     add_and_norm_row[rows,](residual, change, weight, out, float(epsilon), WIDTH=width, LANES=lanes, num_warps=8)
     return out

@@ -37,7 +37,7 @@ class ModelDimensions:
 
     @property
     def group(self) -> int:
-        """The query heads that share a KV head."""
+        """Return the number of query heads that share a KV head."""
         return self.heads // self.kv_heads
 
 
@@ -45,15 +45,15 @@ def unsupported_trait(spec: ModelSpec) -> str | None:
     """Name something in this spec that the GPU runner does not compute."""
     attentions = [layer.attention for layer in spec.layers]
     mlps = [layer.mlp for layer in spec.layers]
-    rotations = [one.rotation for one in attentions if one.rotation]
+    rotations = [attention.rotation for attention in attentions if attention.rotation]
     traits = {
         "a mixture of experts": any(mlp.routing for mlp in mlps),
         "a GELU gate": any(mlp.activation != "silu" for mlp in mlps),
-        "a soft cap": spec.logit_cap or any(one.soft_cap for one in attentions),
+        "a soft cap": spec.logit_cap or any(attention.soft_cap for attention in attentions),
         "norms on its layers' outputs": spec.names.attention_out_norm or spec.names.mlp_out_norm,
-        "scaled embeddings or scores": spec.embedding_scale != 1 or any(one.scale for one in attentions),
-        "LongRoPE": any(one.long_rotation for one in attentions),
-        "a partial rotation": any(2 * len(one.frequencies) != spec.head_dim for one in rotations),
+        "scaled embeddings or scores": spec.embedding_scale != 1 or any(attention.scale for attention in attentions),
+        "LongRoPE": any(attention.long_rotation for attention in attentions),
+        "a partial rotation": any(2 * len(rotation.frequencies) != spec.head_dim for rotation in rotations),
         "layers of unlike shapes": len({(layer.mlp, layer.attention.head_norms) for layer in spec.layers}) > 1,
     }
     return next((name for name, present in traits.items() if present), None)

@@ -1,7 +1,7 @@
 """A pass as one table of integers.
 
 All that differs from pass to pass is in the table, and nothing in a kernel's arguments. So passes that are padded to
-one frame make the same launches on the same addresses, which is what a CUDA graph needs.
+the same `LaunchSizes` make the same launches on the same addresses, which is what a CUDA graph needs.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from agentspec.engine.runners.base import SequenceChunk
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 MOST_SPLITS = 64
-_KEYS_A_SPLIT = 128
+_KEYS_PER_SPLIT = 128
 _FEW_QUERIES = 16
 _MANY_QUERIES = 64
 
@@ -30,7 +30,7 @@ class AttentionTile(NamedTuple):
     slots_at: int
     """Where the sequence's slots begin among those of the pass."""
     position: int
-    """Of its first row."""
+    """The position of its first row in the sequence."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,29 +39,33 @@ class LaunchSizes:
 
     rows: int
     queries: int
-    """The most in a tile: one for each row and each query head of a group."""
+    """The most queries in a tile: one for each row and each query head of a group."""
     tile_rows: int
     programs: int
-    """For each KV head. One takes a tile, or a split of a tile's context, or nothing."""
+    """The Triton programs for each KV head. One takes a tile, or a split of a tile's context, or nothing."""
     busy_programs: int
-    """Contexts are split until about this many have work. 0: never."""
+    """Contexts are split until about this many programs have work. With 0 they are never split."""
 
     @property
     def parts(self) -> int:
-        """The most that rows times splits can come to."""
+        """Return the most that rows times splits can come to."""
         return max(self.rows, min(self.rows, self.tile_rows) * self.busy_programs)
 
     @property
     def sections(self) -> list[int]:
-        """The table's lengths up to the slots, each in whole 16 bytes: Triton compiles anew for another alignment."""
-        return [4, *[-(-self.rows // 4) * 4] * 4, 4 * self.programs]
+        """Return the lengths of the table's sections before the slots.
+
+        Each is a multiple of 16 bytes, because Triton compiles anew for another alignment.
+        """
+        padded_rows = -(-self.rows // 4) * 4
+        return [4, padded_rows, padded_rows, padded_rows, padded_rows, 4 * self.programs]
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceBatch:
     """Views of a table on the device."""
 
-    frame: LaunchSizes
+    launch: LaunchSizes
     header: torch.Tensor
     """The number of splits, and of rows that are not padding."""
     tokens: torch.Tensor
@@ -71,64 +75,72 @@ class DeviceBatch:
     output_rows: torch.Tensor
     tiles: torch.Tensor
     slots: torch.Tensor
-    spans: list[SequenceChunk] | None
-    """For the torch path. None if the table will be filled again."""
+    chunks: list[SequenceChunk] | None
+    """The pass's chunks, for the torch path. None if the table will be filled again."""
 
     @classmethod
-    def over(cls, table: torch.Tensor, frame: LaunchSizes, spans: list[SequenceChunk] | None = None) -> "DeviceBatch":
-        header, *by_row, tiles, slots = torch.split(table, [*frame.sections, len(table) - sum(frame.sections)])
-        tokens, positions, targets, output_rows = (section[: frame.rows] for section in by_row)
-        return cls(frame, header, tokens, positions, targets, output_rows, tiles, slots, spans)
+    def over(cls, table: torch.Tensor, launch: LaunchSizes, chunks: list[SequenceChunk] | None = None) -> "DeviceBatch":
+        header, *by_row, tiles, slots = torch.split(table, [*launch.sections, len(table) - sum(launch.sections)])
+        tokens, positions, targets, output_rows = (section[: launch.rows] for section in by_row)
+        return cls(launch, header, tokens, positions, targets, output_rows, tiles, slots, chunks)
 
 
 class BatchLayout:
+    """Chooses a pass's launch sizes, and writes its table."""
+
     def __init__(self, geometry: ModelDimensions, spare_slot: int, device: torch.device) -> None:
-        """Padding writes its KV to `spare_slot`, which nothing reads."""
-        processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+        """Set up the layout. Padding writes its KV to `spare_slot`, which nothing reads."""
+        processors = 4
+        if device.type == "cuda":
+            processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._group = geometry.group
         self._vocabulary = geometry.vocabulary
         self._spare_slot = spare_slot
         self._busy_programs = max(1, 2 * processors // geometry.kv_heads)
 
     def bucket(self, rows: int) -> LaunchSizes | None:
-        """The smallest fixed frame that holds these rows, however they are divided among sequences."""
-        size = next((size for size in BUCKETS if size >= rows), None)
-        return self._frame(size, max(size, self._busy_programs), self._busy_programs) if size else None
+        """Return the smallest fixed sizes that hold these rows, however they are divided among sequences."""
+        for size in BUCKETS:
+            if size >= rows:
+                return self._launch_sizes(size, max(size, self._busy_programs), self._busy_programs)
+        return None
 
-    def frame(self, spans: list[SequenceChunk]) -> LaunchSizes:
-        rows = sum(len(span.tokens) for span in spans)
-        return self.bucket(rows) or self._frame(rows, len(spans) + rows // self._tile(rows)[1], 0)
+    def frame(self, chunks: list[SequenceChunk]) -> LaunchSizes:
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        return self.bucket(rows) or self._launch_sizes(rows, len(chunks) + rows // self._tile(rows)[1], 0)
 
-    def table(self, spans: list[SequenceChunk], frame: LaunchSizes) -> Ints:
-        starts = [0, *accumulate(frame.sections)]
-        table = np.zeros(starts[-1] + sum(len(span.slots) for span in spans), np.int32)
+    def table(self, chunks: list[SequenceChunk], launch: LaunchSizes) -> Ints:
+        starts = [0, *accumulate(launch.sections)]
+        table = np.zeros(starts[-1] + sum(len(chunk.slots) for chunk in chunks), np.int32)
         header, tokens, positions, targets, output_rows, tile_fields, slots = np.split(table, starts[1:])
         targets[:] = self._spare_slot
         tiles: list[AttentionTile] = []
         row = outputs = slots_at = 0
-        for span in spans:
-            count = len(span.tokens)
-            length = len(span.slots)
+        for chunk in chunks:
+            count = len(chunk.tokens)
+            length = len(chunk.slots)
             first = length - count
             own = slice(row, row + count)
-            tokens[own] = span.tokens
+            tokens[own] = chunk.tokens
             positions[own] = np.arange(first, length)
-            targets[own] = span.slots[first:]
-            output_rows[outputs : outputs + span.outputs] = np.arange(own.stop - span.outputs, own.stop)
-            slots[slots_at : slots_at + length] = span.slots
-            for at in range(0, count, frame.tile_rows):
-                tiles.append(AttentionTile(row + at, min(frame.tile_rows, count - at), slots_at, first + at))
+            targets[own] = chunk.slots[first:]
+            output_rows[outputs : outputs + chunk.outputs] = np.arange(own.stop - chunk.outputs, own.stop)
+            slots[slots_at : slots_at + length] = chunk.slots
+            for at in range(0, count, launch.tile_rows):
+                tiles.append(AttentionTile(row + at, min(launch.tile_rows, count - at), slots_at, first + at))
             row = own.stop
-            outputs = outputs + span.outputs
-            slots_at = slots_at + length
+            outputs += chunk.outputs
+            slots_at += length
         if tokens.max() >= self._vocabulary:  # on a card, an index out of range is fatal
             raise ValueError(f"token {tokens.max()} is in the tokenizer, but not in the model's embeddings")
         tile_fields[: 4 * len(tiles)] = [field for tile in tiles for field in tile]
-        worthwhile = max((len(span.slots) for span in spans), default=0) // _KEYS_A_SPLIT
-        header[:2] = max(1, min(frame.busy_programs // max(1, len(tiles)), worthwhile, MOST_SPLITS)), row
+        worthwhile = max((len(chunk.slots) for chunk in chunks), default=0) // _KEYS_PER_SPLIT
+        programs_per_tile = launch.busy_programs // max(1, len(tiles))
+        splits = max(1, min(programs_per_tile, worthwhile, MOST_SPLITS))
+        header[:2] = splits, row
         return table
 
-    def _frame(self, rows: int, programs: int, busy_programs: int) -> LaunchSizes:
+    def _launch_sizes(self, rows: int, programs: int, busy_programs: int) -> LaunchSizes:
         return LaunchSizes(rows, *self._tile(rows), programs, busy_programs)
 
     def _tile(self, rows: int) -> tuple[int, int]:

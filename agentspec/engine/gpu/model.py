@@ -21,7 +21,7 @@ class GpuModel:
         )
         """[layer, keys or values, slot, KV head, dimension]. The last slot is the padding's."""
         self._attend = reference.attend
-        self._between = reference.add_and_norm, reference.rotate_and_cache, reference.gate
+        self._elementwise = reference.add_and_norm, reference.rotate_and_cache, reference.gate
         if triton_attention:
             from agentspec.engine.gpu.attention import attend  # Triton may be missing
 
@@ -29,17 +29,17 @@ class GpuModel:
         if fused:
             from agentspec.engine.gpu.fused import add_and_norm, gate, rotate_and_cache
 
-            self._between = add_and_norm, rotate_and_cache, gate
+            self._elementwise = add_and_norm, rotate_and_cache, gate
 
-    def batch(self, spans: list[SequenceChunk]) -> DeviceBatch:
-        frame = self.layout.frame(spans)
-        return DeviceBatch.over(upload(self.layout.table(spans, frame), self.device), frame, spans)
+    def batch(self, chunks: list[SequenceChunk]) -> DeviceBatch:
+        launch = self.layout.frame(chunks)
+        return DeviceBatch.over(upload(self.layout.table(chunks, launch), self.device), launch, chunks)
 
     def hidden(self, batch: DeviceBatch) -> torch.Tensor:
-        """The normalised last state of every row. It reads nothing back from the device."""
+        """Return the normalised last state of every row. This reads nothing back from the device."""
         weights = self.weights
         epsilon = self.weights.geometry.epsilon
-        add_and_norm, rotate_and_cache, gate = self._between
+        add_and_norm, rotate_and_cache, gate = self._elementwise
         change = weights.embedding.index_select(0, batch.tokens)
         # In 16 bits the sum would lose small changes, and can overflow float16.
         residual = torch.zeros_like(change, dtype=torch.float32)

@@ -1,6 +1,6 @@
-"""Which fast paths work on this device.
+"""Finds which fast paths work on this device.
 
-Their trials run in a process of their own: a bad kernel can crash the compiler or leave CUDA unusable until exit.
+Their self-tests run in a process of their own: a bad kernel can crash the compiler or leave CUDA unusable until exit.
 """
 
 import json
@@ -38,12 +38,13 @@ class FastPathStatus(NamedTuple):
 def check_paths(
     geometry: ModelDimensions, device: torch.device, precision: str, wanted: Collection[str] = tuple(PATHS)
 ) -> dict[str, FastPathStatus]:
-    """A verdict on each path. One that was wanted and is off is logged."""
+    """Return the status of each fast path, and log any that was wanted and is off."""
     problems: dict[str, str | None] = {name: "fast_paths leaves it out" for name in PATHS if name not in wanted}
     while len(problems) < len(PATHS):
-        problems |= _tried_apart(self_tests.SelfTestConfig(geometry, str(device), precision, problems))
+        problems |= _test_in_subprocess(self_tests.SelfTestConfig(geometry, str(device), precision, problems))
     for name in PATHS:
-        if name in wanted and (problem := problems[name]):
+        problem = problems[name]
+        if name in wanted and problem:
             warn_off(name, problem)
     return {
         name: FastPathStatus(not problems[name], problems[name] or "it matches the torch reference") for name in PATHS
@@ -54,42 +55,47 @@ def warn_off(name: str, problem: str) -> None:
     log.warning("Going on without %s: %s", PATHS[name], problem)
 
 
-def _tried_apart(order: self_tests.SelfTestConfig) -> dict[str, str | None]:
-    """As far as one process gets, which is at least one verdict further."""
-    command = [sys.executable, "-P", "-m", self_tests.__name__, json.dumps(asdict(order))]
+def _test_in_subprocess(config: self_tests.SelfTestConfig) -> dict[str, str | None]:
+    """Run the self-tests in a child process as far as it gets, which decides at least one more path."""
+    command = [sys.executable, "-P", "-m", self_tests.__name__, json.dumps(asdict(config))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     try:
         ended = subprocess.run(command, capture_output=True, env=environment, timeout=_TRIAL_SECONDS, check=False)
         output = ended.stdout
         errors = ended.stderr
-        fate = f"its trial crashed with status {ended.returncode}"
+        failure = f"its trial crashed with status {ended.returncode}"
         orderly = ended.returncode >= 0
     except subprocess.TimeoutExpired as expired:
         output = expired.stdout or b""
         errors = expired.stderr or b""
-        fate = f"its trial did not end within {_TRIAL_SECONDS} s"
+        failure = f"its trial did not end within {_TRIAL_SECONDS} s"
         orderly = False
     except OSError:
-        return _tried_here(order)
+        return _test_in_process(config)
     reports = [
         line.removeprefix(self_tests.MARK)
         for line in output.decode(errors="replace").split("\n")
         if line.startswith(self_tests.MARK)
     ]
     if not reports:  # a card in exclusive mode admits one process
-        return _tried_here(order) if orderly else {name: fate for name in PATHS if name not in order.problems}
-    # A trial is reported as begun, and again with its result.
-    problems = {name: fate if not result else result[0] for name, *result in map(json.loads, reports)}
+        if orderly:
+            return _test_in_process(config)
+        return {name: failure for name in PATHS if name not in config.problems}
+    # A self-test is reported as begun, and again with its result.
+    problems = {}
+    for report in reports:
+        name, *result = json.loads(report)
+        problems[name] = result[0] if result else failure
     # Only the last can have raised or crashed, and a compiler explains itself on standard error.
     last = next(reversed(problems))
-    said = " ".join(errors.decode(errors="replace").split())[-300:]
-    if problems[last] and said:
-        problems[last] += f" (it printed: {said})"
+    printed = " ".join(errors.decode(errors="replace").split())[-300:]
+    if problems[last] and printed:
+        problems[last] += f" (it printed: {printed})"
     return problems
 
 
-def _tried_here(order: self_tests.SelfTestConfig) -> dict[str, str | None]:
+def _test_in_process(config: self_tests.SelfTestConfig) -> dict[str, str | None]:
     try:
-        return dict(self_tests.run(order))
+        return dict(self_tests.run(config))
     except RuntimeError as error:
-        raise SetupError(f"{order.device} cannot be used ({self_tests.problem_in(error)}).") from None
+        raise SetupError(f"{config.device} cannot be used ({self_tests.problem_in(error)}).") from None

@@ -30,53 +30,59 @@ class _SamplingRow(NamedTuple):
 
 
 class DeviceSampling:
-    """Making one only launches work. `answers` waits for it."""
+    """Samples all rows of a pass on the device. Creating it only launches the work, and `answers` waits for it."""
 
-    def __init__(self, logits: torch.Tensor, asks: list[SamplingRequest]) -> None:
-        self._asks = asks
+    def __init__(self, logits: torch.Tensor, requests: list[SamplingRequest]) -> None:
+        self._requests = requests
         self._device = logits.device
-        self._alternatives = min(logits.shape[1], max((ask.sampler.logprobs or 0 for ask in asks), default=0))
+        self._alternatives = min(
+            logits.shape[1], max((request.sampler.logprobs or 0 for request in requests), default=0)
+        )
         self._rows: list[list[_SamplingRow] | ValueError] = []
         self._results: list[torch.Tensor] = []
         at = 0
-        for ask in asks:
-            if len(ask.scored):
-                self._results.append(_odds(logits[at : at + len(ask.scored)], ask.scored))
+        for request in requests:
+            if len(request.scored):
+                self._results.append(_odds(logits[at : at + len(request.scored)], request.scored))
             try:
-                self._rows.append(_rows(ask, at + len(ask.scored)))
+                self._rows.append(_rows(request, at + len(request.scored)))
             except ValueError as error:  # its grammar failed, which is no reason for the others to
                 self._rows.append(error)
-            at += len(ask.scored) + ask.picks
+            at += len(request.scored) + request.picks
         rows = [row for own in self._rows if isinstance(own, list) for row in own]
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             self._results.append(_picked(logits, rows[first : first + _ROWS_AT_ONCE], self._alternatives).flatten())
 
     def answers(self) -> list[SamplingResult]:
-        if not self._results:
+        if self._results:
+            numbers = torch.cat(self._results).cpu().numpy()
+        else:
             wait_for(self._device)
-        numbers = torch.cat(self._results).cpu().numpy() if self._results else np.empty(0)
-        *odds, rest = np.split(numbers, np.cumsum([len(ask.scored) for ask in self._asks]))
+            numbers = np.empty(0)
+        *odds, rest = np.split(numbers, np.cumsum([len(request.scored) for request in self._requests]))
         counts = [len(own) if isinstance(own, list) else 0 for own in self._rows]
         picked = np.split(rest.reshape(-1, 3 + 2 * self._alternatives), np.cumsum(counts)[:-1])
         return [
-            SamplingResult(own_odds.tolist(), _picks(ask.sampler, rows, lines))
-            for ask, rows, own_odds, lines in zip(self._asks, self._rows, odds, picked, strict=True)
+            SamplingResult(own_odds.tolist(), _picks(request.sampler, rows, lines))
+            for request, rows, own_odds, lines in zip(self._requests, self._rows, odds, picked, strict=True)
         ]
 
 
-def _rows(ask: SamplingRequest, first: int) -> list[_SamplingRow]:
-    sampler = ask.sampler
-    masks = ask.grammar.along(ask.draft) if ask.grammar and ask.picks else []
+def _rows(request: SamplingRequest, first: int) -> list[_SamplingRow]:
+    sampler = request.sampler
+    masks = []
+    if request.grammar and request.picks:
+        masks = request.grammar.along(request.draft)
     return [
         _SamplingRow(
             first + index,
             sampler,
-            (0, 0) if sampler.greedy else sampler.uniforms(ask.position + index),
-            sampler.repeats(ask.written_before(index), ask.prompted),
-            sampler.adjustments(ask.written_before(index)),
+            (0, 0) if sampler.greedy else sampler.uniforms(request.position + index),
+            sampler.repeats(request.written_before(index), request.prompted),
+            sampler.adjustments(request.written_before(index)),
             masks[index] if index < len(masks) else None,
         )
-        for index in range(ask.picks)
+        for index in range(request.picks)
     ]
 
 
@@ -101,21 +107,22 @@ def _odds(logits: torch.Tensor, tokens: Ints) -> torch.Tensor:
 
 
 def _picked(all_logits: torch.Tensor, rows: list[_SamplingRow], alternatives: int) -> torch.Tensor:
-    """For each row: the token, the best score, the token's logprob, the likeliest tokens, and their logprobs."""
+    """Return for each row: the token, the best score, the token's logprob, the likeliest tokens, and their logprobs."""
     device = all_logits.device
     logits = all_logits.index_select(0, upload(np.array([row.at for row in rows]), device)).float()
     scores = _adjusted(_with_repeats_penalised(logits, rows), rows)
     token, best = _choose(scores, rows, attempt=0)
-    if held := [index for index, row in enumerate(rows) if row.allowed is not None]:
+    constrained = [index for index, row in enumerate(rows) if row.allowed is not None]
+    if constrained:
         allowed = upload(np.stack([row.allowed for row in rows if row.allowed is not None]), device)
-        at = upload(np.array(held), device)
+        at = upload(np.array(constrained), device)
         fitting = scores.index_select(0, at).masked_fill(~allowed, -torch.inf)
-        second, second_best = _choose(fitting, [rows[index] for index in held], attempt=1)
+        second, second_best = _choose(fitting, [rows[index] for index in constrained], attempt=1)
         first = token.index_select(0, at)
         first_best = best.index_select(0, at)
-        stands = allowed.gather(1, first) | ~first_best.isfinite()
-        token = token.index_copy(0, at, torch.where(stands, first, second))
-        best = best.index_copy(0, at, torch.where(stands, first_best, second_best))
+        keeps_first = allowed.gather(1, first) | ~first_best.isfinite()
+        token = token.index_copy(0, at, torch.where(keeps_first, first, second))
+        best = best.index_copy(0, at, torch.where(keeps_first, first_best, second_best))
     columns = [token, best]
     if any(row.sampler.logprobs is not None for row in rows):
         logprobs = logits.log_softmax(1)
@@ -155,10 +162,12 @@ def _choose(scores: torch.Tensor, rows: list[_SamplingRow], attempt: int) -> tup
     if not drawing:
         return token, best
     size = scores.shape[1]
-    settings = [
-        (one.greedy, one.truncates, one.temperature or 1, one.top_p, min(one.top_k or size, size), uniforms[attempt])
-        for _, one, uniforms, *_ in rows
-    ]
+    settings = []
+    for _, sampler, uniforms, *_ in rows:
+        kept = min(sampler.top_k or size, size)
+        settings.append(
+            (sampler.greedy, sampler.truncates, sampler.temperature or 1, sampler.top_p, kept, uniforms[attempt])
+        )
     greedy, truncates, temperature, top_p, top_k, uniform = upload(np.array(settings, float), scores.device).split(1, 1)
     weights = ((scores - best) / temperature.float()).exp()
     if any(sampler.min_p for sampler in drawing):
@@ -178,5 +187,8 @@ def _choose(scores: torch.Tensor, rows: list[_SamplingRow], attempt: int) -> tup
 
 
 def _first_above(cumulative: torch.Tensor, point: torch.Tensor) -> torch.Tensor:
-    """In range even for a row of NaN: an index out of range would take down the whole device."""
+    """Return each row's first index whose value is above `point`.
+
+    It is in range even for a row of NaN: an index out of range would take down the whole device.
+    """
     return torch.searchsorted(cumulative, point, right=True).clamp(max=cumulative.shape[1] - 1)

@@ -1,4 +1,4 @@
-"""Each fast path against the torch reference, on random numbers in a model's own sizes."""
+"""Tests each fast path against the torch reference, on random numbers in a model's own sizes."""
 
 import json
 import sys
@@ -37,28 +37,28 @@ class SelfTestConfig:
     device: str
     precision: str
     problems: dict[str, str | None]
-    """Of the paths that are decided already."""
+    """The problem, or None, of each path that is decided already."""
 
 
 class _FastPathSelfTests:
-    def __init__(self, order: SelfTestConfig) -> None:
-        self._geometry = order.geometry
-        self._device = torch.device(order.device)
-        self.problems = dict(order.problems)
-        small = replace(order.geometry, windows=(None,), vocabulary=256)
-        self._weights = random_weights(small, _CAPACITY, self._device, getattr(torch, order.precision))
+    def __init__(self, config: SelfTestConfig) -> None:
+        self._geometry = config.geometry
+        self._device = torch.device(config.device)
+        self.problems = dict(config.problems)
+        small = replace(config.geometry, windows=(None,), vocabulary=256)
+        self._weights = random_weights(small, _CAPACITY, self._device, getattr(torch, config.precision))
         self._model = GpuModel(self._weights, _CAPACITY, triton_attention=False, fused=False)
-        self._chance = torch.Generator(self._device).manual_seed(0)
-        self._model.pool.normal_(generator=self._chance)
+        self._generator = torch.Generator(self._device).manual_seed(0)
+        self._model.pool.normal_(generator=self._generator)
 
     def attention(self) -> None:
         from agentspec.engine.gpu.attention import attend
 
         keys, values = self._model.pool[0]
         for sizes in _PASSES:
-            batch = self._model.batch(_spans(sizes))
+            batch = self._model.batch(_chunks(sizes))
             # Large queries let single keys decide, so that one too many or too few shows.
-            qkv = 3 * self._random(batch.frame.rows, len(self._weights.layers[0].qkv.weight))
+            qkv = 3 * self._random(batch.launch.rows, len(self._weights.layers[0].qkv.weight))
             for window in (None, 37):
                 wanted = reference.attend(qkv.float(), keys.float(), values.float(), batch, window)
                 compare(attend(qkv, keys, values, batch, window), wanted)
@@ -67,10 +67,11 @@ class _FastPathSelfTests:
         from agentspec.engine.gpu import fused
 
         layer = self._weights.layers[0]
-        batch = self._model.batch(_spans([(5, 400), (1, 5)]))
-        rows = batch.frame.rows
+        batch = self._model.batch(_chunks([(5, 400), (1, 5)]))
+        rows = batch.launch.rows
         width = self._geometry.width
-        qkv, both = (self._random(rows, len(one.weight)) for one in (layer.qkv, layer.gated))
+        qkv = self._random(rows, len(layer.qkv.weight))
+        both = self._random(rows, len(layer.gated.weight))
         residual = self._random(rows, width).float()
         change = self._random(rows, width)
         results = []
@@ -90,7 +91,7 @@ class _FastPathSelfTests:
         if self._device.type != "cuda":
             raise FastPathMismatchError("they need an NVIDIA card")
         model = GpuModel(self._weights, _CAPACITY, triton_attention=True, fused=not self.problems["fused"])
-        model.pool.normal_(generator=self._chance)
+        model.pool.normal_(generator=self._generator)
         CudaGraphPasses(model, CudaGraphCapture())
 
     def sampling(self) -> None:
@@ -100,11 +101,15 @@ class _FastPathSelfTests:
             TokenSampler(0.7, top_p=0.9, seed=2, logit_bias={1: 30}),
             TokenSampler(1, top_k=20, seed=3, frequency_penalty=2, banned_first=(0,)),
         ]
-        asks = [SamplingRequest(np.array([2], np.int32), 3, one, 9, no_ints(), [4, 5]) for one in samplers]
+        requests = [SamplingRequest(np.array([2], np.int32), 3, sampler, 9, no_ints(), [4, 5]) for sampler in samplers]
         # Widely spread, so that no draw falls within rounding of the border between two tokens.
-        logits = 8 * torch.randn(4 * len(asks), self._geometry.vocabulary, device=self._device, generator=self._chance)
-        for got, ask, rows in zip(DeviceSampling(logits, asks).answers(), asks, logits.split(4), strict=True):
-            wanted = answer_on_host(ask, rows.cpu().numpy())
+        logits = 8 * torch.randn(
+            4 * len(requests), self._geometry.vocabulary, device=self._device, generator=self._generator
+        )
+        for got, request, rows in zip(
+            DeviceSampling(logits, requests).answers(), requests, logits.split(4), strict=True
+        ):
+            wanted = answer_on_host(request, rows.cpu().numpy())
             for pick, right in zip(got.picks, wanted.picks, strict=True):
                 if pick.token != right.token or abs((pick.logprob or 0) - (right.logprob or 0)) > 1e-3:
                     raise FastPathMismatchError("it picks other tokens than the host does")
@@ -122,33 +127,38 @@ class _FastPathSelfTests:
         compare(pool[:, :, BLOCK : 2 * BLOCK], wanted)
 
     def _random(self, *shape: int) -> torch.Tensor:
-        return self._weights.embedding.new_empty(shape).normal_(generator=self._chance)
+        return self._weights.embedding.new_empty(shape).normal_(generator=self._generator)
 
 
-def _spans(sizes: list[tuple[int, int]]) -> list[SequenceChunk]:
+def _chunks(sizes: list[tuple[int, int]]) -> list[SequenceChunk]:
     ends = np.cumsum([rows + context for rows, context in sizes])
     slots = np.split(np.random.default_rng(0).permutation(_CAPACITY).astype(np.int32), ends)
     return [SequenceChunk(np.zeros(rows, np.int32), own, 0) for (rows, _), own in zip(sizes, slots, strict=False)]
 
 
-def run(order: SelfTestConfig, begin: Callable[[str], object] = str) -> Iterator[tuple[str, str | None]]:
-    """Each undecided path and its problem. It stops at an error, after which the device cannot be trusted."""
-    with using(device := torch.device(order.device)):
-        trials = _FastPathSelfTests(order)
-        for trial in (trials.attention, trials.fused, trials.graphs, trials.sampling, trials.host_cache):
-            if (name := trial.__name__) in trials.problems:
+def run(config: SelfTestConfig, begin: Callable[[str], object] = str) -> Iterator[tuple[str, str | None]]:
+    """Test each undecided path, and yield its name and its problem.
+
+    It stops at an error, after which the device cannot be trusted.
+    """
+    device = torch.device(config.device)
+    with using(device):
+        tests = _FastPathSelfTests(config)
+        for test in (tests.attention, tests.fused, tests.graphs, tests.sampling, tests.host_cache):
+            name = test.__name__
+            if name in tests.problems:
                 continue
             begin(name)
             try:
-                trial()
+                test()
                 wait_for(device)
-                trials.problems[name] = None
+                tests.problems[name] = None
             except (FastPathMismatchError, ImportError) as error:
-                trials.problems[name] = problem_in(error)
+                tests.problems[name] = problem_in(error)
             except Exception as error:
                 yield name, problem_in(error)
                 return
-            yield name, trials.problems[name]
+            yield name, tests.problems[name]
 
 
 def problem_in(error: Exception) -> str:
@@ -156,7 +166,9 @@ def problem_in(error: Exception) -> str:
         return str(error)
     # Triton's compiler gives its reason last, after the source.
     text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text if len(text) <= 400 else f'{text[:150]} ... {text[-250:]}'}"
+    if len(text) > 400:
+        text = f"{text[:150]} ... {text[-250:]}"
+    return f"{type(error).__name__}: {text}"
 
 
 def _report(*fields: object) -> None:
@@ -165,5 +177,6 @@ def _report(*fields: object) -> None:
 
 if __name__ == "__main__":
     given = json.loads(sys.argv[1])
-    for verdict in run(SelfTestConfig(**given | {"geometry": ModelDimensions(**given["geometry"])}), _report):
-        _report(*verdict)
+    given["geometry"] = ModelDimensions(**given["geometry"])
+    for result in run(SelfTestConfig(**given), _report):
+        _report(*result)

@@ -1,4 +1,4 @@
-"""Between the host and the device."""
+"""Copies data between the host and the device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,7 +12,10 @@ from agentspec.engine.arrays import Ints
 
 
 def staged(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """Pinned, so that a copy to the device does not wait. torch keeps the memory until the copy is done."""
+    """Return the array as a tensor in pinned memory, so that a copy to the device does not wait.
+
+    torch keeps the memory until the copy is done.
+    """
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
@@ -26,7 +29,7 @@ def read_slots(pool: torch.Tensor, slots: Ints) -> torch.Tensor:
 
 
 def write_slots(pool: torch.Tensor, slots: Ints, block: torch.Tensor, first: int) -> None:
-    """With the block's tokens, from its `first` on."""
+    """Fill these slots with the block's tokens, from its `first` on."""
     pool.index_copy_(2, upload(slots.astype("int64"), pool.device), block[:, :, first : first + len(slots)])
 
 
@@ -37,7 +40,10 @@ def wait_for(device: torch.device) -> None:
 
 @contextmanager
 def using(device: torch.device) -> Iterator[None]:
-    """Triton and graphs launch on the thread's current card, whichever holds the tensors."""
+    """Make this the thread's current card, and raise `DeviceLostError` if an error leaves it unusable.
+
+    Triton and graphs launch on the current card, whichever holds the tensors.
+    """
     try:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             yield

@@ -54,16 +54,19 @@ def load_weights(
     spec = checkpoint.required_spec
     names = spec.names
     # Angles of zero leave a head as it is, so a layer without rotation needs no kernel of its own.
-    still = rotation.RopeSpec((0.0,) * (spec.head_dim // 2))
-    rotations = [layer.attention.rotation or still for layer in spec.layers]
-    angles = {one: one.table(checkpoint.context_window).to(device) for one in set(rotations)}
+    no_rotation = rotation.RopeSpec((0.0,) * (spec.head_dim // 2))
+    rotations = [layer.attention.rotation or no_rotation for layer in spec.layers]
+    angles = {rope: rope.table(checkpoint.context_window).to(device) for rope in set(rotations)}
 
     def layer(index: int) -> GpuLayerWeights:
         tensors = CheckpointTensors.of_layer(checkpoint, spec, index)
 
         def joined(*modules: str) -> GpuLinear:
             weight, bias = tensors.matrix(*modules)
-            return GpuLinear(weight.to(device, dtype), None if bias is None else bias.to(device, dtype))
+            weight = weight.to(device, dtype)
+            if bias is not None:
+                bias = bias.to(device, dtype)
+            return GpuLinear(weight, bias)
 
         def norm(name: str) -> torch.Tensor:
             return tensors.norm(name).to(device)
@@ -91,22 +94,22 @@ def load_weights(
 
 
 def random_weights(geometry: ModelDimensions, positions: int, device: torch.device, dtype: torch.dtype) -> GpuWeights:
-    """Seeded, and scaled so that activations stay near 1."""
-    chance = torch.Generator(device).manual_seed(0)
+    """Make seeded random weights, scaled so that activations stay near 1."""
+    generator = torch.Generator(device).manual_seed(0)
     width = geometry.width
     dim = geometry.head_dim
     rotated = geometry.heads + geometry.kv_heads
 
     def matrix(outputs: int, inputs: int) -> GpuLinear:
         return GpuLinear(
-            torch.empty(outputs, inputs, dtype=dtype, device=device).normal_(0, inputs**-0.5, generator=chance)
+            torch.empty(outputs, inputs, dtype=dtype, device=device).normal_(0, inputs**-0.5, generator=generator)
         )
 
     def norm(*shape: int) -> torch.Tensor:
-        return torch.empty(shape, device=device).normal_(1, 0.1, generator=chance)
+        return torch.empty(shape, device=device).normal_(1, 0.1, generator=generator)
 
-    turns = torch.outer(torch.arange(positions), 10_000 ** -(torch.arange(0, dim, 2) / dim)).to(device)
-    angles = torch.cat([turns.cos(), turns.sin()], 1)
+    radians = torch.outer(torch.arange(positions), 10_000 ** -(torch.arange(0, dim, 2) / dim)).to(device)
+    angles = torch.cat([radians.cos(), radians.sin()], 1)
     layers = [
         GpuLayerWeights(
             norm(width),

@@ -4,5 +4,5 @@ from importlib.util import find_spec
 
 
 def kernels_built() -> bool:
-    """False when the package was installed without a C compiler."""
+    """Return whether the C extension is there. It is not if the package was installed without a C compiler."""
     return find_spec(f"{__name__}._native") is not None

@@ -44,14 +44,20 @@ class PackedLayer(NamedTuple):
 
 
 class CpuKernels:
-    """Owns a pool of threads, which end when it is dropped. `spans` holds (rows, length, outputs) for each sequence."""
+    """Calls the C kernels on a pool of threads, which end when it is dropped.
+
+    The `spans` argument of its methods holds (rows, length, outputs) for each sequence.
+    """
 
     def __init__(self, threads: int, epsilon: float, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or _native.instruction_sets()[0]
         self._context = _native.open_context(self.instruction_set, threads, epsilon)
 
     def stack(self, layers: Iterable[PackedLayer], width: int) -> Callable[[Floats, Ints, Ints], None]:
-        """All layers as one call on (hidden, spans, slots). It leaves the outputs' states in hidden's first rows."""
+        """Return a function of (hidden, spans, slots) that runs all layers in one call.
+
+        It leaves the outputs' states in the first rows of `hidden`.
+        """
         return partial(_native.run_stack, self._context, _native.open_stack(self._context, tuple(layers), width))
 
     def project(self, x: Floats, by: PackedLinear) -> Floats:

@@ -25,17 +25,17 @@ class KvPool:
 
     def read(self, slots: Ints) -> NDArray[np.uint8]:
         data = np.empty(len(slots) * self.slot_bytes, np.uint8)
-        for here, there in self._pairs(slots, data):
-            there[...] = here
+        for in_pool, in_data in self._pairs(slots, data):
+            in_data[...] = in_pool
         return data
 
     def write(self, slots: Ints, data: NDArray[np.uint8], first: int) -> None:
-        """`data` was read from a run of tokens, of which `slots` take those from `first` on."""
-        for here, there in self._pairs(slots, data, first):
-            here[...] = there
+        """Fill these slots from `data`, which was read from a run of tokens, starting at its `first` token."""
+        for in_pool, in_data in self._pairs(slots, data, first):
+            in_pool[...] = in_data
 
     def _pairs(self, slots: Ints, data: NDArray[np.uint8], first: int = 0) -> Iterator[tuple[NDArray[Any], ...]]:
-        """Matching views of the pool and of `data`, for each run of slots within a page."""
+        """Yield matching views of the pool and of `data`, for each run of slots within a page."""
         count = len(data) // self.slot_bytes
         keys, values = np.split(data.view(self.keys.dtype), [count * self._key_numbers])
         keys = keys.reshape(*self.keys.shape[:2], -1, count)
@@ -50,6 +50,9 @@ class KvPool:
 
 
 def _lazy_zeros(shape: tuple[int, ...], dtype: type[np.floating[Any]]) -> NDArray[Any]:
-    """numpy would ask for huge pages, and the first token would then take memory for the whole cache."""
+    """Allocate zeros that take memory only once they are touched.
+
+    numpy would ask for huge pages, and the first token would then take memory for the whole cache.
+    """
     memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
     return np.frombuffer(memory, dtype).reshape(shape)

@@ -55,7 +55,9 @@ def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, int8: bool) -> Pack
             # Seen as int16, a pair of neighbouring inputs moves as one.
             laid_out = block.div_(steps).round_().to(torch.int8).view(torch.int16).permute(0, 2, 3, 1)
         torch.from_numpy(packed[chosen]).view(laid_out.dtype).view(laid_out.shape).copy_(laid_out)
-    padded_bias = None if bias is None else pad(bias.float(), (0, -outputs % TILE)).numpy()
+    padded_bias = None
+    if bias is not None:
+        padded_bias = pad(bias.float(), (0, -outputs % TILE)).numpy()
     return PackedLinear(packed, scales, padded_bias, None, inputs, outputs)
 
 
@@ -69,14 +71,16 @@ def pack_gated(
     activation: GateActivation = GateActivation.SILU,
 ) -> PackedLinear:
     """Pack activation(gate(x)) * up(x) as one matrix."""
-    bias = None if gate_bias is None or up_bias is None else _interleave(gate_bias[:, None], up_bias[:, None])[:, 0]
+    bias = None
+    if gate_bias is not None and up_bias is not None:
+        bias = _interleave(gate_bias[:, None], up_bias[:, None])[:, 0]
     return pack(_interleave(gate, up), bias, int8=int8)._replace(outputs=len(gate), gate=activation)
 
 
 def end_to_end(experts: list[PackedLinear]) -> PackedLinear:
     """Join projections of one shape and without biases, as a layer with a router takes them."""
-    scales = [one.scales for one in experts if one.scales is not None]
-    weights = np.concatenate([one.weights for one in experts])
+    scales = [expert.scales for expert in experts if expert.scales is not None]
+    weights = np.concatenate([expert.weights for expert in experts])
     return experts[0]._replace(weights=weights, scales=np.concatenate(scales) if scales else None)
 
 
@@ -102,4 +106,6 @@ def _interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 def _padded(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
     rows = -len(matrix) % row_multiple
     columns = -matrix.shape[1] % column_multiple
-    return pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
+    if rows or columns:
+        return pad(matrix, (0, columns, 0, rows))
+    return matrix

@@ -34,11 +34,12 @@ def whole_rotation(config: Any, layer_type: str | None = None) -> RopeSpec:
 
 
 def windows(config: Any) -> list[int | None]:
-    """Give each layer's sliding window, by the config's `layer_types`."""
+    """Return each layer's sliding window, by the config's `layer_types`."""
     return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
 
 
 def alike(config: Any, attention: AttentionSpec) -> list[LayerSpec]:
+    """Return the layers of a model in which all have the same attention and MLP."""
     return [LayerSpec(attention, mlp(config))] * int(config.num_hidden_layers)
 
 

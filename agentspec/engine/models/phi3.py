@@ -12,6 +12,7 @@ _NAMES = TensorNames(qkv=("self_attn.qkv_proj",), gate_and_up=("mlp.gate_up_proj
 
 def spec(config: Any) -> ModelSpec:
     attention = AttentionSpec(rotation_of(config, head_dim(config)), config.sliding_window)
-    if short := short_window(config):
+    short = short_window(config)
+    if short:
         attention = replace(attention, long_rotation=rotation_of(config, head_dim(config), length=short + 1))
     return replace(decoder(config, alike(config, attention)), names=_NAMES)

@@ -39,12 +39,15 @@ def ropes_of(config: Any) -> list[dict[str, Any]]:
 
 
 def yarn_window(config: Any) -> int:
-    """The length to which YaRN stretches the model, or 0. Model cards have it added without raising the stated one."""
+    """Return the length to which YaRN stretches the model, or 0.
+
+    Model cards have YaRN added without raising the stated length.
+    """
     stretched = [rope for rope in ropes_of(config) if rope.get("rope_type") == "yarn" and rope.get("factor")]
     return min((int(rope["factor"] * rope["original_max_position_embeddings"]) for rope in stretched), default=0)
 
 
 def short_window(config: Any) -> int | None:
-    """The length past which LongRoPE rotates a whole sequence by other angles."""
+    """Return the length past which LongRoPE rotates a whole sequence by other angles, if the model has LongRoPE."""
     switching = [rope for rope in ropes_of(config) if rope.get("rope_type") == "longrope"]
     return min((int(rope["original_max_position_embeddings"]) for rope in switching), default=None)

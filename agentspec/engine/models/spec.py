@@ -29,7 +29,7 @@ class AttentionSpec:
 class ExpertRoutingSpec:
     experts: int
     used: int
-    """By each token."""
+    """How many experts each token uses."""
     renormalise: bool
     """The chosen experts' shares are scaled to add up to 1."""
 

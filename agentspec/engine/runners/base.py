@@ -1,4 +1,4 @@
-"""What the engine asks of a forward pass."""
+"""The protocol of a model runner, and its input."""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -19,7 +19,7 @@ class SequenceChunk:
 
     tokens: Ints
     slots: Ints
-    """Of the whole sequence so far. The last belong to `tokens`, and are written in this pass."""
+    """The KV slots of the whole sequence so far. The last belong to `tokens`, and are written in this pass."""
     outputs: int
     """Logits are wanted for this many of the last rows."""
     scope: str = ""
@@ -38,6 +38,8 @@ class SequenceChunk:
 
 
 class ModelRunner(Protocol):
+    """Runs a model's forward pass over a pool of KV slots."""
+
     description: str
     capacity: int
     """The number of KV slots."""
@@ -46,19 +48,19 @@ class ModelRunner(Protocol):
 
     @property
     def identity(self) -> str:
-        """Runners of one identity compute the same KV, and store it in the same form."""
+        """Return a name shared only by runners that compute the same KV, and store it in the same form."""
         ...
 
-    def forward(self, spans: list[SequenceChunk]) -> list[Floats]:
-        """Logits of [outputs, vocabulary] for each span."""
+    def forward(self, chunks: list[SequenceChunk]) -> list[Floats]:
+        """Return logits of [outputs, vocabulary] for each chunk."""
         ...
 
     def read_kv(self, slots: Ints) -> NDArray[np.uint8]:
-        """A copy of these slots. Another thread may ask for it during a pass that does not write them."""
+        """Return a copy of these slots. Another thread may call this during a pass that does not write them."""
         ...
 
     def write_kv(self, slots: Ints, data: NDArray[np.uint8], first: int) -> None:
-        """Fills these slots with the tokens of such a copy, from its `first` on."""
+        """Fill these slots with the tokens of a copy from `read_kv`, from its `first` token on."""
         ...
 
 
@@ -74,5 +76,6 @@ class StatefulRunner(Protocol):
         ...
 
 
-def by_span(logits: Floats, spans: list[SequenceChunk]) -> list[Floats]:
-    return np.split(logits, list(accumulate(span.outputs for span in spans[:-1])))
+def split_by_chunk(logits: Floats, chunks: list[SequenceChunk]) -> list[Floats]:
+    """Split a pass's logits into those of each chunk."""
+    return np.split(logits, list(accumulate(chunk.outputs for chunk in chunks[:-1])))

@@ -1,4 +1,4 @@
-"""Any decoder class of transformers over our slots, on any device. It runs one sequence at a time."""
+"""Runs any decoder class of transformers over our slots, on any device, one sequence at a time."""
 
 import inspect
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ from agentspec.engine.runners.base import SMALLEST_CACHE, SequenceChunk
 # Raise it with any change to the pool's layout: stored KV must then be a miss.
 _LAYOUT = 2
 _MOST_SCORES = 40_000_000
-"""In one call of the model. Its attention may hold a few copies of them, which must fit in the plan's reserve."""
+"""The attention scores of one call of the model. It may hold a few copies, which must fit in the plan's reserve."""
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 class GeneralRunner:
     def __init__(self, checkpoint: Checkpoint, model: Any, precision: str, capacity: int, kv_bytes: int) -> None:
-        """`capacity` is lowered if that many tokens turn out to need more than `kv_bytes`."""
+        """Set up the runner. `capacity` is lowered if that many tokens turn out to need more than `kv_bytes`."""
         self._checkpoint = checkpoint
         self._model = model
         self._precision = precision
@@ -51,8 +51,8 @@ class GeneralRunner:
     def identity(self) -> str:
         return f"general {_LAYOUT} {self._precision} {self._device.type} {self._checkpoint.weights_digest()}"
 
-    def forward(self, spans: list[SequenceChunk]) -> list[Floats]:
-        return [self._run(span, self._layers) for span in spans]
+    def forward(self, chunks: list[SequenceChunk]) -> list[Floats]:
+        return [self._run(chunk, self._layers) for chunk in chunks]
 
     def read_kv(self, slots: Ints) -> NDArray[np.uint8]:
         return self._pool.read(self._indexes(slots))
@@ -60,34 +60,38 @@ class GeneralRunner:
     def write_kv(self, slots: Ints, data: NDArray[np.uint8], first: int) -> None:
         self._pool.write(self._indexes(slots), data, first)
 
-    def _run(self, span: SequenceChunk, layers: list[Any]) -> Floats:
-        """Run one span. Any recurrent state in `layers` is brought up to its end."""
-        length = len(span.slots)
+    def _run(self, chunk: SequenceChunk, layers: list[Any]) -> Floats:
+        """Run one chunk. Any recurrent state in `layers` is brought up to its end."""
+        length = len(chunk.slots)
         rows = max(1, _MOST_SCORES // (self._scoring_heads * length))
-        starts = range(length - len(span.tokens), length, rows)
-        return np.concatenate([self._call_model(span.piece(at, min(at + rows, length)), layers) for at in starts])
+        starts = range(length - len(chunk.tokens), length, rows)
+        return np.concatenate([self._call_model(chunk.piece(at, min(at + rows, length)), layers) for at in starts])
 
     @torch.no_grad()
-    def _call_model(self, span: SequenceChunk, layers: list[Any]) -> Floats:
-        rows = len(span.tokens)
-        length = len(span.slots)
+    def _call_model(self, chunk: SequenceChunk, layers: list[Any]) -> Floats:
+        rows = len(chunk.tokens)
+        length = len(chunk.slots)
         cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
         if cache_argument is None:
             raise TypeError("it takes no cache of transformers' usual kind")
-        arguments: dict[str, Any] = {cache_argument: SlotCache(layers, self._pool, self._indexes(span.slots), rows)}
+        arguments: dict[str, Any] = {cache_argument: SlotCache(layers, self._pool, self._indexes(chunk.slots), rows)}
         optional = {
             "position_ids": torch.arange(length - rows, length, device=self._device)[None],
-            "logits_to_keep": max(1, span.outputs),
+            "logits_to_keep": max(1, chunk.outputs),
         }
         arguments |= {name: value for name, value in optional.items() if name in self._arguments}
-        with self._rotating_as_long() if span.long else nullcontext():
-            logits = self._model(input_ids=self._indexes(span.tokens)[None], use_cache=True, **arguments).logits[0]
-        wanted: Floats = logits[len(logits) - span.outputs :].float().cpu().numpy()
+        rotation = self._rotating_as_long() if chunk.long else nullcontext()
+        with rotation:
+            logits = self._model(input_ids=self._indexes(chunk.tokens)[None], use_cache=True, **arguments).logits[0]
+        wanted: Floats = logits[len(logits) - chunk.outputs :].float().cpu().numpy()
         return wanted
 
     @contextmanager
     def _rotating_as_long(self) -> Iterator[None]:
-        """LongRoPE goes by the highest position of a pass, so the first chunks of a long prompt show it one more."""
+        """Make the model use its long rotation.
+
+        LongRoPE goes by the highest position of a pass, so the first chunks of a long prompt show it one more.
+        """
         rotary = self._model.get_decoder().rotary_emb
         rotate = rotary.forward
 

@@ -19,7 +19,7 @@ from agentspec.engine.gpu.self_tests import problem_in
 from agentspec.engine.gpu.transfer import read_slots, upload, using, write_slots
 from agentspec.engine.gpu.weights import GpuWeights
 from agentspec.engine.picking import SamplingRequest, SamplingResult, answers_on_host
-from agentspec.engine.runners.base import SequenceChunk, by_span
+from agentspec.engine.runners.base import SequenceChunk, split_by_chunk
 
 # Raise it with any change to the pool's layout: stored KV must then be a miss.
 _LAYOUT = 1
@@ -36,7 +36,7 @@ class GpuRunner:
         digest: Callable[[], str],
         new_capture: Callable[[], Capture] = CudaGraphCapture,
     ) -> None:
-        """`digest` names the weights. It is asked for only if KV is to be stored."""
+        """Set up the runner. `digest` hashes the weights, and is called only if KV is to be stored."""
         self.capacity = capacity
         self.paths = dict(paths)
         self._digest = digest
@@ -44,17 +44,17 @@ class GpuRunner:
         self._device = self._model.device
         self._pool = self._model.pool
         self.slot_bytes = self._pool[:, :, 0].nbytes
-        self._fixed = None
+        self._graphs = None
         if paths["graphs"].on:
             try:
                 with using(self._device):
-                    self._fixed = CudaGraphPasses(self._model, new_capture())
+                    self._graphs = CudaGraphPasses(self._model, new_capture())
             except DeviceLostError:
                 raise
-            except Exception as error:  # the trial's model had one layer, and this one may fail for want of memory
+            except Exception as error:  # the self-test's model had one layer, and this one may fail for want of memory
                 self.paths["graphs"] = FastPathStatus(False, problem_in(error))
                 warn_off("graphs", self.paths["graphs"].why)
-        on = ", ".join(PATHS[name] for name, verdict in self.paths.items() if verdict.on)
+        on = ", ".join(PATHS[name] for name, status in self.paths.items() if status.on)
         precision = str(self._pool.dtype).removeprefix("torch.")
         self.description = f"{precision} weights on {self._device} ({on or 'torch alone'})"
 
@@ -62,15 +62,16 @@ class GpuRunner:
     def identity(self) -> str:
         return f"gpu {_LAYOUT} {self._pool.dtype} {self._digest()}"
 
-    def forward(self, spans: list[SequenceChunk]) -> list[Floats]:
+    def forward(self, chunks: list[SequenceChunk]) -> list[Floats]:
         with using(self._device):
-            return by_span(self._logits(spans).cpu().float().numpy(), spans)
+            return split_by_chunk(self._logits(chunks).cpu().float().numpy(), chunks)
 
-    def answer(self, spans: list[SequenceChunk], asks: list[SamplingRequest]) -> list[SamplingResult]:
+    def answer(self, chunks: list[SequenceChunk], requests: list[SamplingRequest]) -> list[SamplingResult]:
+        """Run a pass and sample from it, on the device if that fast path is on."""
         if not self.paths["sampling"].on:
-            return answers_on_host(self, spans, asks)
+            return answers_on_host(self, chunks, requests)
         with using(self._device):
-            return DeviceSampling(self._logits(spans), asks).answers()
+            return DeviceSampling(self._logits(chunks), requests).answers()
 
     def host_blocks(self, budget: int) -> PinnedKvBlocks | None:
         if not self.paths["host_cache"].on:
@@ -87,10 +88,14 @@ class GpuRunner:
         block = upload(data.copy(), self._device).view(self._pool.dtype).view(*shape[:2], -1, *shape[3:])
         write_slots(self._pool, slots, block, first)
 
-    def _logits(self, spans: list[SequenceChunk]) -> torch.Tensor:
-        if replayed := self._fixed and self._fixed.run(spans):
+    def _logits(self, chunks: list[SequenceChunk]) -> torch.Tensor:
+        replayed = None
+        if self._graphs:
+            replayed = self._graphs.run(chunks)
+        if replayed:
             hidden, batch = replayed
         else:
-            hidden = self._model.hidden(batch := self._model.batch(spans))
-        outputs = sum(span.outputs for span in spans)
+            batch = self._model.batch(chunks)
+            hidden = self._model.hidden(batch)
+        outputs = sum(chunk.outputs for chunk in chunks)
         return self._model.weights.head(hidden.index_select(0, batch.output_rows[:outputs]))

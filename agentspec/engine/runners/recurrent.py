@@ -21,7 +21,7 @@ _STATE_KINDS = ("conv_states", "recurrent_states")
 
 
 class RecurrentRunner(GeneralRunner):
-    """Each span starts from the last state saved before it, and first reads again the tokens in between.
+    """Runs each chunk from the last state saved before it, first reading again the tokens in between.
 
     So the state from before a draft serves if the draft is rejected, and a lost state costs only time.
     """
@@ -38,8 +38,8 @@ class RecurrentRunner(GeneralRunner):
         state = self._states.latest(scope, tokens)
         return len(state.tokens) if state else 0
 
-    def forward(self, spans: list[SequenceChunk]) -> list[Floats]:
-        return [self._resume(span) for span in spans]
+    def forward(self, chunks: list[SequenceChunk]) -> list[Floats]:
+        return [self._resume(chunk) for chunk in chunks]
 
     def ignored_state(self) -> str | None:
         """Name a kind of state that the model does not read when it is given several tokens, as Mamba 1 does not.
@@ -61,30 +61,30 @@ class RecurrentRunner(GeneralRunner):
                 return kind
         return None
 
-    def _resume(self, span: SequenceChunk) -> Floats:
-        length = len(span.slots)
-        first_new = length - len(span.tokens)
-        self._token_in_slot[span.slots[first_new:]] = span.tokens
-        tokens = self._token_in_slot[span.slots]
-        state = self._states.latest(span.scope, tokens[:first_new])
+    def _resume(self, chunk: SequenceChunk) -> Floats:
+        length = len(chunk.slots)
+        first_new = length - len(chunk.tokens)
+        self._token_in_slot[chunk.slots[first_new:]] = chunk.tokens
+        tokens = self._token_in_slot[chunk.slots]
+        state = self._states.latest(chunk.scope, tokens[:first_new])
         start = 0
         if state:
             start = len(state.tokens)
-            self._states.add_working(span.sequence_id, state)
+            self._states.add_working(chunk.sequence_id, state)
 
-        ends = {length, *(boundary for boundary in span.boundaries if start < boundary < length)}
+        ends = {length, *(boundary for boundary in chunk.boundaries if start < boundary < length)}
         if first_new - start > _LONGEST_REPLAY:
             ends.update(range(first_new, start, -self.prefill_chunk))
-        whole = replace(span, tokens=tokens)
+        whole = replace(chunk, tokens=tokens)
         logits = []
         for end in sorted(ends):
             layers = copy.deepcopy(state.layers) if state else new_cache(self._checkpoint).layers
             logits.append(self._run(whole.piece(start, end), layers))
-            state = SavedState(span.scope, tokens[:end], layers)
-            if end in span.boundaries:
+            state = SavedState(chunk.scope, tokens[:end], layers)
+            if end in chunk.boundaries:
                 self._states.add_boundary(state)
             if end in (first_new, length):
-                self._states.add_working(span.sequence_id, state)
+                self._states.add_working(chunk.sequence_id, state)
             start = end
         return np.concatenate(logits)
 

@@ -9,7 +9,7 @@ from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.kernels.cpu import CpuKernels, PackedAttention, PackedExpertRouter, PackedLayer
 from agentspec.engine.kernels.kv import KvPool
-from agentspec.engine.runners.base import SequenceChunk, by_span
+from agentspec.engine.runners.base import SequenceChunk, split_by_chunk
 from agentspec.engine.weights.cache import PackedWeights
 from agentspec.engine.weights.packed import embedded, projection, rotation_names
 
@@ -18,6 +18,8 @@ _ARITHMETIC = 1
 
 
 class TunedRunner:
+    """Runs a model that has a spec on the CPU, with packed weights and the C kernels."""
+
     prefill_chunk = 192
 
     def __init__(
@@ -38,9 +40,9 @@ class TunedRunner:
         self._head = projection(self.arrays, "head")
         int8 = self._head.scales is not None
         kernels = self._kernels.instruction_set
-        self.description = (
-            f"{'int8' if int8 else 'float32'} weights, {kernels} kernels, {threads} thread{'s' * (threads > 1)}"
-        )
+        precision = "int8" if int8 else "float32"
+        plural = "s" if threads > 1 else ""
+        self.description = f"{precision} weights, {kernels} kernels, {threads} thread{plural}"
         rounding = platform.machine() if kernels == "portable" else "fused"
         self.identity = f"tuned {_ARITHMETIC} {rounding} {weights.digest} {checkpoint.digest}"
         self._pool = KvPool(len(spec.layers), spec.kv_heads, spec.head_dim, capacity, half=int8)
@@ -50,11 +52,14 @@ class TunedRunner:
             for long in (False, True)
         }
 
-    def forward(self, spans: list[SequenceChunk]) -> list[Floats]:
-        if len({span.long for span in spans}) == 1:
-            return self._forward_alike(spans)
-        logits = {long: iter(self._forward_alike([one for one in spans if one.long == long])) for long in self._stacks}
-        return [next(logits[span.long]) for span in spans]
+    def forward(self, chunks: list[SequenceChunk]) -> list[Floats]:
+        if len({chunk.long for chunk in chunks}) == 1:
+            return self._forward_alike(chunks)
+        logits = {}
+        for long in self._stacks:
+            alike = [chunk for chunk in chunks if chunk.long == long]
+            logits[long] = iter(self._forward_alike(alike))
+        return [next(logits[chunk.long]) for chunk in chunks]
 
     def read_kv(self, slots: Ints) -> NDArray[np.uint8]:
         return self._pool.read(slots)
@@ -62,24 +67,26 @@ class TunedRunner:
     def write_kv(self, slots: Ints, data: NDArray[np.uint8], first: int) -> None:
         self._pool.write(slots, data, first)
 
-    def _forward_alike(self, spans: list[SequenceChunk]) -> list[Floats]:
-        """Run spans that are all long or all short."""
-        hidden = embedded(self.arrays, self._head, np.concatenate([span.tokens for span in spans]))
+    def _forward_alike(self, chunks: list[SequenceChunk]) -> list[Floats]:
+        """Run chunks that are all long or all short."""
+        hidden = embedded(self.arrays, self._head, np.concatenate([chunk.tokens for chunk in chunks]))
         hidden *= self._spec.embedding_scale
-        sizes = np.array([(len(span.tokens), len(span.slots), span.outputs) for span in spans], np.int32)
-        self._stacks[spans[0].long](hidden, sizes, np.concatenate([span.slots for span in spans]))
-        outputs = sum(span.outputs for span in spans)
+        sizes = np.array([(len(chunk.tokens), len(chunk.slots), chunk.outputs) for chunk in chunks], np.int32)
+        self._stacks[chunks[0].long](hidden, sizes, np.concatenate([chunk.slots for chunk in chunks]))
+        outputs = sum(chunk.outputs for chunk in chunks)
         if not outputs:
-            return by_span(np.empty((0, self._head.outputs), np.float32), spans)
+            return split_by_chunk(np.empty((0, self._head.outputs), np.float32), chunks)
         logits = self._kernels.project(hidden[:outputs], self._head)
-        if cap := self._spec.logit_cap:
+        cap = self._spec.logit_cap
+        if cap:
             logits = cap * np.tanh(logits / cap)
-        return by_span(logits, spans)
+        return split_by_chunk(logits, chunks)
 
     def _layer(self, index: int, long: bool) -> PackedLayer:
         arrays = self.arrays
         router = None
-        if routing := self._spec.layers[index].mlp.routing:
+        routing = self._spec.layers[index].mlp.routing
+        if routing:
             router = PackedExpertRouter(projection(arrays, f"{index}.router"), routing.used, routing.renormalise)
         return PackedLayer(
             projection(arrays, f"{index}.qkv"),

@@ -1,1 +1,1 @@
-"""KV that outlives eviction and the process, as blocks on shelves."""
+"""Keeps KV beyond eviction and the end of the process, as blocks in host memory and in blob stores."""

@@ -1,4 +1,4 @@
-"""How a block of KV is named and checked, and what it is kept on."""
+"""The keys and checksums of stored KV blocks, and the protocol of the stores that hold them."""
 
 import hashlib
 import json
@@ -12,13 +12,13 @@ from agentspec.engine.arrays import Ints
 from agentspec.engine.sequence import Sequence
 
 BLOCK = 64
-"""Tokens."""
+"""The tokens in a block."""
 CHECKSUM_BYTES = 16
 _FORMAT = 1
 
 
 class BlobStore(Protocol):
-    """Bytes by key, within a budget. Called from several threads. Raises OSError when it cannot be used."""
+    """Stores bytes by key, within a budget. It is called from several threads, and raises OSError if unusable."""
 
     name: str
     sure_bytes: int
@@ -27,18 +27,18 @@ class BlobStore(Protocol):
     def get(self, key: str) -> bytes | None: ...
 
     def put(self, key: str, value: bytes) -> None:
-        """May drop the least recently used."""
+        """Store a value. This may drop the least recently used ones."""
         ...
 
     def renew(self, keys: list[str]) -> list[bool]:
-        """Marks these as just used, the first as the latest, and says which are there."""
+        """Mark these keys as just used, the first as the latest, and return which are there."""
         ...
 
     def remove(self, keys: list[str]) -> None: ...
 
 
 def block_keys(identity: str, scope: str, tokens: Ints) -> list[str]:
-    """For each whole block, a hash of the model, the caller and every token up to the block's end."""
+    """Return each whole block's key: a hash of the model, the caller and every token up to the block's end."""
     chain = hashlib.sha256(json.dumps([_FORMAT, BLOCK, identity, scope]).encode())
     keys = []
     for end in range(BLOCK, len(tokens) + 1, BLOCK):
@@ -47,14 +47,17 @@ def block_keys(identity: str, scope: str, tokens: Ints) -> list[str]:
     return keys
 
 
-def sealed(key: str, data: NDArray[np.uint8]) -> bytes:
+def with_checksum(key: str, data: NDArray[np.uint8]) -> bytes:
+    """Return a block as it is stored: a checksum of its key and data, and then the data."""
     return b"".join([_checksum(key, data.data), data.data])
 
 
-def unsealed(key: str, stored: bytes, size: int) -> NDArray[np.uint8] | None:
-    """None if the block is damaged, or was made for another key."""
+def verified_data(key: str, stored: bytes, size: int) -> NDArray[np.uint8] | None:
+    """Return a stored block's data, or None if it is damaged or was made for another key."""
     data = memoryview(stored)[CHECKSUM_BYTES:]
-    return np.frombuffer(data, np.uint8) if len(data) == size and stored.startswith(_checksum(key, data)) else None
+    if len(data) != size or not stored.startswith(_checksum(key, data)):
+        return None
+    return np.frombuffer(data, np.uint8)
 
 
 def _checksum(key: str, data: memoryview) -> bytes:
@@ -64,6 +67,7 @@ def _checksum(key: str, data: memoryview) -> bytes:
 
 
 def rest_of_block(sequence: Sequence) -> tuple[Ints, int]:
-    """The slots that the sequence's next block can fill, and where in the block they begin."""
+    """Return the slots that the sequence's next block can fill, and where in the block they begin."""
     first = sequence.computed % BLOCK
-    return sequence.slots[sequence.computed : min(sequence.computed - first + BLOCK, sequence.first_output)], first
+    end = min(sequence.computed - first + BLOCK, sequence.first_output)
+    return sequence.slots[sequence.computed : end], first

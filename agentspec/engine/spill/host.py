@@ -9,7 +9,7 @@ from agentspec.engine.spill.blocks import BLOCK, block_keys, rest_of_block
 
 
 class HostKvBlocks(Protocol):
-    """Places for a block each. A copy takes effect before any later pass or copy."""
+    """Host memory with `count` places, each for one block. A copy takes effect before any later pass or copy."""
 
     @property
     def count(self) -> int: ...
@@ -17,7 +17,7 @@ class HostKvBlocks(Protocol):
     def save(self, place: int, slots: Ints) -> None: ...
 
     def load(self, place: int, slots: Ints, first: int) -> None:
-        """Fills these slots with the block's tokens, from its `first` on."""
+        """Fill these slots with the block's tokens, from its `first` on."""
         ...
 
 
@@ -28,11 +28,12 @@ class HostKvCache:
         self._places: OrderedDict[str, int] = OrderedDict()
 
     def keep(self, scope: str, tokens: Ints, slots: Ints, first: int) -> None:
-        """The prefix is about to lose its slots from `first` on."""
+        """Copy a prefix's blocks to host memory, before it loses its slots from `first` on."""
         keys = block_keys("", scope, tokens)
         # The beginning comes last and so stays longest: a block is of use only after all those before it.
         for index in reversed(range(first // BLOCK, len(keys))[: self._blocks.count]):
-            if (key := keys[index]) in self._places:
+            key = keys[index]
+            if key in self._places:
                 self._places.move_to_end(key)
                 continue
             if not self._free:
@@ -41,7 +42,7 @@ class HostKvCache:
             self._places[key] = self._free.pop()
 
     def restore(self, sequence: Sequence) -> None:
-        """Fills as many of the sequence's next slots as it can."""
+        """Fill as many of the sequence's next slots as host memory has blocks for."""
         for key in block_keys("", sequence.kv_scope, sequence.tokens)[sequence.computed // BLOCK :]:
             slots, first = rest_of_block(sequence)
             if key not in self._places or not len(slots):

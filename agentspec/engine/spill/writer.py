@@ -1,4 +1,4 @@
-"""Copies cached KV to the shelves, on a thread of its own, and by choice while the engine is idle."""
+"""Copies cached KV to the blob stores, on a thread of its own, and preferably while the engine is idle."""
 
 import logging
 import threading
@@ -10,7 +10,7 @@ import numpy as np
 
 from agentspec.engine.arrays import Ints
 from agentspec.engine.runners.base import ModelRunner
-from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, BlobStore, block_keys, sealed
+from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, BlobStore, block_keys, with_checksum
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _WAIT_FOR_IDLE = 10
 _WAIT_TO_EVICT = 1
 _WAIT_TO_CLOSE = 20
 _PAUSE_AFTER_STALL = 60
-_MOST_WAITING = 256
+_MAX_WAITING = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -32,12 +32,12 @@ class _UnsavedPrefix:
 
 
 class KvSpillWriter:
-    """It reads the slots in place, so it must hear of each eviction."""
+    """Saves cached prefixes in the background. It reads the slots in place, so it must be told of each eviction."""
 
-    def __init__(self, runner: ModelRunner, shelves: list[BlobStore]) -> None:
+    def __init__(self, runner: ModelRunner, stores: list[BlobStore]) -> None:
         self._runner = runner
         self._identity = runner.identity
-        self._shelves = shelves
+        self._stores = stores
         self._waiting: deque[_UnsavedPrefix] = deque()
         self._changed = threading.Condition()
         self._engine_busy = self._hurried = self._closed = False
@@ -46,28 +46,31 @@ class KvSpillWriter:
         threading.Thread(target=self._run, name="agentspec-spill", daemon=True).start()
 
     def offer(self, scope: str, tokens: Ints, slots: Ints) -> None:
-        """The slots must be the prefix cache's."""
+        """Queue a prefix to be saved. The slots must be the prefix cache's."""
         with self._changed:
-            if len(self._waiting) < _MOST_WAITING:
+            if len(self._waiting) < _MAX_WAITING:
                 self._waiting.append(_UnsavedPrefix(scope, tokens.copy(), slots.copy()))
                 self._changed.notify_all()
 
-    def engine_is(self, *, busy: bool) -> None:
+    def set_engine_state(self, *, busy: bool) -> None:
         if busy != self._engine_busy:
             with self._changed:
                 self._engine_busy = busy
                 self._changed.notify_all()
 
     def before_reuse(self, slots: Ints, *, wait: bool = True) -> None:
-        """Gives what is unsaved in these slots a moment to be saved, unless that has lately been in vain."""
+        """Wait a moment for what is unsaved in these slots to be saved, unless that has lately been in vain."""
         with self._changed:
             touched = [prefix for prefix in self._waiting if not prefix.lost and np.isin(prefix.slots, slots).any()]
-            patient = wait and time.monotonic() > self._stalled_until
-            if touched and not self._finish(touched, _WAIT_TO_EVICT * patient) and patient:
+            if not touched:
+                return
+            may_wait = wait and time.monotonic() > self._stalled_until
+            saved = self._finish(touched, _WAIT_TO_EVICT if may_wait else 0)
+            if may_wait and not saved:
                 self._stalled_until = time.monotonic() + _PAUSE_AFTER_STALL
 
     def flush(self, seconds: float = _WAIT_TO_CLOSE) -> None:
-        """What is not saved in that time is given up."""
+        """Wait for the queued prefixes to be saved, and give up those that are not saved in this time."""
         with self._changed:
             self._finish(list(self._waiting), seconds)
 
@@ -104,29 +107,29 @@ class KvSpillWriter:
 
     def _save(self, prefix: _UnsavedPrefix) -> None:
         keys = block_keys(self._identity, prefix.scope, prefix.tokens)
-        for shelf in self._shelves:
+        for store in self._stores:
             try:
-                # A block is of use only after all those before it, so a shelf takes the first that fit.
-                fitting = shelf.sure_bytes // (BLOCK * self._runner.slot_bytes + CHECKSUM_BYTES)
-                self._save_to(shelf, prefix, keys[:fitting])
-                self._failing.discard(shelf.name)
+                # A block is of use only after all those before it, so a store takes the first that fit.
+                fitting = store.sure_bytes // (BLOCK * self._runner.slot_bytes + CHECKSUM_BYTES)
+                self._save_to(store, prefix, keys[:fitting])
+                self._failing.discard(store.name)
             except OSError as error:
-                if shelf.name not in self._failing:
-                    log.warning("KV is not being saved to %s: %s", shelf.name, error)
-                self._failing.add(shelf.name)
+                if store.name not in self._failing:
+                    log.warning("KV is not being saved to %s: %s", store.name, error)
+                self._failing.add(store.name)
 
-    def _save_to(self, shelf: BlobStore, prefix: _UnsavedPrefix, keys: list[str]) -> None:
-        self._await_turn(prefix)
-        for index, present in enumerate(shelf.renew(keys)):
+    def _save_to(self, store: BlobStore, prefix: _UnsavedPrefix, keys: list[str]) -> None:
+        self._wait_until_idle_or_due(prefix)
+        for index, present in enumerate(store.renew(keys)):
             if not present:
-                self._await_turn(prefix)
+                self._wait_until_idle_or_due(prefix)
                 data = self._runner.read_kv(prefix.slots[index * BLOCK : (index + 1) * BLOCK])
                 # Checked after the copy: the engine marks a prefix before it writes to any of its slots.
                 if prefix.lost:
                     break
-                shelf.put(keys[index], sealed(keys[index], data))
-        shelf.renew(keys)
+                store.put(keys[index], with_checksum(keys[index], data))
+        store.renew(keys)
 
-    def _await_turn(self, prefix: _UnsavedPrefix) -> None:
+    def _wait_until_idle_or_due(self, prefix: _UnsavedPrefix) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._hurried or not self._engine_busy, prefix.due - time.monotonic())

@@ -40,7 +40,7 @@ _DISK_LEFT_FREE = 10**9
 class PackedWeights:
     arrays: Arrays
     digest: str
-    """Of the arrays alone, so it is the same wherever the checkpoint lies."""
+    """A hash of the arrays alone, so it is the same wherever the checkpoint lies."""
 
     @classmethod
     def in_memory(cls, named: Named) -> "PackedWeights":
@@ -58,12 +58,16 @@ class WeightCache:
         self._lifetime = lifetime_seconds
 
     def load(self, checkpoint: Checkpoint, precision: str, size: int, pack: Callable[[], Named]) -> PackedWeights:
-        """`size`: about how many bytes `pack` gives."""
+        """Map a model's packed weights from their file, first writing it if it is absent or stale.
+
+        `size` is about how many bytes `pack` gives.
+        """
         source = Path(checkpoint.name).expanduser()
         model = os.fsencode(source.resolve()) if source.is_dir() else checkpoint.name.encode()
         path = self._folder / f"{xxh3_128(model).hexdigest()}-{precision}.packed"
         stamp = f"{_FORMAT} {checkpoint.stamp}"
-        if found := _mapped(path, stamp):
+        found = _mapped(path, stamp)
+        if found:
             with suppress(OSError):
                 path.touch()
             self._sweep()
@@ -116,7 +120,7 @@ def _write(file: BinaryIO, stamp: str, named: Named) -> None:
 
 
 def _mapped(path: Path, stamp: str) -> PackedWeights | None:
-    """None if the file is absent, damaged, or made from other weights."""
+    """Map a file of packed weights. Return None if it is absent, damaged, or made from other weights."""
     try:
         with path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -32,8 +32,10 @@ def packed_arrays(checkpoint: Checkpoint, int8: bool, track: Track) -> Named:
     yield from _named("head", pack(tensors.head(), None, int8=int8), tensors.final_norm())
     if not tensors.is_tied():
         embedding = tensors.embedding()
-        # numpy has no bfloat16, so its bits are kept.
-        yield "embedding", (embedding.view(torch.uint16) if embedding.dtype == torch.bfloat16 else embedding).numpy()
+        if embedding.dtype == torch.bfloat16:
+            # numpy has no bfloat16, so its bits are kept.
+            embedding = embedding.view(torch.uint16)
+        yield "embedding", embedding.numpy()
     for rotation, name in rotation_names(spec).items():
         yield name, rotation.table(checkpoint.context_window).numpy()
 
@@ -58,7 +60,9 @@ def embedded(arrays: Arrays, head: PackedLinear, tokens: Ints) -> Floats:
     if "embedding" not in arrays:
         return unpack_rows(head, tokens)
     rows = arrays["embedding"][tokens]
-    return (rows.astype(np.uint32) << 16).view(np.float32) if rows.dtype == np.uint16 else rows.astype(np.float32)
+    if rows.dtype == np.uint16:  # the bits of bfloat16
+        return (rows.astype(np.uint32) << 16).view(np.float32)
+    return rows.astype(np.float32)
 
 
 def _layer(tensors: CheckpointTensors, layer: LayerSpec, names: TensorNames, int8: bool) -> Named:
@@ -94,7 +98,9 @@ def _mlp(tensors: CheckpointTensors, mlp: MlpSpec, names: TensorNames, int8: boo
 
 def _gated(joined: LinearTensors, mlp: MlpSpec, int8: bool) -> PackedLinear:
     gate, up = joined.weight.chunk(2)
-    gate_bias, up_bias = (None, None) if joined.bias is None else joined.bias.chunk(2)
+    gate_bias = up_bias = None
+    if joined.bias is not None:
+        gate_bias, up_bias = joined.bias.chunk(2)
     return pack_gated(gate, up, gate_bias, up_bias, int8=int8, activation=_GATES[mlp.activation])
 
 

@@ -36,7 +36,7 @@ class CheckpointTensors:
         return LinearTensors(weight, torch.cat([self._tensors[f"{name}.bias"] for name in names]))
 
     def expert(self, number: int) -> tuple[LinearTensors, LinearTensors]:
-        """Give one expert's gates and values joined, and its output matrix."""
+        """Return one expert's gates and values joined, and its output matrix."""
         gate_and_up, out = expert_matrices(self._tensors, self._spec.names.experts, number)
         return LinearTensors(gate_and_up), LinearTensors(out)
 
@@ -50,7 +50,10 @@ class CheckpointTensors:
         return self.embedding() if self.is_tied() else self._tensors["lm_head.weight"]
 
     def is_tied(self) -> bool:
-        """As in transformers, a stored head that differs from the embeddings wins over a config that ties them."""
+        """Return whether the head is the table of embeddings.
+
+        As in transformers, a stored head that differs from the embeddings wins over a config that ties them.
+        """
         stored = self._tensors.get("lm_head.weight")
         return self._spec.tied and (stored is None or torch.equal(stored, self.embedding()))
 
