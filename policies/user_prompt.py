@@ -1,4 +1,4 @@
-"""What the user asked, without what an agent wraps around it."""
+"""Extracts what the user asked, without the boilerplate that an agent wraps around it."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,25 +26,31 @@ class UserPromptReader:
         self._opening = re.compile(rf"<({names})(?: [^<>]*)?>")
 
     def latest_first(self, messages: Sequence[Message]) -> Iterator[UserPrompt]:
+        """Yield a prompt for each stretch of messages between the assistant's replies, the latest first."""
         spoken = (message for message in reversed(messages) if message.role != "system")
         for by_assistant, turn in groupby(spoken, lambda message: message.role == "assistant"):
             if not by_assistant:
                 parts = [part for message in reversed(list(turn)) for part in message.parts]
                 texts = (self._unwrapped(part.text) for part in parts if isinstance(part, Text))
-                yield UserPrompt(
-                    "\n".join(filter(None, texts)), any(isinstance(part, Image | Document) for part in parts)
-                )
+                text = "\n".join(filter(None, texts))
+                has_attachments = any(isinstance(part, Image | Document) for part in parts)
+                yield UserPrompt(text, has_attachments)
 
     def _unwrapped(self, text: str) -> str:
+        """Return the text without the wrapper tags, their contents and the AGENTS.md heading."""
         kept = []
-        at = 0
+        position = 0
         unclosed = set[str]()
         for opening in self._opening.finditer(text):
-            if opening.start() < at or (name := opening[1]) in unclosed:
+            if opening.start() < position:
                 continue
-            if (closing := text.find(f"</{name}>", opening.end())) < 0:
+            name = opening[1]
+            if name in unclosed:
+                continue
+            closing = text.find(f"</{name}>", opening.end())
+            if closing < 0:
                 unclosed.add(name)
             else:
-                kept.append(text[at : opening.start()])
-                at = closing + len(f"</{name}>")
-        return _HEADING.sub("", "".join([*kept, text[at:]])).strip()
+                kept.append(text[position : opening.start()])
+                position = closing + len(f"</{name}>")
+        return _HEADING.sub("", "".join([*kept, text[position:]])).strip()

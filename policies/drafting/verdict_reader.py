@@ -26,116 +26,148 @@ _COMMENTARY = (
 
 
 class VerdictReader:
+    """Parses the strong model's streamed review. `verdict` is None until the outcome is known."""
+
     def __init__(self, code: str, draft: Draft, request: Request) -> None:
         self.verdict: CallOutcome | None = None
-        self._yes = f"OK-{code}"
-        self._no = f"NO-{code}"
+        self._accept_marker = f"OK-{code}"
+        self._reject_marker = f"NO-{code}"
         self._markers = re.compile(f"(OK|NO)-{code}")
         self._draft = draft
         self._request = request
         self._part: ReplyPart | None = None
         self._held = ""
         self._calls: list[ToolCall] = []
-        self._shown: list[str] = []
-        """Of the text that is being passed on."""
+        self._sent: list[str] = []
+        """The pieces sent so far of the text part that is being passed on."""
 
     def read(self, event: Event) -> list[Event]:
-        """The events for the client, without a Finish. Reasoning is not among them: it is about the draft."""
+        """Take one event of the review, and return the events for the client.
+
+        They include no Finish, and no reasoning, which is about the draft.
+        """
         if isinstance(event, PartStart):
             self._part = event.part
         if isinstance(self._part, Reasoning) and not isinstance(event, Finish):
             return []
-        return self._passed_on(event) if self.verdict == CallOutcome.REPLACED else self._before_verdict(event)
+        if self.verdict == CallOutcome.REPLACED:
+            return self._pass_on(event)
+        return self._before_verdict(event)
 
     def _before_verdict(self, event: Event) -> list[Event]:
         match event:
             case PartStart(OpaquePart() | Refusal()):
                 self.verdict = CallOutcome.UNUSABLE
-            case PartStart(ToolCall()) if self._first_line not in (self._yes, self._no):
+            case PartStart(ToolCall()) if self._first_line not in (self._accept_marker, self._reject_marker):
                 self.verdict = CallOutcome.UNUSABLE
             case PartDelta(text) if isinstance(self._part, Text):
                 self._held += text
-                return self._weigh_text(more=True)
+                return self._check_text(more=True)
             case PartEnd(Text()):
-                events = self._weigh_text(more=False)
+                events = self._check_text(more=False)
                 if self.verdict == CallOutcome.REPLACED:
-                    return events + self._passed_on(event)
+                    return events + self._pass_on(event)
                 self._held += "\n"
             case PartEnd(ToolCall() as call):
                 self._calls.append(replace(call, native=None))
             case Finish():
-                return self._weigh_ending(event)
+                return self._check_finish(event)
         return []
 
     @property
     def _first_line(self) -> str:
         return self._held.lstrip().partition("\n")[0].strip(_TRIMMINGS)
 
-    def _weigh_text(self, *, more: bool) -> list[Event]:
+    def _check_text(self, *, more: bool) -> list[Event]:
+        """Set the verdict if the held text decides it. `more` says whether more of the text may follow."""
         line = self._first_line
-        (_, ended, rest) = self._held.lstrip().partition("\n")
+        _, newline, rest = self._held.lstrip().partition("\n")
         opening = rest.strip().lower()
         words = opening.lstrip("*_#> ")
-        if not ended:
-            usable = self._yes.startswith(line) or self._no.startswith(line)
+        if not newline:
+            usable = self._accept_marker.startswith(line) or self._reject_marker.startswith(line)
+        elif line == self._accept_marker:
+            usable = not opening
         else:
-            usable = not opening if line == self._yes else line == self._no
+            usable = line == self._reject_marker
         if not usable or words.startswith(_COMMENTARY) or (opening and self._calls):
             self.verdict = CallOutcome.UNUSABLE
         elif opening and not (more and any(start.startswith(words) for start in _COMMENTARY)):
             self._held = rest.lstrip("\r\n")
-            if self._ready(more=more)[0].strip():
+            if self._split_held(more=more)[0].strip():
                 self.verdict = CallOutcome.REPLACED
-                return self._text(more=True)
+                return self._flush_text(more=True)
             self._held = f"{line}\n{rest}"
         elif not opening:
             # Blank lines mean nothing here, and would be scanned again with each piece.
             indentation = rest.rpartition("\n")[2][-_LONGEST_INDENTATION:]
-            self._held = f"{line}\n{indentation}" if ended else self._held.lstrip()
+            self._held = f"{line}\n{indentation}" if newline else self._held.lstrip()
         return []
 
-    def _weigh_ending(self, finish: Finish) -> list[Event]:
+    def _check_finish(self, finish: Finish) -> list[Event]:
         line = self._first_line
         calls = self._calls
-        if finish.reason not in ("stop", "tool_calls") or line not in (self._yes, self._no):
+        if finish.reason not in ("stop", "tool_calls") or line not in (self._accept_marker, self._reject_marker):
             self.verdict = CallOutcome.UNUSABLE
-        elif line == self._yes:
+        elif line == self._accept_marker:
             # Some models accept a call and then make it.
-            self.verdict = CallOutcome.ACCEPTED if not calls or self._draft.makes(calls) else CallOutcome.UNUSABLE
-        elif calls and calls_fit(calls, self._request) and not any(self._markers.search(c.arguments) for c in calls):
+            if not calls or self._draft.makes(calls):
+                self.verdict = CallOutcome.ACCEPTED
+            else:
+                self.verdict = CallOutcome.UNUSABLE
+        elif (
+            calls
+            and calls_fit(calls, self._request)
+            and not any(self._markers.search(call.arguments) for call in calls)
+        ):
             self.verdict = CallOutcome.REPLACED
             return [event for call in calls for event in whole_part(call)]
         else:
             self.verdict = CallOutcome.REJECTED
         return []
 
-    def _passed_on(self, event: Event) -> list[Event]:
-        """Without what ties a part to the reasoning that was left out, and without the traces of a provider's tools."""
+    def _pass_on(self, event: Event) -> list[Event]:
+        """Return the client's events for one event of the replacement.
+
+        They leave out what ties a part to the dropped reasoning, and the traces of a provider's own tools.
+        """
         if isinstance(self._part, Text):
-            self._held += event.text if isinstance(event, PartDelta) else ""
-            return self._text(more=isinstance(event, PartDelta)) if isinstance(event, PartDelta | PartEnd) else []
-        if not (isinstance(event, PartEnd) and isinstance(call := event.part, ToolCall)):
+            if isinstance(event, PartDelta):
+                self._held += event.text
+                return self._flush_text(more=True)
+            if isinstance(event, PartEnd):
+                return self._flush_text(more=False)
             return []
+        if not (isinstance(event, PartEnd) and isinstance(event.part, ToolCall)):
+            return []
+        call = event.part
         if self._markers.search(call.arguments):
             raise UpstreamError("The strong model wrote its verdict into a tool call. Send the request again.")
         return whole_part(replace(call, native=None))
 
-    def _text(self, *, more: bool) -> list[Event]:
-        ready, self._held = self._ready(more=more)
+    def _flush_text(self, *, more: bool) -> list[Event]:
+        """Return events for the held text that is ready to send, and end the part unless `more` follows."""
+        ready, self._held = self._split_held(more=more)
         events: list[Event] = []
         if ready:
-            events += [PartDelta(ready)] if self._shown else [PartStart(Text("")), PartDelta(ready)]
-            self._shown.append(ready)
-        if not more and self._shown:
-            events.append(PartEnd(Text("".join(self._shown))))
-            self._shown = []
+            if not self._sent:
+                events.append(PartStart(Text("")))
+            events.append(PartDelta(ready))
+            self._sent.append(ready)
+        if not more and self._sent:
+            events.append(PartEnd(Text("".join(self._sent))))
+            self._sent = []
         return events
 
-    def _ready(self, *, more: bool) -> tuple[str, str]:
-        """The held text without any marker, and its end if that may be the beginning of one."""
+    def _split_held(self, *, more: bool) -> tuple[str, str]:
+        """Remove the markers from the held text, and split it into what can be sent and what must stay held.
+
+        Its end stays held if that may be the beginning of a marker.
+        """
         text = self._markers.sub("", self._held)
-        starts = range(max(0, len(text) - len(self._yes)), len(text)) if more else ()
-        cut = next(
-            (at for at in starts if self._yes.startswith(text[at:]) or self._no.startswith(text[at:])), len(text)
-        )
-        return text[:cut], text[cut:]
+        if more:
+            for index in range(max(0, len(text) - len(self._accept_marker)), len(text)):
+                tail = text[index:]
+                if self._accept_marker.startswith(tail) or self._reject_marker.startswith(tail):
+                    return text[:index], tail
+        return text, ""
