@@ -1,1 +1,1 @@
-"""The ways into the prefetcher: the decorator, agent frameworks and MCP."""
+"""Connects the prefetcher to an agent: through the decorator, an agent framework or MCP."""

@@ -1,4 +1,4 @@
-"""The thread on which an agent's own process keeps the store, the prefetcher and a config's models."""
+"""Runs the store, the prefetcher and a config's models on a background thread of the agent's own process."""
 
 import asyncio
 import atexit
@@ -23,11 +23,13 @@ log = logging.getLogger(__name__)
 ConfigSource = str | os.PathLike[str] | None
 
 _FLUSH_SECONDS = 3
-_homes: dict[tuple[int, str], "BackgroundLoop"] = {}
-_opening = threading.Lock()
+_loops: dict[tuple[int, str], "BackgroundLoop"] = {}
+_loops_lock = threading.Lock()
 
 
 class BackgroundLoop:
+    """An event loop on a daemon thread, with the prefetcher and the embedded proxy app that live on it."""
+
     def __init__(self, config: Config) -> None:
         self.loop = asyncio.new_event_loop()
         try:
@@ -45,7 +47,7 @@ class BackgroundLoop:
 
     def flush(self) -> None:
         if self._process == os.getpid():
-            with suppress(TimeoutError, RuntimeError):  # at exit, no more threads are to be had
+            with suppress(TimeoutError, RuntimeError):  # at exit, no more threads can be started
                 asyncio.run_coroutine_threadsafe(self._flush(), self.loop).result(_FLUSH_SECONDS)
 
     async def _flush(self) -> None:
@@ -55,7 +57,7 @@ class BackgroundLoop:
 
 
 class BackgroundLoopHandle:
-    """A config, read at once so that a mistake shows early. Its home opens on first use, and again after a fork."""
+    """Gives access to a config's background loop. The config is read at once, so that a mistake shows early."""
 
     def __init__(self, source: ConfigSource) -> None:
         self.config = Config() if source is None else load_config(Path(source).expanduser().absolute())
@@ -63,10 +65,13 @@ class BackgroundLoopHandle:
 
     @property
     def home(self) -> BackgroundLoop:
-        if (key := (os.getpid(), self._key)) not in _homes:
-            with _opening:
-                _homes[key] = _homes.get(key) or BackgroundLoop(self.config)
-        return _homes[key]
+        """The background loop. It starts on first use, and again after a fork."""
+        key = (os.getpid(), self._key)
+        if key not in _loops:
+            with _loops_lock:
+                if key not in _loops:
+                    _loops[key] = BackgroundLoop(self.config)
+        return _loops[key]
 
 
 def _store_for(config: Config) -> Store:

@@ -22,114 +22,141 @@ _MARK = "_agentspec_tapped"
 
 
 def wrap(client: Client) -> Client:
-    """Returns the same client. It behaves as before, and inside a run the prefetcher follows its requests."""
-    if not tap(client) and not any(base.__module__.startswith("langchain_core.") for base in type(client).__mro__):
-        raise TypeError(f"agentspec.wrap takes an OpenAI or Anthropic client, not {client!r:.80}.")
-    return client
+    """Make the prefetcher follow this client's requests inside a run, and return the same client.
+
+    The client otherwise behaves as before.
+    """
+    if hook_client(client):
+        return client
+    if any(base.__module__.startswith("langchain_core.") for base in type(client).__mro__):
+        return client  # it is followed through its callbacks
+    raise TypeError(f"agentspec.wrap takes an OpenAI or Anthropic client, not {client!r:.80}.")
 
 
-def tap(holder: object, depth: int = 4) -> bool:
-    """Whether an HTTP client was found."""
+def hook_client(holder: object, depth: int = 4) -> bool:
+    """Hook the `send` method of each HTTP client inside `holder`, and return whether one was found."""
     if hasattr(holder, "send") and hasattr(holder, "build_request"):
         if not hasattr(holder, _MARK):
             setattr(holder, _MARK, True)
-            holder.send = (_async_send if inspect.iscoroutinefunction(holder.send) else _send)(holder.send)
+            if inspect.iscoroutinefunction(holder.send):
+                holder.send = _wrap_async_send(holder.send)
+            else:
+                holder.send = _wrap_send(holder.send)
         return True
-    inner = [getattr(holder, name, None) for name in _HOLDERS] if depth else []
-    return sum(tap(one, depth - 1) for one in inner if one is not None) > 0
+    if not depth:
+        return False
+    inner = [getattr(holder, name, None) for name in _HOLDERS]
+    found = [hook_client(child, depth - 1) for child in inner if child is not None]  # a list, so that all are hooked
+    return any(found)
 
 
-def _listen(request: Any) -> tuple[ModelTrafficObserver, InProcessRequest | None] | None:
+def _observe(request: Any) -> tuple[ModelTrafficObserver, InProcessRequest | None] | None:
+    """Start observing a request, or return None if it is not a model request inside a run.
+
+    The second item is set if a model of the config answers the request in this process.
+    """
     session = current_session()
     codecs = (chat.CODEC, responses.CODEC, messages.CODEC)
     codec = next((codec for codec in codecs if request.url.path.endswith(codec.path)), None)
     if session is None or codec is None or request.method != "POST" or "/threads/" in request.url.path:
         return None
-    listener = ModelTrafficObserver(session, codec, lambda: request.content)
-    request.headers.update({name: value for name, value in listener.headers.items() if name not in request.headers})
-    here = listener.model is not None and session.home.catalog.answers(listener.model)
-    return listener, InProcessRequest(session.home, codec.path, request) if here else None
+    observer = ModelTrafficObserver(session, codec, lambda: request.content)
+    request.headers.update({name: value for name, value in observer.headers.items() if name not in request.headers})
+    if observer.model is not None and session.background.catalog.answers(observer.model):
+        return observer, InProcessRequest(session.background, codec.path, request)
+    return observer, None
 
 
-def _send(send: Callable[..., Any]) -> Callable[..., Any]:
-    def tapped(request: Any, *, stream: bool = False, **options: Any) -> Any:
-        if (listening := _listen(request)) is None:
+def _wrap_send(send: Callable[..., Any]) -> Callable[..., Any]:
+    def hooked_send(request: Any, *, stream: bool = False, **options: Any) -> Any:
+        observed = _observe(request)
+        if observed is None:
             return send(request, stream=stream, **options)
-        listener, here = listening
+        observer, in_process = observed
         try:
-            response = here.send() if here else send(request, stream=True, **options)
+            response = in_process.send() if in_process else send(request, stream=True, **options)
             if guesses.ENVELOPE_HEADER in response.headers:
                 with closing(response):
-                    events = [one for chunk in response.iter_bytes() for one in listener.envelope_chunk(chunk)]
-                response = _opened(response, events)
-            if stream and listener.streamed and response.is_success:
-                response.iter_bytes = _heard(response, listener)
+                    events = [event for chunk in response.iter_bytes() for event in observer.envelope_chunk(chunk)]
+                response = _unwrap_envelope(response, events)
+            if stream and observer.streamed and response.is_success:
+                response.iter_bytes = _observed_iter_bytes(response, observer)
                 return response
             with closing(response):
                 response.read()
         except BaseException:
-            listener.close()
+            observer.close()
             raise
-        return _heard_whole(response, listener)
+        return _observe_whole(response, observer)
 
-    return tapped
+    return hooked_send
 
 
-def _async_send(send: Callable[..., Any]) -> Callable[..., Any]:
-    async def tapped(request: Any, *, stream: bool = False, **options: Any) -> Any:
-        if (listening := _listen(request)) is None:
+def _wrap_async_send(send: Callable[..., Any]) -> Callable[..., Any]:
+    async def hooked_send(request: Any, *, stream: bool = False, **options: Any) -> Any:
+        observed = _observe(request)
+        if observed is None:
             return await send(request, stream=stream, **options)
-        listener, here = listening
+        observer, in_process = observed
         try:
-            response = await (here.asend() if here else send(request, stream=True, **options))
+            if in_process:
+                response = await in_process.asend()
+            else:
+                response = await send(request, stream=True, **options)
             if guesses.ENVELOPE_HEADER in response.headers:
                 async with aclosing(response):
-                    events = [one async for chunk in response.aiter_bytes() for one in listener.envelope_chunk(chunk)]
-                response = _opened(response, events)
-            if stream and listener.streamed and response.is_success:
-                response.aiter_bytes = _async_heard(response, listener)
+                    events = [
+                        event async for chunk in response.aiter_bytes() for event in observer.envelope_chunk(chunk)
+                    ]
+                response = _unwrap_envelope(response, events)
+            if stream and observer.streamed and response.is_success:
+                response.aiter_bytes = _observed_aiter_bytes(response, observer)
                 return response
             async with aclosing(response):
                 await response.aread()
         except BaseException:
-            listener.close()
+            observer.close()
             raise
-        return _heard_whole(response, listener)
+        return _observe_whole(response, observer)
 
-    return tapped
+    return hooked_send
 
 
-def _heard(response: Any, listener: ModelTrafficObserver) -> Callable[..., Iterator[bytes]]:
+def _observed_iter_bytes(response: Any, observer: ModelTrafficObserver) -> Callable[..., Iterator[bytes]]:
     def iter_bytes(*args: Any, **kwargs: Any) -> Iterator[bytes]:
         del response.iter_bytes
-        with closing(listener):
+        with closing(observer):
             for chunk in response.iter_bytes(*args, **kwargs):
-                listener.chunk(chunk)
+                observer.chunk(chunk)
                 yield chunk
 
     return iter_bytes
 
 
-def _async_heard(response: Any, listener: ModelTrafficObserver) -> Callable[..., AsyncIterator[bytes]]:
+def _observed_aiter_bytes(response: Any, observer: ModelTrafficObserver) -> Callable[..., AsyncIterator[bytes]]:
     async def aiter_bytes(*args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
         del response.aiter_bytes
-        with closing(listener):
+        with closing(observer):
             async with aclosing(response.aiter_bytes(*args, **kwargs)) as chunks:
                 async for chunk in chunks:
-                    listener.chunk(chunk)
+                    observer.chunk(chunk)
                     yield chunk
 
     return aiter_bytes
 
 
-def _heard_whole(response: Any, listener: ModelTrafficObserver) -> Any:
+def _observe_whole(response: Any, observer: ModelTrafficObserver) -> Any:
     if response.is_success:
-        (listener.chunk if listener.streamed else listener.whole)(response.content)
-    listener.close()
+        if observer.streamed:
+            observer.chunk(response.content)
+        else:
+            observer.whole(response.content)
+    observer.close()
     return response
 
 
-def _opened(envelope: Any, events: list[bytes]) -> Any:
+def _unwrap_envelope(envelope: Any, events: list[bytes]) -> Any:
+    """Return the response that the proxy has sent inside an envelope of events."""
     httpx = sys.modules[type(envelope).__module__.partition(".")[0]]
     if not events:
         raise httpx.RemoteProtocolError("The proxy's answer ended before the reply.", request=envelope.request)

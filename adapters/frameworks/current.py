@@ -1,9 +1,9 @@
-"""Which run the calling code is in. Light to import, since every declared tool asks."""
+"""Tells which run the calling code is in. It is light to import, since every declared tool uses it."""
 
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from agentspec.policies.prefetch.pending_call import on_a_guess
+from agentspec.policies.prefetch.pending_call import is_inside_guess
 from agentspec.policies.prefetch.writes import WriteTracker
 
 if TYPE_CHECKING:
@@ -16,9 +16,11 @@ active: ContextVar["AgentSession | None"] = ContextVar("agentspec_session", defa
 
 
 def current_session() -> "AgentSession | None":
-    """None inside a guess: what a tool does there is not the agent's doing."""
+    """Return the open session, if any. Inside a guess return None: what a tool does there is not the agent's doing."""
     session = active.get()
-    return None if session is None or session.run.closed or on_a_guess() else session
+    if session is None or session.run.closed or is_inside_guess():
+        return None
+    return session
 
 
 def current_writes() -> WriteTracker:

@@ -1,4 +1,4 @@
-"""`agentspec.accelerate`: each call of the user's own loop is a run."""
+"""`agentspec.accelerate`: makes each call of the user's own agent loop a prefetch run."""
 
 import functools
 import inspect
@@ -16,13 +16,13 @@ from agentspec.core.errors import suggestion
 from agentspec.telemetry.traces import made_current
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
-Opener = Callable[[], AgentSession]
+SessionFactory = Callable[[], AgentSession]
 
 
 def accelerate(
     tools: Iterable[object] = (), *, read_only: Iterable[str] = (), config: ConfigSource = None
 ) -> Callable[[Loop], Loop]:
-    """Starts the loop's read-only tools before the model asks for them.
+    """Start the loop's read-only tools before the model asks for them.
 
     `read_only` declares LangChain tools by name or glob. `config` is an agentspec.toml: its [prefetch] settings apply,
     and its models answer in this process.
@@ -30,24 +30,29 @@ def accelerate(
     if callable(tools) or isinstance(tools, str):
         raise TypeError("Write @agentspec.accelerate(tools=[...]), with a list of the agent's tools.")
     reads = names_in(read_only)
-    known = [describe(one, reads) for one in (tools.values() if isinstance(tools, Mapping) else tools)]
-    names = [one.name for one in known]
-    if twice := next((one.name for one in known if one.read_only and names.count(one.name) > 1), None):
-        raise ValueError(f"Two tools are named {twice!r}. Tell them apart with agentspec.tool(..., name=...).")
-    if unknown := next((name for name in reads if name not in names and not is_glob(name)), None):
+    if isinstance(tools, Mapping):
+        tools = tools.values()
+    descriptions = [describe(tool, reads) for tool in tools]
+    names = [tool.name for tool in descriptions]
+    duplicate = next((tool.name for tool in descriptions if tool.read_only and names.count(tool.name) > 1), None)
+    if duplicate:
+        raise ValueError(f"Two tools are named {duplicate!r}. Tell them apart with agentspec.tool(..., name=...).")
+    unknown = next((name for name in reads if name not in names and not is_glob(name)), None)
+    if unknown:
         raise ValueError(f"read_only names {unknown!r}, which is not among the tools. {suggestion(unknown, names)}")
-    address = BackgroundLoopHandle(config)
+    loop_handle = BackgroundLoopHandle(config)
 
     def decorate(loop: Loop) -> Loop:
         name = getattr(loop, "__name__", "")
-        return cast(
-            Loop, functools.wraps(loop)(_of_the_same_kind(loop, lambda: AgentSession(address.home, known, name)))
-        )
+        wrapper = _wrap_loop(loop, lambda: AgentSession(loop_handle.home, descriptions, name))
+        return cast(Loop, functools.wraps(loop)(wrapper))
 
     return decorate
 
 
-def _of_the_same_kind(loop: Callable[..., Any], open_session: Opener) -> Callable[..., Any]:
+def _wrap_loop(loop: Callable[..., Any], open_session: SessionFactory) -> Callable[..., Any]:
+    """Return a wrapper that runs the loop in a new session, and is async or a generator if the loop is."""
+
     @contextmanager
     def run() -> Iterator[None]:
         with closing(open_session()) as session, _inside(session):
@@ -66,48 +71,52 @@ def _of_the_same_kind(loop: Callable[..., Any], open_session: Opener) -> Callabl
     def iterated(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         with closing(open_session()) as session, closing(loop(*args, **kwargs)) as items:
             resume = items.send
-            given = None
+            sent = None
             while True:
                 try:
                     with _inside(session):
-                        item = resume(given)
+                        item = resume(sent)
                 except StopIteration as stop:
                     return stop.value
                 try:
                     resume = items.send
-                    given = yield item
+                    sent = yield item
                 except Exception as error:
                     resume = items.throw
-                    given = error
+                    sent = error
 
     async def async_iterated(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         with closing(open_session()) as session:
             async with aclosing(loop(*args, **kwargs)) as items:
                 resume = items.asend
-                given = None
+                sent = None
                 while True:
                     try:
                         with _inside(session):
-                            item = await resume(given)
+                            item = await resume(sent)
                     except StopAsyncIteration:
                         return
                     try:
                         resume = items.asend
-                        given = yield item
+                        sent = yield item
                     except Exception as error:
                         resume = items.athrow
-                        given = error
+                        sent = error
 
     if inspect.isasyncgenfunction(loop):
         return async_iterated
-    return awaited if inspect.iscoroutinefunction(loop) else iterated if inspect.isgeneratorfunction(loop) else plain
+    if inspect.iscoroutinefunction(loop):
+        return awaited
+    if inspect.isgeneratorfunction(loop):
+        return iterated
+    return plain
 
 
 @contextmanager
 def _inside(session: AgentSession) -> Iterator[None]:
-    with session.entered(), made_current(session.span), ExitStack() as more:
+    with session.entered(), made_current(session.span), ExitStack() as stack:
         if "langchain_core" in sys.modules:
-            from agentspec.adapters.frameworks.langchain_models import watching
+            from agentspec.adapters.frameworks.langchain_models import observing_models
 
-            more.enter_context(watching(session))
+            stack.enter_context(observing_models(session))
         yield

@@ -1,4 +1,4 @@
-"""A declared function: a read looks for a guess that has already run it, and a write voids all guesses."""
+"""Wraps a declared tool function: a read looks for a guess that has already run it, and a write voids all guesses."""
 
 import copy
 import functools
@@ -27,38 +27,51 @@ _NOT_COMPARED = "run_manager"
 
 
 class DeclaredFunction:
+    """A tool function and the wrapper that takes its place."""
+
     def __init__(self, function: Callable[..., Any], name: str, *, read_only: bool | None) -> None:
-        """`read_only` None: it can take a guess, and each agent says for itself whether it is a read."""
+        """Wrap the function. With `read_only` None it can use a guess, and each agent decides whether it is a read."""
         self.function = function
         self.name = name
         self.read_only = read_only
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-        self.is_lazy = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        self.is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         self._hides_async = not self.is_async and inspect.iscoroutinefunction(inspect.unwrap(function))
-        self._patience = WaitLimit()
+        self._wait_limit = WaitLimit()
         self._signature: inspect.Signature | None = None
         with suppress(ValueError):  # some built-in functions have none
             self._signature = inspect.signature(function)
-        self.wrapper = functools.wraps(function)(self._writer() if read_only is False else self._reader())
+        wrapper = self._write_wrapper() if read_only is False else self._read_wrapper()
+        self.wrapper = functools.wraps(function)(wrapper)
         self.wrapper.__name__ = name
         setattr(self.wrapper, _MARK, self)
 
     def may_start_as(self, outer: object) -> bool:
-        """Not under another decorator, which may be a guard that a guess would go around."""
+        """Return whether the function may start early, given that the agent calls it as `outer`.
+
+        It may not under another decorator, which may be a guard that a guess would go around.
+        """
         if self.read_only is not False and getattr(outer, "__func__", outer) is not self.wrapper:
             warn_once(f"{self.name} will not start early. Put agentspec.tool above its other decorators.")
             return False
         return self.read_only is not False
 
     def prepared(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PreparedCall | None:
-        if self.is_lazy or self._patience.gets_stuck or (invocation := self._invocation(args, kwargs)) is None:
+        """Return the call ready to start as a guess, or None if it cannot start early."""
+        if self.is_generator or self._wait_limit.gets_stuck:
+            return None
+        invocation = self._invocation(args, kwargs)
+        if invocation is None:
             return None
         # The function may change its arguments, and they are still to be compared.
-        own = copy.deepcopy(dict(kwargs))
-        return PreparedCall(invocation, lambda: self.function(*args, **own), self.is_async or self._hides_async)
+        copied = copy.deepcopy(dict(kwargs))
+        return PreparedCall(invocation, lambda: self.function(*args, **copied), self.is_async or self._hides_async)
 
     def checked(self, arguments: Json) -> Json | None:
-        """By the annotations. A value is converted only if it must be: most loops pass on what the model wrote."""
+        """Return the arguments validated against the annotations, or None if they are invalid.
+
+        A value is converted only if it must be, because most loops pass on what the model wrote.
+        """
         try:
             return {name: _as_annotated(value, self._types.get(name)) for name, value in arguments.items()}
         except ValidationError:
@@ -74,38 +87,44 @@ class DeclaredFunction:
         return {name: TypeAdapter(tuple[hint], config=settings) for name, hint in hints.items() if name != "return"}  # type: ignore[valid-type]
 
     def _invocation(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ToolInvocation | None:
-        try:
-            bound = self._signature.bind(*args, **kwargs) if self._signature else None
-        except TypeError:
+        if not self._signature:
             return None
-        if bound is None:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError:
             return None
         bound.apply_defaults()
         return ToolInvocation(self, {name: value for name, value in bound.arguments.items() if name != _NOT_COMPARED})
 
-    def _reader(self) -> Callable[..., Any]:
+    def _read_wrapper(self) -> Callable[..., Any]:
         function = self.function
 
         def read(*args: Any, **kwargs: Any) -> Any:
-            if (session := current_session()) and (invocation := self._invocation(args, kwargs)):
-                if self._hides_async:
-                    result = function(*args, **kwargs)
-                    return _joined(session.run, invocation, result) if inspect.iscoroutine(result) else result
-                return session.run.read(invocation, lambda: function(*args, **kwargs), self._patience)
-            return function(*args, **kwargs)
+            session = current_session()
+            invocation = self._invocation(args, kwargs) if session else None
+            if session is None or invocation is None:
+                return function(*args, **kwargs)
+            if self._hides_async:
+                result = function(*args, **kwargs)
+                return _guess_or_await(session.run, invocation, result) if inspect.iscoroutine(result) else result
+            return session.run.read(invocation, lambda: function(*args, **kwargs), self._wait_limit)
 
         async def aread(*args: Any, **kwargs: Any) -> Any:
-            if (session := current_session()) and (invocation := self._invocation(args, kwargs)):
-                return await session.run.aread(invocation, lambda: function(*args, **kwargs))
-            return await function(*args, **kwargs)
+            session = current_session()
+            invocation = self._invocation(args, kwargs) if session else None
+            if session is None or invocation is None:
+                return await function(*args, **kwargs)
+            return await session.run.aread(invocation, lambda: function(*args, **kwargs))
 
-        return self._within(nullcontext) if self.is_lazy else aread if self.is_async else read
+        if self.is_generator:
+            return self._within(nullcontext)
+        return aread if self.is_async else read
 
-    def _writer(self) -> Callable[..., Any]:
+    def _write_wrapper(self) -> Callable[..., Any]:
         return self._within(lambda: writing(self.name))
 
     def _within(self, scope: Callable[[], Any]) -> Callable[..., Any]:
-        """A function of the same kind, whose whole body runs in the scope."""
+        """Return a function of the same kind, whose whole body runs in the scope."""
         function = self.function
 
         def plain(*args: Any, **kwargs: Any) -> Any:
@@ -127,25 +146,29 @@ class DeclaredFunction:
                     async for item in items:
                         yield item
 
-        if self.is_lazy:
+        if self.is_generator:
             return iterated if inspect.isgeneratorfunction(function) else async_iterated
         return awaited if self.is_async else plain
 
 
 @contextmanager
 def writing(name: str) -> Iterator[None]:
+    """Count the block as a write, and refuse to run it inside a guess."""
     refuse_if_guessing(name)
     with current_writes().under_way():
         yield
 
 
 async def awaited_within(scope: Callable[[], Any], coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """For an async function under a plain decorator, which looks like a plain function."""
+    """Await a coroutine inside the scope.
+
+    This is for an async function under a plain decorator, which looks like a plain function.
+    """
     with closing(coroutine), scope():
         return await coroutine
 
 
-async def _joined(run: "PrefetchRun", invocation: ToolInvocation, coroutine: Coroutine[Any, Any, Any]) -> Any:
+async def _guess_or_await(run: "PrefetchRun", invocation: ToolInvocation, coroutine: Coroutine[Any, Any, Any]) -> Any:
     with closing(coroutine):
         return await run.aread(invocation, lambda: coroutine)
 
@@ -161,7 +184,8 @@ def declaration_of(function: object) -> DeclaredFunction | None:
 
 
 def declare(function: Callable[..., Any], name: str, *, read_only: bool | None) -> Callable[..., Any]:
-    if (earlier := declaration_of(function)) and earlier.wrapper is function:
+    earlier = declaration_of(function)
+    if earlier and earlier.wrapper is function:
         if (earlier.name, earlier.read_only) == (name, read_only):
             return function
         function = earlier.function

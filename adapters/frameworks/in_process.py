@@ -1,4 +1,4 @@
-"""Answers an SDK's request from a config's models, by running the proxy's own app on the home thread."""
+"""Answers an SDK's request from a config's models, by running the proxy's own app on the background loop."""
 
 import asyncio
 import sys
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 
 class InProcessRequest:
-    def __init__(self, home: "BackgroundLoop", path: str, request: Any) -> None:
-        self._home = home
+    def __init__(self, background: "BackgroundLoop", path: str, request: Any) -> None:
+        self._background = background
         self._path = path
         self._request = request
         # The SDKs use httpx or httpx2, according to their age.
@@ -35,13 +35,14 @@ class InProcessRequest:
 
         def body() -> Iterator[bytes]:
             while True:
-                yield (message := receive())["body"]
+                message = receive()
+                yield message["body"]
                 if not message.get("more_body"):
                     return
 
         self._start()
         response = self._response(receive(), body())
-        response.stream.close = self._hang_up
+        response.stream.close = self._disconnect
         return response
 
     async def asend(self) -> Any:
@@ -51,16 +52,17 @@ class InProcessRequest:
 
         async def body() -> AsyncIterator[bytes]:
             while True:
-                yield (message := await receive())["body"]
+                message = await receive()
+                yield message["body"]
                 if not message.get("more_body"):
                     return
 
-        async def hang_up() -> None:
-            self._hang_up()
+        async def disconnect() -> None:
+            self._disconnect()
 
         self._start()
         response = self._response(await receive(), body())
-        response.stream.aclose = hang_up
+        response.stream.aclose = disconnect
         return response
 
     def _start(self) -> None:
@@ -68,20 +70,20 @@ class InProcessRequest:
         scope = {"type": "http", "method": "POST", "path": self._path, "headers": headers}
 
         async def serve() -> None:
-            await self._home.app(
+            await self._background.app(
                 scope | {"query_string": self._request.url.query}, self._incoming.get, self._outgoing.put
             )
 
-        self._serving = asyncio.run_coroutine_threadsafe(serve(), self._home.loop)
+        self._serving = asyncio.run_coroutine_threadsafe(serve(), self._background.loop)
 
     @contextmanager
     def _receiving(self) -> Iterator[Future[Message]]:
-        next_message = asyncio.run_coroutine_threadsafe(self._outgoing.get(), self._home.loop)
+        next_message = asyncio.run_coroutine_threadsafe(self._outgoing.get(), self._background.loop)
         try:
             yield next_message
         except BaseException as error:
             next_message.cancel()
-            self._hang_up()
+            self._disconnect()
             if isinstance(error, TimeoutError):
                 raise self._httpx.ReadTimeout("The model took too long.", request=self._request) from None
             raise
@@ -91,5 +93,5 @@ class InProcessRequest:
         response.elapsed = timedelta(seconds=time.monotonic() - self._began)
         return response
 
-    def _hang_up(self) -> None:
-        self._home.loop.call_soon_threadsafe(self._incoming.put_nowait, {"type": "http.disconnect"})
+    def _disconnect(self) -> None:
+        self._background.loop.call_soon_threadsafe(self._incoming.put_nowait, {"type": "http.disconnect"})

@@ -23,17 +23,18 @@ from agentspec.core.streamed_text import StreamedText
 from agentspec.policies.prefetch.pending_call import CallContext
 from agentspec.policies.prefetch.turn import PrefetchTurn
 
-_watcher: ContextVar["_PrefetchCallbackHandler | None"] = ContextVar("agentspec_langchain", default=None)
-register_configure_hook(_watcher, inheritable=True)
+_handler: ContextVar["_PrefetchCallbackHandler | None"] = ContextVar("agentspec_langchain", default=None)
+register_configure_hook(_handler, inheritable=True)
 
 
 @contextmanager
-def watching(session: AgentSession) -> Iterator[None]:
-    token = _watcher.set(_PrefetchCallbackHandler(session))
+def observing_models(session: AgentSession) -> Iterator[None]:
+    """Report the LangChain model and tool calls inside the block to the session."""
+    token = _handler.set(_PrefetchCallbackHandler(session))
     try:
         yield
     finally:
-        _watcher.reset(token)
+        _handler.reset(token)
 
 
 @dataclass(slots=True)
@@ -50,18 +51,19 @@ class _PrefetchCallbackHandler(BaseCallbackHandler):
         self._session = session
         self._turns: dict[UUID, PrefetchTurn] = {}
         self._chunks: dict[UUID, dict[object, _StreamedCall]] = defaultdict(dict)
-        self._writing: set[UUID] = set()
+        self._running_writes: set[UUID] = set()
 
     def on_chat_model_start(
         self, serialized: Json, messages: list[list[BaseMessage]], *, run_id: UUID, **details: Any
     ) -> None:
-        # An outer run's watcher is inherited too.
-        if _watcher.get() is self and current_session() is self._session:
+        # An outer run's handler is inherited too.
+        if _handler.get() is self and current_session() is self._session:
             request = Request("", tuple(map(_message, messages[0])), tools=self._tools(details))
-            self._turns[run_id] = self._session.begin(request, _surroundings())
+            self._turns[run_id] = self._session.begin(request, _guess_context())
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **details: Any) -> None:
-        if (turn := self._turns.get(run_id)) is None:
+        turn = self._turns.get(run_id)
+        if turn is None:
             return
         for piece in getattr(getattr(chunk, "message", None), "tool_call_chunks", ()):
             call = self._chunks[run_id].setdefault(piece.get("index", piece.get("id")), _StreamedCall())
@@ -73,57 +75,69 @@ class _PrefetchCallbackHandler(BaseCallbackHandler):
                 turn.called(ToolCall(call.id, call.name, call.arguments.text))
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
-        if turn := self._close(run_id):
+        turn = self._pop_turn(run_id)
+        if turn:
             turn.streaming = False
-            for generation in (one for choices in response.generations for one in choices):
-                for call in _calls(getattr(generation, "message", None)):
-                    turn.called(call)
+            for choices in response.generations:
+                for generation in choices:
+                    for call in _calls(getattr(generation, "message", None)):
+                        turn.called(call)
             turn.end(finished=True)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        if turn := self._close(run_id):
+        turn = self._pop_turn(run_id)
+        if turn:
             turn.end(finished=False)
 
     def on_tool_start(self, serialized: Json, input_str: str, *, run_id: UUID, **details: Any) -> None:
         # A cancelled tool reports no end, so a write is marked at both ends and not held open.
         if current_session() is self._session and not self._session.is_read(serialized.get("name", "")):
-            self._writing.add(run_id)
+            self._running_writes.add(run_id)
             self._session.run.void()
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **details: Any) -> None:
-        if run_id in self._writing:
-            self._writing.discard(run_id)
+        if run_id in self._running_writes:
+            self._running_writes.discard(run_id)
             self._session.run.void()
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
         self.on_tool_end(error, run_id=run_id)
 
-    def _close(self, run_id: UUID) -> PrefetchTurn | None:
+    def _pop_turn(self, run_id: UUID) -> PrefetchTurn | None:
         self._chunks.pop(run_id, None)
         return self._turns.pop(run_id, None)
 
     def _tools(self, details: Json) -> tuple[Tool, ...]:
-        """Those that the model is offered. Each provider has its own form, so for an unknown one: all."""
+        """Return the tools that the model is offered.
+
+        Each provider lists them in its own form, so for an unknown form return all of the session's tools.
+        """
         known = self._session.tools
         parameters = details.get("invocation_params") or {}
-        offered = [one.get("function", one) for one in parameters.get("tools") or () if isinstance(one, dict)]
-        if named := [one for one in offered if isinstance(one.get("name"), str)]:
+        offered = [spec.get("function", spec) for spec in parameters.get("tools") or () if isinstance(spec, dict)]
+        named = [spec for spec in offered if isinstance(spec.get("name"), str)]
+        if named:
             return tuple(
-                Tool(one["name"], one.get("description"), one.get("parameters") or one.get("input_schema"))
-                for one in named
+                Tool(spec["name"], spec.get("description"), spec.get("parameters") or spec.get("input_schema"))
+                for spec in named
             )
         if any(api in str(parameters.get("_type")) for api in ("openai", "anthropic")):
             return ()
         return tuple(Tool(name, None, tool.schema) for name, tool in known.items())
 
 
-def _surroundings() -> CallContext:
-    """A guess keeps the user's own settings, but cannot reach the graph's state, stream or interrupts."""
+def _guess_context() -> CallContext:
+    """Return the context in which a guess runs.
+
+    It keeps the user's own settings, but cannot reach the graph's state, stream or interrupts.
+    """
     here = CallContext.here()
     settings = (var_child_runnable_config.get() or {}).get("configurable", {})
-    own = {name: value for name, value in settings.items() if not name.startswith(("__pregel", "checkpoint_"))}
-    here.context.run(var_child_runnable_config.set, {"configurable": own} if own else None)
-    here.context.run(_watcher.set, None)
+    user_settings = {
+        name: value for name, value in settings.items() if not name.startswith(("__pregel", "checkpoint_"))
+    }
+    here.context.run(var_child_runnable_config.set, {"configurable": user_settings} if user_settings else None)
+    here.context.run(_handler.set, None)
     return here
 
 
@@ -132,7 +146,8 @@ def _message(message: BaseMessage) -> Message:
     if isinstance(message, ToolMessage):
         return Message("tool", (ToolResult(message.tool_call_id, (text,)),))
     if isinstance(message, AIMessage):
-        return Message("assistant", (*([text] if text.text else []), *_calls(message)))
+        texts = [text] if text.text else []
+        return Message("assistant", (*texts, *_calls(message)))
     return Message("system" if isinstance(message, SystemMessage) else "user", (text,))
 
 

@@ -1,4 +1,7 @@
-"""LangChain's tools. Only the function inside is replaced, so validation, callbacks and artifacts work as ever."""
+"""Declares and describes LangChain's tools.
+
+Only the function inside a tool is replaced, so validation, callbacks and artifacts work as before.
+"""
 
 import inspect
 import re
@@ -26,40 +29,47 @@ def declare_tool(tool: BaseTool, *, read_only: bool | None) -> None:
             setattr(tool, name, body)
     elif bodies != _bodies(tool):
         # A subclass and not an attribute, which a copy of the tool would share with the original.
-        own = type(tool)
-        object.__setattr__(tool, "__class__", type(own.__name__, (own,), bodies | {"__module__": own.__module__}))
+        tool_class = type(tool)
+        subclass = type(tool_class.__name__, (tool_class,), bodies | {"__module__": tool_class.__module__})
+        object.__setattr__(tool, "__class__", subclass)
 
 
 def describe_tool(tool: BaseTool) -> ToolDescription:
     bodies = _bodies(tool).values()
-    declared = [(one, body) for body in bodies if (one := declaration_of(body))]
-    read_only = next((one.read_only for one, _ in declared), None)
-    reads = [one for one, body in declared if one.may_start_as(body)]
-    if not reads or any(_is_injected_into(one.function) for one in reads):
+    declared = []
+    for body in bodies:
+        declaration = declaration_of(body)
+        if declaration:
+            declared.append((declaration, body))
+    read_only = next((declaration.read_only for declaration, _ in declared), None)
+    reads = [declaration for declaration, body in declared if declaration.may_start_as(body)]
+    if not reads or any(_is_injected_into(declaration.function) for declaration in reads):
         return ToolDescription(tool.name, read_only)
     owner = [] if isinstance(tool, StructuredTool | Tool) else [tool]
 
-    def starter(arguments: Json, on_a_loop: bool) -> PreparedCall | None:
+    def starter(arguments: Json, on_event_loop: bool) -> PreparedCall | None:
         args, kwargs = tool._to_args_and_kwargs(arguments, None)
-        body = next((one for one in reads if one.is_async == on_a_loop), reads[0])
+        body = next((declaration for declaration in reads if declaration.is_async == on_event_loop), reads[0])
         return body.prepared([*owner, *args], kwargs)
 
     return ToolDescription(tool.name, read_only, starter, convert_to_openai_tool(tool)["function"].get("parameters"))
 
 
 def _bodies(tool: BaseTool) -> dict[str, Callable[..., Any]]:
+    """Return the functions that implement a tool, by the attributes that hold them."""
     if isinstance(tool, StructuredTool | Tool):
-        return {name: body for name in ("func", "coroutine") if (body := getattr(tool, name))}
-    return {
-        name: body for name in ("_run", "_arun") if (body := getattr(type(tool), name)) is not getattr(BaseTool, name)
-    }
+        bodies = {name: getattr(tool, name) for name in ("func", "coroutine")}
+        return {name: body for name, body in bodies.items() if body}
+    methods = {name: getattr(type(tool), name) for name in ("_run", "_arun")}
+    return {name: method for name, method in methods.items() if method is not getattr(BaseTool, name)}
 
 
 def _is_injected_into(body: Callable[..., Any]) -> bool:
+    """Return whether LangChain injects an argument into this function, which a guess could not supply."""
     try:
         hints = get_type_hints(body, include_extras=True)
     except (NameError, TypeError):
-        hints = {name: one.annotation for name, one in inspect.signature(body).parameters.items()}
+        hints = {name: parameter.annotation for name, parameter in inspect.signature(body).parameters.items()}
     return "callbacks" in inspect.signature(body).parameters or any(map(_is_injected, hints.values()))
 
 

@@ -24,7 +24,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import ApprovalRequiredToolset, FunctionToolset
 
 from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle, ConfigSource
-from agentspec.adapters.frameworks.clients import tap
+from agentspec.adapters.frameworks.clients import hook_client
 from agentspec.adapters.frameworks.functions import declaration_of, declare, writing
 from agentspec.adapters.frameworks.session import AgentSession
 from agentspec.adapters.frameworks.tools import ToolDescription, is_among, names_in, warn_of_misspellings
@@ -38,17 +38,17 @@ class Prefetch(AbstractCapability[Any]):
     """Starts read-only tools before the model asks: `Agent(..., capabilities=[Prefetch(read_only=["get_*"])])`."""
 
     _session: AgentSession
-    """Of the copy that serves one run."""
+    """Set only on the copy that serves one run."""
 
     def __init__(self, read_only: Iterable[str] = (), *, config: ConfigSource = None) -> None:
         self._read_only = names_in(read_only)
-        self._address = BackgroundLoopHandle(config)
+        self._loop_handle = BackgroundLoopHandle(config)
 
     async def for_run(self, ctx: RunContext[Any]) -> "Prefetch":
-        own = copy.copy(self)
-        own._session = AgentSession(self._address.home)
-        own._session.run.sees_every_call()
-        return own
+        run_copy = copy.copy(self)
+        run_copy._session = AgentSession(self._loop_handle.home)
+        run_copy._session.run.sees_every_call()
+        return run_copy
 
     def get_wrapper_model(self, model: Model) -> Model:
         return _SessionBoundModel(model, self._session)
@@ -60,10 +60,10 @@ class Prefetch(AbstractCapability[Any]):
     async def wrap_model_request(self, ctx: RunContext[Any], *, request_context: Any, handler: Any) -> Any:
         session = self._session
         offered = request_context.model_request_parameters.function_tools
-        session.tools = {known.name: known for known in self._known_tools(ctx)}
+        session.tools = {description.name: description for description in self._describe_tools(ctx)}
         warn_of_misspellings(self._read_only, session.tools)
-        tap(request_context.model)
-        tools = tuple(Tool(one.name, one.description, one.parameters_json_schema) for one in offered)
+        hook_client(request_context.model)
+        tools = tuple(Tool(tool.name, tool.description, tool.parameters_json_schema) for tool in offered)
         with session.entered():
             turn = session.begin(Request("", tuple(_messages(request_context.messages)), tools=tools))
             response = None
@@ -74,7 +74,7 @@ class Prefetch(AbstractCapability[Any]):
                     if isinstance(part, ToolCallPart):
                         turn.called(_call(part))
                     elif isinstance(part, NativeToolCallPart):
-                        turn.lose_track()
+                        turn.note_unknown_part()
                 return response
             finally:
                 turn.end(finished=response is not None)
@@ -83,11 +83,13 @@ class Prefetch(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
     ) -> Any:
         session = self._session
-        with session.entered(), nullcontext() if session.is_read(call.tool_name) else writing(call.tool_name):
+        scope = nullcontext() if session.is_read(call.tool_name) else writing(call.tool_name)
+        with session.entered(), scope:
             return await handler(args)
 
-    def _known_tools(self, ctx: RunContext[Any]) -> Iterator[ToolDescription]:
-        if (manager := ctx.tool_manager) is None:
+    def _describe_tools(self, ctx: RunContext[Any]) -> Iterator[ToolDescription]:
+        manager = ctx.tool_manager
+        if manager is None:
             return
         unguarded = list(_unguarded(manager.toolset))
         for name, offered in (manager.tools or {}).items():
@@ -99,20 +101,26 @@ class Prefetch(AbstractCapability[Any]):
             if not hasattr(schema, "function"):
                 yield ToolDescription(name, named)
                 continue
-            known = _described(name, schema)
+            description = _described(name, schema)
             definition = offered.tool_def
-            if known.read_only is None and named:
+            if description.read_only is None and named:
                 _declare(schema, read_only=None)
-                known = replace(_described(name, schema), read_only=True)
-            held_back = definition.kind != "function" or definition.sequential or leaf.args_validator_func
-            is_free = not held_back and any(
-                schema is tool.function_schema for one in unguarded for tool in one.tools.values()
+                description = replace(_described(name, schema), read_only=True)
+            restricted = definition.kind != "function" or definition.sequential or leaf.args_validator_func
+            may_start_early = not restricted and any(
+                schema is tool.function_schema for toolset in unguarded for tool in toolset.tools.values()
             )
-            yield known if is_free and known.read_only else replace(known, starter=None)
+            if may_start_early and description.read_only:
+                yield description
+            else:
+                yield replace(description, starter=None)
 
 
 class _SessionBoundModel(WrapperModel):
-    """A stream is opened by the task that reads it, which is outside `wrap_model_request`."""
+    """Enters the session while a stream opens.
+
+    A stream is opened by the task that reads it, which is outside `wrap_model_request`.
+    """
 
     def __init__(self, model: Model, session: AgentSession) -> None:
         super().__init__(model)
@@ -131,8 +139,10 @@ def declare_tool(tool: AgentTool[Any], *, read_only: bool | None) -> None:
 
 
 def describe_tool(tool: AgentTool[Any]) -> ToolDescription:
-    known = _described(tool.name, tool.function_schema)
-    return replace(known, starter=None) if tool.requires_approval or tool.args_validator else known
+    description = _described(tool.name, tool.function_schema)
+    if tool.requires_approval or tool.args_validator:
+        return replace(description, starter=None)
+    return description
 
 
 def _declare(schema: Any, *, read_only: bool | None) -> None:
@@ -140,26 +150,31 @@ def _declare(schema: Any, *, read_only: bool | None) -> None:
 
 
 def _described(name: str, schema: Any) -> ToolDescription:
-    if (declared := declaration_of(schema.function)) is None or not declared.may_start_as(schema.function):
-        return ToolDescription(name, declared.read_only if declared else None)
+    declared = declaration_of(schema.function)
+    if declared is None:
+        return ToolDescription(name, None)
+    if not declared.may_start_as(schema.function):
+        return ToolDescription(name, declared.read_only)
 
-    def starter(arguments: Json, on_a_loop: bool) -> PreparedCall | None:
+    def starter(arguments: Json, on_event_loop: bool) -> PreparedCall | None:
         return declared.prepared((), schema.validator.validate_json(dumps(arguments)))
 
     return ToolDescription(name, declared.read_only, None if schema.takes_ctx else starter)
 
 
 def _unguarded(toolset: object) -> Iterator[FunctionToolset[Any]]:
-    """The function toolsets that are under no wrapper which asks for approval, or might."""
+    """Yield the function toolsets that are under no wrapper which asks for approval, or might."""
     if isinstance(toolset, FunctionToolset):
         yield toolset
     elif type(toolset).__module__.startswith("pydantic_ai.") and not isinstance(toolset, ApprovalRequiredToolset):
-        for inner in getattr(toolset, "toolsets", None) or filter(None, [getattr(toolset, "wrapped", None)]):
+        children = getattr(toolset, "toolsets", None) or filter(None, [getattr(toolset, "wrapped", None)])
+        for inner in children:
             yield from _unguarded(inner)
 
 
 def _messages(history: Sequence[ModelMessage]) -> Iterator[Message]:
-    if instructions := history and getattr(history[-1], "instructions", None):
+    instructions = getattr(history[-1], "instructions", None) if history else None
+    if instructions:
         yield Message("system", (Text(instructions),))
     for part in (part for message in history for part in message.parts):
         match part:

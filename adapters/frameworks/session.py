@@ -1,4 +1,4 @@
-"""One run of an agent in this process: its tools, its guesses, and the turns that are open."""
+"""Holds one run of an agent in this process: its tools, its guesses, and the turns that are open."""
 
 import asyncio
 import secrets
@@ -10,7 +10,7 @@ from dataclasses import replace
 from agentspec.adapters.frameworks.background_loop import BackgroundLoop
 from agentspec.adapters.frameworks.current import PROCESS_WRITES, active
 from agentspec.adapters.frameworks.tools import ToolDescription
-from agentspec.core.messages import Message, ToolCall, ToolResult
+from agentspec.core.messages import Message, ToolResult
 from agentspec.core.request import Request, Tool
 from agentspec.core.spans import Span
 from agentspec.policies.prefetch.pending_call import CallContext
@@ -22,41 +22,52 @@ from agentspec.policies.situation import last_calls
 
 
 class AgentSession:
-    def __init__(self, home: BackgroundLoop, tools: Iterable[ToolDescription] = (), name: str = "") -> None:
-        self.home = home
+    def __init__(self, background: BackgroundLoop, tools: Iterable[ToolDescription] = (), name: str = "") -> None:
+        self.background = background
         self.tools = {tool.name: tool for tool in tools}
         outer = active.get()
-        apart = home.prefetcher.settings.independent_runs
-        writes: WriteTracker = outer.run.writes if outer else WriteTracker() if apart else PROCESS_WRITES
-        self.run: PrefetchRun = home.prefetcher.new_run(writes, PROCESS_WRITES)
-        self.span = Span("agent", name, home.observer)
-        self._caller = secrets.token_hex(8) if apart else ""
+        independent = background.prefetcher.settings.independent_runs
+        writes: WriteTracker
+        if outer:
+            writes = outer.run.writes
+        elif independent:
+            writes = WriteTracker()
+        else:
+            writes = PROCESS_WRITES
+        self.run: PrefetchRun = background.prefetcher.new_run(writes, PROCESS_WRITES)
+        self.span = Span("agent", name, background.observer)
+        self._caller = secrets.token_hex(8) if independent else ""
         self._turns: list[PrefetchTurn] = []
-        self._untapped: list[PrefetchTurn] = []
+        self._reported_turns: list[PrefetchTurn] = []
         self._lock = threading.Lock()
 
     @contextmanager
     def entered(self) -> Iterator[None]:
+        """Make this the current session for the length of the block."""
         token = active.set(self)
         try:
             yield
         finally:
             active.reset(token)
 
-    def begin(self, request: Request, surroundings: CallContext | None = None) -> PrefetchTurn:
-        """A turn as a framework reports it."""
-        turn = self._begin(request, surroundings or CallContext.here())
+    def begin(self, request: Request, call_context: CallContext | None = None) -> PrefetchTurn:
+        """Begin a turn that a framework reports."""
+        turn = self._begin(request, call_context or CallContext.here())
         with self._lock:
-            self._untapped = [*(one for one in self._untapped if not one.outcome.done()), turn]
+            unfinished = [earlier for earlier in self._reported_turns if not earlier.outcome.done()]
+            self._reported_turns = [*unfinished, turn]
         return turn
 
     def begin_or_join(self, request: Request) -> tuple[PrefetchTurn, bool]:
-        """A turn as it goes over the wire, and whether a framework has not already reported it."""
+        """Return the turn for a request that is seen on the wire, and whether the turn is new.
+
+        It is not new if a framework has already reported it.
+        """
         answered = _answered(request)
         with self._lock:
-            for turn in self._untapped:
+            for turn in self._reported_turns:
                 if not turn.outcome.done() and _answered(turn.request) == answered:
-                    self._untapped.remove(turn)
+                    self._reported_turns.remove(turn)
                     return turn, False
         return self._begin(request, CallContext.here()), True
 
@@ -69,32 +80,38 @@ class AgentSession:
             turn.end(finished=False)
         self.span.end()
 
-    def _begin(self, request: Request, surroundings: CallContext) -> PrefetchTurn:
+    def _begin(self, request: Request, call_context: CallContext) -> PrefetchTurn:
         offered = {tool.qualified_name for tool in request.tools if isinstance(tool, Tool)}
         tools = dict(self.tools)
         starters = {name: tool.starter for name, tool in tools.items() if tool.starter and name in offered}
         reads = {name for name, tool in tools.items() if tool.read_only}
-        toolbox = AgentTools(lambda call: call.qualified_name in reads, starters)
+        agent_tools = AgentTools(lambda call: call.qualified_name in reads, starters)
         span = self.span.child("step", timeline=secrets.token_hex(8))
         request = replace(request, messages=self._whole_history(request), caller=self._caller, span=span)
-        turn = self.home.prefetcher.begin(self.run, request, toolbox, surroundings, _asker())
+        turn = self.background.prefetcher.begin(self.run, request, agent_tools, call_context, _current_requester())
         turn.outcome.add_done_callback(lambda _: span.end())
         with self._lock:
-            self._turns = [*(one for one in self._turns[:-1] if not one.outcome.done()), *self._turns[-1:], turn]
+            unfinished = [earlier for earlier in self._turns[:-1] if not earlier.outcome.done()]
+            self._turns = [*unfinished, *self._turns[-1:], turn]
         return turn
 
     def _whole_history(self, request: Request) -> tuple[Message, ...]:
-        """Where the provider keeps the conversation, a request holds only the results of the last calls."""
-        last = self._turns[-1] if self._turns else None
-        calls: list[ToolCall] = (last and last.outcome.done() and last.outcome.result()) or []
-        if last and calls and not last_calls(request.messages) and calls[0].id in _answered(request):
+        """Return the request's messages, after the earlier ones if it leaves those out.
+
+        Where the provider keeps the conversation, a request holds only the results of the last calls.
+        """
+        if not self._turns:
+            return request.messages
+        last = self._turns[-1]
+        calls = last.outcome.result() if last.outcome.done() else None
+        if calls and not last_calls(request.messages) and calls[0].id in _answered(request):
             new = (message for message in request.messages if message.role != "system")
             return (*last.request.messages, Message("assistant", tuple(calls)), *new)
         return request.messages
 
 
 def _answered(request: Request) -> set[str]:
-    """The calls whose results have come since the model last spoke."""
+    """Return the ids of the calls whose results have come since the model last spoke."""
     answered: set[str] = set()
     for message in request.messages:
         if message.role == "assistant":
@@ -103,7 +120,8 @@ def _answered(request: Request) -> set[str]:
     return answered
 
 
-def _asker() -> Hashable:
+def _current_requester() -> Hashable:
+    """Return the current task, or outside an event loop the current thread."""
     with suppress(RuntimeError):
         return asyncio.current_task()
     return threading.current_thread()

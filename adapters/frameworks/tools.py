@@ -1,4 +1,4 @@
-"""`agentspec.tool`, and what is known of a tool of any kind."""
+"""`agentspec.tool` declares a tool, and `describe` tells what is known of a tool of any kind."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterable
@@ -30,8 +30,10 @@ class ToolDescription:
 
 
 class FrameworkToolAdapter(Protocol):
+    """The functions that each framework's module provides for its own tools."""
+
     def declare_tool(self, tool: Any, *, read_only: bool | None) -> None:
-        """In place, since the user's loop holds this very object."""
+        """Declare the tool in place, since the user's loop holds this very object."""
 
     def describe_tool(self, tool: Any) -> ToolDescription: ...
 
@@ -41,7 +43,7 @@ def tool(function: T, /, *, name: str | None = None, read_only: bool = False) ->
 @overload
 def tool(*, name: str | None = None, read_only: bool = False) -> Callable[[T], T]: ...
 def tool(function: Any = None, /, *, name: str | None = None, read_only: bool = False) -> Any:
-    """Declares a function, or a framework's tool. Only one that is `read_only` may start before the model asks.
+    """Declare a function, or a framework's tool. Only one that is `read_only` may start before the model asks.
 
     `name` is the one by which the model knows it, if that is not the function's own.
     """
@@ -49,55 +51,72 @@ def tool(function: Any = None, /, *, name: str | None = None, read_only: bool = 
         raise TypeError(f"read_only must be True or False, not {read_only!r}.")
     if function is None:
         return lambda function: tool(function, name=name, read_only=read_only)
-    if framework := _framework_of(function):
+    framework = _framework_of(function)
+    if framework:
         if name not in (None, function.name):
             raise TypeError(f"This tool is already named {function.name!r}. Rename it in its own framework.")
         framework.declare_tool(function, read_only=read_only)
         return function
     if not callable(function):
         raise TypeError(f"agentspec.tool takes a function or a tool, not {function!r}. Give a name as name=...")
-    if not (name := name or getattr(function, "__name__", None)):
+    name = name or getattr(function, "__name__", None)
+    if not name:
         raise TypeError(f"{function!r} has no name. Give it one: agentspec.tool(..., name=...).")
     return declare(function, name, read_only=read_only)
 
 
-def describe(one: object, read_only: Iterable[str] = ()) -> ToolDescription:
-    """`read_only`: one agent's names and globs for a framework's tools. A tool's own declaration wins."""
-    if framework := _framework_of(one):
-        if (known := framework.describe_tool(one)).read_only is not None:
-            return known
-        if not is_among(known.name, read_only):
-            return ToolDescription(known.name, None)
-        if known.starter is None:  # or else an earlier turn has prepared it
-            framework.declare_tool(one, read_only=None)
-            known = framework.describe_tool(one)
-        return replace(known, read_only=True)
-    if declared := declaration_of(one):
-        owner = [one.__self__] if inspect.ismethod(one) and declared.function is not one else []
+def describe(tool_object: object, read_only: Iterable[str] = ()) -> ToolDescription:
+    """Return what is known of a function, or of a framework's tool.
 
-        def starter(arguments: Json, on_a_loop: bool) -> PreparedCall | None:
+    `read_only` holds one agent's names and globs for a framework's tools. A tool's own declaration wins.
+    """
+    framework = _framework_of(tool_object)
+    if framework:
+        description = framework.describe_tool(tool_object)
+        if description.read_only is not None:
+            return description
+        if not is_among(description.name, read_only):
+            return ToolDescription(description.name, None)
+        if description.starter is None:  # or else an earlier turn has prepared it
+            framework.declare_tool(tool_object, read_only=None)
+            description = framework.describe_tool(tool_object)
+        return replace(description, read_only=True)
+    declared = declaration_of(tool_object)
+    if declared:
+        owner = [tool_object.__self__] if inspect.ismethod(tool_object) and declared.function is not tool_object else []
+
+        def starter(arguments: Json, on_event_loop: bool) -> PreparedCall | None:
             checked = declared.checked(arguments)
             return None if checked is None else declared.prepared(owner, checked)
 
-        return ToolDescription(declared.name, declared.read_only, starter if declared.may_start_as(one) else None)
-    if not callable(one):
-        raise TypeError(f"tools must hold the functions or tools themselves, not {one!r:.80}.")
-    if is_among(name := getattr(one, "__name__", ""), read_only):
+        may_start = declared.may_start_as(tool_object)
+        return ToolDescription(declared.name, declared.read_only, starter if may_start else None)
+    if not callable(tool_object):
+        raise TypeError(f"tools must hold the functions or tools themselves, not {tool_object!r:.80}.")
+    name = getattr(tool_object, "__name__", "")
+    if is_among(name, read_only):
         raise TypeError(f"{name} is a plain function: declare it with @agentspec.tool(read_only=True).")
     return ToolDescription(name, None)
 
 
 def names_in(read_only: Iterable[str]) -> tuple[str, ...]:
     names = (read_only,) if isinstance(read_only, str) else tuple(read_only)
-    if strays := [name for name in names if not isinstance(name, str)]:
-        raise TypeError(f"read_only takes the names of tools, not {strays[0]!r:.80}.")
+    not_names = [name for name in names if not isinstance(name, str)]
+    if not_names:
+        raise TypeError(f"read_only takes the names of tools, not {not_names[0]!r:.80}.")
     return names
 
 
 def warn_of_misspellings(read_only: Iterable[str], names: Collection[str]) -> None:
-    """No error, since a framework's tools change from turn to turn."""
-    for name in (name for name in read_only if name not in names and not is_glob(name)):
-        for nearest in get_close_matches(name, [one for one in names if not is_among(one, read_only)], n=1):
+    """Warn of each name in `read_only` that is close to a tool's name and matches none.
+
+    This is not an error, since a framework's tools change from turn to turn.
+    """
+    for name in read_only:
+        if name in names or is_glob(name):
+            continue
+        undeclared = [other for other in names if not is_among(other, read_only)]
+        for nearest in get_close_matches(name, undeclared, n=1):
             warn_once(f"read_only names {name!r}, which is not among the tools. Did you mean {nearest!r}?")
 
 
@@ -105,8 +124,8 @@ def is_among(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs)
 
 
-def _framework_of(one: object) -> FrameworkToolAdapter | None:
-    for base in type(one).__mro__:
+def _framework_of(tool_object: object) -> FrameworkToolAdapter | None:
+    for base in type(tool_object).__mro__:
         package = base.__module__.partition(".")[0]
         if package in _FRAMEWORKS and base.__name__ in ("BaseTool", "FunctionTool", "Tool"):
             return cast(FrameworkToolAdapter, import_module(f"{__package__}.{_FRAMEWORKS[package]}"))

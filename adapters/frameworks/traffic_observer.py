@@ -21,9 +21,10 @@ class ModelTrafficObserver:
         self.streamed = False
         self._session = session
         self._reader = codec.reply_reader()
-        self._framer = sse.SseParser(self._comment)
+        self._sse_parser = sse.SseParser(self._on_comment)
         self._turn: PrefetchTurn | None = None
-        self._owns_turn = self._lost = False
+        self._owns_turn = False
+        self._has_failed = False
         with self._guarded():
             request = codec.read_request(loads(body()))
             self.model = request.model
@@ -33,25 +34,31 @@ class ModelTrafficObserver:
 
     @property
     def headers(self) -> dict[str, str]:
+        """The headers to add to the request: its trace, and the reads that the proxy may guess."""
         if self._turn is None:
             return {}
         span = self._turn.request.span
-        reads = self._session.home.prefetcher.seconds_of(self._turn.toolbox.starters)
-        guessing = {guesses.READS_HEADER: guesses.write_reads(reads), guesses.ID_HEADER: span.timeline} if reads else {}
-        return {**span.headers, **guessing}
+        reads = self._session.background.prefetcher.seconds_of(self._turn.agent_tools.starters)
+        headers = dict(span.headers)
+        if reads:
+            headers[guesses.READS_HEADER] = guesses.write_reads(reads)
+            headers[guesses.ID_HEADER] = span.timeline
+        return headers
 
     def whole(self, body: bytes) -> None:
         with self._guarded():
             self._see(self._reader.whole(loads(body)))
 
     def chunk(self, data: bytes) -> None:
+        if self._has_failed:
+            return
         with self._guarded():
-            for event in [] if self._lost else self._framer.feed(data):
+            for event in self._sse_parser.feed(data):
                 if self._turn and not self._turn.outcome.done():
                     self._see(self._reader.feed(event))
 
     def envelope_chunk(self, data: bytes) -> list[bytes]:
-        return self._framer.feed(data)
+        return self._sse_parser.feed(data)
 
     def close(self) -> None:
         if self._turn and self.streamed and not self._turn.outcome.done():
@@ -60,9 +67,10 @@ class ModelTrafficObserver:
         if self._turn and self._owns_turn:
             self._turn.end(finished=False)
 
-    def _comment(self, line: bytes) -> None:
+    def _on_comment(self, line: bytes) -> None:
         with self._guarded():
-            if call := guesses.read_guess(line):
+            call = guesses.read_guess(line)
+            if call:
                 self._see([GuessedCall(call)])
 
     def _see(self, events: list[Event]) -> None:
@@ -73,9 +81,10 @@ class ModelTrafficObserver:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Swallow any error in the block, and treat the exchange as one that may hold a write."""
         try:
             yield
         except Exception:
             log.debug("An exchange with the model was not understood, so it may hold a write", exc_info=True)
-            self._lost = True
+            self._has_failed = True
             self._session.run.announce_write(None, None)

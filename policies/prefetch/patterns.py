@@ -19,14 +19,14 @@ from agentspec.policies.prefetch.tools import same
 from agentspec.policies.situation import situation_of
 from agentspec.state.shared import SharedRecord
 
-_LIKELY = 1 / 3
-_KEEP = 0.98
+_MIN_CHANCE = 1 / 3
+_DECAY = 0.98
 _ANYWHERE = "anywhere"
-_DEPTH = 4
+_CALLS_PER_PATTERN = 4
 """How many of a pattern's calls are tried in one turn: models also make them in batches."""
-_SOURCES_AN_ARGUMENT = 3
-_NEW_PATTERNS_A_CALL = 4
-_MAX_PATTERNS_A_TOOL = 24
+_SOURCES_PER_ARGUMENT = 3
+_NEW_PATTERNS_PER_CALL = 4
+_MAX_PATTERNS_PER_TOOL = 24
 _MAX_TOOLS = 100
 _MAX_REMEMBERED = 1000
 _CONSTANT = "constant: "
@@ -40,21 +40,26 @@ class PatternPrediction:
     tool: Tool
     pattern: str
     arguments: Json
-    standing: str
+    rank_and_age: str
     """Which of the pattern's calls this is, and whether its values are new."""
 
 
 @dataclass(frozen=True, slots=True)
 class TurnPredictions:
+    """What every known pattern predicts for one turn, and what the predictions were made from."""
+
     caller: str
     situation: str
     tools: Mapping[str, Tool]
-    facts: ArgumentCandidates
-    trials: list[PatternPrediction]
+    candidates: ArgumentCandidates
+    predictions: list[PatternPrediction]
 
 
 class PatternLearner:
-    """The record maps a tool, a pattern and a circumstance to fading counts: [tried, right]."""
+    """Learns patterns from the calls that the model makes, and predicts its next calls.
+
+    The shared record maps a tool, a pattern and a circumstance to decaying counts: [tried, right].
+    """
 
     def __init__(self, record: SharedRecord) -> None:
         self._record = record
@@ -62,6 +67,7 @@ class PatternLearner:
         """Values that a caller keeps using and no conversation shows. The store gets only a hash."""
 
     def forecast(self, request: Request, names: Sequence[str]) -> TurnPredictions:
+        """Try every known pattern of the named tools on this request."""
         tools = {tool.qualified_name: tool for tool in request.tools if isinstance(tool, Tool)}
         tools = {name: tool for name, tool in tools.items() if name in names}
         forecast = TurnPredictions(
@@ -69,62 +75,66 @@ class PatternLearner:
         )
         for name, tool in tools.items():
             for pattern in self._record.value.get(name, ()):
-                forecast.trials.extend(self._trials(forecast, tool, pattern))
+                forecast.predictions.extend(self._predict(forecast, tool, pattern))
         return forecast
 
     def likely_calls(self, forecast: TurnPredictions) -> list[ToolCall]:
-        """The likeliest first."""
-        chances = [(self._chance(trial, forecast.situation), trial) for trial in forecast.trials]
+        """Return the predicted calls that are likely enough to start, the likeliest first."""
+        chances = [(self._chance(prediction, forecast.situation), prediction) for prediction in forecast.predictions]
         return [
-            ToolCall(new_call_id(), trial.tool.name, dumps(trial.arguments).decode(), namespace=trial.tool.namespace)
-            for chance, trial in sorted(chances, key=lambda pair: -pair[0])
-            if chance >= _LIKELY
+            ToolCall(
+                new_call_id(),
+                prediction.tool.name,
+                dumps(prediction.arguments).decode(),
+                namespace=prediction.tool.namespace,
+            )
+            for chance, prediction in sorted(chances, key=lambda pair: -pair[0])
+            if chance >= _MIN_CHANCE
         ]
 
     def learn(self, forecast: TurnPredictions, calls: Sequence[ToolCall]) -> None:
+        """Score the predictions against the calls that the model made, and add new patterns that explain them."""
         made = [(call.qualified_name, object_or_none(call.arguments)) for call in calls]
-        trials = list(forecast.trials)
+        predictions = list(forecast.predictions)
         for name, arguments in made:
             if name in forecast.tools and arguments is not None:
-                known = {trial.pattern for trial in trials if trial.tool is forecast.tools[name]}
-                for found in islice(self._explanations(forecast, name, arguments, known), _NEW_PATTERNS_A_CALL):
-                    trials += found
+                known = {prediction.pattern for prediction in predictions if prediction.tool is forecast.tools[name]}
+                for found in islice(self._explanations(forecast, name, arguments, known), _NEW_PATTERNS_PER_CALL):
+                    predictions += found
                 self._remember(forecast.caller, arguments)
-        lessons = [
-            (
-                name,
-                trial.pattern,
-                trial.standing,
-                any(name == one and same(trial.arguments, given) for one, given in made),
-            )
-            for trial in trials
-            for name in [trial.tool.qualified_name]
-        ]
-        if lessons:
+        outcomes: list[tuple[str, str, str, bool]] = []
+        for prediction in predictions:
+            name = prediction.tool.qualified_name
+            was_right = any(name == called and same(prediction.arguments, given) for called, given in made)
+            outcomes.append((name, prediction.pattern, prediction.rank_and_age, was_right))
+        if outcomes:
             situation = forecast.situation  # the edit may be kept a while, and should not keep the conversation
-            self._record.edit(lambda record: _count(record, situation, lessons))
+            self._record.edit(lambda record: _count_outcomes(record, situation, outcomes))
 
-    def _chance(self, trial: PatternPrediction, situation: str) -> float:
-        counts = self._record.value[trial.tool.qualified_name][trial.pattern]
-        tried_anywhere, right_anywhere = counts.get(f"{_ANYWHERE}, {trial.standing}", (0, 0))
-        tried, right = counts.get(f"{situation}, {trial.standing}", (0, 0))
+    def _chance(self, prediction: PatternPrediction, situation: str) -> float:
+        counts = self._record.value[prediction.tool.qualified_name][prediction.pattern]
+        tried_anywhere, right_anywhere = counts.get(f"{_ANYWHERE}, {prediction.rank_and_age}", (0, 0))
+        tried, right = counts.get(f"{situation}, {prediction.rank_and_age}", (0, 0))
         return float((right + right_anywhere / (tried_anywhere + 1)) / (tried + 1))
 
-    def _trials(self, forecast: TurnPredictions, tool: Tool, pattern: str) -> list[PatternPrediction]:
-        """The values of the sources are taken in step, so that the fields of one record stay together."""
+    def _predict(self, forecast: TurnPredictions, tool: Tool, pattern: str) -> list[PatternPrediction]:
+        """Return the calls that a pattern would make now.
+
+        The values of the sources are taken in step, so that the fields of one record stay together.
+        """
         columns = {name: self._values(forecast, source) for name, source in loads(pattern).items()}
         if not all(columns.values()):
             return []
-        earlier = [object_or_none(call.arguments) for call in forecast.facts.calls if call.name == tool.name]
+        earlier = [object_or_none(call.arguments) for call in forecast.candidates.calls if call.name == tool.name]
         fresh: list[PatternPrediction] = []
         repeated: list[PatternPrediction] = []
-        for at in range(max(map(len, columns.values()), default=1)):
-            row = {name: column[at if at < len(column) else 0] for name, column in columns.items()}
+        for index in range(max(map(len, columns.values()), default=1)):
+            row = {name: column[index if index < len(column) else 0] for name, column in columns.items()}
             arguments = {name: found.value for name, found in row.items()}
             age = "new" if any(found.is_new for found in row.values()) else "old"
             if arguments in earlier:
                 repeated = repeated or [PatternPrediction(tool, pattern, arguments, f"again, {age}")]
-            elif len(fresh) < _DEPTH and all(trial.arguments != arguments for trial in fresh):
+            elif len(fresh) < _CALLS_PER_PATTERN and all(prediction.arguments != arguments for prediction in fresh):
                 fresh.append(PatternPrediction(tool, pattern, arguments, f"choice {len(fresh) + 1}, {age}"))
         return fresh + repeated
 
@@ -133,40 +143,48 @@ class PatternLearner:
             return [CandidateValue(loads(source.removeprefix(_CONSTANT)), is_new=False)]
         if source in self._remembered:
             value = self._remembered[source]
-            return [CandidateValue(value, is_new=False)] if source == _remembered_as(forecast.caller, value) else []
-        return forecast.facts.places.get(source, [])
+            if source != _remembered_as(forecast.caller, value):  # it is another caller's
+                return []
+            return [CandidateValue(value, is_new=False)]
+        return forecast.candidates.by_source.get(source, [])
 
     def _explanations(
         self, forecast: TurnPredictions, name: str, arguments: Json, known: set[str]
     ) -> Iterator[list[PatternPrediction]]:
-        """The trials of each new pattern that would have made this call."""
+        """Yield the predictions of each new pattern that would have made this call."""
         tool = forecast.tools[name]
         names = sorted(arguments)
         choices = [self._sources_of(forecast, tool, arguments[name]) for name in names]
-        for sources in islice(product(*choices), _SOURCES_AN_ARGUMENT**3):
-            if (pattern := dumps(dict(zip(names, sources, strict=True))).decode()) not in known:
-                trials = self._trials(forecast, tool, pattern)
-                if any(same(trial.arguments, arguments) for trial in trials):
-                    yield trials
+        for sources in islice(product(*choices), _SOURCES_PER_ARGUMENT**3):
+            pattern = dumps(dict(zip(names, sources, strict=True))).decode()
+            if pattern not in known:
+                predictions = self._predict(forecast, tool, pattern)
+                if any(same(prediction.arguments, arguments) for prediction in predictions):
+                    yield predictions
 
     def _sources_of(self, forecast: TurnPredictions, tool: Tool, value: Any) -> list[str]:
-        ranked = sorted(
-            (at, not found[at].is_new, source)
-            for source, found in forecast.facts.places.items()
-            for at in [next((at for at, one in enumerate(found) if same(one.value, value)), None)]
-            if at is not None
-        )
-        sources = [source for *_, source in ranked]
+        """Return the best few sources that could have supplied this value."""
+        ranked = []
+        for source, found in forecast.candidates.by_source.items():
+            for index, candidate in enumerate(found):
+                if same(candidate.value, value):
+                    ranked.append((index, not candidate.is_new, source))
+                    break
+        sources = [source for *_, source in sorted(ranked)]
         if _is_impersonal(value, tool):
             sources.insert(0, _CONSTANT + dumps(value).decode())
-        elif not sources and (remembered := _remembered_as(forecast.caller, value)) in self._remembered:
-            sources.append(remembered)
-        return sources[:_SOURCES_AN_ARGUMENT]
+        elif not sources:
+            remembered = _remembered_as(forecast.caller, value)
+            if remembered in self._remembered:
+                sources.append(remembered)
+        return sources[:_SOURCES_PER_ARGUMENT]
 
     def _remember(self, caller: str, arguments: Json) -> None:
-        for value in (value for value in arguments.values() if len(dumps(value)) < 200):
-            self._remembered.pop(source := _remembered_as(caller, value), None)
-            self._remembered[source] = value
+        for value in arguments.values():
+            if len(dumps(value)) < 200:
+                source = _remembered_as(caller, value)
+                self._remembered.pop(source, None)  # so that it moves to the end
+                self._remembered[source] = value
         _keep_last(self._remembered, _MAX_REMEMBERED)
 
 
@@ -175,7 +193,10 @@ def _remembered_as(caller: str, value: Any) -> str:
 
 
 def _is_impersonal(value: Any, tool: Tool) -> bool:
-    """Whether it can be stored and tried for every caller: a small number, or a word from the tool's own schema."""
+    """Return whether a value can be stored and tried for every caller.
+
+    That holds for a small number, and for a word from the tool's own schema.
+    """
     if isinstance(value, str) and value:
         return dumps(value) in dumps(tool.parameters)
     with suppress(TypeError):
@@ -183,19 +204,19 @@ def _is_impersonal(value: Any, tool: Tool) -> bool:
     return not value
 
 
-def _count(record: Json, situation: str, lessons: list[tuple[str, str, str, bool]]) -> None:
-    for tool, pattern, standing, was_right in lessons:
+def _count_outcomes(record: Json, situation: str, outcomes: list[tuple[str, str, str, bool]]) -> None:
+    for tool, pattern, rank_and_age, was_right in outcomes:
         counts = record.setdefault(tool, {}).setdefault(pattern, {})
-        for circumstance in (f"{_ANYWHERE}, {standing}", f"{situation}, {standing}"):
+        for circumstance in (f"{_ANYWHERE}, {rank_and_age}", f"{situation}, {rank_and_age}"):
             tried, right = counts.get(circumstance, (0, 0))
-            counts[circumstance] = [round(tried * _KEEP + 1, 3), round(right * _KEEP + was_right, 3)]
-    for tool in {lesson[0] for lesson in lessons}:
-        record[tool] = dict(sorted(record.pop(tool).items(), key=lambda item: _merit(item[1])))
-        _keep_last(record[tool], _MAX_PATTERNS_A_TOOL)
+            counts[circumstance] = [round(tried * _DECAY + 1, 3), round(right * _DECAY + was_right, 3)]
+    for tool in {outcome[0] for outcome in outcomes}:
+        record[tool] = dict(sorted(record.pop(tool).items(), key=lambda item: _best_hit_rate(item[1])))
+        _keep_last(record[tool], _MAX_PATTERNS_PER_TOOL)
     _keep_last(record, _MAX_TOOLS)
 
 
-def _merit(counts: Json) -> float:
+def _best_hit_rate(counts: Json) -> float:
     return float(max(right / (tried + 1) for tried, right in counts.values()))
 
 

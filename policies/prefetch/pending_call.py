@@ -1,4 +1,4 @@
-"""One call that was started on a guess."""
+"""Runs one tool call that was started on a guess, on a thread or in a task."""
 
 import asyncio
 import threading
@@ -14,22 +14,22 @@ from agentspec.policies.prefetch.context import ContextSnapshot
 from agentspec.policies.prefetch.tools import PreparedCall
 
 _current: ContextVar["PendingCall | None"] = ContextVar("agentspec_flight", default=None)
-_threads = threading.Semaphore(128)
-"""Guesses that hang outlive their runs."""
+_thread_slots = threading.Semaphore(128)
+"""Limits the threads of the whole process, because guesses that hang outlive their runs."""
 
 
 class WriteDuringGuessError(Exception):
-    """A guess came to something that only a real call may do."""
+    """A guess tried to do something that only a real call may do."""
 
 
 @dataclass(frozen=True, slots=True)
 class CallContext:
-    """Where the agent was when it asked the model, and so where a guess runs."""
+    """The context variables and event loop that the agent had when it asked the model. A guess runs in them."""
 
     context: Context
     loop: asyncio.AbstractEventLoop | None
     snapshot: ContextSnapshot = field(init=False)
-    """The context holds the very objects that the agent does, so only this shows what they were."""
+    """What the variables held at first. `context` shares its objects with the agent, so it changes with them."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "snapshot", ContextSnapshot(self.context))
@@ -44,18 +44,20 @@ class CallContext:
 
 
 class PendingCall:
-    def __init__(self, call: PreparedCall, surroundings: CallContext, is_wanted: Callable[[], bool]) -> None:
-        """`is_wanted` is asked once more at the last moment."""
+    """A tool call that runs ahead of the model's request for it, and holds the result."""
+
+    def __init__(self, call: PreparedCall, call_context: CallContext, is_wanted: Callable[[], bool]) -> None:
+        """Prepare the call without starting it. `is_wanted` is checked once more just before the tool runs."""
         self.call = call
         self.result = None
         self.began = time.monotonic()
         self.ended: float | None = None
         self.failed = False
-        self._surroundings = surroundings
+        self._call_context = call_context
         self._is_wanted = is_wanted
-        self._context = surroundings.context.copy()
-        self._landed: Future[None] = Future()
-        self._landed.set_running_or_notify_cancel()  # so that a waiter who is cancelled cannot cancel it
+        self._context = call_context.context.copy()
+        self._finished: Future[None] = Future()
+        self._finished.set_running_or_notify_cancel()  # so that a waiter who is cancelled cannot cancel it
         self._task: asyncio.Task[None] | None = None
         self._cancelled = False
 
@@ -65,47 +67,52 @@ class PendingCall:
 
     def launch(self) -> None:
         try:
-            if self.call.is_async and self._surroundings.loop:
-                self._surroundings.loop.call_soon_threadsafe(self._create_task)
-            elif _threads.acquire(blocking=False):
-                self._landed.add_done_callback(lambda _: _threads.release())
+            if self.call.is_async and self._call_context.loop:
+                self._call_context.loop.call_soon_threadsafe(self._create_task)
+            elif _thread_slots.acquire(blocking=False):
+                self._finished.add_done_callback(lambda _: _thread_slots.release())
                 # A thread of its own: in a pool it could hold up a real call, or the interpreter's exit.
                 threading.Thread(None, self._context.run, "agentspec-guess", [self._run], daemon=True).start()
             else:
-                self._land(failed=True)
-        except RuntimeError:  # no thread is to be had, or the loop has closed
-            self._land(failed=True)
+                self._finish(failed=True)
+        except RuntimeError:  # no thread can be started, or the loop has closed
+            self._finish(failed=True)
 
     def cancel(self) -> None:
-        """A thread cannot be stopped, and finishes unseen."""
+        """Cancel the call. A thread cannot be stopped, so it finishes and its result is ignored."""
         self._cancelled = True
         if self._task is not None:
             with suppress(RuntimeError):
-                here = _running_loop() is self._task.get_loop()
-                _ = self._task.cancel() if here else self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+                if _running_loop() is self._task.get_loop():
+                    self._task.cancel()
+                else:
+                    self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
-    def suits(self, caller: CallContext) -> bool:
-        """Not if the agent has since moved to another loop, or changed what a context variable holds."""
-        if self.call.is_async and caller.loop is not self._surroundings.loop:
+    def is_usable_from(self, caller: CallContext) -> bool:
+        """Return whether a real call in this context may use the result.
+
+        It may not if the agent has since moved to another loop, or changed what a context variable holds.
+        """
+        if self.call.is_async and caller.loop is not self._call_context.loop:
             return False
-        return self._surroundings.snapshot.matches(caller.snapshot)
+        return self._call_context.snapshot.matches(caller.snapshot)
 
     def wait(self, seconds: float) -> bool:
-        """Whether it landed. If not, it has failed."""
+        """Block until the call finishes, and return whether it did in time. If not, mark it as failed."""
         try:
-            self._landed.result(seconds)
+            self._finished.result(seconds)
         except TimeoutError:
             self.failed = True
             return False
         return True
 
-    async def await_landing(self) -> None:
-        if not self._landed.done():
-            await asyncio.wrap_future(self._landed)
+    async def wait_async(self) -> None:
+        if not self._finished.done():
+            await asyncio.wrap_future(self._finished)
 
-    def hand_over(self) -> Any:
-        """The result, and whatever the tool has set in context variables."""
-        before = self._surroundings.context
+    def take_result(self) -> Any:
+        """Return the result, and copy to the caller whatever the tool has set in context variables."""
+        before = self._call_context.context
         for variable, value in self._context.items():
             if variable is not _current and (variable not in before or before[variable] is not value):
                 variable.set(value)
@@ -117,11 +124,11 @@ class PendingCall:
             self.result = self.call.invoke()
         except BaseException:
             self.failed = True
-        self._land()
+        self._finish()
 
     def _create_task(self) -> None:
         self._task = asyncio.get_running_loop().create_task(self._arun(), name="agentspec-guess", context=self._context)
-        self._task.add_done_callback(lambda task: self._land(failed=task.cancelled()))
+        self._task.add_done_callback(lambda task: self._finish(failed=task.cancelled()))
 
     async def _arun(self) -> None:
         try:
@@ -131,25 +138,27 @@ class PendingCall:
             self.failed = True
 
     def _enter(self) -> None:
-        if self._cancelled or not self._is_wanted() or not self._surroundings.is_unchanged:
+        if self._cancelled or not self._is_wanted() or not self._call_context.is_unchanged:
             raise WriteDuringGuessError
         _current.set(self)
 
-    def _land(self, *, failed: bool = False) -> None:
-        self.failed |= failed or self._cancelled or not self._surroundings.is_unchanged
+    def _finish(self, *, failed: bool = False) -> None:
+        self.failed |= failed or self._cancelled or not self._call_context.is_unchanged
         self.ended = time.monotonic()
-        self._landed.set_result(None)
+        self._finished.set_result(None)
 
 
-def on_a_guess() -> bool:
-    flight = _current.get()
-    return flight is not None and (flight.ended is None or flight.failed)
+def is_inside_guess() -> bool:
+    """Return whether the calling code is part of a guess that is still running or has failed."""
+    pending = _current.get()
+    return pending is not None and (pending.ended is None or pending.failed)
 
 
 def refuse_if_guessing(name: str) -> None:
-    """The guess fails even if its tool catches the error."""
-    if on_a_guess() and (flight := _current.get()):
-        flight.failed = True
+    """Raise WriteDuringGuessError inside a guess. The guess fails even if its tool catches the error."""
+    pending = _current.get()
+    if pending and is_inside_guess():
+        pending.failed = True
         raise WriteDuringGuessError(f"{name} is not read-only, so it does not run on a guess.")
 
 

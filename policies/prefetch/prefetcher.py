@@ -1,4 +1,4 @@
-"""What all runs share: the sources of guesses, the estimates of what each is worth, and the books."""
+"""Holds what all runs share: the sources of guesses, the estimates of what each is worth, and the savings ledger."""
 
 import asyncio
 import logging
@@ -37,7 +37,10 @@ _MAX_TIMED_TOOLS = 1000
 
 
 class Prefetcher:
-    """It lives on one event loop. `new_run` and `begin` may be called from any thread."""
+    """Makes guesses for each turn, and accounts for what became of them.
+
+    It lives on one event loop. `new_run` and `begin` may be called from any thread.
+    """
 
     def __init__(
         self,
@@ -55,10 +58,14 @@ class Prefetcher:
         self._ledger = SavingsLedger(store)
         measure = "seconds" if settings.governor else None
         self._governors: dict[str, Governor] = {}
-        for source in (source for source in settings.sources if weak or source != "weak"):
+        for source in settings.sources:
+            if source == "weak" and not weak:
+                continue
             record = SharedRecord(store, "estimates", f"guesses {source}")
-            # Patterns make several guesses a turn, so it takes that many more to have seen a few turns.
-            fewest = FEWEST_TRIES * (max(1, settings.max_in_flight) if source == "patterns" else 1)
+            fewest = FEWEST_TRIES
+            if source == "patterns":
+                # Patterns make several guesses a turn, so it takes that many more to have seen a few turns.
+                fewest *= max(1, settings.max_in_flight)
             self._governors[source] = Governor(f"Guessing by {source}", record, measure, fewest)
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -66,19 +73,27 @@ class Prefetcher:
         return PrefetchRun(self.settings, writes, lambda *settled: self._post(self._account_for, *settled), *others)
 
     def begin(
-        self, run: PrefetchRun, request: Request, toolbox: AgentTools, surroundings: CallContext, asker: Hashable = None
+        self,
+        run: PrefetchRun,
+        request: Request,
+        agent_tools: AgentTools,
+        call_context: CallContext,
+        requester: Hashable = None,
     ) -> PrefetchTurn:
-        """The turn must be ended. `asker` stands for the thread or task that will run the reply's calls."""
-        turn = PrefetchTurn(run, request, toolbox, surroundings, asker)
-        if toolbox.starters and request.tool_choice.mode != "none":
+        """Start following a turn, and guessing its calls. The caller must end the turn.
+
+        `requester` stands for the thread or task that will run the reply's calls.
+        """
+        turn = PrefetchTurn(run, request, agent_tools, call_context, requester)
+        if agent_tools.starters and request.tool_choice.mode != "none":
             turn.sources = {
-                name for name, one in self._governors.items() if one.outlook(turn.situation) != Outlook.LOSING
+                name for name, governor in self._governors.items() if governor.outlook(turn.situation) != Outlook.LOSING
             }
             self._post(lambda: self._spawn(self._guess(run, turn)))
         return turn
 
     def seconds_of(self, tools: Iterable[str]) -> dict[str, float | None]:
-        """How long each has lately taken. A tool that has not run is taken to be like the others."""
+        """Return how long each tool has lately taken. A tool that has not run gets the average of the others."""
         known = dict(self._tool_seconds)
         usual = sum(known.values()) / len(known) if known else None
         return {tool: known.get(tool, usual) for tool in tools}
@@ -86,38 +101,45 @@ class Prefetcher:
     async def flush(self) -> None:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=0.2)
-        for close in (self._record.aclose, self._ledger.aclose, *(one.aclose for one in self._governors.values())):
-            await close()
+        await self._record.aclose()
+        await self._ledger.aclose()
+        for governor in self._governors.values():
+            await governor.aclose()
 
     def _post(self, function: Callable[..., object], *arguments: object) -> None:
+        """Schedule a call on the prefetcher's loop, from any thread."""
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(function, *arguments, context=Context())
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
     async def _guess(self, run: PrefetchRun, turn: PrefetchTurn) -> None:
-        for refresh in (self._record.refresh, *(one.refresh for one in self._governors.values())):
-            await refresh()
-        asking = None
+        await self._record.refresh()
+        for governor in self._governors.values():
+            await governor.refresh()
+        weak_task = None
         forecast = None
         if self._weak and "weak" in turn.sources and not (run.write_outstanding or turn.outcome.done()):
-            asking = self._spawn(self._ask_weak(self._weak, turn))
+            weak_task = self._spawn(self._ask_weak(self._weak, turn))
         if "patterns" in self._governors:
-            forecast = self._patterns.forecast(turn.request, list(turn.toolbox.starters))
+            forecast = self._patterns.forecast(turn.request, list(turn.agent_tools.starters))
             for call in self._patterns.likely_calls(forecast):
                 turn.offer("patterns", call)
 
         def conclude() -> None:
-            if asking:
-                asking.cancel()
-            if forecast and (calls := turn.outcome.result()) is not None:
-                self._patterns.learn(forecast, calls)
+            if weak_task:
+                weak_task.cancel()
+            if forecast:
+                calls = turn.outcome.result()
+                if calls is not None:
+                    self._patterns.learn(forecast, calls)
             self._loop.call_later(self.settings.fresh_seconds, run.sweep)
 
-        # With no further wait, so that the lesson comes before the next turn's forecast.
+        # Conclude at once if possible, so that the patterns learn before the next turn's forecast.
         if turn.outcome.done():
             conclude()
         else:
@@ -145,7 +167,7 @@ class Prefetcher:
                 self._governors["weak"].observe(turn.situation, {"seconds": accounting.waste_penalty(record.seconds)})
 
     def _account_for(self, guess: StartedGuess, outcome: GuessOutcome) -> None:
-        call = guess.flight
+        call = guess.pending
         origin = guess.origin
         head_start = None if guess.asked_at is None else guess.asked_at - call.began
         record = GuessRecord(outcome, call.seconds, head_start)

@@ -1,4 +1,4 @@
-"""One caller's guesses, and the rules by which they start and are used. For use from any thread."""
+"""Holds one caller's guesses, and the rules by which they start and are used."""
 
 import threading
 import time
@@ -23,6 +23,8 @@ _ANNOUNCED_SECONDS = 600
 
 @dataclass(frozen=True, slots=True)
 class GuessOrigin:
+    """Where a guess came from, kept to account for it afterwards."""
+
     source: str
     tool: str
     situation: str
@@ -31,113 +33,128 @@ class GuessOrigin:
 
 @dataclass(slots=True, eq=False)
 class StartedGuess:
-    flight: PendingCall
+    pending: PendingCall
     origin: GuessOrigin
     versions: tuple[int, ...]
     asked_at: float | None = None
     """When the real call came."""
 
 
-Settled = Callable[[StartedGuess, GuessOutcome], None]
-"""Told what became of each guess: used, failed, voided, stale or unused."""
+OnSettled = Callable[[StartedGuess, GuessOutcome], None]
+"""Called with what became of each guess: used, failed, voided, stale or unused."""
 
 
 class PrefetchRun:
+    """Starts one caller's guesses, and answers its real calls from them. It may be used from any thread."""
+
     def __init__(
-        self, settings: PrefetchSettings, writes: WriteTracker, settled: Settled, *others: WriteTracker
+        self, settings: PrefetchSettings, writes: WriteTracker, on_settled: OnSettled, *others: WriteTracker
     ) -> None:
-        """`writes` is where its own writes count. Those in `others` void its guesses too."""
+        """Count the run's own writes in `writes`. Those in `others` void its guesses too."""
         self.writes = writes
         self.closed = False
         self._settings = settings
-        self._watched = (writes, *others)
-        self._settled = settled
-        self._announcing = writes
+        self._watched_writes = (writes, *others)
+        self._on_settled = on_settled
+        self._announced_writes = writes
         self._lock = threading.RLock()
         self._waiting: list[StartedGuess] = []
-        self._flights: list[PendingCall] = []
-        self._real: list[ToolInvocation] = []
+        self._pending_calls: list[PendingCall] = []
+        self._real_calls: list[ToolInvocation] = []
         self._announced: dict[str | None, Hashable] = {}
 
     def sees_every_call(self) -> None:
-        """Its writes count while they run, so one that is only asked for, or awaits approval, holds up no other run."""
-        self._announcing = WriteTracker()
-        self._watched += (self._announcing,)
+        """Declare that this run sees each of its writes while it runs.
 
-    def start(self, call: PreparedCall, origin: GuessOrigin, surroundings: CallContext) -> bool:
+        A write that is only asked for, or awaits approval, then holds up no other run.
+        """
+        self._announced_writes = WriteTracker()
+        self._watched_writes += (self._announced_writes,)
+
+    def start(self, call: PreparedCall, origin: GuessOrigin, call_context: CallContext) -> bool:
+        """Start a guess if the rules allow it, and return whether it started."""
         with self._lock:
             self.sweep()
             # Read before looking for running writes, so that one which begins in between is not missed.
             versions = self._versions()
-            taken = [*self._real, *(guess.flight.call.invocation for guess in self._waiting)]
+            taken = [*self._real_calls, *(guess.pending.call.invocation for guess in self._waiting)]
             if (
                 self.closed
                 or self.write_outstanding
-                or len(self._flights) >= self._settings.max_in_flight
-                or (call.is_async and surroundings.loop is None)
+                or len(self._pending_calls) >= self._settings.max_in_flight
+                or (call.is_async and call_context.loop is None)
                 or any(map(call.invocation.is_same_as, taken))
             ):
                 return False
-            flight = PendingCall(call, surroundings, lambda: self._versions() == versions)
-            self._waiting.append(StartedGuess(flight, origin, versions))
-            self._flights.append(flight)
-            flight.launch()
+            pending = PendingCall(call, call_context, lambda: self._versions() == versions)
+            self._waiting.append(StartedGuess(pending, origin, versions))
+            self._pending_calls.append(pending)
+            pending.launch()
             return True
 
-    def read(self, invocation: ToolInvocation, call: Callable[[], T], patience: WaitLimit) -> T:
-        """The result of a real call: from a guess if one will do, and otherwise from `call`."""
-        with self._asking(invocation) as guess:
+    def read(self, invocation: ToolInvocation, call: Callable[[], T], wait_limit: WaitLimit) -> T:
+        """Return the result of a real call: from a guess if one is usable, and otherwise from `call`."""
+        with self._real_call(invocation) as guess:
             if guess is None:
-                return patience.timed(call)
-            landed = guess.flight.wait(seconds := patience.seconds(self._settings.fresh_seconds))
-            if self._is_good(guess):
-                return cast(T, guess.flight.hand_over())
-            return patience.timed(call, 0 if landed else seconds)
+                return wait_limit.timed(call)
+            seconds = wait_limit.seconds(self._settings.fresh_seconds)
+            finished = guess.pending.wait(seconds)
+            if self._settle(guess):
+                return cast(T, guess.pending.take_result())
+            return wait_limit.timed(call, 0 if finished else seconds)
 
     async def aread(self, invocation: ToolInvocation, call: Callable[[], Awaitable[T]]) -> T:
-        with self._asking(invocation) as guess:
+        with self._real_call(invocation) as guess:
             if guess:
-                await guess.flight.await_landing()
-                if self._is_good(guess):
-                    return cast(T, guess.flight.hand_over())
+                await guess.pending.wait_async()
+                if self._settle(guess):
+                    return cast(T, guess.pending.take_result())
             return await call()
 
     @property
     def write_outstanding(self) -> bool:
-        return any(writes.outstanding for writes in self._watched)
+        return any(writes.outstanding for writes in self._watched_writes)
 
-    def announce_write(self, call_id: str | None, asker: Hashable) -> None:
-        """The model has asked for a write, which may run unseen at any time from now. With no id: something unknown."""
+    def announce_write(self, call_id: str | None, requester: Hashable) -> None:
+        """Record that the model has asked for a write, which may run unseen at any time from now.
+
+        A `call_id` of None stands for something unknown, which may be a write.
+        """
         with self._lock:
             if not self.closed:
-                self._announced[call_id] = asker
-                self._announcing.begin((self, call_id), _ANNOUNCED_SECONDS)
+                self._announced[call_id] = requester
+                self._announced_writes.begin((self, call_id), _ANNOUNCED_SECONDS)
             self.void()
 
-    def note_request(self, answered: Iterable[str], asker: Hashable) -> None:
-        """A write is over once its result is sent, or once whoever was to run it asks the model again."""
+    def note_request(self, answered: Iterable[str], requester: Hashable) -> None:
+        """End the announced writes that a new request shows to be over.
+
+        A write is over once its result is sent, or once whoever was to run it asks the model again.
+        """
         with self._lock:
             over = {None, *answered} & self._announced.keys()
-            self._end_writes(over | {key for key, one in self._announced.items() if asker is not None and one == asker})
+            if requester is not None:
+                over |= {call_id for call_id, owner in self._announced.items() if owner == requester}
+            self._end_writes(over)
             self.sweep()
 
     def void(self) -> None:
+        """Record a possible write, and drop the guesses that it outdates."""
         self.writes.note()
         self.sweep()
 
     def sweep(self) -> None:
-        """Drops the guesses that can no longer be used."""
+        """Drop the guesses that can no longer be used."""
         with self._lock:
             for guess in list(self._waiting):
-                if (
-                    flaw := self._flaw(guess)
-                    or self._staleness(guess)
-                    or (GuessOutcome.UNUSED if self.closed else None)
-                ):
+                outcome = self._failure_of(guess) or self._staleness(guess)
+                if outcome is None and self.closed:
+                    outcome = GuessOutcome.UNUSED
+                if outcome:
                     self._waiting.remove(guess)
-                    guess.flight.cancel()
-                    self._settled(guess, flaw)
-            self._flights = [flight for flight in self._flights if flight.ended is None]
+                    guess.pending.cancel()
+                    self._on_settled(guess, outcome)
+            self._pending_calls = [pending for pending in self._pending_calls if pending.ended is None]
 
     def close(self) -> None:
         with self._lock:
@@ -148,41 +165,44 @@ class PrefetchRun:
     def _end_writes(self, call_ids: Iterable[str | None]) -> None:
         for call_id in call_ids:
             del self._announced[call_id]
-            self._announcing.end((self, call_id))
+            self._announced_writes.end((self, call_id))
 
     @contextmanager
-    def _asking(self, invocation: ToolInvocation) -> Iterator[StartedGuess | None]:
+    def _real_call(self, invocation: ToolInvocation) -> Iterator[StartedGuess | None]:
+        """Register a real call for the length of the block, and yield the guess that matches it, if any."""
         here = CallContext.here()
         with self._lock:
             self.sweep()
-            matching = (one for one in self._waiting if one.flight.call.invocation.is_same_as(invocation))
-            if guess := next((one for one in matching if one.flight.suits(here)), None):
+            matching = (waiting for waiting in self._waiting if waiting.pending.call.invocation.is_same_as(invocation))
+            guess = next((waiting for waiting in matching if waiting.pending.is_usable_from(here)), None)
+            if guess:
                 self._waiting.remove(guess)
                 guess.asked_at = time.monotonic()
-            self._real.append(invocation)
+            self._real_calls.append(invocation)
         try:
             yield guess
         finally:
             with self._lock:
-                self._real.remove(invocation)
-            if guess and guess.flight.ended is None:  # the real call was cancelled
-                guess.flight.cancel()
+                self._real_calls.remove(invocation)
+            if guess and guess.pending.ended is None:  # the real call was cancelled
+                guess.pending.cancel()
 
-    def _is_good(self, guess: StartedGuess) -> bool:
-        self._settled(guess, (flaw := self._flaw(guess)) or GuessOutcome.USED)
-        return flaw is None
+    def _settle(self, guess: StartedGuess) -> bool:
+        """Report the outcome of a guess that a real call has claimed, and return whether its result may be used."""
+        failure = self._failure_of(guess)
+        self._on_settled(guess, failure or GuessOutcome.USED)
+        return failure is None
 
-    def _flaw(self, guess: StartedGuess) -> GuessOutcome | None:
-        return (
-            GuessOutcome.VOIDED
-            if guess.versions != self._versions()
-            else GuessOutcome.FAILED
-            if guess.flight.failed
-            else None
-        )
+    def _failure_of(self, guess: StartedGuess) -> GuessOutcome | None:
+        if guess.versions != self._versions():
+            return GuessOutcome.VOIDED
+        if guess.pending.failed:
+            return GuessOutcome.FAILED
+        return None
 
     def _staleness(self, guess: StartedGuess) -> GuessOutcome | None:
-        return GuessOutcome.STALE if time.monotonic() - guess.flight.began > self._settings.fresh_seconds else None
+        age = time.monotonic() - guess.pending.began
+        return GuessOutcome.STALE if age > self._settings.fresh_seconds else None
 
     def _versions(self) -> tuple[int, ...]:
-        return tuple(writes.version for writes in self._watched)
+        return tuple(writes.version for writes in self._watched_writes)

@@ -1,4 +1,4 @@
-"""What the prefetcher needs to know of an agent's tools, whoever runs them."""
+"""Describes an agent's tools to the prefetcher, whoever runs them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,8 +10,10 @@ from agentspec.core.messages import ToolCall
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ToolInvocation:
+    """A tool and its arguments, by which a real call is matched with a guess."""
+
     tool: object
-    """The very tool, since two agents may each have one of a name."""
+    """The tool object itself, since two agents may each have a tool of the same name."""
     arguments: Mapping[str, Any]
 
     def is_same_as(self, other: "ToolInvocation") -> bool:
@@ -31,22 +33,24 @@ class PreparedCall:
 
 
 Starter = Callable[[Json, bool], PreparedCall | None]
-"""From arguments, and whether the agent is on an event loop. Gives None for arguments that the tool does not take."""
+"""Prepares a call from its arguments and whether the agent is on an event loop. Returns None for invalid arguments."""
 
 
 @dataclass(frozen=True, slots=True)
 class AgentTools:
+    """Tells which of an agent's calls only read, and how to start those early."""
+
     is_read: Callable[[ToolCall], bool]
     starters: Mapping[str, Starter] = field(default_factory=dict)
     """The reads that may start early, by the names under which the model is offered them."""
 
 
-def same(one: Any, other: Any) -> bool:
-    """Stricter than ==, for which 1, 1.0 and True are one value."""
-    if type(one) is not type(other):
+def same(first: Any, second: Any) -> bool:
+    """Return whether two values are equal and of the same types. Plain == takes 1, 1.0 and True for one value."""
+    if type(first) is not type(second):
         return False
-    if isinstance(one, dict):
-        return one.keys() == other.keys() and all(same(value, other[key]) for key, value in one.items())
-    if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(same, one, other))
-    return one is other or bool(one == other)
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(same(value, second[key]) for key, value in first.items())
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(same, first, second))
+    return first is second or bool(first == second)

@@ -1,4 +1,4 @@
-"""Whether anything may have changed since a guess began."""
+"""Tracks writes, to tell whether anything may have changed since a guess began."""
 
 import math
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 
 class WriteTracker:
-    """Those of all who share some state. For use from any thread."""
+    """Counts the writes of all the runs that share some state. It may be used from any thread."""
 
     def __init__(self) -> None:
         self.version = 0
@@ -17,11 +17,13 @@ class WriteTracker:
 
     @property
     def outstanding(self) -> bool:
+        """Whether a write has begun and has neither ended nor expired."""
         with self._lock:
             self._open = {key: until for key, until in self._open.items() if until > time.monotonic()}
             return bool(self._open)
 
     def note(self) -> None:
+        """Record that something may have changed, which voids the guesses that began earlier."""
         with self._lock:
             self.version += 1
 
@@ -37,7 +39,9 @@ class WriteTracker:
 
     @contextmanager
     def under_way(self) -> Iterator[None]:
-        self.begin(key := object())
+        """Count a write as outstanding for the length of the block."""
+        key = object()
+        self.begin(key)
         try:
             yield
         finally:

@@ -1,1 +1,1 @@
-"""The proxy in front of MCP servers, where it sees both the model and the tools."""
+"""The gateway in front of MCP servers, where the proxy sees both the model and the tools."""

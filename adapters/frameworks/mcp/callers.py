@@ -1,4 +1,4 @@
-"""Prefetching for the callers of the proxy: it follows their model's replies, and answers their MCP calls."""
+"""Prefetches for the callers of the proxy: follows their model's replies, and answers their MCP calls."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable
@@ -9,9 +9,9 @@ from functools import partial
 
 from mcp.shared.inbound import mcp_param_headers, x_mcp_header_map
 
-from agentspec.adapters.frameworks.mcp.directory import MergedListing, ProxiedEntry, legal
+from agentspec.adapters.frameworks.mcp.directory import MergedListing, ProxiedEntry, safe_name
 from agentspec.adapters.frameworks.mcp.exchange import McpExchange
-from agentspec.adapters.frameworks.mcp.meta import lasting, scope_of
+from agentspec.adapters.frameworks.mcp.meta import scope_of, stable_meta
 from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.core.backend import Backend
 from agentspec.core.effects.presets import PRESETS, ReadClassifier
@@ -27,8 +27,8 @@ from agentspec.policies.prefetch.writes import WriteTracker
 from agentspec.policies.validation import is_valid
 
 _MAX_CALLERS = 1000
-_COMPARED = 200
-"""Characters of a description, since clients cut long ones."""
+_COMPARED_CHARS = 200
+"""How many characters of a description are compared, since clients cut long ones."""
 
 
 class _UnusableResultError(Exception):
@@ -50,16 +50,16 @@ class McpPrefetcher:
     def __init__(self, prefetcher: Prefetcher, tools: MergedListing) -> None:
         self._prefetcher = prefetcher
         self._tools = tools
-        self._own_reads = ReadClassifier((), PRESETS)
+        self._client_read_classifier = ReadClassifier((), PRESETS)
         self._callers: dict[str, _CallerState] = {}
         self._server_writes = WriteTracker()
 
     def note_listing(self, name: str, meta: Json) -> None:
-        self._greet(name).listing_meta = lasting(meta)
+        self._state_of(name).listing_meta = stable_meta(meta)
 
     async def call(self, name: str, tool: ProxiedEntry, params: Json, exchange: McpExchange) -> Json:
-        caller = self._greet(name)
-        caller.call_metas[tool.server] = lasting(params["_meta"])
+        caller = self._state_of(name)
+        caller.call_metas[tool.server] = stable_meta(params["_meta"])
         send = partial(_send, tool, params, exchange)
         if tool.server.is_read(tool.entry, params.get("arguments") or {}):
             return await caller.run.aread(_invocation(tool, params), send)
@@ -69,26 +69,26 @@ class McpPrefetcher:
     def writing(self, name: str) -> AbstractContextManager[None]:
         """Void the guesses that a write of this caller may outdate. All callers share the servers."""
         if self._prefetcher.settings.independent_runs:
-            return self._greet(name).run.writes.under_way()
+            return self._state_of(name).run.writes.under_way()
         return self._server_writes.under_way()
 
     async def watched(self, backend: Backend, request: Request) -> AsyncGenerator[Event]:
+        """Stream the model's reply, and start the caller's MCP reads early as it goes."""
         caller = self._callers.get(request.caller)
         if caller is None:
             async with aclosing(backend.stream(request)) as events:
                 async for event in events:
                     yield event
             return
-        ours = self._our_tools(caller, request)
-        starters = {name: partial(_prepared, caller, tool) for name, tool in ours.items()}
-        toolbox = AgentTools(partial(self._is_read, request, ours), starters)
-        surroundings = CallContext(Context(), asyncio.get_running_loop())
-        turn = self._prefetcher.begin(caller.run, request, toolbox, surroundings)
-        reads = self._prefetcher.seconds_of(name for name, one in ours.items() if one.server.is_read(one.entry))
+        proxied = self._proxied_tools(caller, request)
+        starters = {name: partial(_prepared, caller, tool) for name, tool in proxied.items()}
+        agent_tools = AgentTools(partial(self._is_read, request, proxied), starters)
+        call_context = CallContext(Context(), asyncio.get_running_loop())
+        turn = self._prefetcher.begin(caller.run, request, agent_tools, call_context)
+        reads = self._prefetcher.seconds_of(name for name, tool in proxied.items() if tool.server.is_read(tool.entry))
         try:
-            async with aclosing(
-                backend.stream(replace(request, client_reads={**reads, **request.client_reads}))
-            ) as events:
+            request_with_reads = replace(request, client_reads={**reads, **request.client_reads})
+            async with aclosing(backend.stream(request_with_reads)) as events:
                 async for event in events:
                     turn.see(event)
                     if not isinstance(event, GuessedCall) or event.call.qualified_name in request.client_reads:
@@ -100,38 +100,46 @@ class McpPrefetcher:
         for caller in self._callers.values():
             caller.run.close()
 
-    def _greet(self, name: str) -> _CallerState:
-        """Nothing is guessed for a caller who has never come to /mcp, and so could not use it."""
-        caller = self._callers.pop(name, None) or _CallerState(
-            self._prefetcher.new_run(WriteTracker(), self._server_writes)
-        )
+    def _state_of(self, name: str) -> _CallerState:
+        """Return the caller's state, creating it on first use.
+
+        Nothing is guessed for a caller who has never come to /mcp, and so could not use it.
+        """
+        caller = self._callers.pop(name, None)
+        if caller is None:
+            caller = _CallerState(self._prefetcher.new_run(WriteTracker(), self._server_writes))
         self._callers[name] = caller
         if len(self._callers) > _MAX_CALLERS:
             self._callers.pop(next(iter(self._callers))).run.close()
         return caller
 
-    def _our_tools(self, caller: _CallerState, request: Request) -> dict[str, ProxiedEntry]:
+    def _proxied_tools(self, caller: _CallerState, request: Request) -> dict[str, ProxiedEntry]:
         """Return the tools in a model's request that are behind /mcp, by the names that the model sees."""
         known = [*self._tools.known(caller.listing_meta).values(), *self._tools.known({}).values()]
         # A list that its server has since changed may call a tool read-only that no longer is.
         current = [tool for tool in known if tool.source.is_current]
-        found = {one.qualified_name: _recognise(one, current) for one in request.tools if isinstance(one, Tool)}
+        found = {tool.qualified_name: _recognise(tool, current) for tool in request.tools if isinstance(tool, Tool)}
         return {name: tool for name, tool in found.items() if tool}
 
-    def _is_read(self, request: Request, ours: dict[str, ProxiedEntry], call: ToolCall) -> bool:
-        tool = ours.get(call.qualified_name)
+    def _is_read(self, request: Request, proxied: dict[str, ProxiedEntry], call: ToolCall) -> bool:
+        tool = proxied.get(call.qualified_name)
         if tool:
             return tool.server.is_read(tool.entry, object_or_none(call.arguments))
-        return call.qualified_name in request.client_reads or self._own_reads.cover([call], request.messages)
+        if call.qualified_name in request.client_reads:
+            return True
+        return self._client_read_classifier.cover([call], request.messages)
 
 
 def _recognise(offered: Tool, tools: Iterable[ProxiedEntry]) -> ProxiedEntry | None:
-    """Clients put their own name for the proxy in front, so the description has to agree as well."""
+    """Return the proxied tool that a tool in a model's request stands for, or None.
+
+    Clients put their own name for the proxy in front, so the description has to agree as well.
+    """
     for tool in tools:
-        name = legal(tool.name)
+        name = safe_name(tool.name)
         if offered.name not in (tool.name, name) and not offered.name.endswith(f"__{name}"):
             continue
-        description = (tool.entry.get("description") or "").strip()[:_COMPARED]
+        description = (tool.entry.get("description") or "").strip()[:_COMPARED_CHARS]
         if description and description in (offered.description or ""):
             return tool
         if not description and (offered.qualified_name == tool.name or "agentspec" in offered.qualified_name):
@@ -140,21 +148,21 @@ def _recognise(offered: Tool, tools: Iterable[ProxiedEntry]) -> ProxiedEntry | N
 
 
 async def _send(tool: ProxiedEntry, params: Json, exchange: McpExchange) -> Json:
-    own = params | {"name": tool.entry["name"]}
+    upstream_params = params | {"name": tool.entry["name"]}
     headers = mcp_param_headers(x_mcp_header_map(tool.entry["inputSchema"]), params.get("arguments") or {})
-    return await tool.server.request("tools/call", own, exchange, headers)
+    return await tool.server.request("tools/call", upstream_params, exchange, headers)
 
 
 def _invocation(tool: ProxiedEntry, params: Json) -> ToolInvocation:
-    same_for_its_guess = {
+    normalized = {
         "name": tool.entry["name"],
         "arguments": params.get("arguments") or {},
         "_meta": scope_of(params["_meta"]),
     }
-    return ToolInvocation(tool.server, params | same_for_its_guess)
+    return ToolInvocation(tool.server, params | normalized)
 
 
-def _prepared(caller: _CallerState, tool: ProxiedEntry, arguments: Json, on_a_loop: bool) -> PreparedCall | None:
+def _prepared(caller: _CallerState, tool: ProxiedEntry, arguments: Json, on_event_loop: bool) -> PreparedCall | None:
     params: Json = {"arguments": arguments, "_meta": caller.expected_meta(tool.server)}
 
     async def invoke() -> Json:

@@ -49,19 +49,24 @@ class McpConnection:
     def __init__(
         self, name: str, streams: tuple[Any, Any], on_change: OnNotification, list_roots: Callable[[], Awaitable[Json]]
     ) -> None:
-        """`on_change` is told of changed lists and resources. `list_roots` answers when no call is open."""
+        """Wrap the streams of a connection.
+
+        `on_change` is told of changed lists and resources. `list_roots` answers when no call is open.
+        """
         self.closed = asyncio.Event()
         self._name = name
         self._on_change = on_change
         self._list_roots = list_roots
-        self._dispatcher: JSONRPCDispatcher[Any] = JSONRPCDispatcher(*streams, on_stream_exception=self._on_garbage)
+        self._dispatcher: JSONRPCDispatcher[Any] = JSONRPCDispatcher(
+            *streams, on_stream_exception=self._on_invalid_line
+        )
         self._ids = count(_FIRST_ID)
         self._requests: dict[object, _PendingRequest] = {}
         self._calls = OpenCallTracker()
         self._followers: deque[tuple[object, OnNotification]] = deque(maxlen=_MAX_FOLLOWERS)
         """Whom to tell, after the call, that an elicitation or a task of this id has moved on."""
         self._log_level: str | None = None
-        self._has_written_garbage = False
+        self._has_warned_of_invalid_line = False
 
     @property
     def is_modern(self) -> bool:
@@ -101,9 +106,11 @@ class McpConnection:
             await self._lower_log_level(meta.get(types.LOG_LEVEL_META_KEY))
             meta = without_envelope(meta)
 
-        request = self._requests[request_id] = _PendingRequest(anyio.CancelScope(), exchange, on_stream)
+        request = _PendingRequest(anyio.CancelScope(), exchange, on_stream)
+        self._requests[request_id] = request
+        open_call = self._calls.opened(exchange) if exchange else nullcontext()
         try:
-            with self._calls.opened(exchange) if exchange else nullcontext(), request.waiting:
+            with open_call, request.waiting:
                 result = await self._dispatcher.send_raw_request(method, params | {"_meta": meta}, options)
                 self._follow(created_task(params, result), exchange)
                 return result
@@ -117,10 +124,10 @@ class McpConnection:
     async def notify(self, method: str) -> None:
         await self._dispatcher.notify(method, None)
 
-    def _headers(self, method: str, params: Json, more: Mapping[str, str]) -> dict[str, str]:
+    def _headers(self, method: str, params: Json, extra: Mapping[str, str]) -> dict[str, str]:
         headers = {inbound.MCP_PROTOCOL_VERSION_HEADER: self.profile.version}
         if self.is_modern:
-            headers |= {**more, inbound.MCP_METHOD_HEADER: method}
+            headers |= {**extra, inbound.MCP_METHOD_HEADER: method}
             if method in inbound.NAME_BEARING_METHODS:
                 name = params[inbound.NAME_BEARING_METHODS[method]]
                 headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(name)
@@ -156,9 +163,9 @@ class McpConnection:
         self._follow((params or {}).get("elicitationId"), self._calls.addressee())
         return await self._calls.ask(method, dict(params or {}))
 
-    async def _on_notification(self, context: object, method: str, given: Mapping[str, Any] | None) -> None:
+    async def _on_notification(self, context: object, method: str, raw_params: Mapping[str, Any] | None) -> None:
         """Pass a notification on. This never waits, so that it stays ahead of the result that follows it."""
-        params = dict(given or {})
+        params = dict(raw_params or {})
         match method, params:
             case "notifications/cancelled", _:
                 pass  # the dispatcher has applied it
@@ -187,11 +194,13 @@ class McpConnection:
         elif method == "notifications/message" and is_at_least(params.get("level"), "warning"):
             log.warning("The MCP server %r logged: %.300r", self._name, params.get("data"))
 
-    async def _on_garbage(self, error: Exception) -> None:
+    async def _on_invalid_line(self, error: Exception) -> None:
         """Skip a line that is not a message. If it was meant as an answer, its request fails instead of hanging."""
-        lines = [detail["input"] for detail in error.errors()] if isinstance(error, ValidationError) else [error]
-        if not self._has_written_garbage:
-            self._has_written_garbage = True
+        lines: list[object] = [error]
+        if isinstance(error, ValidationError):
+            lines = [detail["input"] for detail in error.errors()]
+        if not self._has_warned_of_invalid_line:
+            self._has_warned_of_invalid_line = True
             log.warning("The MCP server %r wrote something that is not JSON-RPC: %.200r", self._name, lines[0])
         for line in lines:
             if isinstance(line, dict) and "method" not in line:
@@ -200,7 +209,7 @@ class McpConnection:
                     request.waiting.cancel()
 
     def _request_with(self, request_id: object) -> _PendingRequest | None:
-        """Some servers send a number back as a string."""
+        """Return the pending request with this id. Some servers send a number back as a string."""
         if isinstance(request_id, str) and request_id.isdecimal():
             request_id = int(request_id)
         return self._requests.get(as_request_id(request_id))

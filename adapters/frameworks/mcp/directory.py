@@ -1,4 +1,4 @@
-"""The entries of one kind from all the servers as one list, in which each has a name of its own."""
+"""Merges the entries of one kind from all the servers into one list, in which each has a unique name."""
 
 import asyncio
 import re
@@ -11,7 +11,7 @@ from agentspec.adapters.frameworks.mcp.connection import McpConnection
 from agentspec.adapters.frameworks.mcp.exchange import McpNotification
 from agentspec.adapters.frameworks.mcp.list_cache import ListCache
 from agentspec.adapters.frameworks.mcp.listing import TEMPLATES, TOOLS, ListingKind
-from agentspec.adapters.frameworks.mcp.meta import lasting, scope_of
+from agentspec.adapters.frameworks.mcp.meta import scope_of, stable_meta
 from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.adapters.frameworks.mcp.versions import fit_entry
 from agentspec.core.jsontext import Json
@@ -22,6 +22,8 @@ _NO_META = scope_of({})
 
 @dataclass(frozen=True, slots=True)
 class ProxiedEntry:
+    """A tool, prompt, resource or template of one server, as the gateway lists it."""
+
     name: str
     """The name or URI that clients see: the server's own, unless another server has it too."""
     entry: Json
@@ -33,7 +35,10 @@ class ProxiedEntry:
 
 
 class MergedListing:
-    """A server may list other things for another tenant, so lists are kept apart by their request's `_meta`."""
+    """All the servers' entries of one kind, as one list.
+
+    A server may list other things for another tenant, so lists are kept apart by their request's `_meta`.
+    """
 
     def __init__(
         self, kind: ListingKind, prefixes: dict[McpUpstream, str], publish: Callable[[McpNotification], None]
@@ -43,7 +48,7 @@ class MergedListing:
         self._publish_change = partial(publish, McpNotification(kind.changed, {}))
         self._publish = publish
         self._scopes: dict[str, list[ListCache]] = {}
-        self._shared: set[str] = set()
+        self._clashing_names: set[str] = set()
         """A name that was ever shared keeps its prefix, so that a call never goes to the wrong server."""
         self._first_owners: dict[str, McpUpstream] = {}
         """Clients may go on using a name that they were given before another server joined with it."""
@@ -56,12 +61,12 @@ class MergedListing:
         """Return the result of a client's list request, from the servers that answer in time."""
         await self.refresh(meta)
         entries = []
-        for one in self.known(meta).values():
-            if one.server.problem or self.kind.fault_in(version, one.entry):
+        for proxied in self.known(meta).values():
+            if proxied.server.problem or self.kind.fault_in(version, proxied.entry):
                 continue
-            entries.append(fit_entry(version, one.entry) | {self.kind.key: one.name})
-            if self.kind.key == "name" and one.name == one.entry["name"]:
-                self._first_owners[one.name] = one.server
+            entries.append(fit_entry(version, proxied.entry) | {self.kind.key: proxied.name})
+            if self.kind.key == "name" and proxied.name == proxied.entry["name"]:
+                self._first_owners[proxied.name] = proxied.server
         merged_meta: Json = {}
         for cache in self._caches(meta):
             merged_meta = cache.listing.meta | merged_meta
@@ -75,11 +80,11 @@ class MergedListing:
         for scope in (meta, {}):
             found = self._look_up(name, scope)
             if found and not found.source.is_current:
-                await found.source.refresh(lasting(scope))
+                await found.source.refresh(stable_meta(scope))
                 found = self._look_up(name, scope)
             if found:
                 return found
-        await self.refresh(lasting(meta))
+        await self.refresh(stable_meta(meta))
         return self._look_up(name, meta)
 
     def known(self, meta: Json) -> dict[str, ProxiedEntry]:
@@ -106,11 +111,11 @@ class MergedListing:
 
     def _named(self, caches: Sequence[ListCache]) -> dict[str, ProxiedEntry]:
         counts = Counter(shape for cache in caches for shape in set(map(self._shape, cache.listing.entries)))
-        self._shared |= {shape for shape, count in counts.items() if count > 1}
+        self._clashing_names |= {shape for shape, count in counts.items() if count > 1}
         named: dict[str, ProxiedEntry] = {}
         for cache in caches:
             for name, entry in cache.listing.entries.items():
-                if self._shape(name) in self._shared:
+                if self._shape(name) in self._clashing_names:
                     name = self._prefixes[cache.server] + name
                     while name in counts or name in named:  # some server may have used the prefix itself
                         name += "_"
@@ -118,7 +123,7 @@ class MergedListing:
         return named
 
     def _shape(self, name: str) -> str:
-        """Two templates clash if they differ only in what they call their variables."""
+        """Return the form in which names are compared. Two templates clash if only their variables' names differ."""
         return re.sub(r"\{(\W?)[^{}]*\}", r"{\1}", name) if self.kind is TEMPLATES else name
 
     def _caches(self, meta: Json) -> list[ListCache]:
@@ -153,7 +158,7 @@ class MergedListing:
 
 def name_prefixes(servers: Sequence[McpUpstream]) -> dict[McpUpstream, str]:
     """Return `SERVER__` for each, in the characters that models accept in a tool's name."""
-    labels = _distinct([legal(server.name) for server in servers])
+    labels = _distinct([safe_name(server.name) for server in servers])
     return {server: f"{label}__" for server, label in zip(servers, labels, strict=True)}
 
 
@@ -163,7 +168,8 @@ def uri_prefixes(servers: Sequence[McpUpstream]) -> dict[McpUpstream, str]:
     return {server: f"mcp.{label}+" for server, label in zip(servers, labels, strict=True)}
 
 
-def legal(name: str) -> str:
+def safe_name(name: str) -> str:
+    """Replace each character that models do not accept in a tool's name."""
     return re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
 
 

@@ -30,6 +30,8 @@ class InputRequest:
 
 @dataclass(eq=False)
 class McpExchange:
+    """Queues the notifications and input requests that a server sends during one client request."""
+
     meta: Json
     """The request's `_meta`. For a client with a session, the envelope is filled in from its handshake."""
     client: Hashable = None

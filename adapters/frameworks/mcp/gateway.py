@@ -39,7 +39,7 @@ _CAPABILITIES: Json = {
     "completions": {},
     "logging": {},
 }
-"""All of them, whatever the servers have now, since another may join later."""
+"""The gateway declares all of these, whatever the servers have now, since another may join later."""
 
 
 class McpGateway:
@@ -52,7 +52,7 @@ class McpGateway:
         self._tools = MergedListing(TOOLS, name_prefixes(self._servers), self._subscriptions.publish)
         self._prompts = MergedListing(PROMPTS, name_prefixes(self._servers), self._subscriptions.publish)
         self._resources = ResourceRouter(self._servers, self._subscriptions.publish)
-        self._directories = (self._tools, self._prompts, self._resources.listed, self._resources.templates)
+        self._listings = (self._tools, self._prompts, self._resources.listed, self._resources.templates)
         # Without a way to look a schema up, the SDK lists all tools before each call.
         self._server: Server[Any] = Server(
             IDENTITY["name"], version=IDENTITY["version"], get_tool_input_schema=self._input_schema
@@ -79,8 +79,8 @@ class McpGateway:
                 async with self._sessions.running():
                     yield
             finally:
-                for directory in self._directories:
-                    directory.close()
+                for listing in self._listings:
+                    listing.close()
                 self._callers.close()
                 await prefetcher.flush()
                 group.cancel_scope.cancel()
@@ -100,7 +100,7 @@ class McpGateway:
 
     def _status_of(self, server: McpUpstream) -> Json:
         if server.connection:
-            problems = [problem for directory in self._directories for problem in directory.problems_of(server)]
+            problems = [problem for listing in self._listings for problem in listing.problems_of(server)]
             return {"state": "connected", "protocol_version": server.connection.profile.version, "problems": problems}
         if server.problem:
             return {"state": "down", "problems": [server.problem]}
@@ -124,9 +124,9 @@ class McpGateway:
             capabilities["tasks"] = tasks.CAPABILITY
         for name in ("extensions", "experimental"):
             declared = (item for profile in profiles for item in profile.capabilities.get(name, {}).items())
-            sound = {key: settings for key, settings in declared if isinstance(settings, dict)}
-            if sound:
-                capabilities[name] = sound
+            valid = {key: settings for key, settings in declared if isinstance(settings, dict)}
+            if valid:
+                capabilities[name] = valid
         description: Json = {"capabilities": capabilities}
         instructions = [profile.instructions for profile in profiles if profile.instructions]
         if instructions:

@@ -22,15 +22,17 @@ _FEATURES: dict[str, Json] = {"elicitation": {"form": {}, "url": {}}, "sampling"
 
 @dataclass(frozen=True, slots=True)
 class McpServerProfile:
+    """What a server said of itself in the handshake."""
+
     version: str
     capabilities: Json
     instructions: str | None
-    minds_unknown_methods: bool = False
-    """It crashed or stayed silent when it was sent one."""
+    fails_on_unknown_methods: bool = False
+    """Whether it crashed or stayed silent when it was sent a method that it does not know."""
 
     @classmethod
     def read(cls, version: str, result: Json) -> "McpServerProfile":
-        """Leave out the parts that are malformed, since the server can work without them."""
+        """Parse a handshake's result. Malformed parts are left out, since the server can work without them."""
         declared = result.get("capabilities")
         if not isinstance(declared, dict):
             declared = {}
@@ -41,21 +43,21 @@ class McpServerProfile:
 
 def enveloped(meta: Json, version: str) -> Json:
     """Return the `_meta` for a server without a handshake. The client's own name and capabilities are kept."""
-    ours = {types.CLIENT_INFO_META_KEY: IDENTITY, types.CLIENT_CAPABILITIES_META_KEY: {}}
-    return ours | meta | {types.PROTOCOL_VERSION_META_KEY: version}
+    defaults = {types.CLIENT_INFO_META_KEY: IDENTITY, types.CLIENT_CAPABILITIES_META_KEY: {}}
+    return defaults | meta | {types.PROTOCOL_VERSION_META_KEY: version}
 
 
 async def negotiate(dispatcher: Dispatcher[Any], settings: McpServerSettings, *, probe: bool) -> McpServerProfile:
     """Ask for the newest version first, if `probe` is set, and fall back to `initialize`."""
     if not probe:
-        return replace(await _initialize(dispatcher, settings), minds_unknown_methods=not settings.handshake)
+        return replace(await _initialize(dispatcher, settings), fails_on_unknown_methods=not settings.handshake)
     discovery = asyncio.create_task(_discover(dispatcher))
     try:
         await asyncio.wait([discovery], timeout=_PROBE_SECONDS)
         if discovery.done():
             return discovery.result() or await _initialize(dispatcher, settings)
         try:
-            return replace(await _initialize(dispatcher, settings), minds_unknown_methods=not discovery.done())
+            return replace(await _initialize(dispatcher, settings), fails_on_unknown_methods=not discovery.done())
         except MCPError:
             # A server that was only slow to start has taken up the first offer by now.
             profile = await discovery

@@ -1,4 +1,4 @@
-"""The last answer to one server's list request under one `_meta`, which stands in while the server is slow."""
+"""Caches the last answer to one server's list request under one `_meta`, to stand in while the server is slow."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ _MAX_PROBLEMS = 20
 
 class ListCache:
     def __init__(self, server: McpUpstream, kind: ListingKind, on_late_change: Callable[[], None]) -> None:
-        """`on_late_change` is called when a list arrives after a client has had to do without it."""
+        """Start empty. `on_late_change` is called when a list arrives after a client has had to do without it."""
         self.server = server
         self.listing = ServerListing(kind)
         self._on_late_change = on_late_change
@@ -35,12 +35,15 @@ class ListCache:
 
     @property
     def is_current(self) -> bool:
+        """Whether the list was read on the present connection, and the server has announced no change since."""
         return self._read_at == (self.server.connection, self._changes)
 
     @property
     def problems(self) -> list[str]:
-        overdue = [f"{self.listing.kind.method} has not been answered"] if self._missed is not None else []
-        return overdue + self.listing.problems[:_MAX_PROBLEMS]
+        problems = self.listing.problems[:_MAX_PROBLEMS]
+        if self._missed is not None:
+            problems.insert(0, f"{self.listing.kind.method} has not been answered")
+        return problems
 
     def outdate(self) -> None:
         self._changes += 1
@@ -60,13 +63,13 @@ class ListCache:
             self._task = asyncio.create_task(self._read(self.server.connection, meta))
         if self._missed is not None:
             return
-        deadline = min(deadline, self._began + self._patience(self.server.connection))
+        deadline = min(deadline, self._began + self._wait_seconds(self.server.connection))
         _, overdue = await asyncio.wait([self._task], timeout=deadline - time.monotonic())
         if overdue and self._missed is None:
             self._missed = set(self.listing.entries)
             log.warning("The MCP server %r is slow to answer %s.", self.server.name, self.listing.kind.method)
 
-    def _patience(self, connection: McpConnection) -> float:
+    def _wait_seconds(self, connection: McpConnection) -> float:
         if self.listing.kind.capability in connection.profile.capabilities and not self._is_complete:
             return self.server.settings.wait_seconds
         return BRIEF_SECONDS

@@ -15,6 +15,8 @@ _MAX_ENTRIES = 100_000
 
 @dataclass(frozen=True, slots=True)
 class ListingKind:
+    """One of the protocol's lists: tools, prompts, resources or resource templates."""
+
     method: str
     field: str
     """The result's field that holds the entries."""
@@ -27,6 +29,7 @@ class ListingKind:
         return f"notifications/{self.capability}/list_changed"
 
     def fault_in(self, version: str, entry: object) -> str | None:
+        """Return why an entry is not valid in this protocol version, or None if it is valid."""
         if not isinstance(entry, dict):
             return "it is not an object"
         fault = fault_in(self.method, version, {self.field: [fit_entry(version, entry)]})

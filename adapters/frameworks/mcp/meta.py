@@ -1,4 +1,4 @@
-"""What a request's `_meta` says, and which part of it can change the result."""
+"""Reads a request's `_meta`, and tells which part of it can change the result."""
 
 import json
 from typing import get_args
@@ -8,7 +8,7 @@ from mcp import types
 from agentspec.core.jsontext import Json
 
 LOG_LEVELS: tuple[str, ...] = get_args(types.LoggingLevel)
-"""From the most verbose."""
+"""The log levels, the most verbose first."""
 
 ENVELOPE = frozenset(
     {
@@ -20,21 +20,21 @@ ENVELOPE = frozenset(
 )
 """What each request carries since 2026-07-28, in place of a handshake."""
 
-_OF_ONE_CALL = frozenset({"progressToken", "traceparent", "tracestate", "claudecode/toolUseId"})
+_PER_CALL_KEYS = frozenset({"progressToken", "traceparent", "tracestate", "claudecode/toolUseId"})
 """Keys that only label a call. Any other may name a tenant, and so may `baggage`."""
-_OF_ONE_CODEX_CALL = _OF_ONE_CALL | {"callId", "itemId"}
-"""From another client, these plain names could mean anything."""
+_PER_CODEX_CALL_KEYS = _PER_CALL_KEYS | {"callId", "itemId"}
+"""Codex labels a call with two more keys. From another client, these plain names could mean anything."""
 
 
-def lasting(meta: Json) -> Json:
+def stable_meta(meta: Json) -> Json:
     """Return the keys that are expected to be the same in the client's next request."""
-    passing = _OF_ONE_CODEX_CALL if "x-codex-turn-metadata" in meta else _OF_ONE_CALL
-    return {key: value for key, value in meta.items() if key not in passing}
+    per_call = _PER_CODEX_CALL_KEYS if "x-codex-turn-metadata" in meta else _PER_CALL_KEYS
+    return {key: value for key, value in meta.items() if key not in per_call}
 
 
 def scope_of(meta: Json) -> str:
     """Return a key that is equal for two requests only if one's result may answer the other."""
-    return json.dumps(lasting(meta), sort_keys=True)
+    return json.dumps(stable_meta(meta), sort_keys=True)
 
 
 def without_envelope(meta: Json) -> Json:

@@ -1,4 +1,4 @@
-"""The protocol's methods, each sent on to the server that it concerns."""
+"""Handles the protocol's methods, and sends each on to the server that it concerns."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -46,8 +46,8 @@ class McpMethodHandlers:
         self._tasks = tasks.McpTaskRouter()
 
     def handlers(self) -> dict[str, Handler]:
-        directories = (self._tools, self._prompts, self._resources.listed, self._resources.templates)
-        return {directory.kind.method: partial(self._list, directory) for directory in directories} | {
+        listings = (self._tools, self._prompts, self._resources.listed, self._resources.templates)
+        return {listing.kind.method: partial(self._list, listing) for listing in listings} | {
             "tools/call": self._call_tool,
             "prompts/get": partial(self._relay.run, work=self._get_prompt),
             "resources/read": partial(self._relay.run, work=self._read_resource),
@@ -81,7 +81,7 @@ class McpMethodHandlers:
 
         async def work(params: Json, exchange: McpExchange) -> Json:
             refusal = not_found
-            for server in self._open_to(context.method):
+            for server in self._servers_for(context.method):
                 try:
                     with self._callers.writing(caller_of(context)):
                         return await server.request(context.method, params, exchange, headers)
@@ -94,20 +94,20 @@ class McpMethodHandlers:
 
         return await self._relay.run(context, work)
 
-    async def _list(self, directory: MergedListing, context: Context) -> Json:
+    async def _list(self, listing: MergedListing, context: Context) -> Json:
         params = params_of(context)
         if params.get("cursor"):
             raise MCPError(types.INVALID_PARAMS, "This cursor is not from here: each list comes as one page.")
-        if directory is self._tools:
+        if listing is self._tools:
             self._callers.note_listing(caller_of(context), params["_meta"])
-        return await directory.listed(params["_meta"], context.protocol_version)
+        return await listing.listed(params["_meta"], context.protocol_version)
 
     async def _call_tool(self, context: Context) -> Json:
         async def work(params: Json, exchange: McpExchange) -> Json:
             tool = await self._tools.find(params["name"], params["_meta"])
             if tool is None:
                 hint = suggestion(params["name"], list(self._tools.known(params["_meta"])))
-                raise self._unknown(f"No tool is named {params['name']!r}. {hint}")
+                raise self._not_found_error(f"No tool is named {params['name']!r}. {hint}")
             if not (tasks.is_requested(context) and tasks.runs_tasks(tool.server)):
                 params.pop("task", None)
             result = await self._callers.call(caller_of(context), tool, params, exchange)
@@ -175,8 +175,8 @@ class McpMethodHandlers:
         self._subscriptions.add(subscriber)
         try:
             await asyncio.gather(*map(subscribe, set(params["notifications"].get("resourceSubscriptions") or [])))
-            if subscriber.watches:
-                honored["resourceSubscriptions"] = sorted(subscriber.watches)
+            if subscriber.subscriptions:
+                honored["resourceSubscriptions"] = sorted(subscriber.subscriptions)
             await notify(context, McpNotification(ACKNOWLEDGED, {"notifications": honored, "_meta": stamp}))
             async for change in subscriber:
                 meta = change.params.get("_meta")
@@ -205,35 +205,40 @@ class McpMethodHandlers:
         """Ask for a read, and return the answer of the first server that has one. A slow server loses its place."""
         # Of several, none is known to have it, so a silent one must not keep the others' errors from the client.
         limit = max(server.settings.wait_seconds for server in servers) if len(servers) > 1 else None
-        asked = {server: asyncio.create_task(server.request(method, params, exchange)) for server in servers}
+        requests = {server: asyncio.create_task(server.request(method, params, exchange)) for server in servers}
         try:
-            for task in asked.values():
-                await asyncio.wait([task], timeout=BRIEF_SECONDS / len(asked))
+            for task in requests.values():
+                await asyncio.wait([task], timeout=BRIEF_SECONDS / len(requests))
                 if _has_result(task):
                     break
-            while not any(map(_has_result, asked.values())):
-                pending = [task for task in asked.values() if not task.done()]
+            while not any(map(_has_result, requests.values())):
+                pending = [task for task in requests.values() if not task.done()]
                 if not pending:
-                    raise self._most_telling([task.exception() for task in asked.values()])
+                    raise self._most_informative([task.exception() for task in requests.values()])
                 finished, _ = await asyncio.wait(pending, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
                 if not finished:
-                    silent = ", ".join(repr(server.name) for server, task in asked.items() if not task.done())
-                    raise self._unknown(f"No server has given this. These did not answer in {limit:g} s: {silent}.")
-            return next((server, task.result()) for server, task in asked.items() if _has_result(task))
+                    silent = ", ".join(repr(server.name) for server, task in requests.items() if not task.done())
+                    raise self._not_found_error(
+                        f"No server has given this. These did not answer in {limit:g} s: {silent}."
+                    )
+            return next((server, task.result()) for server, task in requests.items() if _has_result(task))
         finally:
-            for task in asked.values():
+            for task in requests.values():
                 task.cancel()
 
-    def _most_telling(self, errors: list[BaseException | None]) -> BaseException:
-        telling = (error for error in errors if getattr(error, "code", None) != types.METHOD_NOT_FOUND)
-        return next(telling, None) or next(iter(errors), None) or self._unknown("No server has this.")
+    def _most_informative(self, errors: list[BaseException | None]) -> BaseException:
+        """Return the first error that says more than "method not found", or else the first error."""
+        informative = (error for error in errors if getattr(error, "code", None) != types.METHOD_NOT_FOUND)
+        return next(informative, None) or next(iter(errors), None) or self._not_found_error("No server has this.")
 
-    def _unknown(self, message: str) -> MCPError:
+    def _not_found_error(self, message: str) -> MCPError:
         """Return an error that also names the servers which could not be asked."""
-        absent = [f"The MCP server {one.name!r} is {one.state}." for one in self._servers if not one.connection]
+        absent = [
+            f"The MCP server {server.name!r} is {server.state}." for server in self._servers if not server.connection
+        ]
         return MCPError(types.INVALID_PARAMS, " ".join([message.strip(), *absent]))
 
-    def _open_to(self, method: str) -> list[McpUpstream]:
+    def _servers_for(self, method: str) -> list[McpUpstream]:
         """Return the servers that declare an extension named like this method, or else all that can refuse it."""
         profiles = {server: server.connection.profile for server in self._servers if server.connection}
         family = "/" + method.partition("/")[0]
@@ -245,7 +250,7 @@ class McpMethodHandlers:
             for server, profile in profiles.items()
             if any(name.endswith(family) for name in profile.capabilities.get("extensions", {}))
         ]
-        return declaring or [server for server, profile in profiles.items() if not profile.minds_unknown_methods]
+        return declaring or [server for server, profile in profiles.items() if not profile.fails_on_unknown_methods]
 
     def _connected(self) -> list[McpUpstream]:
         return [server for server in self._servers if server.connection]

@@ -15,7 +15,7 @@ from mcp import MCPError, types
 from agentspec.adapters.frameworks.mcp.exchange import McpExchange
 from agentspec.core.jsontext import Json
 
-_DOUBT_SECONDS = 10
+_AMBIGUITY_SECONDS = 10
 
 
 @dataclass(eq=False)
@@ -58,7 +58,7 @@ class OpenCallTracker:
 
     async def ask(self, method: str, params: Json) -> Json:
         """Put a server's request to the client whose call caused it."""
-        calls = await _narrowed(self._candidates())
+        calls = await _narrow_to_one_client(self._candidates())
         answer = asyncio.ensure_future(calls[-1].exchange.ask(method, params))
         all_ended = asyncio.ensure_future(asyncio.wait([call.ended for call in calls]))
         try:
@@ -69,16 +69,19 @@ class OpenCallTracker:
         finally:
             answer.cancel()
             all_ended.cancel()
-            _spoil_guesses(calls)
+            _mark_guesses_unusable(calls)
 
     def _candidates(self) -> list[_OpenCall]:
         sender = _sender.get()
         return [sender] if sender else list(self._calls)
 
 
-async def _narrowed(candidates: list[_OpenCall]) -> list[_OpenCall]:
-    """Wait until the calls that are left are one client's. The call that asked cannot end without its answer."""
-    deadline = asyncio.get_running_loop().time() + _DOUBT_SECONDS
+async def _narrow_to_one_client(candidates: list[_OpenCall]) -> list[_OpenCall]:
+    """Wait until the calls that are left are one client's, and return them.
+
+    The call that asked cannot end without its answer, so it is among them.
+    """
+    deadline = asyncio.get_running_loop().time() + _AMBIGUITY_SECONDS
     while True:
         calls = [call for call in candidates if not call.ended.done()]
         seconds = deadline - asyncio.get_running_loop().time()
@@ -91,7 +94,7 @@ async def _narrowed(candidates: list[_OpenCall]) -> list[_OpenCall]:
             problem = "Several clients have calls open on this connection, so it is not known which one to ask."
             break
         await asyncio.wait([call.ended for call in calls], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-    _spoil_guesses(calls)
+    _mark_guesses_unusable(calls)
     raise MCPError(types.INVALID_REQUEST, problem)
 
 
@@ -99,7 +102,7 @@ def _are_of_one_client(calls: list[_OpenCall]) -> bool:
     return len({call.exchange.client for call in calls}) == 1
 
 
-def _spoil_guesses(calls: list[_OpenCall]) -> None:
+def _mark_guesses_unusable(calls: list[_OpenCall]) -> None:
     """Mark the guesses whose result may rest on a refusal that the real call would not get."""
     for call in calls:
         if call.exchange.client is None:

@@ -26,7 +26,7 @@ from agentspec.core.jsontext import Json
 
 Context = ServerRequestContext[Any, Request]
 Work = Callable[[Json, McpExchange], Coroutine[Any, Any, Json]]
-"""From a request's params to its result."""
+"""Takes a request's params and its exchange, and returns its result."""
 
 _STATE_PREFIX = "agentspec:"
 _PAUSE_SECONDS = 600
@@ -55,9 +55,10 @@ class NotificationRelay:
             running = self._resume(context, params)
         else:
             exchange = _exchange_for(context, params["_meta"])
-            started = (
-                work(params, exchange) if is_modern(context.protocol_version) else _in_rounds(work, params, exchange)
-            )
+            if is_modern(context.protocol_version):
+                started = work(params, exchange)
+            else:
+                started = _in_rounds(work, params, exchange)
             running = _RelayedRequest((caller_of(context), context.method), exchange, asyncio.create_task(started))
             running.task.add_done_callback(lambda _: exchange.events.put_nowait(None))
         try:
@@ -68,9 +69,9 @@ class NotificationRelay:
 
     async def _follow(self, context: Context, running: _RelayedRequest) -> Json:
         events = running.exchange.events
-        asking: list[asyncio.Task[None]] = []
+        input_tasks: list[asyncio.Task[None]] = []
         try:
-            while not (running.task.done() and events.empty() and all(task.done() for task in asking)):
+            while not (running.task.done() and events.empty() and all(task.done() for task in input_tasks)):
                 event = await events.get()
                 if isinstance(event, McpNotification):
                     await notify(context, event)
@@ -79,10 +80,10 @@ class NotificationRelay:
                 elif is_modern(context.protocol_version):
                     return self._pause(running, event)
                 else:
-                    asking.append(_start_asking(context, event, events))
+                    input_tasks.append(_start_asking(context, event, events))
             return running.task.result()
         finally:
-            for task in asking:
+            for task in input_tasks:
                 task.cancel()
 
     def _pause(self, running: _RelayedRequest, request: InputRequest) -> Json:
@@ -184,7 +185,7 @@ async def _in_rounds(work: Work, params: Json, exchange: McpExchange) -> Json:
         requests = result.get("inputRequests") or {}
         answers = {}
         if requests:
-            answers["inputResponses"] = {key: await _asked(exchange, request) for key, request in requests.items()}
+            answers["inputResponses"] = {key: await _ask_client(exchange, request) for key, request in requests.items()}
         else:
             await asyncio.sleep(_POLL_SECONDS)
         if result.get("requestState") is not None:
@@ -192,7 +193,7 @@ async def _in_rounds(work: Work, params: Json, exchange: McpExchange) -> Json:
     raise MCPError(types.INTERNAL_ERROR, f"The server still wanted input after {_MAX_ROUNDS} rounds.")
 
 
-def _asked(exchange: McpExchange, request: Json) -> Awaitable[Json]:
+def _ask_client(exchange: McpExchange, request: Json) -> Awaitable[Json]:
     params = dict(request.get("params") or {})
     if params.get("mode") == "url":
         params.setdefault("elicitationId", uuid.uuid4().hex)  # older versions require one

@@ -1,4 +1,4 @@
-"""Which server a URI belongs to."""
+"""Finds the server that a resource's URI belongs to."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from mcp.shared.uri_template import InvalidUriTemplate, UriTemplate
 from agentspec.adapters.frameworks.mcp.directory import MergedListing, uri_prefixes
 from agentspec.adapters.frameworks.mcp.exchange import McpNotification
 from agentspec.adapters.frameworks.mcp.listing import RESOURCES, TEMPLATES
-from agentspec.adapters.frameworks.mcp.meta import lasting
+from agentspec.adapters.frameworks.mcp.meta import stable_meta
 from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.core.jsontext import Json
 
@@ -18,9 +18,9 @@ from agentspec.core.jsontext import Json
 @dataclass(frozen=True, slots=True)
 class ResourceLocation:
     servers: list[McpUpstream]
-    """Those that may have it, in the order of the config."""
+    """The servers that may have the resource, in the order of the config."""
     uri: str
-    """As they know it."""
+    """The URI as those servers know it, without the gateway's prefix."""
     prefix: str = ""
 
 
@@ -35,36 +35,39 @@ class ResourceRouter:
         for server, prefix in self._prefixes.items():
             if uri.startswith(prefix):
                 return ResourceLocation([server], uri.removeprefix(prefix), prefix)
-        claimants = self._claimants(uri, meta)
-        if not claimants:
-            await asyncio.gather(self.listed.refresh(lasting(meta)), self.templates.refresh(lasting(meta)))
-            claimants = self._claimants(uri, meta)
-        return ResourceLocation(claimants or [server for server in self._prefixes if server.connection], uri)
+        owners = self._owners(uri, meta)
+        if not owners:
+            await asyncio.gather(self.listed.refresh(stable_meta(meta)), self.templates.refresh(stable_meta(meta)))
+            owners = self._owners(uri, meta)
+        return ResourceLocation(owners or [server for server in self._prefixes if server.connection], uri)
 
     def relinked(self, block: Json, server: McpUpstream, meta: Json) -> Json:
         """Return a content block whose URI leads back to its own server, even if another has that URI too."""
         match block:
             case {"type": "resource_link", "uri": str(uri)}:
-                return block | {"uri": self._shown(uri, server, meta)}
+                return block | {"uri": self._client_uri(uri, server, meta)}
             case {"type": "resource", "resource": {"uri": str(uri)}}:
-                return block | {"resource": block["resource"] | {"uri": self._shown(uri, server, meta)}}
+                return block | {"resource": block["resource"] | {"uri": self._client_uri(uri, server, meta)}}
         return block
 
-    def _shown(self, uri: str, server: McpUpstream, meta: Json) -> str:
-        claimants = self._claimants(uri, meta)
+    def _client_uri(self, uri: str, server: McpUpstream, meta: Json) -> str:
+        owners = self._owners(uri, meta)
         # A link to what only another server lists, such as a file, is left as it is.
-        if server in claimants and len(claimants) > 1:
+        if server in owners and len(owners) > 1:
             return self._prefixes[server] + uri
         return uri
 
-    def _claimants(self, uri: str, meta: Json) -> list[McpUpstream]:
+    def _owners(self, uri: str, meta: Json) -> list[McpUpstream]:
+        """Return the servers that list this URI, or else a template that matches it."""
         for scope in (meta, {}):
-            claimants = [server for server, uris in self.listed.own_names(scope) if uri in uris]
-            if not claimants:
+            owners = [server for server, uris in self.listed.own_names(scope) if uri in uris]
+            if not owners:
                 patterns = self.templates.own_names(scope)
-                claimants = [server for server, own in patterns if any(_matches(pattern, uri) for pattern in own)]
-            if claimants:
-                return claimants
+                owners = [
+                    server for server, templates in patterns if any(_matches(pattern, uri) for pattern in templates)
+                ]
+            if owners:
+                return owners
         return []
 
 

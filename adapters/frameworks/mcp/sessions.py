@@ -1,4 +1,4 @@
-"""Sessions for clients that begin with `initialize`. Those of 2026-07-28 and later have none."""
+"""Keeps sessions for clients that begin with `initialize`. Clients of 2026-07-28 and later have none."""
 
 import asyncio
 import re
@@ -29,7 +29,7 @@ _SCOPE_KEY = "agentspec.mcp_session"
 _OUR_ID = re.compile(r"[0-9a-f]{32}")
 _IDLE_SECONDS = 1800
 _MAX_SESSIONS = 1000
-"""For each caller."""
+"""The limit for each caller."""
 
 
 class McpSession:
@@ -62,7 +62,10 @@ class McpSession:
 
 
 class McpSessionManager:
-    """Unlike the SDK's manager, this takes up a session that it does not know, so a client outlives a restart."""
+    """Routes each HTTP request to its session.
+
+    Unlike the SDK's manager, this takes up a session that it does not know, so a client outlives a restart.
+    """
 
     def __init__(
         self,
@@ -105,7 +108,8 @@ class McpSessionManager:
                 session_id = uuid.uuid4().hex
         if not _OUR_ID.fullmatch(session_id):
             return await self._sessionless.handle_request(scope, receive, send)
-        session = scope[_SCOPE_KEY] = await self._session(caller_in(scope).name, session_id, version)
+        session = await self._session(caller_in(scope).name, session_id, version)
+        scope[_SCOPE_KEY] = session
         if request.method == "GET":
             self._tasks.start_soon(self._on_stream_opened, session)
         return await session.transport.handle_request(scope, receive, send)
@@ -141,6 +145,7 @@ def session_in(scope: Scope) -> McpSession | None:
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:
+    """Return a `receive` that first gives the body that has already been read."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:

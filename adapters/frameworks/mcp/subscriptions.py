@@ -1,4 +1,4 @@
-"""Change notifications: who wants which, and the subscriptions at the servers that feed them."""
+"""Tracks which client wants which change notifications, and holds the subscriptions at the servers that feed them."""
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
@@ -10,7 +10,7 @@ from mcp import MCPError, types
 
 from agentspec.adapters.frameworks.mcp.connection import McpConnection, OnNotification
 from agentspec.adapters.frameworks.mcp.exchange import McpNotification
-from agentspec.adapters.frameworks.mcp.meta import lasting
+from agentspec.adapters.frameworks.mcp.meta import stable_meta
 from agentspec.adapters.frameworks.mcp.resources import ResourceLocation
 from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.core.jsontext import Json, dumps
@@ -20,7 +20,7 @@ LIST_CHANGES = {
     "promptsListChanged": "notifications/prompts/list_changed",
     "resourcesListChanged": "notifications/resources/list_changed",
 }
-"""From the flags of `subscriptions/listen` to what they ask for."""
+"""Maps the flags of `subscriptions/listen` to the notifications that they ask for."""
 ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 
 _UPDATED = "notifications/resources/updated"
@@ -34,19 +34,19 @@ class Subscriber:
 
     def __init__(self, list_changes: Collection[str]) -> None:
         self.list_changes = list_changes
-        self.watches: dict[str, list[_ResourceSubscription]] = {}
+        self.subscriptions: dict[str, list[_ResourceSubscription]] = {}
         self._backlog: dict[bytes, McpNotification] = {}
-        self._stirred = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._is_ended = False
 
     def put(self, notification: McpNotification) -> None:
         if len(self._backlog) < _MAX_BACKLOG:
             self._backlog[dumps([notification.method, notification.params])] = notification
-            self._stirred.set()
+            self._wakeup.set()
 
     def end(self) -> None:
         self._is_ended = True
-        self._stirred.set()
+        self._wakeup.set()
 
     def __aiter__(self) -> "Subscriber":
         return self
@@ -55,8 +55,8 @@ class Subscriber:
         while not self._backlog:
             if self._is_ended:
                 raise StopAsyncIteration
-            self._stirred.clear()
-            await self._stirred.wait()
+            self._wakeup.clear()
+            await self._wakeup.wait()
         return self._backlog.pop(next(iter(self._backlog)))
 
 
@@ -80,7 +80,7 @@ class _ResourceSubscription:
 class SubscriptionManager:
     def __init__(self, servers: Sequence[McpUpstream]) -> None:
         self._subscribers: set[Subscriber] = set()
-        self._watches: set[_ResourceSubscription] = set()
+        self._subscriptions: set[_ResourceSubscription] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         for server in servers:
             server.on_change.append(self._on_change)
@@ -91,7 +91,7 @@ class SubscriptionManager:
 
     def remove(self, subscriber: Subscriber) -> None:
         self._subscribers.discard(subscriber)
-        for uri in list(subscriber.watches):
+        for uri in list(subscriber.subscriptions):
             self.unsubscribe(subscriber, uri)
 
     def publish(self, list_change: McpNotification) -> None:
@@ -106,56 +106,62 @@ class SubscriptionManager:
     async def subscribe(self, subscriber: Subscriber, location: ResourceLocation, meta: Json) -> Json:
         """Return a server's result once it has accepted. Raises MCPError if none does."""
         uri = location.prefix + location.uri
-        outdated = subscriber.watches.get(uri, [])
-        watches = subscriber.watches[uri] = [
-            _ResourceSubscription(server, location, subscriber) for server in location.servers
-        ]
-        self._watches.update(watches)
+        outdated = subscriber.subscriptions.get(uri, [])
+        subscriptions = [_ResourceSubscription(server, location, subscriber) for server in location.servers]
+        subscriber.subscriptions[uri] = subscriptions
+        self._subscriptions.update(subscriptions)
         self._stop(outdated)
-        outcomes = await asyncio.gather(*(self._start(watch, meta) for watch in watches), return_exceptions=True)
-        self._stop([watch for watch, outcome in zip(watches, outcomes, strict=True) if not isinstance(outcome, dict)])
+        outcomes = await asyncio.gather(
+            *(self._start(subscription, meta) for subscription in subscriptions), return_exceptions=True
+        )
+        refused = [
+            subscription
+            for subscription, outcome in zip(subscriptions, outcomes, strict=True)
+            if not isinstance(outcome, dict)
+        ]
+        self._stop(refused)
         for outcome in outcomes:
             if isinstance(outcome, dict):
                 return outcome
-        subscriber.watches.pop(uri, None)
+        subscriber.subscriptions.pop(uri, None)
         if outcomes and isinstance(outcomes[0], MCPError):
             raise outcomes[0]
         raise MCPError(types.INVALID_PARAMS, f"No server answered a subscription to {uri!r}.")
 
     def unsubscribe(self, subscriber: Subscriber, uri: str) -> None:
-        self._stop(subscriber.watches.pop(uri, []))
+        self._stop(subscriber.subscriptions.pop(uri, []))
 
-    def _stop(self, watches: list[_ResourceSubscription]) -> None:
-        for watch in watches:
-            if watch in self._watches and watch.task:
-                watch.task.cancel()
-            self._watches.discard(watch)
+    def _stop(self, subscriptions: list[_ResourceSubscription]) -> None:
+        for subscription in subscriptions:
+            if subscription in self._subscriptions and subscription.task:
+                subscription.task.cancel()
+            self._subscriptions.discard(subscription)
 
-    async def _start(self, watch: _ResourceSubscription, meta: Json) -> Json:
+    async def _start(self, subscription: _ResourceSubscription, meta: Json) -> Json:
         accepted: asyncio.Future[Json] = asyncio.Future()
-        watch.task = asyncio.create_task(self._keep(watch, lasting(meta), accepted))
-        self._tasks.add(watch.task)
-        watch.task.add_done_callback(self._tasks.discard)
-        return await asyncio.wait_for(accepted, watch.server.settings.wait_seconds)
+        subscription.task = asyncio.create_task(self._hold(subscription, stable_meta(meta), accepted))
+        self._tasks.add(subscription.task)
+        subscription.task.add_done_callback(self._tasks.discard)
+        return await asyncio.wait_for(accepted, subscription.server.settings.wait_seconds)
 
-    async def _keep(self, watch: _ResourceSubscription, meta: Json, accepted: asyncio.Future[Json]) -> None:
+    async def _hold(self, subscription: _ResourceSubscription, meta: Json, accepted: asyncio.Future[Json]) -> None:
         """Hold the subscription until cancelled, and make it again on each new connection."""
 
         def on_accepted(result: Json) -> None:
             if accepted.done():  # it may have changed while there was no subscription
-                watch.see(McpNotification(_UPDATED, {"uri": watch.location.uri}))
+                subscription.see(McpNotification(_UPDATED, {"uri": subscription.location.uri}))
             else:
                 accepted.set_result(result)
 
         while True:
             try:
-                connection = watch.server.connection
+                connection = subscription.server.connection
                 if connection is None and not accepted.done():
-                    connection = await watch.server.connected()
+                    connection = await subscription.server.connected()
                 if connection and connection.is_modern:
-                    await _hold_by_listening(watch, connection, meta, on_accepted)
+                    await _hold_by_listening(subscription, connection, meta, on_accepted)
                 elif connection:
-                    await self._hold_by_subscribing(watch, connection, meta, on_accepted)
+                    await self._hold_by_subscribing(subscription, connection, meta, on_accepted)
             except MCPError as error:
                 if not accepted.done():
                     accepted.set_exception(error)
@@ -163,27 +169,35 @@ class SubscriptionManager:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _hold_by_subscribing(
-        self, watch: _ResourceSubscription, connection: McpConnection, meta: Json, on_accepted: Callable[[Json], None]
+        self,
+        subscription: _ResourceSubscription,
+        connection: McpConnection,
+        meta: Json,
+        on_accepted: Callable[[Json], None],
     ) -> None:
-        params = {"uri": watch.location.uri, "_meta": meta}
+        params = {"uri": subscription.location.uri, "_meta": meta}
         on_accepted(await connection.request("resources/subscribe", params))
         try:
             await connection.closed.wait()
         finally:
             # The server knows of one subscription, however many clients share it.
-            others = (one for one in self._watches if one is not watch and one.server is watch.server)
-            if not any(one.location.uri == watch.location.uri for one in others):
+            others = (
+                other
+                for other in self._subscriptions
+                if other is not subscription and other.server is subscription.server
+            )
+            if not any(other.location.uri == subscription.location.uri for other in others):
                 with suppress(MCPError), anyio.move_on_after(_UNSUBSCRIBE_SECONDS):
                     await connection.request("resources/unsubscribe", params)
 
     def _on_change(self, server: McpUpstream, change: McpNotification) -> None:
-        for watch in self._watches:
-            if watch.server is server:
-                watch.see(change)
+        for subscription in self._subscriptions:
+            if subscription.server is server:
+                subscription.see(change)
 
 
 async def _hold_by_listening(
-    watch: _ResourceSubscription, connection: McpConnection, meta: Json, on_accepted: Callable[[Json], None]
+    subscription: _ResourceSubscription, connection: McpConnection, meta: Json, on_accepted: Callable[[Json], None]
 ) -> None:
     def on_stream(notification: McpNotification) -> None:
         match notification:
@@ -192,21 +206,25 @@ async def _hold_by_listening(
             ):
                 on_accepted({})
             case _:
-                watch.see(notification)
+                subscription.see(notification)
 
-    await _listen(connection, {"resourceSubscriptions": [watch.location.uri]}, meta, on_stream)
+    await _listen(connection, {"resourceSubscriptions": [subscription.location.uri]}, meta, on_stream)
 
 
 async def _listen_for_list_changes(server: McpUpstream, connection: McpConnection) -> None:
-    """Since 2026-07-28 a server tells of changes only on a stream that was opened for them."""
-    if not connection.is_modern or not any(one.get("listChanged") for one in connection.profile.capabilities.values()):
+    """Keep a stream open for a server's list changes.
+
+    Since 2026-07-28 a server tells of changes only on a stream that was opened for them.
+    """
+    capabilities = connection.profile.capabilities.values()
+    if not connection.is_modern or not any(capability.get("listChanged") for capability in capabilities):
         return
-    rest = _RETRY_SECONDS
+    backoff = _RETRY_SECONDS
     while True:
         with suppress(MCPError):
             await _listen(connection, dict.fromkeys(LIST_CHANGES, True), {}, server.announce)
-        await asyncio.sleep(rest)
-        rest = min(2 * rest, 60)
+        await asyncio.sleep(backoff)
+        backoff = min(2 * backoff, 60)
 
 
 async def _listen(connection: McpConnection, wanted: Json, meta: Json, on_stream: OnNotification) -> None:

@@ -1,4 +1,4 @@
-"""How to reach one server: a process to start, or an address."""
+"""Opens the streams to one server, by starting its process or connecting to its address."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ logging.getLogger("mcp.client.stdio").addFilter(lambda record: "Failed to parse"
 
 class McpTransport:
     def __init__(self, name: str, settings: McpServerSettings) -> None:
-        """Raises SetupError for settings that cannot work."""
+        """Check the settings, and raise SetupError if they cannot work."""
         self._settings = settings
         variables = filter(None, (*settings.pass_env, settings.api_key_env))
         self._secrets = {variable: os.environ.get(variable, "").strip() for variable in variables}
@@ -33,7 +33,7 @@ class McpTransport:
             raise SetupError(f"[mcp.{name}] needs {unset[0]}, which is not set. Export it first.")
         if settings.command and not Path(settings.cwd or ".").is_dir():
             raise SetupError(f"[mcp.{name}] is to run in {settings.cwd}, which is not a folder.")
-        self._command = settings.command and _program(name, settings.command, settings)
+        self._command = settings.command and _find_program(name, settings.command, settings)
         self._last_status = 200
 
     @asynccontextmanager
@@ -72,8 +72,10 @@ class McpTransport:
             self._last_status = response.status_code
 
 
-def _program(name: str, command: str, settings: McpServerSettings) -> str:
-    wanted = Path(settings.cwd or ".") / Path(command).expanduser() if "/" in command else command
+def _find_program(name: str, command: str, settings: McpServerSettings) -> str:
+    wanted: str | Path = command
+    if "/" in command:
+        wanted = Path(settings.cwd or ".") / Path(command).expanduser()
     found = shutil.which(wanted, path=settings.env.get("PATH"))
     if found is None:
         hint = " Put its arguments under args." if " " in command else ""

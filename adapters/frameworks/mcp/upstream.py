@@ -1,4 +1,4 @@
-"""One MCP server behind the proxy. It is connected to again whenever it has gone."""
+"""Keeps one MCP server behind the proxy connected, and reconnects whenever the connection is lost."""
 
 import asyncio
 import logging
@@ -26,8 +26,8 @@ BRIEF_SECONDS = 2
 """The wait for a server that is known to fail, or whose last list can stand in."""
 _CONNECT_SECONDS = 60
 """A server may have to be downloaded first."""
-_MIN_REST_SECONDS = 1
-_MAX_REST_SECONDS = 60
+_MIN_BACKOFF_SECONDS = 1
+_MAX_BACKOFF_SECONDS = 60
 _ROOTS_SECONDS = 10
 
 
@@ -42,12 +42,12 @@ class McpUpstream:
         """Each is started with every new connection, and cancelled with it."""
         self.on_down: list[Callable[[McpUpstream], None]] = []
         self._transport = McpTransport(name, settings)
-        self._rules = [one.rule for one in settings.read_only]
+        self._rules = [rule_settings.rule for rule_settings in settings.read_only]
         self._connection: McpConnection | None = None
         self._attempt_ended = asyncio.Event()
         self._attempt_began = time.monotonic()
         self._wanted = asyncio.Event()
-        self._is_resting = False
+        self._is_backing_off = False
         self._failed_at = -math.inf
         self._list_roots: Callable[[], Awaitable[Json]] | None = None
 
@@ -99,9 +99,9 @@ class McpUpstream:
         if self.connection:
             return
         self._wanted.set()
-        if time.monotonic() < self._failed_at + _MIN_REST_SECONDS:
+        if time.monotonic() < self._failed_at + _MIN_BACKOFF_SECONDS:
             return
-        began = time.monotonic() if self._is_resting or self._connection else self._attempt_began
+        began = time.monotonic() if self._is_backing_off or self._connection else self._attempt_began
         seconds = self.settings.wait_seconds
         if self.problem:
             seconds = min(seconds, BRIEF_SECONDS)
@@ -112,7 +112,9 @@ class McpUpstream:
     def state(self) -> str:
         if self.connection:
             return "connected"
-        return f"not available: {self.problem}" if self.problem else "starting, and has not answered yet"
+        if self.problem:
+            return f"not available: {self.problem}"
+        return "starting, and has not answered yet"
 
     async def offer_roots(self, list_roots: Callable[[], Awaitable[Json]]) -> None:
         """Make a client's roots the ones that this server gets, if the config allows it."""
@@ -123,25 +125,25 @@ class McpUpstream:
             await self.connection.notify("notifications/roots/list_changed")
 
     async def run(self) -> None:
-        """Keep the server connected until cancelled. The rests between attempts grow, unless a client wants it."""
-        rest = _MIN_REST_SECONDS
+        """Keep the server connected until cancelled. The backoff between attempts grows, unless a client wants it."""
+        backoff = _MIN_BACKOFF_SECONDS
         while True:
             self._attempt_began = time.monotonic()
             await self._attempt()
-            if time.monotonic() - self._attempt_began > _MAX_REST_SECONDS:
-                rest = _MIN_REST_SECONDS
-            self._is_resting = True
-            with anyio.move_on_after(rest):
-                keeps_being_lost = rest > 2 * _MIN_REST_SECONDS
+            if time.monotonic() - self._attempt_began > _MAX_BACKOFF_SECONDS:
+                backoff = _MIN_BACKOFF_SECONDS
+            self._is_backing_off = True
+            with anyio.move_on_after(backoff):
+                keeps_being_lost = backoff > 2 * _MIN_BACKOFF_SECONDS
                 if self.problem or keeps_being_lost:
-                    await asyncio.sleep(_MIN_REST_SECONDS)
+                    await asyncio.sleep(_MIN_BACKOFF_SECONDS)
                 await self._wanted.wait()
-            self._is_resting = False
-            rest = min(2 * rest, _MAX_REST_SECONDS)
+            self._is_backing_off = False
+            backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
 
     async def _attempt(self) -> None:
-        ways = [False] if self.settings.handshake else [True, False]
-        for probe in ways:
+        probe_choices = [False] if self.settings.handshake else [True, False]
+        for probe in probe_choices:
             try:
                 await self._hold(probe=probe)
             except Exception as error:
