@@ -1,4 +1,4 @@
-"""Who may ask: the holder of a client key or, with no keys, a program on this machine that is not a web page."""
+"""Authenticates clients: by a client key or, with no keys set, as a local program that is not a web page."""
 
 import base64
 import hashlib
@@ -12,26 +12,27 @@ from starlette.datastructures import Headers
 from agentspec.adapters.wire.callers import Caller, credentials_in
 from agentspec.core.addresses import is_loopback
 from agentspec.core.errors import ApiError, SetupError
+from agentspec.core.request import Credential
 
 KEYS_VARIABLE = "AGENTSPEC_API_KEYS"
 OWN_HEADER = "x-agentspec-key"
-"""For a client whose usual header holds a provider's key."""
+"""Carries the proxy's key for a client whose usual header holds a provider's key."""
 
-_SHORTEST_KEY = 16
+_MIN_KEY_LENGTH = 16
 
 
 @dataclass(frozen=True, slots=True)
 class AccessControl:
     digests: frozenset[bytes] = frozenset()
-    """Of the keys, so that the time of a comparison tells nothing of one."""
+    """Hashes of the client keys, so that the time that a comparison takes reveals nothing about a key."""
     any_host: bool = False
 
     @classmethod
     def from_environment(cls, address: str, *, allow_no_keys: bool) -> "AccessControl":
         keys = os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()
-        if not all(len(key) >= _SHORTEST_KEY and key.isascii() and key.isprintable() for key in keys):
+        if not all(len(key) >= _MIN_KEY_LENGTH and key.isascii() and key.isprintable() for key in keys):
             raise SetupError(
-                f"Each key in {KEYS_VARIABLE} must be {_SHORTEST_KEY} or more ASCII characters, with commas between "
+                f"Each key in {KEYS_VARIABLE} must be {_MIN_KEY_LENGTH} or more ASCII characters, with commas between "
                 "the keys. `openssl rand -hex 24` makes one."
             )
         if not (keys or allow_no_keys or is_loopback(address)):
@@ -41,27 +42,35 @@ class AccessControl:
             )
         return cls(frozenset(map(_digest, keys)), any_host=allow_no_keys)
 
-    def admit(self, headers: Headers, *, to_read: bool) -> Caller:
-        """`to_read`: the request changes and spends nothing."""
+    def admit(self, headers: Headers, *, read_only: bool) -> Caller:
+        """Identify the caller, or raise ApiError. `read_only` means that the request changes and spends nothing."""
         # A client may send a real key in one header, and a stand-in in another.
-        given = sorted(credentials_in(headers), key=lambda one: -len(one.key))
-        # With a space it is another scheme's, such as a password, and no provider's business.
-        theirs = next((one for one in given if " " not in one.key and _digest(one.key) not in self.digests), None)
+        credentials = sorted(credentials_in(headers), key=lambda credential: -len(credential.key))
+        upstream_credential = self._upstream_credential(credentials)
+        keys = [headers.get(OWN_HEADER, ""), *(credential.key for credential in credentials)]
         if not self.digests:
             self._refuse_web_pages(headers)
-            every = sorted({headers.get(OWN_HEADER, ""), *(one.key for one in given)} - {""})
-            return Caller.holding("\n".join(every), theirs)
-        # A browser sends a password again by itself, whichever page makes the request.
-        keys = [headers.get(OWN_HEADER, ""), *(one.key for one in given), _password(headers) if to_read else ""]
-        if (key := next((key for key in keys if _digest(key) in self.digests), None)) is None:
+            return Caller.holding("\n".join(sorted(set(keys) - {""})), upstream_credential)
+        # A password may only read: a browser sends it again by itself, whichever page makes the request.
+        keys.append(_password(headers) if read_only else "")
+        key = next((key for key in keys if _digest(key) in self.digests), None)
+        if key is None:
             problem = "This is not a key of this proxy" if any(keys) else "This proxy needs a key"
             raise ApiError(
                 f"{problem}. Send one from its {KEYS_VARIABLE}, as a Bearer token or in x-api-key.",
                 401,
                 code="invalid_api_key",
-                headers={"www-authenticate": 'Basic realm="agentspec"' if to_read else "Bearer"},
+                headers={"www-authenticate": 'Basic realm="agentspec"' if read_only else "Bearer"},
             )
-        return Caller.holding(key, theirs)
+        return Caller.holding(key, upstream_credential)
+
+    def _upstream_credential(self, credentials: list[Credential]) -> Credential | None:
+        """Return the first credential that could be the client's own key for a provider."""
+        for credential in credentials:
+            # A value with a space belongs to another scheme, such as a password, and must not reach a provider.
+            if " " not in credential.key and _digest(credential.key) not in self.digests:
+                return credential
+        return None
 
     def _refuse_web_pages(self, headers: Headers) -> None:
         origin = headers.get("origin", "").lower()
@@ -82,8 +91,9 @@ def _digest(key: str) -> bytes:
 
 def _password(headers: Headers) -> str:
     scheme, _, encoded = headers.get("authorization", "").partition(" ")
-    with suppress(ValueError):
-        return base64.b64decode(encoded).decode().partition(":")[2] if scheme.lower() == "basic" else ""
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            return base64.b64decode(encoded).decode().partition(":")[2]
     return ""
 
 

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the Starlette app and its routes."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -19,7 +19,7 @@ from agentspec.core.jsontext import Json, dumps
 from agentspec.server.access import AccessControl
 from agentspec.server.exchange import ApiEndpoint
 from agentspec.server.handlers import RouteHandlers
-from agentspec.server.middleware import AdmissionMiddleware, refusal
+from agentspec.server.middleware import AdmissionMiddleware, error_response
 from agentspec.server.monitoring import Monitoring
 from agentspec.server.recorder import EpisodeRecorder
 from agentspec.server.streaming import StreamTimings
@@ -40,7 +40,7 @@ def create_app(
     access: AccessControl | None = None,
     worker: WorkerIdentity | None = None,
 ) -> Starlette:
-    """With an `observer`, it is part of another application, and exports nothing itself."""
+    """Build the app. With an `observer`, it is part of another application, and exports no telemetry itself."""
     handlers = RouteHandlers(catalog, store, patience or StreamTimings(), tools, recorder)
     monitoring = None
     if observer is None:
@@ -54,12 +54,14 @@ def create_app(
 
     async def models(request: Request) -> Response:
         names = catalog.names
-        page = {"has_more": False, "first_id": names[0] if names else None, "last_id": names[-1] if names else None}
-        described = await asyncio.gather(*(_model(catalog, name) for name in names))
+        page: Json = {"has_more": False, "first_id": None, "last_id": None}
+        if names:
+            page |= {"first_id": names[0], "last_id": names[-1]}
+        described = await asyncio.gather(*(_describe_model(catalog, name) for name in names))
         return _json({"object": "list", "data": described, **page})
 
     async def model(request: Request) -> Response:
-        return _json(await _model(catalog, request.path_params["name"]))
+        return _json(await _describe_model(catalog, request.path_params["name"]))
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
@@ -80,31 +82,28 @@ def create_app(
         ("/embeddings", chat.CODEC, handlers.embed),
     ]
     routes = [
-        *(
-            Route(f"/v1{path}", ApiEndpoint(codec, handler, observer), methods=["POST"])
-            for path, codec, handler in posts
-        ),
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", model),
-        Route("/v1/health", health),
-        *(monitoring.routes if monitoring else []),
-        *(_mcp_routes(tools) if tools else []),
+        Route(f"/v1{path}", ApiEndpoint(codec, handler, observer), methods=["POST"]) for path, codec, handler in posts
     ]
+    routes += [Route("/v1/models", models), Route("/v1/models/{name:path}", model), Route("/v1/health", health)]
+    if monitoring:
+        routes += monitoring.routes
+    if tools:
+        routes += _mcp_routes(tools)
 
-    async def refuse(request: Request, error: Exception) -> Response:
+    async def handle_error(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
             error = ApiError(
                 f"There is no {request.method} {request.scope['path'][:200]}. Routes: {known}.", error.status_code
             )
         assert isinstance(error, ApiError)
-        return refusal(request.scope, error)
+        return error_response(request.scope, error)
 
     app = Starlette(
         routes=routes,
         middleware=[Middleware(AdmissionMiddleware, access or AccessControl())],
         lifespan=lifespan,
-        exception_handlers={HTTPException: refuse, ApiError: refuse},
+        exception_handlers={HTTPException: handle_error, ApiError: handle_error},
     )
     app.state.before_drain = [tools.end_streams] if tools else []
     return app
@@ -121,7 +120,7 @@ def _json(body: Json, status: int = 200) -> Response:
     return Response(dumps(body), status, media_type="application/json")
 
 
-async def _model(catalog: ModelCatalog, name: str) -> Json:
+async def _describe_model(catalog: ModelCatalog, name: str) -> Json:
     """Describe a model in the forms of OpenAI, vLLM and Anthropic at once."""
     window = await catalog.context_window(name)
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}

@@ -1,4 +1,7 @@
-"""One POST and its answer, in plain ASGI: Starlette notices a client that left only when it next writes."""
+"""Handles one POST and its response in plain ASGI.
+
+Starlette would notice that a client has left only when it next writes.
+"""
 
 import asyncio
 import logging
@@ -23,7 +26,7 @@ from agentspec.server.request_log import ABANDONED, log_request
 
 log = logging.getLogger(__name__)
 
-_ID = re.compile(r"[\w-]{8,64}", re.ASCII)
+_REQUEST_ID = re.compile(r"[\w-]{8,64}", re.ASCII)
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -32,37 +35,41 @@ _STREAM_HEADERS = {
 
 
 class HttpExchange:
+    """One HTTP request, and the means to send its response whole or as a stream."""
+
     def __init__(self, http: HttpRequest, send: Send, codec: Codec, span: Span) -> None:
         self.http = http
         self.codec = codec
         self.span = span
         self.headers: dict[str, str] = {}
-        """For the response, until it has begun."""
-        self.streaming = self.answered = False
+        """The response's headers, which can be changed until it has begun."""
+        self.streaming = False
+        self.answered = False
         self.failure_event: Callable[[ApiError], bytes] | None = None
-        """How to say that a stream has failed, once its status is out."""
+        """Encodes an error as an event, for a stream whose status has already been sent."""
         self.caller = caller_in(http.scope)
         self.body_bytes = 0
         self._send = send
 
-    async def guess_before_whole(self, call: ToolCall) -> None:
+    async def send_guess(self, call: ToolCall) -> None:
+        """Send a guessed call ahead of a non-streaming reply, which will then follow in an envelope event."""
         if not self.streaming:
             self.streaming = True
-            await self._begin(200, _STREAM_HEADERS | {guesses.ENVELOPE_HEADER: "true"})
+            await self._send_headers(200, _STREAM_HEADERS | {guesses.ENVELOPE_HEADER: "true"})
         await self.stream(guesses.write_guess(call))
 
-    async def whole(self, body: bytes, status: int = 200) -> None:
+    async def send_whole(self, body: bytes, status: int = 200) -> None:
         if self.streaming:
             await self.stream(guesses.write_envelope(status, self.headers, body), last=True)
             return
-        await self._begin(status, {"content-type": "application/json", "content-length": str(len(body))})
+        await self._send_headers(status, {"content-type": "application/json", "content-length": str(len(body))})
         await self._send({"type": "http.response.body", "body": body})
         self.answered = True
 
     async def stream(self, data: bytes, *, last: bool = False) -> None:
         if not self.streaming:
             self.streaming = True
-            await self._begin(200, _STREAM_HEADERS)
+            await self._send_headers(200, _STREAM_HEADERS)
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
         self.answered = last
 
@@ -71,9 +78,9 @@ class HttpExchange:
             await self.stream(self.failure_event(error), last=True)
         else:
             self.headers = dict(error.headers)
-            await self.whole(dumps(self.codec.write_error(error)), error.status)
+            await self.send_whole(dumps(self.codec.write_error(error)), error.status)
 
-    async def _begin(self, status: int, headers: Mapping[str, str]) -> None:
+    async def _send_headers(self, status: int, headers: Mapping[str, str]) -> None:
         encoded = [(name.encode(), value.encode()) for name, value in {**self.headers, **headers}.items()]
         encoded.append((guesses.ID_HEADER.encode(), self.span.timeline.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
@@ -83,17 +90,18 @@ class ApiEndpoint:
     """Runs a handler, writes its errors in the codec's form, and cancels it if the client leaves."""
 
     def __init__(
-        self, codec: Codec, handler: Callable[[HttpExchange, Any], Awaitable[None]], watcher: SpanObserver
+        self, codec: Codec, handler: Callable[[HttpExchange, Any], Awaitable[None]], observer: SpanObserver
     ) -> None:
         self._codec = codec
         self._handler = handler
-        self._watcher = watcher
+        self._observer = observer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
-        given = http.headers.get(guesses.ID_HEADER, "")
-        name = given if _ID.fullmatch(given) else secrets.token_hex(8)
-        span = Span("request", scope["path"], self._watcher, timeline=name, headers=http.headers)
+        request_id = http.headers.get(guesses.ID_HEADER, "")
+        if not _REQUEST_ID.fullmatch(request_id):
+            request_id = secrets.token_hex(8)
+        span = Span("request", scope["path"], self._observer, timeline=request_id, headers=http.headers)
         exchange = HttpExchange(http, send, self._codec, span)
         failure = None
         try:
@@ -112,17 +120,22 @@ class ApiEndpoint:
             if failure:
                 await exchange.fail(failure)
         finally:
-            status = failure.status if failure else 200 if exchange.answered else ABANDONED
+            if failure:
+                status = failure.status
+            elif exchange.answered:
+                status = 200
+            else:
+                status = ABANDONED
             span.end(status=status, error=str(status) if status >= 500 else None)
             log_request(span, failure.message if failure else None)
 
     async def _handle(self, exchange: HttpExchange, body: Any) -> None:
         handling = asyncio.ensure_future(self._handler(exchange, body))
-        leaving = asyncio.ensure_future(exchange.http.receive())
+        disconnect = asyncio.ensure_future(exchange.http.receive())
         try:
-            await asyncio.wait([handling, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([handling, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            leaving.cancel()
+            disconnect.cancel()
             if handling.cancel():
                 await asyncio.wait([handling])
         if not handling.cancelled():

@@ -1,4 +1,4 @@
-"""What each POST route does: decode, ask the backend, encode."""
+"""The handlers of the POST routes. Each decodes the request, calls the backend and encodes the reply."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
@@ -30,7 +30,7 @@ from agentspec.state.store import Store
 BeforeEnd = Callable[[], Awaitable[None]] | None
 Answer = tuple[Finish, Sequence[ReplyPart]]
 
-_COUNTS = ("input_tokens", "cached_tokens", "output_tokens", "drafted_tokens", "accepted_tokens")
+_TOKEN_COUNTS = ("input_tokens", "cached_tokens", "output_tokens", "drafted_tokens", "accepted_tokens")
 
 
 class RouteHandlers:
@@ -38,134 +38,143 @@ class RouteHandlers:
         self,
         catalog: ModelCatalog,
         store: Store,
-        patience: StreamTimings,
-        tools: ToolGateway | None,
+        timings: StreamTimings,
+        tool_gateway: ToolGateway | None,
         recorder: EpisodeRecorder | None,
     ) -> None:
         self._recorder = recorder
         self._catalog = catalog
         self._store = store
-        self._patience = patience
-        self._tools = tools
+        self._timings = timings
+        self._tool_gateway = tool_gateway
 
     async def complete(self, exchange: HttpExchange, body: Any) -> None:
-        request = _decoded(exchange, body)
+        request = _decode_request(exchange, body)
         await self._answer(exchange, request, exchange.codec.reply_writer(request))
 
     async def respond(self, exchange: HttpExchange, body: Any) -> None:
         stored = StoredResponses(self._store, exchange.caller.name)
-        request = _decoded(exchange, await stored.expanded(body))
+        request = _decode_request(exchange, await stored.expanded(body))
         writer = ResponsesWriter(request)
         await self._answer(exchange, request, writer, lambda: stored.save(writer.id, writer.output))
 
     async def count_tokens(self, exchange: HttpExchange, body: Any) -> None:
-        request = _decoded(exchange, body)
-        if (tokens := await count_tokens(self._catalog.find(request.model), request)) is None:
+        request = _decode_request(exchange, body)
+        tokens = await count_tokens(self._catalog.find(request.model), request)
+        if tokens is None:
             tokens = estimate_tokens(request)
             exchange.headers["x-agentspec-estimate"] = "true"
-        await exchange.whole(dumps({"input_tokens": tokens}))
+        await exchange.send_whole(dumps({"input_tokens": tokens}))
 
     async def embed(self, exchange: HttpExchange, body: Any) -> None:
         name = JsonFields(body).text("model")
         request = EmbeddingRequest(body, name in self._catalog, exchange.caller.credential)
-        if (answer := await embed(self._catalog.find(name), request)) is None:
+        answer = await embed(self._catalog.find(name), request)
+        if answer is None:
             raise InvalidRequestError(
                 f"{name!r} goes to a model that has no embeddings. "
                 'Give that name an entry of its own in the config, with kind = "openai".',
                 "model",
             )
-        await exchange.whole(answer)
+        await exchange.send_whole(answer)
 
     async def _answer(
         self, exchange: HttpExchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd = None
     ) -> None:
         exchange.span.note(model=request.model[:200], entry=self._catalog.entry_for(request.model))
-        finish, parts = await (self._streamed if request.stream else self._whole)(exchange, request, writer, before_end)
-        exchange.span.note(
-            finish=finish.reason, **_path_in(exchange), **{name: getattr(finish.usage, name) for name in _COUNTS}
-        )
+        send_reply = self._stream_reply if request.stream else self._send_whole_reply
+        finish, parts = await send_reply(exchange, request, writer, before_end)
+        token_counts = {name: getattr(finish.usage, name) for name in _TOKEN_COUNTS}
+        exchange.span.note(finish=finish.reason, **_path_and_reason(exchange), **token_counts)
         if self._recorder and finish.reason in ("stop", "tool_calls") and not request.completion:
             self._recorder.record(request, parts)
 
     def _events(self, request: Request) -> AsyncGenerator[Event]:
         backend = self._catalog.find(request.model)
-        if self._tools and not request.completion:
-            return self._tools.watched(backend, request)
+        if self._tool_gateway and not request.completion:
+            return self._tool_gateway.watched(backend, request)
         return backend.stream(request)
 
-    async def _whole(
+    async def _send_whole_reply(
         self, exchange: HttpExchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd
     ) -> Answer:
-        written: list[Event] = []
+        reply_events: list[Event] = []
         async with aclosing(self._events(request)) as events:
             async for event in events:
                 if isinstance(event, GuessedCall):
-                    await exchange.guess_before_whole(event.call)
+                    await exchange.send_guess(event.call)
                 else:
-                    written.append(event)
-        reply = fold(written)
-        for head in reply.heads:
-            exchange.headers |= head.headers
+                    reply_events.append(event)
+        reply = fold(reply_events)
+        for info in reply.heads:
+            exchange.headers |= info.headers
         exchange.headers.setdefault(PATH_HEADER, ReplyPath.DIRECT)
         body = dumps(writer.whole(reply))
         if before_end:
             await before_end()
-        await exchange.whole(body)
+        await exchange.send_whole(body)
         return reply.finish, reply.parts
 
-    async def _streamed(
+    async def _stream_reply(
         self, exchange: HttpExchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd
     ) -> Answer:
         finish = None
         parts = list[ReplyPart]()
-        told = False
-        async with aclosing(self._events(request)) as events, KeepAliveStream(exchange, writer, self._patience) as line:
+        path_in_headers = False
+        async with (
+            aclosing(self._events(request)) as events,
+            KeepAliveStream(exchange, writer, self._timings) as stream,
+        ):
             async for event in events:
                 if isinstance(event, ReplyInfo):
                     exchange.headers |= event.headers
                     writer.event(event)
-                    told |= PATH_HEADER in event.headers and not exchange.streaming
+                    if PATH_HEADER in event.headers and not exchange.streaming:
+                        path_in_headers = True
                     continue
-                if PATH_HEADER not in exchange.headers:  # a policy would have spoken by now
+                if PATH_HEADER not in exchange.headers:  # a policy would have named its path by now
                     exchange.headers[PATH_HEADER] = ReplyPath.DIRECT
-                    told = not exchange.streaming
+                    path_in_headers = not exchange.streaming
                 if isinstance(event, Finish):
                     finish = event
                 elif isinstance(event, GuessedCall):
-                    await line.send(guesses.write_guess(event.call))
+                    await stream.send(guesses.write_guess(event.call))
                 else:
-                    parts += [event.part] if isinstance(event, PartEnd) else []
-                    if data := writer.event(event):
-                        await line.send(data)
+                    if isinstance(event, PartEnd):
+                        parts.append(event.part)
+                    data = writer.event(event)
+                    if data:
+                        await stream.send(data)
         if finish is None:
             raise RuntimeError("a backend ended its stream without a Finish")
-        ending = writer.event(finish if told else replace(finish, unsent=_path_in(exchange)))
+        last_event = finish if path_in_headers else replace(finish, unsent=_path_and_reason(exchange))
+        ending = writer.event(last_event)
         if before_end:
             await before_end()
         await exchange.stream(ending, last=True)
         return finish, parts
 
 
-def _path_in(exchange: HttpExchange) -> dict[str, str]:
+def _path_and_reason(exchange: HttpExchange) -> dict[str, str]:
     names = {"path": PATH_HEADER, "reason": REASON_HEADER}
     return {name: exchange.headers[header] for name, header in names.items() if header in exchange.headers}
 
 
-def _decoded(exchange: HttpExchange, body: Any) -> Request:
-    passed: dict[str, str] = {}
+def _decode_request(exchange: HttpExchange, body: Any) -> Request:
+    passed_headers: dict[str, str] = {}
     for name, value in exchange.http.headers.items():
         if name.startswith(exchange.codec.passed_headers):
-            passed[name] = f"{passed[name]},{value}" if name in passed else value
+            passed_headers[name] = f"{passed_headers[name]},{value}" if name in passed_headers else value
     query = exchange.http.scope["query_string"].decode("latin-1")
     reads = guesses.read_reads(exchange.http.headers.get(guesses.READS_HEADER))
     request = exchange.codec.read_request(body)
-    (caller, credential) = exchange.caller
+    caller, credential = exchange.caller
     check_request(request, exchange.body_bytes)
     return replace(
         request,
         caller=caller,
         credential=credential,
-        headers=passed,
+        headers=passed_headers,
         query=query,
         client_reads={} if request.completion else reads,
         span=exchange.span,

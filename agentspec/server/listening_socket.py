@@ -21,12 +21,12 @@ _BACKLOG = 2048
 _OPEN_FILES = 10_240
 _DRAIN_SECONDS = 25
 _TICKS_BETWEEN_COLLECTIONS = 100
-"""Of a tenth of a second."""
+"""A tick is a tenth of a second."""
 
 
 class _DrainingServer(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Ctrl-C stops at once. SIGTERM lets open requests finish first."""
+        """Stop at once on Ctrl-C. On SIGTERM, let open requests finish first."""
         self.config.timeout_graceful_shutdown = 1 if sig == signal.SIGINT else _DRAIN_SECONDS
         super().handle_exit(sig, frame)
 
@@ -48,7 +48,7 @@ class ListeningSocket:
     def __init__(self, host: str, port: int) -> None:
         self._host = host
         self._port = port
-        with self._explained():
+        with self._as_setup_error():
             family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self._socket = socket.socket(family, kind, protocol)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -62,11 +62,13 @@ class ListeningSocket:
         self._socket.close()
 
     def listen(self) -> str:
-        """Returns the URL that reaches it from this machine."""
-        with self._explained():
+        """Start listening, and return the URL that reaches the socket from this machine."""
+        with self._as_setup_error():
             self._socket.listen(_BACKLOG)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
-        return f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
+        if ":" in host:
+            host = f"[{host}]"
+        return f"http://{host}:{self._socket.getsockname()[1]}"
 
     def serve(self, app: ASGIApp) -> None:
         # A stream is two sockets, and many systems start a process with room for 1,024.
@@ -89,7 +91,7 @@ class ListeningSocket:
         _DrainingServer(settings).run([self._socket])
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_setup_error(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

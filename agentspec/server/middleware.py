@@ -1,4 +1,4 @@
-"""What every request passes before its route."""
+"""The checks that every request passes before it reaches its route."""
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -15,10 +15,12 @@ from agentspec.server.request_log import log_refusal
 
 
 class AdmissionMiddleware:
+    """Normalizes the path, authenticates the caller, and limits the size and number of requests."""
+
     def __init__(self, app: ASGIApp, access: AccessControl) -> None:
         self._app = app
         self._access = access
-        self._open = 0
+        self._open_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -29,32 +31,39 @@ class AdmissionMiddleware:
             self._admit(scope)
         except ApiError as error:
             log_refusal(scope["path"], error)
-            return await refusal(scope, error)(scope, receive, send)
-        self._open += 1
+            return await error_response(scope, error)(scope, receive, send)
+        self._open_requests += 1
         try:
             return await self._app(scope, receive, send)
         finally:
-            self._open -= 1
+            self._open_requests -= 1
 
     def _admit(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
-        scope[SCOPE_KEY] = self._access.admit(headers, to_read=scope["method"] in ("GET", "HEAD"))
-        if (length := headers.get("content-length", "")).isdecimal():
+        scope[SCOPE_KEY] = self._access.admit(headers, read_only=scope["method"] in ("GET", "HEAD"))
+        length = headers.get("content-length", "")
+        if length.isdecimal():
             check_size(int(length))
-        if self._open >= limits.OPEN_REQUESTS:
-            raise ApiError(f"{self._open} requests are open already. Try again.", 503, headers={"retry-after": "1"})
+        if self._open_requests >= limits.OPEN_REQUESTS:
+            raise ApiError(
+                f"{self._open_requests} requests are open already. Try again.", 503, headers={"retry-after": "1"}
+            )
 
 
-def refusal(scope: Scope, error: ApiError) -> Response:
-    """In the client's own format."""
+def error_response(scope: Scope, error: ApiError) -> Response:
+    """Build the response for an error, in the client's own protocol."""
     anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
-    body = (messages if anthropic else chat).CODEC.write_error(error)
+    codec = messages.CODEC if anthropic else chat.CODEC
+    body = codec.write_error(error)
     return Response(dumps(body), error.status, error.headers, "application/json")
 
 
 def _under_v1(path: str) -> str:
-    """Some SDKs add /v1 to their base URL and some expect it there, so a path may have it once, twice or not at all."""
-    steps = [step for step in path.split("/") if step]
-    while steps[:1] == ["v1"]:
-        del steps[0]
-    return "/".join(["/v1", *steps])
+    """Return the path with exactly one /v1 in front.
+
+    Some SDKs add /v1 to their base URL and some expect it there, so a path may have it once, twice or not at all.
+    """
+    segments = [segment for segment in path.split("/") if segment]
+    while segments[:1] == ["v1"]:
+        del segments[0]
+    return "/".join(["/v1", *segments])

@@ -1,4 +1,4 @@
-"""What a proxy of its own shows of itself: /metrics, /dashboard, and its exports."""
+"""The monitoring of a standalone proxy: /metrics, /dashboard and the telemetry exporters."""
 
 import asyncio
 import threading
@@ -16,19 +16,19 @@ from agentspec.telemetry.observer import TelemetryObserver
 
 class Monitoring:
     def __init__(self, store: Store, worker: WorkerIdentity | None) -> None:
-        self._exports = TelemetryExporters(worker)
+        self._exporters = TelemetryExporters(worker)
         dashboard = Dashboard(store)
-        self.observer = TelemetryObserver(store, self._exports.tracers, self._exports.meters)
+        self.observer = TelemetryObserver(store, self._exporters.tracers, self._exporters.meters)
         pages = {"/v1/metrics": self._metrics, "/v1/dashboard": dashboard.page, "/v1/dashboard/data": dashboard.data}
         self.routes = [Route(path, page) for path, page in pages.items()]
 
     def start(self) -> None:
-        # Or the first reply would be followed by this slow import, on the event loop.
+        # Otherwise this slow import would block the event loop after the first reply.
         threading.Thread(target=import_module, args=["agentspec.telemetry.prices"], daemon=True).start()
 
     async def aclose(self) -> None:
         await self.observer.aclose()
-        await asyncio.to_thread(self._exports.close)
+        await asyncio.to_thread(self._exporters.close)
 
     async def _metrics(self, request: Request) -> Response:
-        return Response(await asyncio.to_thread(self._exports.for_prometheus), media_type="text/plain; version=0.0.4")
+        return Response(await asyncio.to_thread(self._exporters.for_prometheus), media_type="text/plain; version=0.0.4")

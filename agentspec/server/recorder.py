@@ -26,7 +26,7 @@ from agentspec.core.request import Request
 log = logging.getLogger(__name__)
 
 _TURNS_REMEMBERED = 20_000
-_MOST_WAITING = 1000
+_MAX_PENDING_WRITES = 1000
 
 
 class EpisodeRecorder:
@@ -43,15 +43,16 @@ class EpisodeRecorder:
             log.warning("Other users can read %s, which is about to hold whole conversations.", path)
         self._turns: OrderedDict[bytes, str] = OrderedDict()
         self._thread = ThreadPoolExecutor(1, "agentspec-recorder")
-        self._waiting: set[object] = set()
+        self._pending_writes: set[object] = set()
         self._failing = False
 
     def record(self, request: Request, reply: Sequence[ReplyPart]) -> None:
-        if len(self._waiting) >= _MOST_WAITING:
+        if len(self._pending_writes) >= _MAX_PENDING_WRITES:
             self._warn("the disk is too slow")
             return
-        self._waiting.add(writing := self._thread.submit(self._record, request, reply))
-        writing.add_done_callback(self._waiting.discard)
+        writing = self._thread.submit(self._record, request, reply)
+        self._pending_writes.add(writing)
+        writing.add_done_callback(self._pending_writes.discard)
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)
@@ -59,37 +60,43 @@ class EpisodeRecorder:
 
     def _record(self, request: Request, reply: Sequence[ReplyPart]) -> None:
         try:
-            prompt = (body := _in_chat_form(request))["messages"]
+            body = _in_chat_form(request)
+            prompt = body["messages"]
             tools = body.get("tools", [])
-            said = _in_chat_form(replace(request, messages=(Message("assistant", tuple(reply)),)))["messages"][:1]
-            if not (prompt and said):
+            reply_message = Message("assistant", tuple(reply))
+            reply_messages = _in_chat_form(replace(request, messages=(reply_message,)))["messages"][:1]
+            if not (prompt and reply_messages):
                 return
-            chain = hashlib.sha256(dumps([request.caller, request.model, tools]))
+            prefix_hash = hashlib.sha256(dumps([request.caller, request.model, tools]))
             follows = None
-            known = 0
+            recorded_count = 0
             for count, message in enumerate(prompt, 1):
-                chain.update(dumps(message))
-                if count < len(prompt) and (earlier := self._turns.get(chain.digest())):
+                prefix_hash.update(dumps(message))
+                earlier = self._turns.get(prefix_hash.digest()) if count < len(prompt) else None
+                if earlier:
                     follows = earlier
-                    known = count
-            opening = {"model": request.model, "tools": tools, "read_only": list(request.client_reads)}
-            line: Json = {"id": secrets.token_hex(8), "follows": follows} | ({} if follows else opening)
+                    recorded_count = count
+            line: Json = {"id": secrets.token_hex(8), "follows": follows}
+            if not follows:
+                line |= {"model": request.model, "tools": tools, "read_only": list(request.client_reads)}
             line |= {name: body[name] for name in chat.TURN_SETTINGS if name in body}
-            self._append(dumps(line | {"messages": [*prompt[known:], *said]}) + b"\n")
+            self._append(dumps(line | {"messages": [*prompt[recorded_count:], *reply_messages]}) + b"\n")
         except Exception as error:
             self._warn(getattr(error, "strerror", None) or repr(error))
             return
-        self._turns[chain.digest()] = line["id"]
+        self._turns[prefix_hash.digest()] = line["id"]
         self._failing = False
         if len(self._turns) > _TURNS_REMEMBERED:
             self._turns.popitem(last=False)
 
     def _append(self, line: bytes) -> None:
-        """A whole line or nothing, whoever else is writing."""
+        """Append the whole line or nothing, even while other processes write to the file."""
         fcntl.flock(self._file, fcntl.LOCK_EX)
         size = os.fstat(self._file).st_size
         try:
-            rest = memoryview(b"\n" + line if size and os.pread(self._file, 1, size - 1) != b"\n" else line)
+            if size and os.pread(self._file, 1, size - 1) != b"\n":
+                line = b"\n" + line
+            rest = memoryview(line)
             while rest:
                 rest = rest[os.write(self._file, rest) :]
         except OSError:
@@ -106,7 +113,7 @@ class EpisodeRecorder:
 
 
 def _in_chat_form(request: Request) -> Json:
-    """Without reasoning or anything else that only one provider takes."""
+    """Return the request as a Chat Completions body, without reasoning or anything that only one provider takes."""
     bare = as_if_translated(request)
     bare = replace(bare, messages=tuple(with_paired_results(bare.messages)))
     return chat.CODEC.write_request(ToolTranslator(bare, translated=True).lowered(bare), TargetModel("any"))

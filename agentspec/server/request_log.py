@@ -1,4 +1,4 @@
-"""A line for each request, to read or as JSON."""
+"""Logs one line for each request, as text or as JSON."""
 
 import logging
 from datetime import UTC, datetime
@@ -8,6 +8,7 @@ from agentspec.core.jsontext import dumps
 from agentspec.core.spans import Span
 
 ABANDONED = 499
+"""The status that is logged when the client left before the reply ended."""
 
 log = logging.getLogger("agentspec.requests")
 
@@ -17,21 +18,29 @@ def log_request(span: Span, problem: str | None) -> None:
     if not log.isEnabledFor(level):
         return
     facts = span.facts
-    said = [repr(facts["model"])] if "model" in facts else []
+    phrases = []
+    if "model" in facts:
+        phrases.append(repr(facts["model"]))
     if "finish" in facts:
-        drafted = facts["drafted_tokens"]
-        said += [
-            f"{facts['input_tokens']} tokens in ({facts['cached_tokens']} cached)",
-            f"{facts['output_tokens']} out" + f" ({facts['accepted_tokens']} of {drafted} drafted)" * bool(drafted),
-            str(facts["finish"]),
-            f"{facts['path']}" + f" ({facts.get('reason')})" * ("reason" in facts),
-        ]
-    if problem or facts["status"] == ABANDONED:
-        said.append(f"{facts['status']} {problem!r}" if problem else "the client left")
+        prompt = f"{facts['input_tokens']} tokens in ({facts['cached_tokens']} cached)"
+        output = f"{facts['output_tokens']} out"
+        if facts["drafted_tokens"]:
+            output += f" ({facts['accepted_tokens']} of {facts['drafted_tokens']} drafted)"
+        path = f"{facts['path']}"
+        if "reason" in facts:
+            path += f" ({facts['reason']})"
+        phrases += [prompt, output, str(facts["finish"]), path]
+    if problem:
+        phrases.append(f"{facts['status']} {problem!r}")
+    elif facts["status"] == ABANDONED:
+        phrases.append("the client left")
+    phrases.append(f"{span.seconds:.2f} s")
     fields = {"id": span.timeline, "route": span.label, **facts, "seconds": round(span.seconds, 4)}
-    if span.traced and (context := span.traced.get_span_context()).is_valid:
-        fields["trace_id"] = f"{context.trace_id:032x}"
-    log.log(level, "%s: %s", span.label, ", ".join([*said, f"{span.seconds:.2f} s"]), extra={"fields": fields})
+    if span.traced:
+        context = span.traced.get_span_context()
+        if context.is_valid:
+            fields["trace_id"] = f"{context.trace_id:032x}"
+    log.log(level, "%s: %s", span.label, ", ".join(phrases), extra={"fields": fields})
 
 
 def log_refusal(path: str, error: ApiError) -> None:

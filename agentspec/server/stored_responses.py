@@ -1,4 +1,4 @@
-"""The history behind Responses' `previous_response_id` and `item_reference`, whichever model wrote it."""
+"""Stores the history behind Responses' `previous_response_id` and `item_reference`, whichever model wrote it."""
 
 import logging
 from itertools import accumulate
@@ -17,21 +17,25 @@ _KIND = "response"
 
 
 class StoredResponses:
-    """For one request. A response stores only its own turn, and the ids of those before it."""
+    """Loads and saves the history of one request.
+
+    A response stores only its own turn, and the ids of those before it.
+    """
 
     def __init__(self, store: Store, caller: str) -> None:
         self._store = store
         self._caller = caller
         self._ancestors: list[str] = []
         self._input: list[Json] = []
-        self._wanted = self._refers = False
+        self._should_store = False
+        self._has_references = False
 
     async def expanded(self, raw: Any) -> Any:
-        """The body with its whole history in `input`."""
+        """Return the request body with its whole history in `input`."""
         body = JsonFields(raw)
-        self._wanted = body.get("store", bool) is not False
+        self._should_store = body.get("store", bool) is not False
         try:
-            self._input = await self._resolved([item.raw for item in input_items(body)])
+            self._input = await self._resolve_references([item.raw for item in input_items(body)])
             previous = body.get("previous_response_id", str)
             history = await self._history(previous) if previous else []
         except StoreUnavailableError as error:
@@ -40,13 +44,13 @@ class StoredResponses:
             ) from None
         expanded = raw | {"input": history + self._input}
         check_counts(expanded)
-        if history or self._refers:  # a short id can stand for a long item, any number of times
+        if history or self._has_references:  # a short id can stand for a long item, any number of times
             for size in accumulate(len(dumps(item)) for item in expanded["input"]):
                 check_size(size)
         return expanded
 
     async def save(self, response_id: str, output: list[Json]) -> None:
-        if not self._wanted:
+        if not self._should_store:
             return
         # Half a call cannot be answered, so it is no part of the history.
         items = [item for item in output if not (item.get("status") == "incomplete" and "call_id" in item)]
@@ -74,22 +78,24 @@ class StoredResponses:
         self._ancestors = [*ancestors, previous]
         return [item for record in filter(None, records) for item in record["input"] + record["output"]]
 
-    async def _resolved(self, items: list[Json]) -> list[Json]:
+    async def _resolve_references(self, items: list[Json]) -> list[Json]:
         references = [item for item in items if _is_reference(item)]
         if not references:
             return items
-        self._refers = True
+        self._has_references = True
         pointers = await self._store.get(self._caller, _KIND, [item["id"] for item in references])
         responses = list({pointer["response"] for pointer in pointers if pointer and "response" in pointer})
         records = await self._store.get(self._caller, _KIND, responses)
         known = {item.get("id"): item for record in records if record for item in record["output"]}
         # An unknown id is not passed on: upstream, all callers share one account.
-        if missing := [item["id"] for item in references if item["id"] not in known]:
+        missing = [item["id"] for item in references if item["id"] not in known]
+        if missing:
             raise ApiError(f"Item with id {missing[0]!r} not found. Send the item itself.", 404, param="input")
         found = {id(item): known[item["id"]] for item in references}
         return [found.get(id(item), item) for item in items]
 
 
 def _is_reference(item: Json) -> bool:
-    kind = item.get("type") or ("message" if item.get("role") else "item_reference")
+    default_kind = "message" if item.get("role") else "item_reference"
+    kind = item.get("type") or default_kind
     return kind == "item_reference" and isinstance(item.get("id"), str)

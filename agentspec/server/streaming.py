@@ -1,4 +1,4 @@
-"""Sends a reply as it is written, and keeps the connection alive while nothing is."""
+"""Streams a reply as it is generated, and keeps the connection alive during pauses."""
 
 import asyncio
 import time
@@ -15,35 +15,35 @@ class StreamTimings:
     hold: float = 15
     """Seconds that the headers wait for the first content, so that an early error keeps its status."""
     keep_alive: float = 5
-    """Seconds of silence, after that, between signs of life."""
+    """Seconds of silence, after that, between keep-alive events."""
 
 
 class KeepAliveStream:
-    def __init__(self, exchange: HttpExchange, writer: ReplyWriter, patience: StreamTimings) -> None:
+    def __init__(self, exchange: HttpExchange, writer: ReplyWriter, timings: StreamTimings) -> None:
         self._exchange = exchange
         self._writer = writer
-        self._patience = patience
-        self._due = time.monotonic() + patience.hold
+        self._timings = timings
+        self._keep_alive_at = time.monotonic() + timings.hold
         # Events carry sequence numbers, so they must go out in the order in which they were made.
-        self._sending = asyncio.Lock()
+        self._send_lock = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         self._exchange.failure_event = self._writer.failure
-        self._watch = asyncio.create_task(self._fill_silence())
+        self._keep_alive_task = asyncio.create_task(self._send_keep_alives())
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._watch.cancel()
+        self._keep_alive_task.cancel()
 
     async def send(self, data: bytes) -> None:
-        async with self._sending:
+        async with self._send_lock:
             await self._exchange.stream(data)
-        self._due = time.monotonic() + self._patience.keep_alive
+        self._keep_alive_at = time.monotonic() + self._timings.keep_alive
 
-    async def _fill_silence(self) -> None:
+    async def _send_keep_alives(self) -> None:
         while True:
-            await asyncio.sleep(min(self._patience.keep_alive, self._due - time.monotonic()))
-            if time.monotonic() >= self._due:
+            await asyncio.sleep(min(self._timings.keep_alive, self._keep_alive_at - time.monotonic()))
+            if time.monotonic() >= self._keep_alive_at:
                 await self.send(self._writer.keep_alive())

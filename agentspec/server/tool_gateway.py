@@ -1,4 +1,4 @@
-"""What the server needs of the MCP front, which is an optional extra."""
+"""The interface that the server needs from the MCP gateway, which is an optional extra."""
 
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager

@@ -42,39 +42,45 @@ class WorkerSupervisor:
             signal.signal(number, lambda number, _: self._stop(number))
         with tempfile.TemporaryDirectory(prefix="agentspec-") as folder:
             try:
-                for report in [self._start(WorkerIdentity(number, Path(folder))) for number in range(count)]:
-                    if problem := _problem_in(report):
+                reports = [self._start(WorkerIdentity(number, Path(folder))) for number in range(count)]
+                for report in reports:
+                    problem = _startup_error(report)
+                    if problem:
                         raise SetupError(problem)
                 if not self._stopping:
                     when_ready()
                 while not self._stopping:
                     wait([process.sentinel for process in self._running.values()])
-                    self._replace_the_dead()
+                    self._replace_dead_workers()
             finally:
                 if not self._stopping:
                     self._stop(signal.SIGTERM)
                 for process in self._running.values():
                     process.join()
 
-    def _replace_the_dead(self) -> None:
+    def _replace_dead_workers(self) -> None:
         for worker, process in list(self._running.items()):
             if not (process.is_alive() or self._stopping):
                 log.warning("Worker %d ended with status %s, and is replaced.", worker.number, process.exitcode)
                 time.sleep(_PAUSE_SECONDS)
-                if not self._stopping and (problem := _problem_in(self._start(worker))):
+                if self._stopping:
+                    return
+                problem = _startup_error(self._start(worker))
+                if problem:
                     log.error("%s", problem)
 
     def _start(self, worker: WorkerIdentity) -> Connection:
-        report, reporting = _FORK.Pipe(duplex=False)
+        """Fork a worker, and return the pipe on which it reports its start-up."""
+        reader, writer = _FORK.Pipe(duplex=False)
         # A signal in between would find a child that is not listed, or a child that still has our handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        self._running[worker] = _FORK.Process(target=self._work, args=(worker, reporting, os.getpid()))
+        self._running[worker] = _FORK.Process(target=self._run_worker, args=(worker, writer, os.getpid()))
         self._running[worker].start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-        reporting.close()
-        return report
+        writer.close()
+        return reader
 
-    def _work(self, worker: WorkerIdentity, reporting: Connection, supervisor: int) -> None:
+    def _run_worker(self, worker: WorkerIdentity, report: Connection, supervisor_pid: int) -> None:
         os.setpgid(0, 0)  # Ctrl-C would otherwise come twice, which skips the clean-up
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
@@ -82,28 +88,29 @@ class WorkerSupervisor:
         try:
             app = self._build(worker)
         except SetupError as error:
-            return reporting.send(str(error))
-        threading.Thread(target=_end_after, args=[supervisor], daemon=True).start()
-        reporting.send("")
+            return report.send(str(error))
+        threading.Thread(target=_exit_with_supervisor, args=[supervisor_pid], daemon=True).start()
+        report.send("")
         return self._listener.serve(app)
 
-    def _stop(self, number: int) -> None:
+    def _stop(self, signal_number: int) -> None:
         self._stopping = True
         self._listener.close()
         for process in self._running.values():
             if process.pid and process.is_alive():
                 with suppress(ProcessLookupError):
-                    os.kill(process.pid, number)
+                    os.kill(process.pid, signal_number)
 
 
-def _problem_in(report: Connection) -> str:
+def _startup_error(report: Connection) -> str:
+    """Wait for a worker to start. Return its error message, or "" if it is ready."""
     with report, suppress(EOFError):
         return str(report.recv())
     return "A worker ended before it was ready."
 
 
-def _end_after(supervisor: int) -> None:
-    """An orphan would keep the port."""
-    while os.getppid() == supervisor:
+def _exit_with_supervisor(supervisor_pid: int) -> None:
+    """Stop this worker once its supervisor has gone, because an orphan would keep the port."""
+    while os.getppid() == supervisor_pid:
         time.sleep(_PAUSE_SECONDS / 4)
     os.kill(os.getpid(), signal.SIGTERM)

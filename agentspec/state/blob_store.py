@@ -1,4 +1,4 @@
-"""Large values by key, on disk or in Redis, each within a budget. These block, and raise OSError."""
+"""Stores large values by key, on disk or in Redis, within a size limit. Every call blocks, and may raise OSError."""
 
 import os
 import shutil
@@ -18,13 +18,13 @@ from redis.exceptions import TimeoutError as RedisTimeoutError
 
 from agentspec.state.store import Retention
 
-_COUNT_SECONDS = 5
+_RECOUNT_SECONDS = 5
 _TRIMMED_TO = 0.9
 _DISK_LEFT_FREE = 10**9
 _REDIS_TIMEOUT = 2
-_REDIS_REST = 10
+_REDIS_BACKOFF_SECONDS = 10
 _PREFIX = "agentspec:{kv1}:"
-_USES = _PREFIX + "used"
+_LAST_USES_KEY = _PREFIX + "used"
 
 
 class _BlobInfo(NamedTuple):
@@ -34,7 +34,11 @@ class _BlobInfo(NamedTuple):
 
 
 class SizeLimitedBlobStore(ABC):
-    """Processes that share a shelf count it afresh every few seconds, so together they can overrun it for that long."""
+    """A blob store that evicts expired and least recently used values to stay within its limit.
+
+    Processes that share a store recount its size every few seconds, so together they can exceed the limit for that
+    long.
+    """
 
     name: str
 
@@ -42,16 +46,17 @@ class SizeLimitedBlobStore(ABC):
         self._max_bytes = retention.max_bytes
         self._lifetime = retention.seconds
         self.sure_bytes = int(retention.max_bytes * _TRIMMED_TO)
-        self._held = 0
+        self._stored_bytes = 0
         self._counted_at = float("-inf")
-        self._putting = threading.Lock()
+        self._put_lock = threading.Lock()
 
     def put(self, key: str, value: bytes) -> None:
-        with self._putting:
-            if self._held + len(value) > self._max_bytes or time.monotonic() - self._counted_at > _COUNT_SECONDS:
+        with self._put_lock:
+            is_full = self._stored_bytes + len(value) > self._max_bytes
+            if is_full or time.monotonic() - self._counted_at > _RECOUNT_SECONDS:
                 self._make_room(len(value))
             self._write(key, value)
-            self._held += len(value)
+            self._stored_bytes += len(value)
 
     def remove_expired(self) -> None:
         self.remove([entry.key for entry in self._entries() if entry.used < time.time() - self._lifetime])
@@ -59,14 +64,14 @@ class SizeLimitedBlobStore(ABC):
     def _make_room(self, size: int) -> None:
         entries = sorted(self._entries())
         dropped = []
-        held = sum(entry.size for entry in entries)
-        limit = self.sure_bytes if held + size > self._max_bytes else self._max_bytes
+        stored_bytes = sum(entry.size for entry in entries)
+        limit = self.sure_bytes if stored_bytes + size > self._max_bytes else self._max_bytes
         for entry in entries:
-            if held + size > limit or entry.used < time.time() - self._lifetime:
+            if stored_bytes + size > limit or entry.used < time.time() - self._lifetime:
                 dropped.append(entry.key)
-                held -= entry.size
+                stored_bytes -= entry.size
         self.remove(dropped)
-        self._held = held
+        self._stored_bytes = stored_bytes
         self._counted_at = time.monotonic()
 
     @abstractmethod
@@ -79,13 +84,14 @@ class SizeLimitedBlobStore(ABC):
     def _entries(self) -> Iterator[_BlobInfo]: ...
 
 
-def _stamps(keys: Sequence[str]) -> Iterator[tuple[str, float]]:
+def _use_times(keys: Sequence[str]) -> Iterator[tuple[str, float]]:
+    """Give each key a time of use just before the previous key's, so that later keys are evicted first."""
     now = time.time()
     return ((key, now - index * 1e-5) for index, key in enumerate(keys))
 
 
 class DiskBlobStore(SizeLimitedBlobStore):
-    """A file for each value, whose time of modification is that of its last use."""
+    """Keeps each value in a file, whose modification time is the time of its last use."""
 
     def __init__(self, folder: Path, retention: Retention) -> None:
         super().__init__(retention)
@@ -95,13 +101,15 @@ class DiskBlobStore(SizeLimitedBlobStore):
     def get(self, key: str) -> bytes | None:
         try:
             with (self._folder / key).open("rb", buffering=0) as file:
-                return file.readall() if os.fstat(file.fileno()).st_mtime > time.time() - self._lifetime else None
+                if os.fstat(file.fileno()).st_mtime > time.time() - self._lifetime:
+                    return file.readall()
+                return None
         except FileNotFoundError:
             return None
 
     def renew(self, keys: Sequence[str]) -> list[bool]:
         present = []
-        for key, stamp in _stamps(keys):
+        for key, stamp in _use_times(keys):
             try:
                 os.utime(self._folder / key, (stamp, stamp))
                 present.append(True)
@@ -133,7 +141,7 @@ class DiskBlobStore(SizeLimitedBlobStore):
 
 
 class RedisBlobStore(SizeLimitedBlobStore):
-    """A string for each value, and a sorted set of their last uses."""
+    """Keeps each value in a Redis string, and the times of their last uses in a sorted set."""
 
     name = "Redis"
 
@@ -142,60 +150,60 @@ class RedisBlobStore(SizeLimitedBlobStore):
         self._redis = Redis.from_url(
             url, socket_timeout=_REDIS_TIMEOUT, socket_connect_timeout=_REDIS_TIMEOUT, retry=None
         )
-        self._milliseconds = max(1, int(retention.seconds * 1000))
-        self._resting_until = 0.0
+        self._lifetime_ms = max(1, int(retention.seconds * 1000))
+        self._backoff_until = 0.0
         self._failure = ""
 
     def get(self, key: str) -> bytes | None:
-        with self._reported():
+        with self._as_os_error():
             value: Any = self._redis.get(_PREFIX + key)
         return value if isinstance(value, bytes) else None
 
     def renew(self, keys: Sequence[str]) -> list[bool]:
         if not keys:
             return []
-        with self._reported(), self._redis.pipeline(transaction=False) as commands:
+        with self._as_os_error(), self._redis.pipeline(transaction=False) as commands:
             for key in keys:
-                commands.pexpire(_PREFIX + key, self._milliseconds)
+                commands.pexpire(_PREFIX + key, self._lifetime_ms)
             present = list(map(bool, commands.execute()))
             # This also lists a value again if Redis has evicted the set. A full server refuses it, and is still read.
             if any(present):
-                commands.zadd(_USES, dict(compress(_stamps(keys), present)))
-                commands.pexpire(_USES, self._milliseconds)
+                commands.zadd(_LAST_USES_KEY, dict(compress(_use_times(keys), present)))
+                commands.pexpire(_LAST_USES_KEY, self._lifetime_ms)
                 commands.execute(raise_on_error=False)
             return present
 
     def remove(self, keys: Sequence[str]) -> None:
         if keys:
-            with self._reported(), self._redis.pipeline() as commands:
+            with self._as_os_error(), self._redis.pipeline() as commands:
                 commands.unlink(*(_PREFIX + key for key in keys))
-                commands.zrem(_USES, *keys)
+                commands.zrem(_LAST_USES_KEY, *keys)
                 commands.execute()
 
     def _write(self, key: str, value: bytes) -> None:
-        with self._reported(), self._redis.pipeline() as commands:
-            commands.set(_PREFIX + key, value, px=self._milliseconds)
-            commands.zadd(_USES, {key: time.time()})
-            commands.pexpire(_USES, self._milliseconds)
+        with self._as_os_error(), self._redis.pipeline() as commands:
+            commands.set(_PREFIX + key, value, px=self._lifetime_ms)
+            commands.zadd(_LAST_USES_KEY, {key: time.time()})
+            commands.pexpire(_LAST_USES_KEY, self._lifetime_ms)
             commands.execute()
 
     def _entries(self) -> Iterator[_BlobInfo]:
-        with self._reported(), self._redis.pipeline(transaction=False) as commands:
-            uses: Any = self._redis.zrange(_USES, 0, -1, withscores=True)
+        with self._as_os_error(), self._redis.pipeline(transaction=False) as commands:
+            uses: Any = self._redis.zrange(_LAST_USES_KEY, 0, -1, withscores=True)
             for key, _ in uses:
                 commands.strlen(_PREFIX + key.decode())
             sizes = commands.execute()
         return (_BlobInfo(used, key.decode(), size) for (key, used), size in zip(uses, sizes, strict=True))
 
     @contextmanager
-    def _reported(self) -> Iterator[None]:
-        # After a timeout, prompts do not each wait for another.
-        if time.monotonic() < self._resting_until:
+    def _as_os_error(self) -> Iterator[None]:
+        # Fail at once for a while after a timeout, so that prompts do not each wait for one of their own.
+        if time.monotonic() < self._backoff_until:
             raise OSError(self._failure)
         try:
             yield
         except RedisError as error:
             if isinstance(error, RedisTimeoutError):
-                self._resting_until = time.monotonic() + _REDIS_REST
+                self._backoff_until = time.monotonic() + _REDIS_BACKOFF_SECONDS
                 self._failure = str(error)
             raise OSError(str(error)) from error

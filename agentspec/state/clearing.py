@@ -11,13 +11,14 @@ from redis.exceptions import RedisError
 from agentspec.core.errors import SetupError
 from agentspec.state.sqlite_file import FILE_NAME, empty
 
-_OURS = {"kv": r"[0-9a-f]{40}|tmp\w{8}", "weights": r".+\.packed|tmp\w{8}\.part"}
+_FILE_PATTERNS = {"kv": r"[0-9a-f]{40}|tmp\w{8}", "weights": r".+\.packed|tmp\w{8}\.part"}
+"""The names of the files that agentspec writes, by subfolder."""
 
 
 def clear_folder(folder: Path) -> None:
     try:
         empty(folder / FILE_NAME)
-        for name, pattern in _OURS.items():
+        for name, pattern in _FILE_PATTERNS.items():
             for path in (folder / name).glob("*"):
                 if re.fullmatch(pattern, path.name):
                     path.unlink(missing_ok=True)
@@ -31,7 +32,7 @@ def clear_redis(url: str) -> None:
     try:
         with Redis.from_url(url, socket_timeout=10, socket_connect_timeout=10) as redis:
             keys = redis.scan_iter("agentspec:{*}:*", count=1000)
-            while some := list(islice(keys, 1000)):
-                redis.unlink(*some)
+            while batch := list(islice(keys, 1000)):
+                redis.unlink(*batch)
     except RedisError as error:
         raise SetupError(f"Redis was not cleared: {error}") from None

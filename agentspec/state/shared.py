@@ -1,4 +1,4 @@
-"""One entry that every proxy on a store edits, without a request ever waiting for the store."""
+"""A stored entry that all proxies on one store edit, without a request ever waiting for the store."""
 
 import asyncio
 import logging
@@ -21,7 +21,10 @@ Edit = Callable[[Json], object]
 
 
 class SharedRecord:
-    """An edit shows here at once, and is then replayed on the stored entry, so that it joins those of others."""
+    """A local copy of a stored entry, synchronized in the background.
+
+    An edit applies to the copy at once. It is later replayed on the stored entry, where it joins other proxies' edits.
+    """
 
     def __init__(
         self, store: Store, kind: str, key: str, caller: str = EVERYONE, batch_seconds: float = _BATCH_SECONDS
@@ -34,11 +37,11 @@ class SharedRecord:
         self._caller = caller
         self._unsaved: list[Edit] = []
         self._synced_at: float | None = None
-        self._syncing = asyncio.Lock()
+        self._sync_lock = asyncio.Lock()
         self._task: asyncio.Task[None] | None = None
 
     async def refresh(self) -> None:
-        """Waits for the store only the first time."""
+        """Bring the local copy up to date. Only the first call waits for the store."""
         if self._synced_at is None:
             await self._sync()
         elif time.monotonic() - self._synced_at > _FRESH_SECONDS:
@@ -50,7 +53,7 @@ class SharedRecord:
         self._sync_soon()
 
     async def aclose(self) -> None:
-        async with self._syncing:  # not in the middle of a write, which may or may not have landed
+        async with self._sync_lock:  # not in the middle of a write, which may or may not have landed
             if self._task:
                 self._task.cancel()
         await self._sync()
@@ -68,13 +71,13 @@ class SharedRecord:
                 return
 
     async def _sync(self) -> bool:
-        async with self._syncing:
+        async with self._sync_lock:
             if not self._unsaved and self._synced_at and time.monotonic() - self._synced_at < _BATCH_SECONDS:
                 return True
             edits = self._unsaved
             self._unsaved = []
             try:
-                stored = await self._saved(edits)
+                stored = await self._save_and_load(edits)
             except StoreUnavailableError as error:
                 log.debug("The %s were not saved. %s", self._kind, error)
                 self._unsaved = (edits + self._unsaved)[-_MAX_UNSAVED:]
@@ -86,7 +89,7 @@ class SharedRecord:
             self.value = stored
             return True
 
-    async def _saved(self, edits: list[Edit]) -> Json:
+    async def _save_and_load(self, edits: list[Edit]) -> Json:
         if not edits:
             return (await self.store.get(self._caller, self._kind, [self._key]))[0] or {}
         return await self.store.update(

@@ -1,4 +1,4 @@
-"""The SQLite file itself: making it, replacing it when it is damaged, and emptying it."""
+"""Manages the SQLite file: creates it, replaces it when it is damaged, and empties it."""
 
 import fcntl
 import logging
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 FILE_NAME = "state.sqlite"
 
-_COMPANIONS = ("", "-wal", "-shm")
+_FILE_SUFFIXES = ("", "-wal", "-shm")
 # Values have a table of their own, so that marking an entry as used does not rewrite it.
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS entries (name TEXT PRIMARY KEY, used REAL NOT NULL, size INTEGER NOT NULL) WITHOUT ROWID;
@@ -48,7 +48,10 @@ class SqliteConnections:
 
 
 def connect(path: Path, damaged: int | None = None) -> SqliteConnections:
-    """`damaged`: the inode of a file that was found to be so. Another process may have replaced it already."""
+    """Open the file, and create or replace it if need be.
+
+    `damaged` is the inode of a file that was found to be damaged. Another process may have replaced it already.
+    """
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _locked(path.parent):
         if damaged is not None and inode_of(path) == damaged:
@@ -63,27 +66,30 @@ def connect(path: Path, damaged: int | None = None) -> SqliteConnections:
 
 
 def empty(path: Path) -> None:
-    """In place, so that a running proxy goes on with it, and with nothing left in its free pages or its log."""
+    """Delete all entries, and leave nothing in the file's free pages or its log.
+
+    This is done in place, so that a running proxy can go on using the file.
+    """
     if path.exists():
         try:
-            with closing(connect(path)) as file:
-                file.writer.executescript(
+            with closing(connect(path)) as connections:
+                connections.writer.executescript(
                     f"BEGIN IMMEDIATE; {_DROP} {_SCHEMA} COMMIT; VACUUM; PRAGMA wal_checkpoint(TRUNCATE);"
                 )
         except sqlite3.Error as error:
             if not is_damage(error):
                 raise SetupError(f"{path} was not cleared: {error}.") from None
             _set_aside(path)
-    for suffix in _COMPANIONS:
+    for suffix in _FILE_SUFFIXES:
         Path(f"{path}.damaged{suffix}").unlink(missing_ok=True)
 
 
-def code_of(error: Exception) -> int:
+def error_code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def is_damage(error: Exception) -> bool:
-    return code_of(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or "no such column" in str(error)
+    return error_code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or "no such column" in str(error)
 
 
 def inode_of(path: Path) -> int | None:
@@ -114,8 +120,9 @@ def _connect(path: Path) -> SqliteConnections:
 
 def _set_aside(path: Path) -> None:
     log.warning("%s is damaged. It is kept as %s.damaged, and the state starts empty.", path, path.name)
-    for suffix in _COMPANIONS:
-        if (part := Path(f"{path}{suffix}")).exists():
+    for suffix in _FILE_SUFFIXES:
+        part = Path(f"{path}{suffix}")
+        if part.exists():
             part.replace(f"{path}.damaged{suffix}")
 
 

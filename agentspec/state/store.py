@@ -1,4 +1,4 @@
-"""What every store promises."""
+"""The interface that every store implements."""
 
 import asyncio
 import hashlib
@@ -15,7 +15,7 @@ _MAX_TRIES = 50
 
 
 class StoreUnavailableError(Exception):
-    """Callers carry on without the state wherever they can."""
+    """The store cannot be read or written just now. Callers carry on without the state wherever they can."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,11 +23,11 @@ class Retention:
     seconds: float
     """An entry lives this long after it was last read or written."""
     max_bytes: int
-    """Past this, the least recently used entries go."""
+    """Above this size, the least recently used entries are evicted."""
 
 
 class Store(ABC):
-    """JSON objects by caller, kind and key."""
+    """Stores JSON objects by caller, kind and key."""
 
     async def get(self, caller: str, kind: str, keys: Sequence[str]) -> list[Json | None]:
         if not keys:
@@ -40,7 +40,10 @@ class Store(ABC):
             await self._write({_name(caller, kind, key): dumps(value) for key, value in entries.items()})
 
     async def update(self, caller: str, kind: str, key: str, edit: Callable[[Json], object]) -> Json:
-        """Edits an entry in place, losing no other writer's edit. An absent one is empty. `edit` may be run again."""
+        """Edit an entry in place, without losing another writer's edit.
+
+        An absent entry starts empty. `edit` may be run more than once.
+        """
         name = _name(caller, kind, key)
         for tries in range(_MAX_TRIES):
             (stored,) = await self._read([name])
@@ -62,9 +65,12 @@ class Store(ABC):
 
     @abstractmethod
     async def _swap(self, name: str, expected: bytes | None, value: bytes) -> bool:
-        """Writes only if the entry is as expected."""
+        """Write the value only if the entry is as expected, and return whether it was."""
 
 
 def _name(caller: str, kind: str, key: str) -> str:
-    """Hashed, so that a key from a client has a fixed length and cannot reach into another scope."""
+    """Return an entry's stored name.
+
+    It is hashed, so that a key from a client has a fixed length and cannot reach into another scope.
+    """
     return f"{kind}:{hashlib.sha256(dumps([caller, key])).hexdigest()[:40]}"

@@ -1,4 +1,4 @@
-"""/dashboard: one page that holds its own style and script, and the figures that it asks for."""
+"""Serves /dashboard: one page with its style and script inline, and the figures that the page fetches."""
 
 import base64
 import hashlib
@@ -22,16 +22,17 @@ class Dashboard:
             files(__name__).joinpath(name).read_text("utf-8") for name in ("page.html", "style.css", "script.js")
         )
         self._page = page.replace("<style>", f"<style>{style}").replace("<script>", f"<script>{script}")
-        self._policy = (
+        self._security_policy = (
             f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'; "
             "connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
         )
 
     async def page(self, request: Request) -> Response:
-        return HTMLResponse(self._page, headers={"content-security-policy": self._policy})
+        return HTMLResponse(self._page, headers={"content-security-policy": self._security_policy})
 
     async def data(self, request: Request) -> Response:
-        if (days := request.query_params.get("days", "7")) not in _DAYS:
+        days = request.query_params.get("days", "7")
+        if days not in _DAYS:
             raise InvalidRequestError(f"days must be one of {', '.join(_DAYS)}.", "days")
         try:
             figures = await overview(self._store, int(days))
