@@ -53,7 +53,9 @@ def measure_calls(path: Path, weak: str, strong: str, count: int) -> None:
     columns = ("drafts judged", "accepted", "wrong and accepted", "replaced", "unusable verdicts")
     table = Table("", "right", *columns, title=f"Live: {len(chosen)} cases at temperature 0, governor off")
     for name, tally in tallies.items():
-        reviewed = [str(tally[column]) if name in ("verdict", "score") else "" for column in columns]
+        reviewed = [""] * len(columns)
+        if name in ("verdict", "score"):
+            reviewed = [str(tally[column]) for column in columns]
         table.add_row(_LABELS[name], f"{tally['right'] / len(chosen):.0%}", *reviewed)
     Console().print(table)
 
@@ -66,14 +68,7 @@ async def _tally(config: Config, cases: list[ToolCallCase]) -> dict[str, Counter
         for number, case in enumerate(cases, 1):
             for name, tally in tallies.items():
                 reply = await collect(catalog.find(name).stream(replace(case.request, model=name)))
-                verdict = next((one.outcome for one in reply.finish.attempts if one.role == "review"), None)
-                right = case.is_met_by(reply)
-                tally["right"] += right
-                tally["drafts judged"] += verdict is not None
-                tally["accepted"] += verdict == "accepted"
-                tally["wrong and accepted"] += verdict == "accepted" and not right
-                tally["replaced"] += verdict in ("replaced", "rejected")
-                tally["unusable verdicts"] += verdict == "unusable"
+                _count_reply(tally, case, reply)
             so_far = ", ".join(f"{name} {tally['right']}" for name, tally in tallies.items())
             print(f"Case {number} of {len(cases)}. Right so far: {so_far}", file=sys.stderr)
     except ApiError as error:
@@ -82,6 +77,23 @@ async def _tally(config: Config, cases: list[ToolCallCase]) -> dict[str, Counter
         await catalog.aclose()
         await store.aclose()
     return tallies
+
+
+def _count_reply(tally: Counter[str], case: ToolCallCase, reply: Reply) -> None:
+    verdict = next((attempt.outcome for attempt in reply.finish.attempts if attempt.role == "review"), None)
+    right = case.is_met_by(reply)
+    if right:
+        tally["right"] += 1
+    if verdict is not None:
+        tally["drafts judged"] += 1
+    if verdict == "accepted":
+        tally["accepted"] += 1
+        if not right:
+            tally["wrong and accepted"] += 1
+    elif verdict in ("replaced", "rejected"):
+        tally["replaced"] += 1
+    elif verdict == "unusable":
+        tally["unusable verdicts"] += 1
 
 
 def _read_case(line: JsonFields) -> ToolCallCase:
@@ -101,16 +113,21 @@ def _call_matches(call: ToolCall, accepted: Json) -> bool:
     return call.name in accepted and _matches(object_or_none(call.arguments), accepted[call.name] or {})
 
 
-def _matches(value: Any, right: Any) -> bool:
-    if isinstance(right, dict):
-        if not isinstance(value, dict) or value.keys() - right.keys():
+def _matches(value: Any, expected: Any) -> bool:
+    if isinstance(expected, dict):
+        if not isinstance(value, dict) or value.keys() - expected.keys():
             return False
-        choices = {name: ones if isinstance(ones, list) else [ones] for name, ones in right.items()}
-        return all(any(_matches(value.get(name, ""), one) for one in ones) for name, ones in choices.items())
-    if isinstance(right, list):
-        return isinstance(value, list) and len(value) == len(right) and all(map(_matches, value, right))
-    return _plain(value) == _plain(right) if isinstance(value, str) and isinstance(right, str) else bool(value == right)
+        for name, allowed in expected.items():
+            choices = allowed if isinstance(allowed, list) else [allowed]
+            if not any(_matches(value.get(name, ""), choice) for choice in choices):
+                return False
+        return True
+    if isinstance(expected, list):
+        return isinstance(value, list) and len(value) == len(expected) and all(map(_matches, value, expected))
+    if isinstance(value, str) and isinstance(expected, str):
+        return _normalized(value) == _normalized(expected)
+    return bool(value == expected)
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     return re.sub(r"[\s,./\-_*^]", "", text).lower()

@@ -15,7 +15,7 @@ Action = tuple[str, ...]
 
 @dataclass(frozen=True, slots=True)
 class EpisodeStep:
-    """A reply, and all that follows it up to the next."""
+    """A reply, and all the messages that follow it up to the next reply."""
 
     reply: Json
     then: list[Json]
@@ -30,13 +30,16 @@ class EpisodeStep:
         return [call["function"] for call in self.reply.get("tool_calls") or ()]
 
     def following(self, reply: Json) -> list[Json]:
-        """What followed it, as results of the calls that were really made."""
+        """Return the messages after this step, with their tool results pointed at the calls in `reply`."""
         pairs = zip(self.reply.get("tool_calls") or (), reply.get("tool_calls") or (), strict=False)
         ids = {old["id"]: new["id"] for old, new in pairs}
-        return [
-            one | {"tool_call_id": ids[one["tool_call_id"]]} if one.get("tool_call_id") in ids else one
-            for one in self.then
-        ]
+        messages = []
+        for message in self.then:
+            if message.get("tool_call_id") in ids:
+                messages.append(message | {"tool_call_id": ids[message["tool_call_id"]]})
+            else:
+                messages.append(message)
+        return messages
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +60,10 @@ class Episode:
 
 
 def action_of(text: str | None, calls: list[Json]) -> Action:
-    """What a reply does: its calls, or if it has none its text."""
-    return tuple(f"{call['name']} {object_or_none(call['arguments'])}" for call in calls) or ((text or "").strip(),)
+    """Return what a reply does: its calls or, if it has none, its text."""
+    if not calls:
+        return ((text or "").strip(),)
+    return tuple(f"{call['name']} {object_or_none(call['arguments'])}" for call in calls)
 
 
 def read_episodes(path: Path) -> list[Episode]:
@@ -66,34 +71,37 @@ def read_episodes(path: Path) -> list[Episode]:
 
 
 class _EpisodeAssembler:
-    """A line is a whole episode or, as `serve --record` writes them, a turn and the id of the one that it follows."""
+    """Builds episodes from the lines of a file.
+
+    A line is a whole episode or, as `serve --record` writes them, a turn and the id of the turn that it follows.
+    """
 
     def __init__(self) -> None:
         self._turns: dict[str, tuple[Episode, int, int]] = {}
-        """Each one's episode, and how many steps and messages before its reply that had then."""
+        """By turn id: its episode, how many steps that had then, and how many messages came before its reply."""
 
     def read(self, line: JsonFields) -> Episode | None:
-        """None if the line goes on an earlier one's episode."""
+        """Return the episode that this line begins, or None if it continues an earlier line's episode."""
         messages = _checked_messages(line)
         if "follows" not in line.raw:
-            replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+            replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
             if not replies or replies[0] == 0:
                 raise line.error("messages", "must have a prompt and then an assistant message")
             bounds = pairwise([*replies, len(messages)])
-            return _begun(
-                line, messages[: replies[0]], [EpisodeStep(messages[at], messages[at + 1 : end]) for at, end in bounds]
-            )
+            recorded = [EpisodeStep(messages[start], messages[start + 1 : end]) for start, end in bounds]
+            return _new_episode(line, messages[: replies[0]], recorded)
         if len(messages) < 2 or messages[-1]["role"] != "assistant":
             raise line.error("messages", "must end with an assistant message, after its prompt")
-        if (follows := line.get("follows", str)) is None:
-            episode = _begun(line, messages[:-1], [])
+        follows = line.get("follows", str)
+        if follows is None:
+            episode = _new_episode(line, messages[:-1], [])
             known = 0
         elif follows in self._turns:
             episode, steps, known = self._turns[follows]
             if len(episode.steps) == steps and messages[0]["role"] == "assistant":
                 # The reply as the client kept it.
                 episode.steps[-1] = replace(episode.steps[-1], reply=messages[0], then=messages[1:-1])
-            else:  # a retry, or a twin that has gone another way
+            else:  # a retry, or a conversation that began alike and has diverged
                 episode = replace(episode, opening=[*episode.messages[:known], *messages[:-1]], steps=[])
         else:
             raise line.error("follows", f"is {follows[:40]!r}, which is the id of no earlier line")
@@ -103,7 +111,7 @@ class _EpisodeAssembler:
         return episode if len(episode.steps) == 1 else None
 
 
-def _begun(line: JsonFields, opening: list[Json], steps: list[EpisodeStep]) -> Episode:
+def _new_episode(line: JsonFields, opening: list[Json], steps: list[EpisodeStep]) -> Episode:
     name = line.get("id", str, int)
     tools = line.get("tools", list) or []
     reads = line.strings("read_only")
@@ -112,7 +120,8 @@ def _begun(line: JsonFields, opening: list[Json], steps: list[EpisodeStep]) -> E
 
 def _checked_messages(line: JsonFields) -> list[Json]:
     chat.CODEC.read_request(line.raw | {"model": "any"})
-    for message in (messages := line.children("messages")):
+    messages = line.children("messages")
+    for message in messages:
         if message.raw["role"] == "assistant":
             message.get("content", str)
             for call in message.children("tool_calls"):
@@ -121,21 +130,24 @@ def _checked_messages(line: JsonFields) -> list[Json]:
 
 
 def read_heavy_episodes(count: int = 60) -> list[Episode]:
-    """Each makes 10 reads, an edit, 4 reads, an edit and an answer, after a prompt of 4,000 tokens."""
-    chance = random.Random(0)
+    """Make up episodes of an agent that mostly reads.
+
+    Each makes 10 reads, an edit, 4 reads, an edit and an answer, after a prompt of 4,000 tokens.
+    """
+    rng = random.Random(0)
 
     def words(tokens: int) -> str:
-        return " ".join(f"{chance.randrange(1000):03}" for _ in range(tokens))
+        return " ".join(f"{rng.randrange(1000):03}" for _ in range(tokens))
 
     def call(name: str, argument_tokens: int, result_tokens: int) -> EpisodeStep:
-        call_id = f"call_{chance.randbytes(12).hex()}"
+        call_id = f"call_{rng.randbytes(12).hex()}"
         arguments = dumps({"input": words(argument_tokens)}).decode()
         calls = [{"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}]
         result = {"role": "tool", "tool_call_id": call_id, "content": words(result_tokens)}
         return EpisodeStep({"role": "assistant", "content": None, "tool_calls": calls}, [result])
 
     def reads(number: int) -> list[EpisodeStep]:
-        return [call(chance.choice(("read", "search")), 20, 400) for _ in range(number)]
+        return [call(rng.choice(("read", "search")), 20, 400) for _ in range(number)]
 
     def episode() -> Episode:
         answer = EpisodeStep({"role": "assistant", "content": words(100)}, [])

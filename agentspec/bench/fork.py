@@ -58,15 +58,17 @@ _ANSWER_TOKENS = 60
 class ForkCaseResult:
     seconds: float
     waited: float
-    said: list[Any]
+    replies: list[Any]
     reasoned: bool
     called: bool
 
 
 def measure_fork(path: Path, model: str, count: int, tool_seconds: float, *, reasoning: bool) -> None:
     chosen = evenly_spaced(read_lines(path, _read_case), count)
-    chosen = list(map(_prompted_to_reason, chosen)) if reasoning else chosen
-    model = str(Path(model).resolve()) if Path(model).is_dir() else model
+    if reasoning:
+        chosen = list(map(_prompted_to_reason, chosen))
+    if Path(model).is_dir():
+        model = str(Path(model).resolve())
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         common = 'state_dir = "state"\n'
@@ -79,7 +81,7 @@ def measure_fork(path: Path, model: str, count: int, tool_seconds: float, *, rea
             pairs = asyncio.run(agent.compare(chosen))
             BackgroundLoopHandle(folder / "agent.toml").home.flush()
             probes = asyncio.run(_probe_counts(folder / "agentspec.toml"))
-    _print(pairs, probes)
+    _print_results(pairs, probes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +91,10 @@ class _ForkBenchAgent:
     tool_seconds: float
 
     async def compare(self, cases: list[Json]) -> list[tuple[ForkCaseResult, ForkCaseResult]]:
-        """Each side has its own key, and so its own prefix cache. They take turns to go first."""
+        """Run each case without the fork and with it.
+
+        Each side has its own key, and so its own prefix cache. The sides take turns to go first.
+        """
         url = f"http://127.0.0.1:{self.port}/v1"
         pairs = []
         async with async_client(url, "plain") as plain, wrap(async_client(url, "forked")) as forked:
@@ -97,15 +102,19 @@ class _ForkBenchAgent:
                 model="plain", messages=[{"role": "user", "content": "Hi"}], max_tokens=4
             )
             for number, case in enumerate(cases):
-                tools = {one["function"]["name"]: self._slow_tool(one["function"]["name"]) for one in case["tools"]}
+                names = [definition["function"]["name"] for definition in case["tools"]]
+                tools = {name: self._slow_tool(name) for name in names}
                 sides = [
                     ("plain", plain, self._loop),
                     ("forked", forked, accelerate(tools.values(), config=self.config)(self._loop)),
                 ]
-                done = {name: await loop(client, name, case, tools) for name, client, loop in sides[:: (-1) ** number]}
+                if number % 2:
+                    sides.reverse()
+                done = {name: await loop(client, name, case, tools) for name, client, loop in sides}
                 pairs.append((done["plain"], done["forked"]))
                 times = (
-                    f"{name} {one.seconds:.1f} s, {one.waited:.1f} s of it for tools" for name, one in done.items()
+                    f"{name} {result.seconds:.1f} s, {result.waited:.1f} s of it for tools"
+                    for name, result in done.items()
                 )
                 print(f"Case {number + 1} of {len(cases)}: {'; '.join(times)}", file=sys.stderr)
         return pairs
@@ -118,7 +127,7 @@ class _ForkBenchAgent:
         return tool(function, name=name, read_only=True)
 
     async def _loop(self, client: Any, model: str, case: Json, tools: dict[str, Callable[..., Any]]) -> ForkCaseResult:
-        """A turn, its calls, and the beginning of the turn after."""
+        """Run one turn, its tool calls, and the beginning of the next turn."""
         began = time.perf_counter()
         history = list(case["messages"])
 
@@ -126,19 +135,25 @@ class _ForkBenchAgent:
             settings = {"tools": case["tools"], "temperature": 0, "max_tokens": limit}
             return (await client.chat.completions.create(model=model, messages=history, **settings)).choices[0].message
 
-        replies = [first := await turn(_CALL_TOKENS)]
+        first = await turn(_CALL_TOKENS)
+        replies = [first]
         history.append(first)
-        waited = -time.perf_counter()
+        tools_began = time.perf_counter()
         for call in first.tool_calls or ():
             function = tools.get(call.function.name)
             arguments = object_or_none(call.function.arguments)
-            result = await function(**arguments) if function and arguments is not None else "That call is not valid."
+            if function and arguments is not None:
+                result = await function(**arguments)
+            else:
+                result = "That call is not valid."
             history.append({"role": "tool", "tool_call_id": call.id, "content": result})
-        waited += time.perf_counter()
+        waited = time.perf_counter() - tools_began
         if first.tool_calls:
             replies.append(await turn(_ANSWER_TOKENS))
-        said = [(one.content, [call.function for call in one.tool_calls or ()]) for one in replies]
-        return ForkCaseResult(time.perf_counter() - began, waited, said, bool(first.content), bool(first.tool_calls))
+        contents = [(reply.content, [call.function for call in reply.tool_calls or ()]) for reply in replies]
+        return ForkCaseResult(
+            time.perf_counter() - began, waited, contents, bool(first.content), bool(first.tool_calls)
+        )
 
 
 async def _probe_counts(config: Path) -> dict[str, Counts]:
@@ -150,7 +165,7 @@ async def _probe_counts(config: Path) -> dict[str, Counts]:
         await store.aclose()
 
 
-def _print(pairs: list[tuple[ForkCaseResult, ForkCaseResult]], probes: dict[str, Counts]) -> None:
+def _print_results(pairs: list[tuple[ForkCaseResult, ForkCaseResult]], probes: dict[str, Counts]) -> None:
     columns = {
         "turns": "forks",
         "named": "named a tool",
@@ -168,16 +183,20 @@ def _print(pairs: list[tuple[ForkCaseResult, ForkCaseResult]], probes: dict[str,
         table.add_row(
             name, *(str(counts[column]) for column in columns), f"{counts['overlap']:.1f}", f"{counts['delay']:.1f}"
         )
-    plain, forked = (sum(pair[side].seconds for pair in pairs) for side in (0, 1))
+    plain_seconds = sum(plain.seconds for plain, _ in pairs)
+    forked_seconds = sum(forked.seconds for _, forked in pairs)
+    plain_wait = sum(plain.waited for plain, _ in pairs)
+    forked_wait = sum(forked.waited for _, forked in pairs)
+    called = [plain for plain, _ in pairs if plain.called]
+    reasoned = sum(result.reasoned for result in called)
+    differing = sum(plain.replies != forked.replies for plain, forked in pairs)
     console = Console(highlight=False)
     console.print(table)
-    called = [one for one, _ in pairs if one.called]
     console.print(
-        f"{plain:.1f} s without the fork and {forked:.1f} s with it: {plain / forked:.2f}x. Waiting for tools: "
-        f"{sum(one.waited for one, _ in pairs):.1f} s and {sum(one.waited for _, one in pairs):.1f} s. "
-        f"The model called a tool in {len(called)} cases, and reasoned first in "
-        f"{sum(one.reasoned for one in called)} of those. "
-        f"Its replies differed in {sum(one.said != other.said for one, other in pairs)}."
+        f"{plain_seconds:.1f} s without the fork and {forked_seconds:.1f} s with it: "
+        f"{plain_seconds / forked_seconds:.2f}x. Waiting for tools: {plain_wait:.1f} s and {forked_wait:.1f} s. "
+        f"The model called a tool in {len(called)} cases, and reasoned first in {reasoned} of those. "
+        f"Its replies differed in {differing}."
     )
 
 
@@ -189,7 +208,7 @@ def _prompted_to_reason(case: Json) -> Json:
 def _read_case(line: JsonFields) -> Json:
     body = {name: line.need(name, list) for name in ("messages", "tools")}
     chat.CODEC.read_request(body | {"model": "any"})  # for its checks
-    for one in line.children("tools"):
-        one.child("function").text("name")
+    for definition in line.children("tools"):
+        definition.child("function").text("name")
     line.children("messages")[-1].text("content")
     return body

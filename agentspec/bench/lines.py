@@ -1,4 +1,4 @@
-"""A benchmark's input: JSON lines, or one JSON array."""
+"""Reads a benchmark's input: JSON lines, or one JSON array."""
 
 import logging
 from collections.abc import Callable
@@ -50,4 +50,4 @@ def _parsed(text: str, place: str) -> Any:
 
 def evenly_spaced(items: list[T], count: int) -> list[T]:
     count = min(count, len(items))
-    return [items[at * len(items) // count] for at in range(count)]
+    return [items[index * len(items) // count] for index in range(count)]

@@ -1,4 +1,4 @@
-"""What the proxy adds to a request, beside LiteLLM's proxy in the same run."""
+"""`agentspec bench overhead`: measures what the proxy adds to a request, beside LiteLLM's proxy in the same run."""
 
 import json
 import secrets
@@ -50,17 +50,21 @@ def measure_overhead(litellm: str | None, rounds: int) -> None:
         upstream = running.enter_context(
             started("upstream", [sys.executable, "-m", "agentspec.bench.upstream", "{port}"], folder)
         )
-        proxies = [running.enter_context(started(*how)) for how in _proxies(upstream, litellm, folder)]
-        peers = ["ratio"] * (len(proxies) - 1)
+        proxies = [running.enter_context(started(*launch)) for launch in _proxy_commands(upstream, litellm, folder)]
+        ratio_columns = ["ratio"] * (len(proxies) - 1)
         table = Table(
-            "request", "client", "direct", *(proxy.name for proxy in proxies), *peers, title="Added median latency, ms"
+            "request",
+            "client",
+            "direct",
+            *(proxy.name for proxy in proxies),
+            *ratio_columns,
+            title="Added median latency, ms",
         )
         for case in _cases():
             for codec in (chat.CODEC, messages.CODEC, responses.CODEC):
                 print(f"Measuring {case.name}, from {codec.name}", file=sys.stderr)
-                direct, added = _added(
-                    case, codec, upstream, proxies, max(1, rounds // 4) if case.request.stream else rounds
-                )
+                case_rounds = max(1, rounds // 4) if case.request.stream else rounds
+                direct, added = _added_latency(case, codec, upstream, proxies, case_rounds)
                 ratios = [f"{added[0] / peer:.3f}" for peer in added[1:]]
                 table.add_row(
                     case.name, codec.name, *(f"{seconds * 1000:.2f}" for seconds in (direct, *added)), *ratios
@@ -72,14 +76,15 @@ def measure_overhead(litellm: str | None, rounds: int) -> None:
             console.print(f"{proxy.name}: ready in {proxy.ready_seconds:.2f} s, {memory:.0f} MB resident after the run")
 
 
-def _proxies(
+def _proxy_commands(
     upstream: ServerProcess, litellm: str | None, folder: Path
 ) -> Iterator[tuple[str, list[str], Path, dict[str, str]]]:
     url = f"http://127.0.0.1:{upstream.port}/v1"
     (folder / "agentspec.toml").write_text(f'state_dir = "."\n[models.scripted]\nkind = "openai"\nbase_url = "{url}"\n')
     yield "agentspec", [sys.executable, "-m", "agentspec", "serve", "--port", "{port}"], folder, {}
     if litellm is not None:
-        if (program := shutil.which(litellm)) is None:
+        program = shutil.which(litellm)
+        if program is None:
             raise SetupError(
                 f"{litellm} is not a program. Install 'litellm[proxy]' in a virtual environment of its own."
             )
@@ -100,7 +105,7 @@ def _cases() -> list[OverheadCase]:
 
 
 def _conversation(turns: int) -> Request:
-    """An agent that has read a file of about 2 KB in each turn."""
+    """Build the request of an agent that has read a file of about 2 KB in each turn."""
     history = [Message("system", (Text("You are a coding agent."),)), Message("user", (Text("Find the bug."),))]
     for turn in range(turns):
         call = ToolCall(f"call_{turn}", "read", f'{{"path":"src/module_{turn}.py"}}')
@@ -109,27 +114,25 @@ def _conversation(turns: int) -> Request:
     return Request("scripted", tuple(history), tools=(tool,), max_tokens=1000)
 
 
-def _added(
+def _added_latency(
     case: OverheadCase, codec: Codec, upstream: ServerProcess, proxies: list[ServerProcess], rounds: int
 ) -> tuple[float, list[float]]:
-    """The servers take turns in every round, so that a slow spell of the machine falls on all alike."""
+    """Return the upstream's median latency, and the seconds that each proxy adds to it.
+
+    The servers take turns in every round, so that a slow spell of the machine affects all alike.
+    """
     routes = [(upstream, chat.CODEC), *((proxy, codec) for proxy in proxies)]
     with ExitStack() as connections:
-        clients = [
-            (
-                server,
-                connections.enter_context(closing(HTTPConnection("127.0.0.1", server.port, timeout=60))),
-                spoken,
-                case.body(spoken),
-            )
-            for server, spoken in routes
-        ]
-        samples = [[_seconds(*client) for client in clients] for _ in range(_WARM_UP + rounds)][_WARM_UP:]
+        clients = []
+        for server, server_codec in routes:
+            connection = connections.enter_context(closing(HTTPConnection("127.0.0.1", server.port, timeout=60)))
+            clients.append((server, connection, server_codec, case.body(server_codec)))
+        samples = [[_time_request(*client) for client in clients] for _ in range(_WARM_UP + rounds)][_WARM_UP:]
     direct, *through = (median(column) for column in zip(*samples, strict=True))
     return direct, [seconds - direct for seconds in through]
 
 
-def _seconds(server: ServerProcess, connection: HTTPConnection, codec: Codec, body: bytes) -> float:
+def _time_request(server: ServerProcess, connection: HTTPConnection, codec: Codec, body: bytes) -> float:
     began = time.perf_counter()
     connection.request(
         "POST", f"/v1{codec.path}", body, {"content-type": "application/json", "authorization": f"Bearer {_KEY}"}

@@ -34,7 +34,7 @@ _CONFIG = 'state_dir = "state"\n[prefetch]\nindependent_runs = true\n'
 
 @dataclass(slots=True)
 class EpisodeReplay:
-    """One episode. Its tools answer as recorded, and after a write as they did after that write."""
+    """Replays one episode. Its tools answer as recorded, and after a write as they did after that write."""
 
     episode: Episode
     ignored: Collection[str]
@@ -59,9 +59,10 @@ class EpisodeReplay:
                 name = call["function"]["name"]
                 arguments = object_or_none(call["function"]["arguments"])
                 results.setdefault(_key(name, arguments or {}, writes), answers.get(call.get("id")))
-                writes += name not in self.episode.read_only
+                if name not in self.episode.read_only:
+                    writes += 1
 
-        def named(name: str) -> Callable[..., Any]:
+        def recorded_tool(name: str) -> Callable[..., Any]:
             async def function(**arguments: Any) -> Any:
                 key = self._note_start(name, arguments)
                 await asyncio.sleep(0 if name in self.ignored else self.seconds)
@@ -70,7 +71,8 @@ class EpisodeReplay:
             return tool(function, name=name, read_only=name in self.episode.read_only)
 
         called = [call["name"] for step in self.episode.steps for call in step.calls]
-        return {name: named(name) for name in (*called, *(one["function"]["name"] for one in self.episode.tools))}
+        offered = [definition["function"]["name"] for definition in self.episode.tools]
+        return {name: recorded_tool(name) for name in (*called, *offered)}
 
     async def loop(self, client: Any, number: int, tools: dict[str, Callable[..., Any]]) -> None:
         self._agent = asyncio.current_task()
@@ -80,11 +82,16 @@ class EpisodeReplay:
         for step in self.episode.steps:
             async with client.chat.completions.stream(model=str(number), messages=history, **offered) as stream:
                 reply = (await stream.get_final_completion()).choices[0].message
-            calls = [(one.id, one.function.name, one.function.arguments) for one in reply.tool_calls or ()]
-            made = [{"id": i, "type": "function", "function": {"name": n, "arguments": a}} for i, n, a in calls]
-            history.append({"role": "assistant", "content": reply.content} | ({"tool_calls": made} if made else {}))
+            calls = [(call.id, call.function.name, call.function.arguments) for call in reply.tool_calls or ()]
+            assistant: Json = {"role": "assistant", "content": reply.content}
+            if calls:
+                assistant["tool_calls"] = [
+                    {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+                    for call_id, name, arguments in calls
+                ]
+            history.append(assistant)
             for call_id, name, arguments in calls:
-                result = await self._timed(name, tools[name], object_or_none(arguments) or {})
+                result = await self._timed_call(name, tools[name], object_or_none(arguments) or {})
                 history.append({"role": "tool", "tool_call_id": call_id, "content": result})
             history += [message for message in step.then if message["role"] != "tool"]
 
@@ -95,43 +102,50 @@ class EpisodeReplay:
         key = _key(name, arguments, self._writes)
         early = asyncio.current_task() is not self._agent
         self._started_at[key] = time.perf_counter()
-        self.starts += early and self._is_lookup(name)
+        if early and self._is_lookup(name):
+            self.starts += 1
         if name not in self.episode.read_only:
-            self._writes = self._writes + 1
-            self.early_writes = self.early_writes + early
+            self._writes += 1
+            if early:
+                self.early_writes += 1
         return key
 
-    async def _timed(self, name: str, function: Callable[..., Any], arguments: Json) -> Any:
+    async def _timed_call(self, name: str, function: Callable[..., Any], arguments: Json) -> Any:
         began = time.perf_counter()
         starts = self.starts
         result = await function(**arguments)
         if self._is_lookup(name):
-            self.lookups = self.lookups + 1
-            self.waited = self.waited + time.perf_counter() - began
+            self.lookups += 1
+            self.waited += time.perf_counter() - began
             started_at = self._started_at.pop(_key(name, arguments, self._writes))
-            self.hits += started_at < self.first_token_at
-            # One that began once the model had written it was no guess.
-            self.starts -= self.first_token_at <= started_at and (started_at < began or self.starts > starts)
+            if started_at < self.first_token_at:
+                self.hits += 1
+            elif started_at < began or self.starts > starts:
+                # A call that began after the model had written it was not a guess.
+                self.starts -= 1
         return result
 
 
 def measure_prefetch(path: Path, ignored: Collection[str], seconds: float, at_once: int) -> None:
     episodes = read_episodes(path)
     with tempfile.TemporaryDirectory() as folder:
-        (config := Path(folder, "agentspec.toml")).write_text(_CONFIG)
+        config = Path(folder, "agentspec.toml")
+        config.write_text(_CONFIG)
         runs = []
         for name, chosen in (("plain", None), ("decorated", config)):
             print(f"Replaying through the {name} loop", file=sys.stderr)
-            runs.append(asyncio.run(_run([EpisodeReplay(one, ignored, seconds) for one in episodes], chosen, at_once)))
+            replays = [EpisodeReplay(episode, ignored, seconds) for episode in episodes]
+            runs.append(asyncio.run(_run(replays, chosen, at_once)))
         BackgroundLoopHandle(config).home.flush()
     plain, decorated = runs
-    if not (lookups := sum(one.lookups for one in plain)):
+    lookups = sum(replay.lookups for replay in plain)
+    if not lookups:
         raise SetupError(f"{path} has no call of a tool that is listed under read_only.")
-    hits = sum(one.hits for one in decorated)
-    starts = sum(one.starts for one in decorated)
-    waits = [sum(one.waited for one in run) for run in runs]
-    differing = sum(one.transcript != other.transcript for one, other in zip(plain, decorated, strict=True))
-    early_writes = sum(one.early_writes for one in decorated)
+    hits = sum(replay.hits for replay in decorated)
+    starts = sum(replay.starts for replay in decorated)
+    waits = [sum(replay.waited for replay in run) for run in runs]
+    differing = sum(replay.transcript != other.transcript for replay, other in zip(plain, decorated, strict=True))
+    early_writes = sum(replay.early_writes for replay in decorated)
     table = Table(title=f"Simulated: {len(episodes)} episodes, {lookups} look-ups", show_header=False)
     table.add_row("under way before the model's first token", f"{hits} ({hits / lookups:.1%})")
     table.add_row("starts for each of those", f"{starts / hits:.2f}" if hits else "-")
@@ -148,23 +162,29 @@ async def _run(replays: list[EpisodeReplay], config: Path | None, at_once: int) 
         began = time.perf_counter()
         body = loads(await http.read())
         replay = replays[int(body["model"])]
-        reply = replay.episode.steps[sum(message["role"] == "assistant" for message in body["messages"])].reply
-        calls = [ToolCall(one["id"], **one["function"]) for one in reply.get("tool_calls") or ()]
-        events = [*whole_part(Text(reply.get("content") or "")), *(one for call in calls for one in whole_part(call))]
+        step_index = sum(message["role"] == "assistant" for message in body["messages"])
+        reply = replay.episode.steps[step_index].reply
+        calls = [ToolCall(call["id"], **call["function"]) for call in reply.get("tool_calls") or ()]
+        events = list(whole_part(Text(reply.get("content") or "")))
+        for call in calls:
+            events += whole_part(call)
         writer = ChatWriter(Request(body["model"], ()))
         data = b"".join(map(writer.event, [*events, Finish("tool_calls" if calls else "stop", Usage())]))
         await asyncio.sleep(began + replay.seconds - time.perf_counter())
         replay.first_token_at = time.perf_counter()
         return web.Response(body=data, content_type="text/event-stream")
 
-    places = asyncio.Semaphore(at_once)
+    slots = asyncio.Semaphore(at_once)
     async with answering(answer) as url, async_client(f"{url}/v1") as client:
 
         async def play(number: int, replay: EpisodeReplay) -> None:
-            async with places:
+            async with slots:
                 tools = replay.tools()
-                loop = accelerate(tools.values(), config=config)(replay.loop) if config else replay.loop
-                await loop(wrap(client) if config else client, number, tools)
+                if config:
+                    loop = accelerate(tools.values(), config=config)(replay.loop)
+                    await loop(wrap(client), number, tools)
+                else:
+                    await replay.loop(client, number, tools)
 
         await asyncio.gather(*(play(*numbered) for numbered in enumerate(replays)))
     return replays

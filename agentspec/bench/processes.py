@@ -26,7 +26,7 @@ class ServerProcess:
         return f"http://127.0.0.1:{self.port}/v1"
 
     def stop(self) -> None:
-        """Lets it finish its work."""
+        """Stop the server, and let it finish its work first."""
         self.process.terminate()
         self.process.wait(_START_SECONDS)
 
@@ -43,7 +43,10 @@ def started(
     env: Mapping[str, str] | None = None,
     start_seconds: float = _START_SECONDS,
 ) -> Iterator[ServerProcess]:
-    """`{port}` in the command stands for a free one."""
+    """Start a server, wait until it accepts connections, and kill it on exit.
+
+    `{port}` in the command stands for a free port.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     log = folder / f"{name}.log"

@@ -30,9 +30,7 @@ class ReviewBenchOptions:
 
 @dataclass(slots=True)
 class EpisodeResult:
-    """Of one episode."""
-
-    asks: list[SimulatedRequest]
+    requests: list[SimulatedRequest]
     seconds: float = 0
     drafts_used: int = 0
     wrong_reads: int = 0
@@ -41,14 +39,14 @@ class EpisodeResult:
 
     @property
     def cost(self) -> float:
-        return sum(ask.cost for ask in self.asks)
+        return sum(simulated.cost for simulated in self.requests)
 
 
-def measure_review(path: Path | None, sweep: ReviewBenchOptions) -> None:
+def measure_review(path: Path | None, options: ReviewBenchOptions) -> None:
     episodes = read_episodes(path) if path else read_heavy_episodes()
     steps = [episode.is_read(step) for episode in episodes for step in episode.steps]
     print("Replaying on the strong model alone", file=sys.stderr)
-    alone = asyncio.run(_run(episodes, "strong", 0, sweep))
+    baseline = asyncio.run(_run(episodes, "strong", 0, options))
     table = Table(
         *("agreement", "speed", "cost", "settled\nspeed", "settled\ncost"),
         *("drafts\nused", "wrong\nreads", "unreviewed\nwrites"),
@@ -56,40 +54,45 @@ def measure_review(path: Path | None, sweep: ReviewBenchOptions) -> None:
     )
     unreviewed = 0
     half = len(episodes) // 2
-    for agreement in sweep.agreements:
+    for agreement in options.agreements:
         print(f"Replaying at an agreement of {agreement:g}", file=sys.stderr)
-        outcomes = asyncio.run(_run(episodes, "review", agreement, sweep))
-        unreviewed += (leaked := sum(one.unreviewed for one in outcomes))
-        used = sum(one.drafts_used for one in outcomes) / sum(len(one.asks) for one in outcomes)
-        ratios = [*_against(outcomes, alone), *_against(outcomes[half:], alone[half:])]
-        table.add_row(
-            f"{agreement:g}", *ratios, f"{used:.0%}", str(sum(one.wrong_reads for one in outcomes)), str(leaked)
-        )
+        results = asyncio.run(_run(episodes, "review", agreement, options))
+        leaked = sum(result.unreviewed for result in results)
+        unreviewed += leaked
+        requests = sum(len(result.requests) for result in results)
+        used = sum(result.drafts_used for result in results) / requests
+        wrong_reads = sum(result.wrong_reads for result in results)
+        ratios = [*_speed_and_cost(results, baseline), *_speed_and_cost(results[half:], baseline[half:])]
+        table.add_row(f"{agreement:g}", *ratios, f"{used:.0%}", str(wrong_reads), str(leaked))
+    baseline_seconds = sum(result.seconds for result in baseline)
     console = Console(highlight=False)
     console.print(table)
     console.print(
-        f"Against the strong model alone, which took {sum(one.seconds for one in alone):,.0f} s. A verdict is "
-        f'{sweep.verdict_tokens} tokens. Cost includes sampled checks. "Settled" is the later half of the episodes.'
+        f"Against the strong model alone, which took {baseline_seconds:,.0f} s. A verdict is "
+        f'{options.verdict_tokens} tokens. Cost includes sampled checks. "Settled" is the later half of the episodes.'
     )
     if unreviewed:
         raise SetupError(f"{unreviewed} writes or answers reached the agent without a review.")
 
 
-def _against(outcomes: list[EpisodeResult], alone: list[EpisodeResult]) -> tuple[str, str]:
-    speed = sum(one.seconds for one in alone) / sum(one.seconds for one in outcomes)
-    return f"{speed:.2f}x", f"{sum(one.cost for one in outcomes) / sum(one.cost for one in alone) - 1:+.1%}"
+def _speed_and_cost(results: list[EpisodeResult], baseline: list[EpisodeResult]) -> tuple[str, str]:
+    speed = sum(result.seconds for result in baseline) / sum(result.seconds for result in results)
+    cost = sum(result.cost for result in results) / sum(result.cost for result in baseline)
+    return f"{speed:.2f}x", f"{cost - 1:+.1%}"
 
 
-async def _run(episodes: list[Episode], model: str, agreement: float, sweep: ReviewBenchOptions) -> list[EpisodeResult]:
-    """With a new proxy, and nothing cached or learned."""
-    simulation = SimulatedUpstream(episodes, agreement, sweep.verdict_tokens)
-    places = asyncio.Semaphore(sweep.at_once)
+async def _run(
+    episodes: list[Episode], model: str, agreement: float, options: ReviewBenchOptions
+) -> list[EpisodeResult]:
+    """Replay the episodes through a new proxy, which has nothing cached or learned."""
+    simulation = SimulatedUpstream(episodes, agreement, options.verdict_tokens)
+    slots = asyncio.Semaphore(options.at_once)
     async with (
         answering(simulation.answer) as upstream,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
     ):
         with tempfile.TemporaryDirectory() as name:
-            _write_config(Path(name), upstream, episodes, sweep.optimize)
+            _write_config(Path(name), upstream, episodes, options.optimize)
             with started(
                 "agentspec", [sys.executable, "-m", "agentspec", "serve", "--port", "{port}"], Path(name)
             ) as proxy:
@@ -97,8 +100,8 @@ async def _run(episodes: list[Episode], model: str, agreement: float, sweep: Rev
 
                 async def play(number: int, episode: Episode) -> EpisodeResult:
                     # Not all in the same instant, which would measure the queue.
-                    await asyncio.sleep(min(number, sweep.at_once) * 0.05)
-                    async with places:
+                    await asyncio.sleep(min(number, options.at_once) * 0.05)
+                    async with slots:
                         return await agent.play(episode, random.Random(number))
 
                 return await asyncio.gather(*(play(*numbered) for numbered in enumerate(episodes)))
@@ -127,36 +130,42 @@ class _ReviewBenchAgent:
     model: str
     simulation: SimulatedUpstream
 
-    async def play(self, episode: Episode, dice: random.Random) -> EpisodeResult:
-        outcome = EpisodeResult([])
+    async def play(self, episode: Episode, rng: random.Random) -> EpisodeResult:
+        result = EpisodeResult([])
         history = list(episode.opening)
-        for right in episode.steps:
+        for expected in episode.steps:
             while True:
-                outcome.asks.append(ask := SimulatedRequest(episode, right, dice))
-                reply, path = await self._timed(ask, history, outcome)
-                outcome.drafts_used += path in ("read", "accepted")
+                simulated = SimulatedRequest(episode, expected, rng)
+                result.requests.append(simulated)
+                reply, path = await self._timed_request(simulated, history, result)
+                if path in ("read", "accepted"):
+                    result.drafts_used += 1
                 taken = EpisodeStep(reply, [])
-                correct = action_of(reply.get("content"), taken.calls) == right.action
-                if not episode.is_read(taken):
-                    outcome.unreviewed += not (correct and ask.endorsed)
-                if correct or not episode.is_read(taken) or ask.drafted is None:
-                    history += [reply, *right.following(reply)]
+                correct = action_of(reply.get("content"), taken.calls) == expected.action
+                is_read = episode.is_read(taken)
+                if not is_read and not (correct and simulated.endorsed):
+                    result.unreviewed += 1
+                if correct or not is_read or simulated.drafted is None:
+                    history += [reply, *expected.following(reply)]
                     break
                 # A wrong read costs a step, and it stays in the history with its result.
-                outcome.wrong_reads += 1
-                history += [reply, *(one for one in ask.drafted.following(reply) if one["role"] == "tool")]
-        return outcome
+                result.wrong_reads += 1
+                history.append(reply)
+                history += [message for message in simulated.drafted.following(reply) if message["role"] == "tool"]
+        return result
 
-    async def _timed(
-        self, ask: SimulatedRequest, history: list[Json], outcome: EpisodeResult
+    async def _timed_request(
+        self, simulated: SimulatedRequest, history: list[Json], result: EpisodeResult
     ) -> tuple[Json, str | None]:
-        body = {"model": self.model, "messages": history, "seed": len(self.simulation.asks)}
-        self.simulation.asks.append(ask)
-        data = dumps(body | ({"tools": ask.episode.tools} if ask.episode.tools else {}))
+        body = {"model": self.model, "messages": history, "seed": len(self.simulation.requests)}
+        self.simulation.requests.append(simulated)
+        if simulated.episode.tools:
+            body["tools"] = simulated.episode.tools
+        data = dumps(body)
         began = time.perf_counter()
         async with self.http.post(self.url, data=data) as response:
             answer = await response.read()
-        outcome.seconds += time.perf_counter() - began
+        result.seconds += time.perf_counter() - began
         if response.status != 200:
             raise SetupError(f"The proxy answered {response.status}: {answer[:300].decode(errors='replace')}")
         return loads(answer)["choices"][0]["message"], response.headers.get("x-agentspec-path")

@@ -23,7 +23,7 @@ _SKIP_CHARS = (0, 100, 150, 200, 250, 300, 400, 1500)
 
 @dataclass(frozen=True, slots=True)
 class RecordedAnswer:
-    right: bool
+    correct: bool
     cost: float
 
 
@@ -43,8 +43,8 @@ def measure_router(path: Path) -> None:
     for chars in _SKIP_CHARS:
         router = CascadeRouter(CascadeSettings(weak="weak", strong="strong", skip=True, skip_chars=chars))
         skips = [router.lane([Message("user", (Text(pair.prompt),))]) == "skip" for pair in pairs]
-        table.add_row(str(chars), *_beside_random(pairs, skips))
-    table.add_row("weak alone", *_beside_random(pairs, [True] * len(pairs)))
+        table.add_row(str(chars), *_compare_with_random(pairs, skips))
+    table.add_row("weak alone", *_compare_with_random(pairs, [True] * len(pairs)))
     console = Console(highlight=False)
     console.print(table)
     console.print(
@@ -64,16 +64,19 @@ def _read_pair(line: JsonFields) -> AnswerPair:
     return AnswerPair(prompt, answer("weak"), answer("strong"))
 
 
-def _beside_random(pairs: list[AnswerPair], skips: list[bool]) -> list[str]:
-    """Random routing is given the same cost, not the same share: short prompts are also the cheap ones."""
+def _compare_with_random(pairs: list[AnswerPair], skips: list[bool]) -> list[str]:
+    """Return a row's figures, with those of random routing.
+
+    Random routing is given the same cost, not the same share: short prompts are also the cheap ones.
+    """
     chosen = [pair.weak if skip else pair.strong for pair, skip in zip(pairs, skips, strict=True)]
     cost = fmean(answer.cost for answer in chosen)
     full_cost = fmean(pair.strong.cost for pair in pairs)
     share = min(1, max(0, (full_cost - cost) / (full_cost - fmean(pair.weak.cost for pair in pairs))))
-    changes = [pair.weak.right - pair.strong.right for pair in pairs]
-    by_chance = fmean(pair.strong.right for pair in pairs) + share * fmean(changes)
+    changes = [pair.weak.correct - pair.strong.correct for pair in pairs]
+    by_chance = fmean(pair.strong.correct for pair in pairs) + share * fmean(changes)
     margin = 1.96 * math.sqrt(share * (1 - share) * pvariance(changes) / max(1, len(pairs) - 1))
-    accuracy = fmean(answer.right for answer in chosen)
+    accuracy = fmean(answer.correct for answer in chosen)
     return [
         f"{fmean(skips):.0%}",
         f"{cost / full_cost:.0%}",

@@ -1,4 +1,7 @@
-"""A weak and a strong model that follow recorded episodes, behind a Chat Completions server. They take real time."""
+"""Simulates a weak and a strong model behind a Chat Completions server.
+
+They follow recorded episodes, and take real time to answer.
+"""
 
 import asyncio
 import random
@@ -35,17 +38,20 @@ PROFILES = {
 }
 
 # A change to one of these misses a provider's cache.
-_IN_THE_PREFIX = ("model", "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "response_format")
+_CACHE_KEY_FIELDS = ("model", "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "response_format")
 _REVIEW = re.compile(r"^(?P<draft>\{.*\})\n.*\bOK-(?P<code>\d+)", re.MULTILINE)
 
 
 @dataclass(slots=True)
 class SimulatedRequest:
-    """One request by an agent. Its number is the request's `seed`, by which the models know what is right."""
+    """One request by an agent.
+
+    Its index is sent as the request's `seed`, by which the models look up the right step.
+    """
 
     episode: Episode
-    right: EpisodeStep
-    dice: random.Random
+    expected: EpisodeStep
+    rng: random.Random
     drafted: EpisodeStep | None = None
     endorsed: bool = False
     """The strong model has written or accepted the right step."""
@@ -54,7 +60,7 @@ class SimulatedRequest:
 
 @asynccontextmanager
 async def answering(handler: Callable[[web.Request], Awaitable[web.Response]]) -> AsyncIterator[str]:
-    """A Chat Completions server on loopback. Gives its address."""
+    """Run a Chat Completions server on loopback, and yield its address."""
     app = web.Application(client_max_size=2**27)
     app.router.add_post("/v1/chat/completions", handler)
     runner = web.AppRunner(app, access_log=None)
@@ -68,7 +74,7 @@ async def answering(handler: Callable[[web.Request], Awaitable[web.Response]]) -
 
 class SimulatedUpstream:
     def __init__(self, episodes: list[Episode], agreement: float, verdict_tokens: int) -> None:
-        self.asks: list[SimulatedRequest] = []
+        self.requests: list[SimulatedRequest] = []
         self._agreement = agreement
         self._verdict_tokens = verdict_tokens
         self._steps = [step for episode in episodes for step in episode.steps]
@@ -77,53 +83,70 @@ class SimulatedUpstream:
     async def answer(self, http: web.Request) -> web.Response:
         clock = asyncio.get_running_loop().time
         began = clock()
-        request = chat.CODEC.read_request(body := loads(await http.read()))
-        ask = self.asks[body["seed"]]
+        body = loads(await http.read())
+        request = chat.CODEC.read_request(body)
+        simulated = self.requests[body["seed"]]
         profile = PROFILES[request.model]
-        parts, written = self._weak(ask) if request.model == "weak" else self._strong(ask, request)
-        usage = Usage(estimate_tokens(request), written, self._cache_hit(request, body))
-        ask.cost += cost_at(profile.price, usage)
+        if request.model == "weak":
+            parts, output_tokens = self._weak_reply(simulated)
+        else:
+            parts, output_tokens = self._strong_reply(simulated, request)
+        usage = Usage(estimate_tokens(request), output_tokens, self._cached_tokens(request, body))
+        simulated.cost += cost_at(profile.price, usage)
         finish = Finish("tool_calls" if any(isinstance(part, ToolCall) for part in parts) else "stop", usage)
-        answer = dumps(ChatWriter(request).whole(fold([*(one for part in parts for one in whole_part(part)), finish])))
-        await asyncio.sleep(began + profile.first_token_seconds + written / profile.tokens_per_second - clock())
+        events = [event for part in parts for event in whole_part(part)]
+        answer = dumps(ChatWriter(request).whole(fold([*events, finish])))
+        await asyncio.sleep(began + profile.first_token_seconds + output_tokens / profile.tokens_per_second - clock())
         return web.Response(body=answer, content_type="application/json")
 
-    def _weak(self, ask: SimulatedRequest) -> tuple[list[ReplyPart], int]:
-        """A wrong draft is any other recorded step: so a read, a write or an answer, whichever was wanted."""
-        ask.drafted = ask.right
-        if ask.dice.random() >= self._agreement:
-            others = (ask.dice.choice(self._steps) for _ in range(1000))
-            made_up = EpisodeStep({"role": "assistant", "content": "A wrong answer."}, [])
-            ask.drafted = next((step for step in others if step.action != ask.right.action), made_up)
-        return _written(ask.drafted)
+    def _weak_reply(self, simulated: SimulatedRequest) -> tuple[list[ReplyPart], int]:
+        """Draft the right step at the rate of agreement, and otherwise a wrong one.
 
-    def _strong(self, ask: SimulatedRequest, request: Request) -> tuple[list[ReplyPart], int]:
-        """As a judge it is never wrong."""
-        parts, written = _written(ask.right)
-        ask.endorsed = True
-        if ask.drafted is None or (review := _REVIEW.search(joined_text(request.messages[-1].parts))) is None:
-            return parts, written
+        A wrong draft is any other recorded step, so it can be a read, a write or an answer, whichever was wanted.
+        """
+        simulated.drafted = simulated.expected
+        if simulated.rng.random() >= self._agreement:
+            others = (simulated.rng.choice(self._steps) for _ in range(1000))
+            made_up = EpisodeStep({"role": "assistant", "content": "A wrong answer."}, [])
+            simulated.drafted = next((step for step in others if step.action != simulated.expected.action), made_up)
+        return _parts_and_tokens(simulated.drafted)
+
+    def _strong_reply(self, simulated: SimulatedRequest, request: Request) -> tuple[list[ReplyPart], int]:
+        """Write the right step, or judge a draft. As a judge it is never wrong."""
+        parts, output_tokens = _parts_and_tokens(simulated.expected)
+        simulated.endorsed = True
+        if simulated.drafted is None:
+            return parts, output_tokens
+        review = _REVIEW.search(joined_text(request.messages[-1].parts))
+        if review is None:
+            return parts, output_tokens
         draft = loads(review["draft"])
         calls = [
-            {"name": name, "arguments": dumps(given)} for one in draft.get("calls", ()) for name, given in one.items()
+            {"name": name, "arguments": dumps(arguments)}
+            for call in draft.get("calls", ())
+            for name, arguments in call.items()
         ]
-        if action_of(draft.get("text"), calls) == ask.right.action:
+        if action_of(draft.get("text"), calls) == simulated.expected.action:
             return [Text(f"OK-{review['code']}")], self._verdict_tokens
-        return [Text(f"NO-{review['code']}\n"), *parts], self._verdict_tokens + written
+        return [Text(f"NO-{review['code']}\n"), *parts], self._verdict_tokens + output_tokens
 
-    def _cache_hit(self, request: Request, body: Json) -> int:
-        """The longest run of messages that this model has been sent before, under the same settings."""
-        prefix = hash(dumps([body.get(name) for name in _IN_THE_PREFIX]))
-        known = 0
+    def _cached_tokens(self, request: Request, body: Json) -> int:
+        """Count the tokens in the longest run of messages that this model was sent before, with the same settings."""
+        prefix = hash(dumps([body.get(name) for name in _CACHE_KEY_FIELDS]))
+        cached_messages = 0
         for length, message in enumerate(request.messages, 1):
             prefix = hash((prefix, message.role, repr(message.parts)))
-            known = length if prefix in self._cached else known
+            if prefix in self._cached:
+                cached_messages = length
             self._cached.add(prefix)
-        return estimate_tokens(Request("", request.messages[:known], tools=request.tools)) if known else 0
+        if not cached_messages:
+            return 0
+        return estimate_tokens(Request("", request.messages[:cached_messages], tools=request.tools))
 
 
-def _written(step: EpisodeStep) -> tuple[list[ReplyPart], int]:
+def _parts_and_tokens(step: EpisodeStep) -> tuple[list[ReplyPart], int]:
     text = step.reply.get("content") or ""
     calls = [ToolCall(new_call_id(), call["name"], call["arguments"]) for call in step.calls]
     tokens = estimate_text(text + "".join(call.name + call.arguments for call in calls))
-    return [*([Text(text)] if text else []), *calls], tokens
+    parts: list[ReplyPart] = [Text(text)] if text else []
+    return [*parts, *calls], tokens

@@ -49,13 +49,16 @@ async def _serve(port: int) -> None:
             while length := re.search(rb"(?i)content-length: *(\d+)", await reader.readuntil(b"\r\n\r\n")):
                 body = await reader.readexactly(int(length[1]))
                 # A write for each chunk, as a model's server makes.
-                for piece in stream if b'"stream":true' in body or b'"stream": true' in body else whole:
+                wants_stream = b'"stream":true' in body or b'"stream": true' in body
+                pieces = stream if wants_stream else whole
+                for piece in pieces:
                     writer.write(piece)
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
         writer.close()
 
-    await (await asyncio.start_server(answer, "127.0.0.1", port)).serve_forever()
+    server = await asyncio.start_server(answer, "127.0.0.1", port)
+    await server.serve_forever()
 
 
 if __name__ == "__main__":

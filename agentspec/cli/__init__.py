@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from agentspec.cli.arguments import add_command, add_pair, agreed, count, pair_in, port
+from agentspec.cli.arguments import add_command, add_weak_strong_flags, confirm, count, port, read_weak_strong_flags
 from agentspec.cli.benchmarks import add_benchmarks, with_benchmark_named
 from agentspec.core.errors import SetupError
 
@@ -29,7 +29,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _set_up_logging() -> None:
-    """A line for each request goes to standard output, and the rest to standard error."""
+    """Send the line for each request to standard output, and all other logs to standard error."""
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     logging.getLogger("agentspec").setLevel(logging.INFO)
     requests = logging.getLogger("agentspec.requests")
@@ -51,12 +51,12 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--log-format", choices=("text", "json"), default="text", help="default: %(default)s")
     serve.add_argument("--workers", type=count, default=1, help="processes, for remote models (default: %(default)s)")
     serve.add_argument("--allow-no-keys", action="store_true", help="serve other hosts without AGENTSPEC_API_KEYS")
-    add_pair(serve)
+    add_weak_strong_flags(serve)
 
     init = add_command(commands, "init", _init, "write a config in which a weak model drafts for a strong one")
     init.add_argument("--client", choices=_CLIENTS, required=True)
     init.add_argument("--provider", choices=("anthropic", "openai"), help="for the models that are not named")
-    add_pair(init)
+    add_weak_strong_flags(init)
     init.add_argument("--output", type=Path, default=Path("agentspec.toml"), help="default: %(default)s")
     init.add_argument("--force", action="store_true", help="replace the file if it exists")
 
@@ -88,7 +88,8 @@ def _serve(arguments: argparse.Namespace) -> None:
 def _init(arguments: argparse.Namespace) -> None:
     from agentspec.starter import PROVIDERS, write_starter
 
-    if (pair := pair_in(arguments, PROVIDERS.get(arguments.provider, (None, None)))) is None:
+    pair = read_weak_strong_flags(arguments, PROVIDERS.get(arguments.provider, (None, None)))
+    if pair is None:
         raise SetupError("Name a --provider, or two models with --weak and --strong.")
     write_starter(arguments.client, pair, arguments.output, replace=arguments.force)
 
@@ -116,8 +117,8 @@ def _clear(arguments: argparse.Namespace) -> None:
 
     config = config_if_any(arguments.config)
     folder = Path(config.state_dir).expanduser().absolute()
-    places = f"{folder}{' and in Redis' * bool(config.redis_url)}"
-    if not (arguments.yes or agreed(f"Remove all stored conversations, KV, packed weights and figures in {places}?")):
+    places = f"{folder} and in Redis" if config.redis_url else str(folder)
+    if not (arguments.yes or confirm(f"Remove all stored conversations, KV, packed weights and figures in {places}?")):
         raise SetupError("Nothing was removed. Answer y, or pass --yes.")
     clear_folder(folder)
     if config.redis_url:

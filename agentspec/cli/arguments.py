@@ -1,4 +1,4 @@
-"""What the commands' parsers share."""
+"""Flags, argument types and prompts that several commands share."""
 
 import argparse
 import sys
@@ -18,14 +18,14 @@ def add_command(commands: Any, name: str, run: object, purpose: str) -> argparse
     return command
 
 
-def add_pair(command: argparse.ArgumentParser) -> None:
+def add_weak_strong_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--weak", metavar="MODEL", help=f"the model that drafts, {_MODEL_HELP}")
     command.add_argument("--strong", metavar="MODEL", help="the model that reviews, likewise")
     command.add_argument("--read-only", metavar="TOOL", action="append", default=[], help="a name or glob; repeatable")
     command.add_argument("--shadow", action="store_true", help="only judge a sample of drafts, and use none")
 
 
-def pair_in(
+def read_weak_strong_flags(
     arguments: argparse.Namespace, defaults: tuple[str | None, str | None] = (None, None)
 ) -> "WeakStrongFlags | None":
     from agentspec.config.command_line import WeakStrongFlags
@@ -39,7 +39,7 @@ def pair_in(
     return None
 
 
-def agreed(question: str) -> bool:
+def confirm(question: str) -> bool:
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 

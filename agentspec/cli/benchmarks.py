@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from agentspec.cli.arguments import add_command, add_pair, agreed, count, pair_in, share
+from agentspec.cli.arguments import add_command, add_weak_strong_flags, confirm, count, read_weak_strong_flags, share
 from agentspec.core.errors import SetupError
 
 _ENGINE_MEASURES = ["episodes", "late-turn", "follow", "prose", "hostile", "agents", "restart", "step", "memory"]
 
 
 def with_benchmark_named(words: list[str]) -> list[str]:
-    """`agentspec bench FILE` is short for `agentspec bench replay FILE`."""
+    """Expand the short form `agentspec bench FILE` to `agentspec bench replay FILE`."""
     commands = argparse.ArgumentParser().add_subparsers()
     add_benchmarks(commands)
     unnamed = words[:1] == ["bench"] and len(words) > 1 and words[1] not in (*commands.choices, "-h", "--help")
@@ -36,7 +36,7 @@ def add_benchmarks(benchmarks: Any) -> None:
         "--output", type=Path, metavar="NAME", help="write NAME.json and NAME.svg (default: bench-TIME)"
     )
     replay.add_argument("--yes", action="store_true", help="call paid upstreams without asking")
-    add_pair(replay)
+    add_weak_strong_flags(replay)
 
     engine = add_command(benchmarks, "engine", _bench_engine, "the local engine's speed, beside other servers")
     engine.add_argument("files", type=Path, nargs="+", metavar="EPISODES", help="JSON lines of messages and tools")
@@ -108,7 +108,8 @@ def add_benchmarks(benchmarks: Any) -> None:
 
 
 def _peer(text: str) -> tuple[str, str]:
-    if not (found := re.fullmatch(r"(?:([^=/]+)=)?(https?://([^/\s]+)\S*)", text)):
+    found = re.fullmatch(r"(?:([^=/]+)=)?(https?://([^/\s]+)\S*)", text)
+    if not found:
         raise argparse.ArgumentTypeError(f"{text!r} is not like llama.cpp=http://127.0.0.1:8080/v1")
     return found[1] or found[3], found[2]
 
@@ -117,13 +118,14 @@ def _bench_replay(arguments: argparse.Namespace) -> None:
     from agentspec.bench.traffic.run import ReplayOptions, replay_traffic
     from agentspec.config.command_line import DEFAULT_FILE, config_for
 
-    if not ((pair := pair_in(arguments)) or arguments.config or DEFAULT_FILE.exists()):
+    pair = read_weak_strong_flags(arguments)
+    if not (pair or arguments.config or DEFAULT_FILE.exists()):
         raise SetupError("There is no agentspec.toml here. Pass --config FILE, or two models with --weak and --strong.")
     given = {name: getattr(arguments, name) for name in ("model", "against", "episodes", "turns", "output")}
     replay_traffic(
         arguments.file,
         config_for(None, arguments.config, pair),
-        ReplayOptions(**given, agreed=lambda asked: arguments.yes or agreed(asked)),
+        ReplayOptions(**given, confirm=lambda question: arguments.yes or confirm(question)),
     )
 
 
@@ -133,7 +135,8 @@ def _bench_engine(arguments: argparse.Namespace) -> None:
     check_local_extra()
     from agentspec.bench.engine.run import EngineBenchOptions, measure_engine
 
-    if len(peers := dict(arguments.peer)) < len(arguments.peer):
+    peers = dict(arguments.peer)
+    if len(peers) < len(arguments.peer):
         raise SetupError("Two peers have the same name.")
     sizes = arguments.episodes, arguments.turns, arguments.quick
     measure_engine(
@@ -148,7 +151,10 @@ def _bench_gpu(arguments: argparse.Namespace) -> None:
     from agentspec.bench.engine.gpu import measure_gpu
     from agentspec.bench.engine.recordings import read_files
 
-    files = {name: [one.flat for one in own[: arguments.episodes]] for name, own in read_files(arguments.files).items()}
+    files = {
+        name: [recording.flat for recording in recordings[: arguments.episodes]]
+        for name, recordings in read_files(arguments.files).items()
+    }
     measure_gpu(files, arguments.model, arguments.turns)
 
 
@@ -161,8 +167,8 @@ def _bench_overhead(arguments: argparse.Namespace) -> None:
 def _bench_review(arguments: argparse.Namespace) -> None:
     from agentspec.bench.review import ReviewBenchOptions, measure_review
 
-    sweep = ReviewBenchOptions(arguments.agreement, arguments.verdict_tokens, arguments.optimize, arguments.at_once)
-    measure_review(arguments.episodes, sweep)
+    options = ReviewBenchOptions(arguments.agreement, arguments.verdict_tokens, arguments.optimize, arguments.at_once)
+    measure_review(arguments.episodes, options)
 
 
 def _bench_router(arguments: argparse.Namespace) -> None:

@@ -1,11 +1,11 @@
-"""`agentspec serve`."""
+"""Runs `agentspec serve`."""
 
 import argparse
 import logging
 from functools import partial
 
 from agentspec.assembly import build_app, build_prefetcher, check_mcp_extra, check_workers
-from agentspec.cli.arguments import pair_in
+from agentspec.cli.arguments import read_weak_strong_flags
 from agentspec.config import Config
 from agentspec.config.command_line import config_for
 from agentspec.core.catalog import ModelCatalog
@@ -23,12 +23,14 @@ def serve(arguments: argparse.Namespace) -> None:
         handler.addFilter(ExportErrorLogFilter())
         if arguments.log_format == "json":
             handler.setFormatter(request_log.JsonLogFormatter())
-    config = config_for(arguments.model, arguments.config, pair_in(arguments))
+    config = config_for(arguments.model, arguments.config, read_weak_strong_flags(arguments))
     listener = ListeningSocket(arguments.host, arguments.port)
     access = AccessControl.from_environment(listener.address, allow_no_keys=arguments.allow_no_keys)
+    build_tool_gateway = None
     if config.mcp:
         check_mcp_extra()  # before any model loads
-    build = partial(build_app, config, access, arguments.record, _build_mcp_gateway if config.mcp else None)
+        build_tool_gateway = _build_mcp_gateway
+    build = partial(build_app, config, access, arguments.record, build_tool_gateway)
 
     def announce() -> None:
         url = listener.listen()

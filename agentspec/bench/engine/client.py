@@ -29,7 +29,7 @@ class RequestTotals:
         )
 
 
-def ask(url: str, model: str, body: Json, key: str = "bench") -> RequestTotals:
+def timed_request(url: str, model: str, body: Json, key: str = "bench") -> RequestTotals:
     headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
     request = Request(f"{url.rstrip('/')}/chat/completions", dumps(body | {"model": model}), headers)
     began = time.perf_counter()
@@ -41,13 +41,13 @@ def ask(url: str, model: str, body: Json, key: str = "bench") -> RequestTotals:
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         return RequestTotals(seconds, usage["completion_tokens"], cached, (reply["choices"][0]["message"]["content"],))
     except HTTPError as error:
-        said = error.read(300).decode(errors="replace")
-        raise SetupError(f"{request.full_url} answered {error.code}: {said}") from None
+        detail = error.read(300).decode(errors="replace")
+        raise SetupError(f"{request.full_url} answered {error.code}: {detail}") from None
     except (OSError, HTTPException) as error:
         raise SetupError(f"Cannot reach {url}: {getattr(error, 'reason', error)}") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise SetupError(f"{request.full_url} did not answer with a chat completion and its usage.") from None
 
 
-def ask_in_turn(url: str, model: str, bodies: Iterable[Json], key: str = "bench") -> RequestTotals:
-    return sum((ask(url, model, body, key) for body in bodies), RequestTotals())
+def timed_requests(url: str, model: str, bodies: Iterable[Json], key: str = "bench") -> RequestTotals:
+    return sum((timed_request(url, model, body, key) for body in bodies), RequestTotals())

@@ -1,4 +1,4 @@
-"""What the measures share."""
+"""The model, the recordings and the options that all engine measures share."""
 
 import json
 import sys
@@ -19,7 +19,7 @@ from agentspec.engine.plan import LoadPlan
 class EngineBenchContext:
     planned: LocalModelPlan
     files: dict[str, list[RecordedEpisode]]
-    """One trial of each task."""
+    """The episodes of each file, with one trial of each task."""
     episodes: int
     turns: int | None
     peers: dict[str, str]
@@ -36,21 +36,26 @@ class EngineBenchContext:
 
     @property
     def model(self) -> str:
-        return _from_anywhere(self.plan.checkpoint.name)
+        return _absolute_if_folder(self.plan.checkpoint.name)
 
-    def sized(self, full: int) -> int:
+    def scaled(self, full: int) -> int:
         return full // 4 if self.quick else full
 
-    def text(self, tokens: int) -> list[int]:
-        """This many tokens of the recordings, from the last backward, since the other measures take the first."""
+    def sample_tokens(self, tokens: int) -> list[int]:
+        """Return this many tokens of the recordings.
+
+        They are taken from the last recording backward, since the other measures use the first.
+        """
         found: list[int] = []
+        recordings = [recording for in_file in self.files.values() for recording in reversed(in_file)]
         while len(found) < tokens:
-            for recording in (one for recordings in self.files.values() for one in reversed(recordings)):
+            for recording in recordings:
                 if len(found) < tokens:
-                    found += self.prompter.vocabulary.encode_within("\n".join(one["content"] for one in recording.flat))
+                    text = "\n".join(message["content"] for message in recording.flat)
+                    found += self.prompter.vocabulary.encode_within(text)
         return found[:tokens]
 
-    def spelled(self, tokens: list[int]) -> str:
+    def decode(self, tokens: list[int]) -> str:
         return b"".join(map(self.prompter.vocabulary.visible_spelling, tokens)).decode(errors="ignore")
 
     def new_folder(self) -> Path:
@@ -58,24 +63,28 @@ class EngineBenchContext:
 
     @contextmanager
     def server(self, folder: Path | None = None, top: str = "", entry: str = "") -> Iterator[ServerProcess]:
-        """`agentspec serve`, with empty state unless the folder has some. `top` and `entry` are lines of its config."""
+        """Run `agentspec serve`, with empty state unless the folder has some.
+
+        `top` and `entry` are extra lines for its config.
+        """
         if folder is None:
             with tempfile.TemporaryDirectory(dir=self.scratch) as own, self.server(Path(own), top, entry) as server:
                 yield server
             return
         model = _quoted(self.model)
         config = f'state_dir = "state"\ndefault = "m"\n{top}\n[models.m]\nkind = "local"\nmodel = {model}\n{entry}\n'
-        if draft := self.planned.draft:
+        draft = self.planned.draft
+        if draft:
             config += f"draft_model = {_quoted(draft.checkpoint.name)}\n"
         (folder / "agentspec.toml").write_text(config, encoding="utf-8")
         with started("agentspec", [sys.executable, "-m", "agentspec", "serve", "--port", "{port}"], folder) as server:
             yield server
 
 
-def _from_anywhere(model: str) -> str:
+def _absolute_if_folder(model: str) -> str:
     folder = Path(model).expanduser()
     return str(folder.resolve()) if folder.is_dir() else model
 
 
 def _quoted(model: str) -> str:
-    return json.dumps(_from_anywhere(model), ensure_ascii=False)
+    return json.dumps(_absolute_if_folder(model), ensure_ascii=False)

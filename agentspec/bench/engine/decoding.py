@@ -1,4 +1,4 @@
-"""Decoding with drafts and without. Two engines take turns step by step, so a slow spell falls on both."""
+"""Measures decoding with drafts and without. Two engines take turns step by step, so that a slow spell affects both."""
 
 import asyncio
 import random
@@ -49,43 +49,44 @@ class _RecordingDrafter(DraftController):
 
 
 class DecodeBenchmark:
-    def __init__(self, setting: EngineBenchContext, loader: LocalModelLoader) -> None:
-        self._setting = setting
+    def __init__(self, context: EngineBenchContext, loader: LocalModelLoader) -> None:
+        self._context = context
         self._loader = loader
-        self._on, self._off = (EngineHarness(loader.runner(setting.plan), setting.plan.window) for _ in range(2))
+        self._drafted = EngineHarness(loader.runner(context.plan), context.plan.window)
+        self._plain = EngineHarness(loader.runner(context.plan), context.plan.window)
 
     def following(self) -> Iterator[ResultRow]:
         small = self._small_model()
-        for file, recordings in self._setting.files.items():
+        for file, recordings in self._context.files.items():
             self._restart(*small)
-            asyncio.run(self._follow(recordings[: self._setting.episodes]))
-            on = self._on.decoding
-            if on.steps:
-                share = f"{on.tokens / on.steps:.2f}"
+            asyncio.run(self._follow(recordings[: self._context.episodes]))
+            drafted = self._drafted.decoding
+            if drafted.steps:
+                share = f"{drafted.tokens / drafted.steps:.2f}"
                 yield ResultRow(f"Tokens a step, following {file}", share, "no drafts", "1.00", share)
                 yield self._row(f"Decoding, following {file}")
 
     def prose(self) -> Iterator[ResultRow]:
-        setting = self._setting
+        context = self._context
         self._restart(*self._small_model())
         for question in _PROSE:
-            prompt = setting.prompter.prompt(Request("m", (Message("user", (Text(question),)),))).tokens
-            on, off = (
-                Sequence(prompt, TokenSampler(), setting.sized(160), setting.prompter.end_tokens) for _ in range(2)
+            prompt = context.prompter.prompt(Request("m", (Message("user", (Text(question),)),))).tokens
+            drafted, plain = (
+                Sequence(prompt, TokenSampler(), context.scaled(160), context.prompter.end_tokens) for _ in range(2)
             )
-            self._decode(on, off)
-            if not np.array_equal(on.tokens, off.tokens) and setting.plan.runner == "tuned":
+            self._decode(drafted, plain)
+            if not np.array_equal(drafted.tokens, plain.tokens) and context.plan.runner == "tuned":
                 raise SetupError("Drafting changed the text. Please report this as a bug.")
         yield self._row("Fresh prose")
 
     def hostile(self) -> Iterator[ResultRow]:
-        count = self._setting.sized(800)
-        chance = random.Random(0)
-        noise = [chance.randrange(self._setting.plan.checkpoint.vocabulary_size) for _ in range(count)]
-        phrase = self._setting.text(40)
-        prompt = self._setting.text(min(500, self._setting.plan.window // 4))
+        count = self._context.scaled(800)
+        rng = random.Random(0)
+        noise = [rng.randrange(self._context.plan.checkpoint.vocabulary_size) for _ in range(count)]
+        phrase = self._context.sample_tokens(40)
+        prompt = self._context.sample_tokens(min(500, self._context.plan.window // 4))
         small = self._small_model()
-        count = min(count, self._setting.plan.window // 2)
+        count = min(count, self._context.plan.window // 2)
 
         self._restart(*small)
         self._decode(*(Sequence(prompt, ScriptedSampler(token_at=noise.__getitem__), count) for _ in range(2)))
@@ -93,84 +94,99 @@ class DecodeBenchmark:
 
         drafter = self._restart(*small)
 
-        def spiteful(at: int) -> int:
-            """Repeats a phrase, except where the drafter has bet on it."""
-            token = phrase[at % len(phrase)]
-            return noise[at] if drafter.last_draft[:1] == [token] else token
+        def adversarial(position: int) -> int:
+            """Repeat a phrase, except where the drafter has predicted it."""
+            token = phrase[position % len(phrase)]
+            return noise[position] if drafter.last_draft[:1] == [token] else token
 
-        self._decode(*(Sequence(prompt, ScriptedSampler(token_at=one), count) for one in (spiteful, noise.__getitem__)))
+        drafted = Sequence(prompt, ScriptedSampler(token_at=adversarial), count)
+        plain = Sequence(prompt, ScriptedSampler(token_at=noise.__getitem__), count)
+        self._decode(drafted, plain)
         yield self._row("Text that foils each draft")
 
     def one_step(self) -> Iterator[ResultRow]:
-        """The peer is numpy's max over as many bytes, on as many threads."""
-        plan = self._setting.plan
-        rig = self._off
+        """Time a one-token step, beside numpy's max over as many bytes on as many threads."""
+        plan = self._context.plan
+        harness = self._plain
         threads = usable_cores()
-        context = min(_STEP_CONTEXT, plan.window // 2)
-        rounds = self._setting.sized(40)
+        context_tokens = min(_STEP_CONTEXT, plan.window // 2)
+        rounds = self._context.scaled(40)
         self._restart()
-        rig.pretend_to_read(prompt := self._setting.text(context))
-        rig.engine.add(Sequence([*prompt, 0], TokenSampler(), rounds))
-        parts = np.array_split(np.ones((plan.step_bytes + context * rig.runner.slot_bytes) // 8, np.int64), threads)
+        prompt = self._context.sample_tokens(context_tokens)
+        harness.fake_prefill(prompt)
+        harness.engine.add(Sequence([*prompt, 0], TokenSampler(), rounds))
+        parts = np.array_split(
+            np.ones((plan.step_bytes + context_tokens * harness.runner.slot_bytes) // 8, np.int64), threads
+        )
         steps = []
         reads = []
         with ThreadPoolExecutor(threads) as pool:
             for _ in range(rounds):
-                steps.append(_seconds(rig.step))
+                steps.append(_seconds(harness.step))
                 time.sleep(0.002)  # the kernels' threads spin for a moment
                 reads.append(_seconds(lambda: list(pool.map(np.max, parts))))
         step = median(steps)
         read = median(reads)
         peer = f"reading {sum(part.nbytes for part in parts) / 1e9:.2f} GB"
-        yield as_long(f"One-token step after {context:,} tokens", step, peer, read)
+        yield as_long(f"One-token step after {context_tokens:,} tokens", step, peer, read)
 
     async def _follow(self, recordings: list[RecordedEpisode]) -> None:
-        setting = self._setting
-        prompter = self._setting.prompter
-        size = self._setting.plan.checkpoint.vocabulary_size
+        context = self._context
+        prompter = self._context.prompter
+        size = self._context.plan.checkpoint.vocabulary_size
         constraints = GrammarCompiler(prompter, size)
         async with (
-            aclosing(open_store(Config(state_dir=str(setting.new_folder())))) as store,
+            aclosing(open_store(Config(state_dir=str(context.new_folder())))) as store,
             aclosing(ReplyHistory(store, prompter.vocabulary.digest, size)) as history,
         ):
             for recording in recordings:
-                for request, reply in islice(recording.turns(), setting.turns):
+                for request, reply in islice(recording.turns(), context.turns):
                     prompt, wanted = prompter.with_reply(request, reply)
-                    if len(prompt) + len(wanted) > setting.plan.window:
+                    if len(prompt) + len(wanted) > context.plan.window:
                         break
-                    on, off = (
+                    drafted, plain = (
                         Sequence(prompt, ScriptedSampler(token_at=wanted.__getitem__), len(wanted), prompter.end_tokens)
                         for _ in range(2)
                     )
-                    on.earlier_replies = await history.of("")
-                    for sequence in (on, off):
+                    drafted.earlier_replies = await history.of("")
+                    for sequence in (drafted, plain):
                         constraint = constraints.of(request, prompter.prompt(request))
                         if constraint and constraint[0].allows(wanted):  # a recorded call need not fit its schema
                             sequence.grammar, sequence.fixed_text = constraint
-                    self._decode(on, off)
-                    history.add(on, len(wanted))
+                    self._decode(drafted, plain)
+                    history.add(drafted, len(wanted))
 
     def _small_model(self) -> list[DraftSource]:
-        return self._loader.small_model(self._setting.planned)
+        return self._loader.small_model(self._context.planned)
 
     def _restart(self, *sources: DraftSource) -> _RecordingDrafter:
-        self._on.restart(drafter := _RecordingDrafter(self._on.curve, [*lookups(), *sources]))
-        self._off.restart(None)
+        drafter = _RecordingDrafter(self._drafted.curve, [*lookups(), *sources])
+        self._drafted.restart(drafter)
+        self._plain.restart(None)
         return drafter
 
-    def _decode(self, on: Sequence, off: Sequence) -> None:
-        self._on.read(on.tokens[:-1].tolist(), self._off)
-        self._on.engine.add(on)
-        self._off.engine.add(off)
-        while not (self._on.engine.idle and self._off.engine.idle):
-            behind = self._off.engine.idle or (not self._on.engine.idle and on.length <= off.length)
-            (self._on if behind else self._off).step()
+    def _decode(self, drafted: Sequence, plain: Sequence) -> None:
+        self._drafted.prefill(drafted.tokens[:-1].tolist(), self._plain)
+        self._drafted.engine.add(drafted)
+        self._plain.engine.add(plain)
+        while not (self._drafted.engine.idle and self._plain.engine.idle):
+            drafted_is_behind = self._plain.engine.idle or (
+                not self._drafted.engine.idle and drafted.length <= plain.length
+            )
+            if drafted_is_behind:
+                self._drafted.step()
+            else:
+                self._plain.step()
 
     def _row(self, measure: str) -> ResultRow:
-        on = self._on.decoding
-        off = self._off.decoding
+        drafted = self._drafted.decoding
+        plain = self._plain.decoding
         return faster(
-            measure, on.seconds, "no drafts", off.seconds, (f", {on.tokens:,} tokens", f", {off.tokens:,} tokens")
+            measure,
+            drafted.seconds,
+            "no drafts",
+            plain.seconds,
+            (f", {drafted.tokens:,} tokens", f", {plain.tokens:,} tokens"),
         )
 
 

@@ -51,7 +51,7 @@ _READ_BYTES = 1 << 30
 """Far more than a card's caches hold."""
 _WORD = re.compile(r" ?[^\W\d_]+|\d{1,3}| ?(?:[^\w\s]|_)+\n*|\s+")
 
-Turn = tuple[list[int], list[int]]
+TokenizedTurn = tuple[list[int], list[int]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +63,10 @@ class GpuBenchSizes:
 
 
 def measure_gpu(files: dict[str, list[list[Json]]], model: str | None, turns: int | None = None) -> None:
-    """`files`: the messages of each file's episodes, with tools and calls written into their text."""
+    """Run the GPU measures and print their table.
+
+    `files` holds the messages of each file's episodes, with tools and calls written into their text.
+    """
     device, why = devices.choose_device("auto")
     if device.type != "cuda":
         raise SetupError(f"This benchmark needs an NVIDIA card, and {why}. For a CPU, use `agentspec bench engine`.")
@@ -84,20 +87,21 @@ def measured(
     encode = _encoder(plan.checkpoint)
     read_seconds = _read_seconds(plan)
     turns = {
-        name: [turn for one in episodes for turn in islice(_turns(one, encode, plan.window), sizes.turns)]
+        name: [turn for messages in episodes for turn in islice(_turns(messages, encode, plan.window), sizes.turns)]
         for name, episodes in files.items()
     }
-    turns = {name: own for name, own in turns.items() if own}
+    turns = {name: file_turns for name, file_turns in turns.items() if file_turns}
     # One after the other, since a card may not hold both.
     peers = _generate_seconds(plan, turns) if turns else {}
     gc.collect()
     torch.cuda.empty_cache()
 
-    rig = EngineHarness(runner := load_runner(plan) if trained else _random_runner(plan), plan.window)
+    runner = load_runner(plan) if trained else _random_runner(plan)
+    harness = EngineHarness(runner, plan.window)
     yield ResultRow("Paths", runner.description, "", "", "")
-    yield from _steps(rig, plan, sizes, read_seconds)
-    for name, own in turns.items():
-        yield from _following(rig, name, own, peers[name])
+    yield from _steps(harness, plan, sizes, read_seconds)
+    for name, file_turns in turns.items():
+        yield from _following(harness, name, file_turns, peers[name])
     if not turns:
         yield ResultRow("Following recorded replies", "needs episodes that fit the context window", "", "", "")
     prompt = next(iter(turns.values()))[0][0] if turns else encode("Once upon a time")
@@ -112,8 +116,12 @@ def _random_runner(plan: LoadPlan) -> ModelRunner:
 
 
 def _encoder(checkpoint: Checkpoint) -> Callable[[str], list[int]]:
-    """Without a tokenizer, each word, short number and run of punctuation is a token."""
-    if (path := checkpoint.folder / "tokenizer.json").exists():
+    """Return a function that encodes text.
+
+    Without a tokenizer, each word, short number and run of punctuation is a token.
+    """
+    path = checkpoint.folder / "tokenizer.json"
+    if path.exists():
         tokenizer = Tokenizer.from_file(str(path))
         return lambda text: list(tokenizer.encode(text, add_special_tokens=False).ids)
     known: dict[str, int] = {}
@@ -122,20 +130,20 @@ def _encoder(checkpoint: Checkpoint) -> Callable[[str], list[int]]:
     ]
 
 
-def _turns(messages: list[Json], encode: Callable[[str], list[int]], window: int) -> Iterator[Turn]:
+def _turns(messages: list[Json], encode: Callable[[str], list[int]], window: int) -> Iterator[TokenizedTurn]:
     history: list[int] = []
     for message in messages:
         history = history + encode(f"<{message['role']}>\n")
-        said = encode(f"{message['content']}</>\n")
-        if len(history) + len(said) > window:
+        content = encode(f"{message['content']}</>\n")
+        if len(history) + len(content) > window:
             return
-        if message["role"] == "assistant" and len(said) > 1:
-            yield history, said
-        history = history + said
+        if message["role"] == "assistant" and len(content) > 1:
+            yield history, content
+        history = history + content
 
 
 def _read_seconds(plan: LoadPlan) -> float:
-    """For the weights that a step reads, at the best rate at which torch sums a buffer."""
+    """Return the time to read the weights of one step, at the best rate at which torch sums a buffer."""
     buffer = torch.ones(min(_READ_BYTES, plan.step_bytes) // 4, device=plan.device)
     times = []
     for _ in range(5):
@@ -148,11 +156,12 @@ def _read_seconds(plan: LoadPlan) -> float:
     return min(times) * plan.step_bytes / buffer.nbytes
 
 
-def _steps(rig: EngineHarness, plan: LoadPlan, sizes: GpuBenchSizes, read_seconds: float) -> Iterator[ResultRow]:
+def _steps(harness: EngineHarness, plan: LoadPlan, sizes: GpuBenchSizes, read_seconds: float) -> Iterator[ResultRow]:
     context = min(sizes.context, plan.window // 2)
-    picker = picker_of(rig.runner)
-    rig.pretend_to_read(prompt := [at % plan.checkpoint.vocabulary_size for at in range(context)])
-    rig.engine.add(Sequence([*prompt, 0], TokenSampler(), sizes.rounds))
+    picker = picker_of(harness.runner)
+    prompt = [position % plan.checkpoint.vocabulary_size for position in range(context)]
+    harness.fake_prefill(prompt)
+    harness.engine.add(Sequence([*prompt, 0], TokenSampler(), sizes.rounds))
 
     def seconds(work: Callable[[], object]) -> float:
         stamps = [time.perf_counter()]
@@ -162,36 +171,41 @@ def _steps(rig: EngineHarness, plan: LoadPlan, sizes: GpuBenchSizes, read_second
         return float(median(np.diff(stamps)))
 
     def verifying(rows: int) -> float:
-        spans = [SequenceChunk(np.zeros(rows, np.int32), np.arange(context + rows, dtype=np.int32), rows)]
-        return seconds(lambda: picker(spans, [SamplingRequest(no_ints(), rows)]))
+        chunks = [SequenceChunk(np.zeros(rows, np.int32), np.arange(context + rows, dtype=np.int32), rows)]
+        return seconds(lambda: picker(chunks, [SamplingRequest(no_ints(), rows)]))
 
     weights = f"reading {plan.step_bytes / 1e9:.1f} GB of weights"
-    yield as_long(f"One-token step after {context:,} tokens", seconds(rig.step), weights, read_seconds)
-    one = verifying(1)
+    yield as_long(f"One-token step after {context:,} tokens", seconds(harness.step), weights, read_seconds)
+    one_row = verifying(1)
     for rows in (8, 32):
-        yield as_long(f"A pass of {rows} rows there", verifying(rows), "a pass of 1 row", one)
+        yield as_long(f"A pass of {rows} rows there", verifying(rows), "a pass of 1 row", one_row)
 
 
-def _following(rig: EngineHarness, name: str, turns: list[Turn], peer: float) -> Iterator[ResultRow]:
-    """Both sides are given each reply's first token with its prompt, which is not timed."""
-    rig.restart(DraftController(rig.curve, lookups()))
+def _following(harness: EngineHarness, name: str, turns: list[TokenizedTurn], peer: float) -> Iterator[ResultRow]:
+    """Time the decoding of recorded replies.
+
+    Both sides are given each reply's first token with its prompt, which is not timed.
+    """
+    harness.restart(DraftController(harness.curve, lookups()))
     earlier = no_ints()
     for prompt, reply in turns:
-        rig.read(prompt)
-        rig.engine.add(
-            sequence := Sequence(prompt + reply[:1], ScriptedSampler(token_at=reply[1:].__getitem__), len(reply) - 1)
-        )
+        harness.prefill(prompt)
+        sequence = Sequence(prompt + reply[:1], ScriptedSampler(token_at=reply[1:].__getitem__), len(reply) - 1)
+        harness.engine.add(sequence)
         sequence.earlier_replies = earlier
-        while not rig.engine.idle:
-            rig.step()
+        while not harness.engine.idle:
+            harness.step()
         earlier = np.concatenate([earlier, np.array(reply, np.int32)])
-    ours = rig.decoding
+    ours = harness.decoding
     note = f", {ours.tokens:,} tokens, {ours.tokens / ours.steps:.2f} a step"
     yield faster(f"Decoding, following {name}", ours.seconds, "transformers' generate", peer, (note, ""))
 
 
-def _generate_seconds(plan: LoadPlan, files: dict[str, list[Turn]]) -> dict[str, float]:
-    """On random weights always: with the picks forced, their values change nothing."""
+def _generate_seconds(plan: LoadPlan, files: dict[str, list[TokenizedTurn]]) -> dict[str, float]:
+    """Time transformers' generate on each file's turns.
+
+    It always runs on random weights: with the picks forced, their values change nothing.
+    """
     with plan.device:
         model: Any = AutoModelForCausalLM.from_config(plan.checkpoint.config, dtype=getattr(torch, plan.precision))
     model.eval().generation_config.update(eos_token_id=None, pad_token_id=0)
@@ -218,23 +232,26 @@ def _generate_seconds(plan: LoadPlan, files: dict[str, list[Turn]]) -> dict[str,
 
 
 def _flips(runner: ModelRunner, prompt: list[int], count: int) -> Iterator[ResultRow]:
-    """The model writes greedily, a token a pass. Then the same tokens are verified in blocks, from the same prompt."""
+    """Count the picks that change when tokens are verified in blocks.
+
+    The model writes greedily, a token a pass. Then the same tokens are verified in blocks, from the same prompt.
+    """
     tokens = list(prompt)
     picker = picker_of(runner)
 
     def picks(start: int, end: int, outputs: int) -> list[int]:
-        span = SequenceChunk(np.array(tokens[start:end], np.int32), np.arange(end, dtype=np.int32), outputs)
-        return [pick.token for pick in picker([span], [SamplingRequest(no_ints(), outputs)])[0].picks]
+        chunk = SequenceChunk(np.array(tokens[start:end], np.int32), np.arange(end, dtype=np.int32), outputs)
+        return [pick.token for pick in picker([chunk], [SamplingRequest(no_ints(), outputs)])[0].picks]
 
     last = len(prompt) - 1
     for start in range(0, last, runner.prefill_chunk):
         picks(start, min(last, start + runner.prefill_chunk), 0)
-    for at in range(last, last + count):
-        tokens += picks(at, at + 1, 1)
+    for position in range(last, last + count):
+        tokens += picks(position, position + 1, 1)
     for rows in (4, 32):
         bounds = [(start, min(start + rows, last + count)) for start in range(last, last + count, rows)]
         together = [token for start, end in bounds for token in picks(start, end, end - start)]
-        flipped = sum(one != other for one, other in zip(together, tokens[len(prompt) :], strict=True))
+        flipped = sum(in_block != alone for in_block, alone in zip(together, tokens[len(prompt) :], strict=True))
         yield ResultRow(
             f"Picks that flip in blocks of {rows}",
             f"{flipped} of {count:,}",

@@ -21,24 +21,32 @@ from agentspec.engine.spill.blocks import BLOCK
 
 @dataclass(frozen=True, slots=True)
 class ScriptedSampler(TokenSampler):
-    """In a rig, it does a greedy sampler's work and then writes what it is told."""
+    """In an EngineHarness, does a greedy sampler's work and then writes the token that `token_at` gives."""
 
     token_at: Callable[[int], int] = field(default=int)
 
     def pick(
         self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None, prompted: Ints | None = None
     ) -> SampledToken:
-        """The grammar follows the script, so it would refuse many of the model's own picks."""
+        """Pick greedily and ignore the grammar, which follows the script and would refuse many of the model's picks."""
         return SampledToken(int(logits.argmax()))
 
 
-def _overruled(picker: Picker, spans: list[SequenceChunk], asks: list[SamplingRequest]) -> list[SamplingResult]:
-    def told(ask: SamplingRequest, picks: Iterator[SampledToken]) -> Iterator[SampledToken]:
-        for at, pick in enumerate(picks, len(ask.written)):
-            yield SampledToken(ask.sampler.token_at(at)) if isinstance(ask.sampler, ScriptedSampler) else pick
+def _pick_scripted(
+    picker: Picker, chunks: list[SequenceChunk], requests: list[SamplingRequest]
+) -> list[SamplingResult]:
+    """Run the picker, and replace the picks of each ScriptedSampler with its script."""
+
+    def scripted(request: SamplingRequest, picks: Iterator[SampledToken]) -> Iterator[SampledToken]:
+        for position, pick in enumerate(picks, len(request.written)):
+            if isinstance(request.sampler, ScriptedSampler):
+                yield SampledToken(request.sampler.token_at(position))
+            else:
+                yield pick
 
     return [
-        SamplingResult(odds, told(ask, picks)) for ask, (odds, picks) in zip(asks, picker(spans, asks), strict=True)
+        SamplingResult(odds, scripted(request, picks))
+        for request, (odds, picks) in zip(requests, picker(chunks, requests), strict=True)
     ]
 
 
@@ -56,7 +64,7 @@ class EngineHarness:
         self.restart(None)
 
     def restart(self, drafter: TokenDrafter | None) -> None:
-        picker = partial(_overruled, picker_of(self.runner))
+        picker = partial(_pick_scripted, picker_of(self.runner))
         self.engine = Engine(self.runner, drafter, curve=self.curve, picker=picker)
         self.decoding = DecodeTotals()
 
@@ -73,8 +81,8 @@ class EngineHarness:
             progress.append(result)
         return progress
 
-    def read(self, tokens: list[int], twin: "EngineHarness | None" = None) -> None:
-        """Caches these tokens, untimed, here and in the twin."""
+    def prefill(self, tokens: list[int], twin: "EngineHarness | None" = None) -> None:
+        """Put these tokens in the prefix cache, untimed, both here and in the twin."""
         reader = Engine(self.runner, curve=self.curve)
         reader.memory = self.engine.memory
         reader.scheduler = self.engine.scheduler
@@ -83,25 +91,25 @@ class EngineHarness:
             reader.step()
         if twin is None:
             return
-        source = self._placed(tokens)
-        copy = twin._placed(tokens)
+        source = self._allocate(tokens)
+        copy = twin._allocate(tokens)
         for start in range(copy.computed, len(tokens), BLOCK):
             run = slice(start, min(start + BLOCK, len(tokens)))
             twin.runner.write_kv(copy.slots[run], self.runner.read_kv(source.slots[run]), 0)
         self._cache(source)
         twin._cache(copy)
 
-    def pretend_to_read(self, tokens: list[int]) -> None:
-        """Caches these tokens with KV that is only fit for timing: one block's, repeated."""
-        sequence = self._placed(tokens)
+    def fake_prefill(self, tokens: list[int]) -> None:
+        """Put these tokens in the prefix cache, with KV that is only fit for timing: one block's, repeated."""
+        sequence = self._allocate(tokens)
         self.runner.forward([SequenceChunk(sequence.tokens[:BLOCK], sequence.slots[: min(BLOCK, len(tokens))], 0)])
         block = self.runner.read_kv(sequence.slots[:BLOCK])
         for start in range(BLOCK, len(tokens), BLOCK):
             self.runner.write_kv(sequence.slots[start : min(start + BLOCK, len(tokens))], block, 0)
         self._cache(sequence)
 
-    def computing_seconds(self, context: int, rows: int) -> float:
-        """The bare passes for these rows, after a context whose slots have been filled."""
+    def forward_seconds(self, context: int, rows: int) -> float:
+        """Time the bare forward passes for these rows, after a context whose slots have been filled."""
         slots = np.arange(context + rows, dtype=np.int32)
         tokens = np.zeros(rows, np.int32)
         began = time.perf_counter()
@@ -110,7 +118,7 @@ class EngineHarness:
             self.runner.forward([SequenceChunk(tokens[start:end], slots[: context + end], int(end == rows))])
         return time.perf_counter() - began
 
-    def _placed(self, tokens: list[int]) -> Sequence:
+    def _allocate(self, tokens: list[int]) -> Sequence:
         sequence = Sequence([*tokens, 0], TokenSampler(), 1)
         self.engine.memory.attach(sequence)
         self.engine.memory.grow(sequence, len(tokens))

@@ -18,22 +18,25 @@ from agentspec.core.request import Request
 class RecordedEpisode:
     task: str | None
     request: Request
-    """With every message of the episode."""
+    """A request that holds every message of the episode."""
     flat: list[Json]
-    """The same with tools and calls written into the text, so that every server reads the same tokens."""
+    """The same messages with tools and calls written into the text, so that every server reads the same tokens."""
 
     def turns(self) -> Iterator[tuple[Request, Message]]:
         messages = self.request.messages
-        for at, reply in enumerate(messages):
-            if reply.role == "assistant" and at:
-                yield replace(self.request, messages=messages[:at]), reply
+        for index, reply in enumerate(messages):
+            if reply.role == "assistant" and index:
+                yield replace(self.request, messages=messages[:index]), reply
 
     def flat_turns(self, prompter: PromptBuilder, window: int) -> Iterator[Json]:
-        """Requests, while they fit. Each allows a token for every three characters of its recorded reply."""
-        for at, reply in enumerate(self.flat):
-            if reply["role"] == "assistant" and at:
+        """Yield a request for each turn, as long as they fit the context window.
+
+        Each allows a token for every three characters of its recorded reply.
+        """
+        for index, reply in enumerate(self.flat):
+            if reply["role"] == "assistant" and index:
                 limit = len(reply["content"]) // 3 + 1
-                body = {"messages": self.flat[:at], "temperature": 0, "max_tokens": limit}
+                body = {"messages": self.flat[:index], "temperature": 0, "max_tokens": limit}
                 if len(tokens_of(body, prompter)) + limit > window:
                     return
                 yield body
@@ -49,7 +52,10 @@ def read_files(paths: list[Path]) -> dict[str, list[RecordedEpisode]]:
 
 
 def read_recordings(path: Path) -> list[RecordedEpisode]:
-    """Of episodes whose ids are NAME-TASK-TRIAL, only the first trial is kept: the drafter learns text."""
+    """Read a file's episodes.
+
+    Of those whose ids are NAME-TASK-TRIAL, only the first trial is kept, because the drafter learns text.
+    """
     firsts: dict[object, RecordedEpisode] = {}
     for number, recording in enumerate(map(_recording_of, read_episodes(path))):
         firsts.setdefault(recording.task or number, recording)
@@ -57,9 +63,10 @@ def read_recordings(path: Path) -> list[RecordedEpisode]:
 
 
 def _recording_of(episode: Episode) -> RecordedEpisode:
-    body = {"model": "any", "messages": episode.messages} | ({"tools": episode.tools} if episode.tools else {})
+    body: Json = {"model": "any", "messages": episode.messages}
     flat = list(map(_flat, episode.messages))
     if episode.tools:
+        body["tools"] = episode.tools
         flat[0]["content"] += f"\n<tools>{json.dumps(episode.tools)}</tools>"
     trial = re.fullmatch(r"(.+-\d+)-\d+", episode.id or "")
     return RecordedEpisode(trial[1] if trial else None, chat.CODEC.read_request(body), flat)
@@ -67,8 +74,9 @@ def _recording_of(episode: Episode) -> RecordedEpisode:
 
 def _flat(message: Json) -> Json:
     as_user = {"model": "any", "messages": [{"role": "user", "content": message.get("content") or ""}]}
-    text = joined_text(part for one in chat.CODEC.read_request(as_user).messages for part in one.parts)
-    if calls := [call["function"] for call in message.get("tool_calls") or ()]:
+    text = joined_text(part for parsed in chat.CODEC.read_request(as_user).messages for part in parsed.parts)
+    calls = [call["function"] for call in message.get("tool_calls") or ()]
+    if calls:
         written = [{"name": call["name"], "arguments": object_or_none(call["arguments"]) or {}} for call in calls]
         text += f"<tool_call>{json.dumps(written)}</tool_call>"
     return {"role": "user" if message["role"] == "tool" else message["role"], "content": text}

@@ -27,11 +27,15 @@ def as_long(measure: str, ours: float, peer_name: str, peer: float) -> ResultRow
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s"
+    if seconds < 1:
+        return f"{seconds * 1000:.1f} ms"
+    if seconds < 10:
+        return f"{seconds:.2f} s"
+    return f"{seconds:.1f} s"
 
 
 def report(title: str, rows: Iterable[ResultRow]) -> None:
-    """Shows each row as it comes, and then the table, even of a run that broke off."""
+    """Print each row as it comes, and then the whole table, even if the run broke off."""
     table = Table("Measure", "agentspec", "Against", "Which took", "Ratio", title=Text(title))
     try:
         for row in rows:

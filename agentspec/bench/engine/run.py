@@ -11,7 +11,7 @@ from agentspec.adapters.backends.local.loading import LocalModelLoader
 from agentspec.adapters.backends.local.planning import plan_models
 from agentspec.assembly import open_store
 from agentspec.bench.engine import serving
-from agentspec.bench.engine.client import ask
+from agentspec.bench.engine.client import timed_request
 from agentspec.bench.engine.context import EngineBenchContext
 from agentspec.bench.engine.decoding import DecodeBenchmark
 from agentspec.bench.engine.recordings import read_files
@@ -36,34 +36,35 @@ class EngineBenchOptions:
 def measure_engine(paths: list[Path], options: EngineBenchOptions) -> None:
     files = read_files(paths)
     planned = plan_models({"": LocalModelSettings(model=options.model, draft_model=options.draft_model)})[""]
-    if (plan := planned.plan).device.type == "cuda":  # some measures hold two engines
+    plan = planned.plan
+    if plan.device.type == "cuda":  # some measures hold two engines
         planned = replace(planned, plan=replace(plan, capacity=min(plan.capacity // 3, 4 * plan.window)))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that gigabytes of scratch files are deleted
     with tempfile.TemporaryDirectory() as scratch:
         episodes = options.episodes or (1 if options.quick else 2)
         turns = options.turns or (_QUICK_TURNS if options.quick else None)
-        setting = EngineBenchContext(planned, files, episodes, turns, options.peers, options.quick, Path(scratch))
+        context = EngineBenchContext(planned, files, episodes, turns, options.peers, options.quick, Path(scratch))
         for url in options.peers.values():
             # Shows a wrong URL at once, and has a peer that loads on demand do so untimed.
-            ask(url, setting.model, {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2})
+            timed_request(url, context.model, {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2})
         fetch_weights(plan.checkpoint)
         drafts = f", with {options.draft_model} drafting" if options.draft_model else ""
-        report(f"{options.model}, {plan.precision} on {plan.device}{drafts}", _measured(setting, options.measures))
+        report(f"{options.model}, {plan.precision} on {plan.device}{drafts}", _run_measures(context, options.measures))
 
 
-def _measured(setting: EngineBenchContext, names: list[str]) -> Iterator[ResultRow]:
-    config = Config(state_dir=str(setting.new_folder()))
+def _run_measures(context: EngineBenchContext, names: list[str]) -> Iterator[ResultRow]:
+    config = Config(state_dir=str(context.new_folder()))
     loader = LocalModelLoader(config, open_store(config))
     measures: dict[str, Callable[[], Iterator[ResultRow]]] = {
-        "episodes": lambda: serving.race(setting),
-        "late-turn": lambda: serving.late_turn(setting, loader),
-        "follow": lambda: DecodeBenchmark(setting, loader).following(),
-        "prose": lambda: DecodeBenchmark(setting, loader).prose(),
-        "hostile": lambda: DecodeBenchmark(setting, loader).hostile(),
-        "agents": lambda: serving.agents(setting),
-        "restart": lambda: serving.restart(setting),
-        "step": lambda: DecodeBenchmark(setting, loader).one_step(),
-        "memory": lambda: serving.memory(setting),
+        "episodes": lambda: serving.race(context),
+        "late-turn": lambda: serving.late_turn(context, loader),
+        "follow": lambda: DecodeBenchmark(context, loader).following(),
+        "prose": lambda: DecodeBenchmark(context, loader).prose(),
+        "hostile": lambda: DecodeBenchmark(context, loader).hostile(),
+        "agents": lambda: serving.agents(context),
+        "restart": lambda: serving.restart(context),
+        "step": lambda: DecodeBenchmark(context, loader).one_step(),
+        "memory": lambda: serving.memory(context),
     }
     for name in names:
         yield from measures[name]()

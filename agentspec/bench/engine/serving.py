@@ -1,4 +1,4 @@
-"""Measures of `agentspec serve`, over HTTP."""
+"""Measures `agentspec serve` over HTTP."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from agentspec.adapters.backends.local.loading import LocalModelLoader
-from agentspec.bench.engine.client import RequestTotals, ask, ask_in_turn
+from agentspec.bench.engine.client import RequestTotals, timed_request, timed_requests
 from agentspec.bench.engine.context import EngineBenchContext
 from agentspec.bench.engine.harness import EngineHarness
 from agentspec.bench.engine.recordings import RecordedEpisode, tokens_of
@@ -24,23 +24,26 @@ _LATE_TURN = 35
 _LATE_TRIES = 9
 _RESTART_TOKENS = 4000
 _SETTLE_SECONDS = 2
-"""For a server to finish its background work before another is timed."""
-_ALLOWANCE = 10**9
+"""Time for a server to finish its background work before another is timed."""
+_MEMORY_ALLOWANCE = 10**9
 
 
-def race(setting: EngineBenchContext) -> Iterator[ResultRow]:
-    """The servers take each episode in turn."""
-    with setting.server() as server:
-        urls = {"": server.url, **setting.peers}
-        tallies = {file: dict.fromkeys(urls, RequestTotals()) for file in setting.files}
-        for file, recordings in setting.files.items():
-            for recording in recordings[: setting.episodes]:
-                turns = _turns(setting, recording, setting.turns)
+def race(context: EngineBenchContext) -> Iterator[ResultRow]:
+    """Time the episodes on agentspec and on each peer. The servers take each episode in turn."""
+    with context.server() as server:
+        urls = {"": server.url, **context.peers}
+        tallies = {file: dict.fromkeys(urls, RequestTotals()) for file in context.files}
+        for file, recordings in context.files.items():
+            for recording in recordings[: context.episodes]:
+                turns = _turns(context, recording, context.turns)
                 for name, url in urls.items():
-                    tallies[file][name] += ask_in_turn(url, setting.model, turns)
-                    time.sleep(_SETTLE_SECONDS * bool(setting.peers))
+                    tallies[file][name] += timed_requests(url, context.model, turns)
+                    if context.peers:
+                        time.sleep(_SETTLE_SECONDS)
     if len(tallies) > 1:
-        tallies["all files"] = {name: sum((one[name] for one in tallies.values()), RequestTotals()) for name in urls}
+        tallies["all files"] = {
+            name: sum((by_server[name] for by_server in tallies.values()), RequestTotals()) for name in urls
+        }
     for file, by_server in tallies.items():
         ours = by_server.pop("")
         measure = f"Episodes, {file} ({len(ours.texts)} turns)"
@@ -52,45 +55,54 @@ def race(setting: EngineBenchContext) -> Iterator[ResultRow]:
             yield faster(measure, ours.seconds, name, peer.seconds, (note, f", {peer.written:,} tokens"))
 
 
-def late_turn(setting: EngineBenchContext, loader: LocalModelLoader) -> Iterator[ResultRow]:
-    """The last turn is tried with several texts, each beside bare passes over as many tokens at the same context."""
-    size = min(setting.sized(160), setting.plan.window // _LATE_TURN - 30)
-    text = setting.text(size * (_LATE_TURN + _LATE_TRIES))
-    pieces = [f"{at} {setting.spelled(text[at * size : (at + 1) * size])}" for at in range(_LATE_TURN + _LATE_TRIES)]
-    rig = EngineHarness(loader.runner(setting.plan), setting.plan.window)
-    rig.pretend_to_read(setting.text(setting.plan.window - 2))
+def late_turn(context: EngineBenchContext, loader: LocalModelLoader) -> Iterator[ResultRow]:
+    """Time the first token of a late turn in a long conversation.
+
+    The last turn is tried with several texts, each beside bare passes over as many tokens at the same context.
+    """
+    size = min(context.scaled(160), context.plan.window // _LATE_TURN - 30)
+    text = context.sample_tokens(size * (_LATE_TURN + _LATE_TRIES))
+    pieces = [
+        f"{index} {context.decode(text[index * size : (index + 1) * size])}"
+        for index in range(_LATE_TURN + _LATE_TRIES)
+    ]
+    harness = EngineHarness(loader.runner(context.plan), context.plan.window)
+    harness.fake_prefill(context.sample_tokens(context.plan.window - 2))
     history: list[Json] = []
     served = []
     bare = []
-    with setting.server() as server:
+    with context.server() as server:
         for turn, piece in enumerate(pieces[:-1], 1):
             body = _one_token([*history, {"role": "user", "content": piece}])
-            reply = ask(server.url, setting.model, body)
+            reply = timed_request(server.url, context.model, body)
             if turn < _LATE_TURN:
                 history = [*body["messages"], {"role": "assistant", "content": "Noted."}]
                 continue
             time.sleep(0.1)
-            new = len(tokens_of(body, setting.prompter)) - reply.cached
+            new = len(tokens_of(body, context.prompter)) - reply.cached
             served.append(reply.seconds)
-            bare.append(rig.computing_seconds(reply.cached, new))
+            bare.append(harness.forward_seconds(reply.cached, new))
     ratio = median(ours / peer for ours, peer in zip(served, bare, strict=True))
     measure = f"First token of turn {_LATE_TURN}, after {reply.cached:,} tokens"
     peer = f"its {new} new tokens alone"
     yield ResultRow(measure, duration(median(served)), peer, duration(median(bare)), f"{ratio:.2f} as long")
 
 
-def agents(setting: EngineBenchContext) -> Iterator[ResultRow]:
-    """Each way has a fresh server."""
-    mixed = [one for one in chain(*zip_longest(*setting.files.values())) if one]
-    scripts = [_turns(setting, one, 1 if setting.quick else _AGENT_TURNS) for one in mixed[:_AGENTS]]
+def agents(context: EngineBenchContext) -> Iterator[ResultRow]:
+    """Time several agents at once, and then one after another. Each way has a fresh server."""
+    mixed = [recording for recording in chain(*zip_longest(*context.files.values())) if recording]
+    turn_limit = 1 if context.quick else _AGENT_TURNS
+    scripts = [_turns(context, recording, turn_limit) for recording in mixed[:_AGENTS]]
     if len(scripts) < 2:
         yield ResultRow("Agents at once", "needs 2 episodes or more", "", "", "")
         return
     results = []
     for at_once in (_AGENTS, 1):
-        with setting.server() as server, ThreadPoolExecutor(at_once) as pool:
+        with context.server() as server, ThreadPoolExecutor(at_once) as pool:
             began = time.perf_counter()
-            tally = sum(pool.map(lambda turns: ask_in_turn(server.url, setting.model, turns), scripts), RequestTotals())
+            tally = sum(
+                pool.map(lambda turns: timed_requests(server.url, context.model, turns), scripts), RequestTotals()
+            )
             results.append((time.perf_counter() - began, tally))
     (together, ours), (in_turn, peer) = results
     same = "the same text" if ours.texts == peer.texts else "another text"
@@ -98,23 +110,24 @@ def agents(setting: EngineBenchContext) -> Iterator[ResultRow]:
     yield faster(f"{len(scripts)} agents at once", together, "one after another", in_turn, notes)
 
 
-def restart(setting: EngineBenchContext) -> Iterator[ResultRow]:
-    length = min(setting.sized(_RESTART_TOKENS), setting.plan.window // 2)
-    body = _one_token([{"role": "user", "content": setting.spelled(setting.text(length))}])
-    measure = f"First token after {len(tokens_of(body, setting.prompter)):,} tokens"
+def restart(context: EngineBenchContext) -> Iterator[ResultRow]:
+    length = min(context.scaled(_RESTART_TOKENS), context.plan.window // 2)
+    body = _one_token([{"role": "user", "content": context.decode(context.sample_tokens(length))}])
+    measure = f"First token after {len(tokens_of(body, context.prompter)):,} tokens"
 
     def twice(folder: Path, source: str, top: str = "") -> Iterator[ResultRow]:
-        with setting.server(folder, top) as first:
-            cold = ask(first.url, setting.model, body)
+        with context.server(folder, top) as first:
+            cold = timed_request(first.url, context.model, body)
             first.stop()
         _drop_from_page_cache(folder / "state" / "kv")
-        with setting.server(folder, top) as second:
-            warm = ask(second.url, setting.model, body)
+        with context.server(folder, top) as second:
+            warm = timed_request(second.url, context.model, body)
         if not top:
             yield faster("Ready to serve, on a second start", second.ready_seconds, "the first", first.ready_seconds)
         yield faster(f"{measure}, from {source}", warm.seconds, "cold", cold.seconds, (f", {warm.cached:,} reused", ""))
 
-    yield from twice(folder := setting.new_folder(), "disk")
+    folder = context.new_folder()
+    yield from twice(folder, "disk")
     if shutil.which("redis-server") is None:
         yield ResultRow(f"{measure}, from Redis", "needs redis-server on PATH", "", "", "")
         return
@@ -122,20 +135,23 @@ def restart(setting: EngineBenchContext) -> Iterator[ResultRow]:
         yield from twice(folder, "Redis", f'redis_url = "redis://127.0.0.1:{redis.port}"\nkv_disk_size = 0')
 
 
-def memory(setting: EngineBenchContext) -> Iterator[ResultRow]:
-    """From a first start, which packs the weights, through prompts that overflow a small KV budget."""
-    plan = setting.plan
-    slots = min(max(512, setting.sized(2048)), setting.plan.window)
+def memory(context: EngineBenchContext) -> Iterator[ResultRow]:
+    """Measure the server's peak memory.
+
+    The run goes from a first start, which packs the weights, through prompts that overflow a small KV budget.
+    """
+    plan = context.plan
+    slots = min(max(512, context.scaled(2048)), context.plan.window)
     budget = slots * plan.slot_bytes
-    text = setting.text(3 * slots // 2)
-    with setting.server(entry=f"kv_memory = {budget}") as server, ThreadPoolExecutor(3) as pool:
-        prompts = [setting.spelled(text[at : at + slots // 2]) for at in range(0, len(text), slots // 2)]
-        bodies = [_one_token([{"role": "user", "content": one}]) | {"max_tokens": 20} for one in prompts]
-        list(pool.map(lambda body: ask(server.url, setting.model, body), bodies))
+    text = context.sample_tokens(3 * slots // 2)
+    with context.server(entry=f"kv_memory = {budget}") as server, ThreadPoolExecutor(3) as pool:
+        prompts = [context.decode(text[index : index + slots // 2]) for index in range(0, len(text), slots // 2)]
+        bodies = [_one_token([{"role": "user", "content": prompt}]) | {"max_tokens": 20} for prompt in prompts]
+        list(pool.map(lambda body: timed_request(server.url, context.model, body), bodies))
         peak = _peak_bytes(server)
-    limit = plan.weight_bytes + budget + _ALLOWANCE
-    if draft := setting.planned.draft:
-        limit += draft.weight_bytes
+    limit = plan.weight_bytes + budget + _MEMORY_ALLOWANCE
+    if context.planned.draft:
+        limit += context.planned.draft.weight_bytes
     if peak:
         yield ResultRow(
             "Peak memory",
@@ -146,8 +162,8 @@ def memory(setting: EngineBenchContext) -> Iterator[ResultRow]:
         )
 
 
-def _turns(setting: EngineBenchContext, recording: RecordedEpisode, limit: int | None) -> list[Json]:
-    return list(islice(recording.flat_turns(setting.prompter, setting.plan.window), limit))
+def _turns(context: EngineBenchContext, recording: RecordedEpisode, limit: int | None) -> list[Json]:
+    return list(islice(recording.flat_turns(context.prompter, context.plan.window), limit))
 
 
 def _one_token(messages: list[Json]) -> Json:
@@ -155,13 +171,18 @@ def _one_token(messages: list[Json]) -> Json:
 
 
 def _drop_from_page_cache(folder: Path) -> None:
-    for path in folder.glob("*") if hasattr(os, "posix_fadvise") else ():
+    if not hasattr(os, "posix_fadvise"):
+        return
+    for path in folder.glob("*"):
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _peak_bytes(server: ServerProcess) -> int | None:
-    """None except on Linux."""
+    """Return the server's peak resident memory, or None if this is not Linux."""
     status = Path(f"/proc/{server.process.pid}/status")
-    return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 if status.exists() else None
+    if not status.exists():
+        return None
+    kilobytes = status.read_text().split("VmHWM:")[1].split()[0]
+    return int(kilobytes) * 1024

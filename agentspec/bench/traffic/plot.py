@@ -1,4 +1,4 @@
-"""Running totals by turn, as SVG."""
+"""Plots running totals by turn, as SVG."""
 
 import math
 from typing import NamedTuple
@@ -23,8 +23,8 @@ def plot(panels: list[PlotPanel]) -> bytes:
     size = {"width": str(width), "height": str(_HEIGHT), "viewBox": f"0 0 {width} {_HEIGHT}"}
     svg = Element("svg", size, xmlns="http://www.w3.org/2000/svg", style="font: 12px sans-serif")
     _add(svg, "rect", width="100%", height="100%", fill="white")
-    for at, panel in enumerate(panels):
-        _draw(_add(svg, "g", transform=f"translate({at * _WIDTH})"), panel)
+    for index, panel in enumerate(panels):
+        _draw(_add(svg, "g", transform=f"translate({index * _WIDTH})"), panel)
     return bytes(tostring(svg, encoding="utf-8"))
 
 
@@ -45,24 +45,19 @@ def _draw(group: Element, panel: PlotPanel) -> None:
     for turn in sorted({0, turns // 2, turns}):
         _add(group, "text", str(turn), x=x(turn), y=_BOTTOM + 18, text_anchor="middle")
     _add(group, "text", "Turns", x=(_LEFT + _RIGHT) / 2, y=_BOTTOM + 36, text_anchor="middle")
-    for at, ((name, line), colour) in enumerate(zip(panel.lines.items(), _COLOURS, strict=False)):
+    for index, ((name, line), colour) in enumerate(zip(panel.lines.items(), _COLOURS, strict=False)):
         points = " ".join(f"{x(turn)},{y(amount)}" for turn, amount in enumerate([0, *line]))
         _add(group, "polyline", points=points, fill="none", stroke=colour, stroke_width=2.5)
-        _add(
-            group,
-            "text",
-            f"\N{BLACK SQUARE} {name}: {line[-1]:,.{1 if line[-1] >= 10 else 3}f}",
-            x=_LEFT + 160 * at,
-            y=44,
-            fill=colour,
-        )
+        decimals = 1 if line[-1] >= 10 else 3
+        legend = f"\N{BLACK SQUARE} {name}: {line[-1]:,.{decimals}f}"
+        _add(group, "text", legend, x=_LEFT + 160 * index, y=44, fill=colour)
 
 
 def _ticks(highest: float) -> list[float]:
-    """Round numbers from 0 to just past it."""
+    """Return round numbers from 0 to just past `highest`."""
     unit = 10 ** math.floor(math.log10(highest / 5))
     step = next(unit * factor for factor in (1, 2, 5, 10) if 5 * unit * factor >= highest)
-    return [step * at for at in range(math.ceil(highest / step) + 1)]
+    return [step * index for index in range(math.ceil(highest / step) + 1)]
 
 
 def _add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> Element:

@@ -1,4 +1,4 @@
-"""A replay as a table, as JSON and as a plot."""
+"""Reports a replay as a table, as JSON and as a plot."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from agentspec.bench.traffic.plot import PlotPanel, plot
-from agentspec.bench.traffic.sides import ALONE, TRIED, ReplayComparison
+from agentspec.bench.traffic.sides import BASELINE, TRIED, ReplayComparison
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json
 from agentspec.telemetry.report import dollars
@@ -23,7 +23,7 @@ from agentspec.telemetry.report import dollars
 
 @dataclass(frozen=True, slots=True)
 class ReplayedTurn:
-    """One turn, by one side."""
+    """The result of one turn on one side of the comparison."""
 
     episode: int
     seconds: float
@@ -36,7 +36,7 @@ class ReplayedTurn:
 
 
 class ReplayOutputFiles:
-    """Checked before anything is spent."""
+    """The paths of the JSON file and the plot, which are checked before anything is spent."""
 
     def __init__(self, name: Path | None, episodes: Path) -> None:
         name = name or Path(time.strftime("bench-%Y%m%d-%H%M%S"))
@@ -51,34 +51,41 @@ class ReplayOutputFiles:
 
 
 def report(
-    played: list[dict[str, ReplayedTurn]], matches: list[ReplayComparison], output: ReplayOutputFiles, *, whole: bool
+    replayed: list[dict[str, ReplayedTurn]],
+    comparisons: list[ReplayComparison],
+    output: ReplayOutputFiles,
+    *,
+    complete: bool,
 ) -> None:
-    sides = [side for side in (TRIED, ALONE) if any(side in turn for turn in played)]
+    sides = [side for side in (TRIED, BASELINE) if any(side in turn for turn in replayed)]
     # An entry that speculates on nothing is its own baseline.
-    turns = [{side: turn.get(side, turn[TRIED]) for side in sides} for turn in played]
-    sound = [turn for turn in turns if not any(one.error for one in turn.values())]
-    totals = {side: _totals([turn[side] for turn in sound]) for side in sides}
+    turns = [{side: turn.get(side, turn[TRIED]) for side in sides} for turn in replayed]
+    succeeded = [turn for turn in turns if not any(result.error for result in turn.values())]
+    totals = {side: _totals([turn[side] for turn in succeeded]) for side in sides}
     for side, total in totals.items():
-        total["entries"] = sorted({match.entries[side] for match in matches if side in match.entries})
+        total["entries"] = sorted(
+            {comparison.entries[side] for comparison in comparisons if side in comparison.entries}
+        )
         total["failed"] = sum(turn[side].error is not None for turn in turns)
     console = Console(highlight=False)
-    console.print(_table(totals, len(sound), whole=whole))
-    if sound:
-        console.print(_verdict(totals))
-    if error := next((one.error for turn in turns for one in turn.values() if one.error), None):
-        spent = dollars(sum(one.cost or 0 for turn in played for one in turn.values()))
+    console.print(_table(totals, len(succeeded), complete=complete))
+    if succeeded:
+        console.print(_summary(totals))
+    error = next((result.error for turn in turns for result in turn.values() if result.error), None)
+    if error:
+        spent = dollars(sum(result.cost or 0 for turn in replayed for result in turn.values()))
         console.print(
             Text(f"Turns that failed on either side are left out; with them, {spent} was spent. The first: {error!r}")
         )
 
-    details = [{side: asdict(one) for side, one in turn.items()} for turn in played]
-    panels = [
-        PlotPanel(title, {side: list(accumulate(getattr(turn[side], name) for turn in sound)) for side in sides})
-        for name, title in (("seconds", "Seconds so far"), ("cost", "US dollars so far"))
-        if all(total[name] for total in totals.values())
-    ]
+    details = [{side: asdict(result) for side, result in turn.items()} for turn in replayed]
+    panels = []
+    for name, title in (("seconds", "Seconds so far"), ("cost", "US dollars so far")):
+        if all(total[name] for total in totals.values()):
+            lines = {side: list(accumulate(getattr(turn[side], name) for turn in succeeded)) for side in sides}
+            panels.append(PlotPanel(title, lines))
     try:
-        output.json.write_text(json.dumps({"whole": whole, "totals": totals, "turns": details}, indent=1), "utf-8")
+        output.json.write_text(json.dumps({"whole": complete, "totals": totals, "turns": details}, indent=1), "utf-8")
         output.svg.write_bytes(plot(panels))
     except OSError as error:
         raise SetupError(f"Cannot write {error.filename}: {error.strerror}.") from None
@@ -99,8 +106,10 @@ def _totals(turns: list[ReplayedTurn]) -> Json:
     }
 
 
-def _table(totals: dict[str, Json], turns: int, *, whole: bool) -> Table:
-    title = f"Turns compared: {turns:,}" + ("" if whole else " (stopped early)")
+def _table(totals: dict[str, Json], turns: int, *, complete: bool) -> Table:
+    title = f"Turns compared: {turns:,}"
+    if not complete:
+        title += " (stopped early)"
     table = Table("", *totals, title=title, title_justify="left", box=box.SIMPLE_HEAD)
     columns = [
         [
@@ -121,13 +130,15 @@ def _table(totals: dict[str, Json], turns: int, *, whole: bool) -> Table:
     return table
 
 
-def _verdict(totals: dict[str, Json]) -> str:
+def _summary(totals: dict[str, Json]) -> str:
     tried = totals[TRIED]
-    alone = totals.get(ALONE)
-    if alone is None:
+    baseline = totals.get(BASELINE)
+    if baseline is None:
         return "This entry speculates on nothing. Name another with --against to compare."
-    cost = f", and cost {tried['cost'] / alone['cost'] - 1:+.1%}" if tried["cost"] is not None and alone["cost"] else ""
+    cost = ""
+    if tried["cost"] is not None and baseline["cost"]:
+        cost = f", and cost {tried['cost'] / baseline['cost'] - 1:+.1%}"
     return (
-        f"Against the baseline: {alone['seconds'] / tried['seconds']:.2f}x as fast{cost}. "
+        f"Against the baseline: {baseline['seconds'] / tried['seconds']:.2f}x as fast{cost}. "
         "Each turn follows the recorded history, so the extra step that a wrong read would cause is not counted."
     )

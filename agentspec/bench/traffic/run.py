@@ -19,7 +19,13 @@ from agentspec.assembly import build_catalog, open_store, read_key
 from agentspec.bench.episodes import EpisodeStep, read_episodes
 from agentspec.bench.lines import evenly_spaced
 from agentspec.bench.traffic.results import ReplayedTurn, ReplayOutputFiles, report
-from agentspec.bench.traffic.sides import ReplayComparison, SpendEstimate, config_for_replay, likely_spend, matched
+from agentspec.bench.traffic.sides import (
+    ReplayComparison,
+    SpendEstimate,
+    config_for_replay,
+    likely_spend,
+    plan_comparisons,
+)
 from agentspec.config import Config, RemoteModelSettings
 from agentspec.core.catalog import ModelCatalog
 from agentspec.core.errors import ApiError, SetupError
@@ -30,8 +36,8 @@ from agentspec.telemetry.report import dollars
 
 _FAILURES_IN_A_ROW = 5
 _CHECK_SECONDS = 30
-_LOCAL_ROOM = 512
-_REMOTE_ROOM = 8192
+_LOCAL_EXTRA_TOKENS = 512
+_REMOTE_EXTRA_TOKENS = 8192
 """Tokens beyond the recorded reply's length: enough to reason in, while a runaway reply cannot multiply the spend."""
 
 
@@ -42,8 +48,8 @@ class ReplayOptions:
     episodes: int | None
     turns: int | None
     output: Path | None
-    agreed: Callable[[str], bool]
-    """Asks whether to spend."""
+    confirm: Callable[[str], bool]
+    """Asks the user whether to spend money."""
 
 
 @dataclass(slots=True)
@@ -62,17 +68,20 @@ class _TurnCostObserver:
             span.settle()
             self.checks.discard(span)
             unpriced = span.kind == "chat" and "cost" not in span.facts and "finish" in span.facts
-            self.cost = None if unpriced or self.cost is None else self.cost + span.paid
+            if unpriced:
+                self.cost = None
+            elif self.cost is not None:
+                self.cost += span.paid
 
 
 def replay_traffic(path: Path, config: Config, options: ReplayOptions) -> None:
     episodes = read_episodes(path)
     episodes = [
-        replace(one, steps=one.steps[: options.turns])
-        for one in evenly_spaced(episodes, options.episodes or len(episodes))
+        replace(episode, steps=episode.steps[: options.turns])
+        for episode in evenly_spaced(episodes, options.episodes or len(episodes))
     ]
-    matches = matched(config, episodes, options.model, options.against)
-    config = config_for_replay(config, matches)
+    comparisons = plan_comparisons(config, episodes, options.model, options.against)
+    config = config_for_replay(config, comparisons)
     output = ReplayOutputFiles(options.output, path)
     for name, entry in config.models.items():
         if isinstance(entry, RemoteModelSettings):
@@ -81,35 +90,40 @@ def replay_traffic(path: Path, config: Config, options: ReplayOptions) -> None:
                 raise SetupError(f"[models.{name}] uses its callers' keys, and a replay has none. Give it api_key_env.")
     turns = sum(len(episode.steps) for episode in episodes)
     print(f"Episodes: {len(episodes):,}. Turns: {turns:,}. No tool is run.", file=sys.stderr)
-    _agree_to(likely_spend(config, matches), options.agreed)
+    _confirm_spend(likely_spend(config, comparisons), options.confirm)
 
-    played: list[dict[str, ReplayedTurn]] = []
-    usual = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    replayed: list[dict[str, ReplayedTurn]] = []
+    previous_handler = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        asyncio.run(_replay(config, matches, turns, played))
+        asyncio.run(_replay(config, comparisons, turns, replayed))
     finally:  # what has been paid for is kept
-        signal.signal(signal.SIGTERM, usual)
-        if played:
-            report(played, matches, output, whole=len(played) == turns)
-    if all(any(one.error for one in turn.values()) for turn in played):
+        signal.signal(signal.SIGTERM, previous_handler)
+        if replayed:
+            report(replayed, comparisons, output, complete=len(replayed) == turns)
+    if all(any(result.error for result in turn.values()) for turn in replayed):
         raise SetupError("No turn was answered.")
 
 
-def _agree_to(spend: SpendEstimate, agreed: Callable[[str], bool]) -> None:
+def _confirm_spend(spend: SpendEstimate, confirm: Callable[[str], bool]) -> None:
     if not spend.hosts:
         return
     known = f"about {dollars(spend.likely)}, or {dollars(spend.uncached)} if nothing is cached"
     unknown = f"{', '.join(map(repr, sorted(spend.unpriced)))}, whose price is not known"
-    cost = known if not spend.unpriced else f"{known}, besides {unknown}" if spend.likely else f"unknown, for {unknown}"
+    if not spend.unpriced:
+        cost = known
+    elif spend.likely:
+        cost = f"{known}, besides {unknown}"
+    else:
+        cost = f"unknown, for {unknown}"
     print(
         f"This calls {', '.join(sorted(spend.hosts))}. The likely spend is {cost}. Reasoning is extra.", file=sys.stderr
     )
-    if not agreed("Go on?"):
+    if not confirm("Go on?"):
         raise SetupError("Nothing was called. Answer y, or pass --yes; --episodes and --turns make it smaller.")
 
 
 async def _replay(
-    config: Config, matches: list[ReplayComparison], turns: int, played: list[dict[str, ReplayedTurn]]
+    config: Config, comparisons: list[ReplayComparison], turns: int, replayed: list[dict[str, ReplayedTurn]]
 ) -> None:
     console = Console(stderr=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -121,65 +135,76 @@ async def _replay(
             ) as bar:
                 task = bar.add_task("Replaying", total=turns)
                 run = secrets.token_hex(3)
-                for number, match in enumerate(matches, 1):
-                    players = [_TurnReplayer(catalog, config, match, side, run) for side in match.entries]
-                    for step in match.episode.steps:
+                for number, comparison in enumerate(comparisons, 1):
+                    replayers = [_TurnReplayer(catalog, config, comparison, side, run) for side in comparison.entries]
+                    for step in comparison.episode.steps:
                         # The sides take turns to go first, so that a slow spell falls on both.
-                        order = players[::-1] if len(played) % 2 else players
-                        played.append({player.side: await player.play(number, step) for player in order})
-                        _stop_if_failing(played)
+                        order = replayers[::-1] if len(replayed) % 2 else replayers
+                        replayed.append({replayer.side: await replayer.replay(number, step) for replayer in order})
+                        _stop_if_failing(replayed)
                         bar.advance(task)
                     if not console.is_terminal:
-                        console.print(f"Replayed {len(played)} of {turns} turns", highlight=False)
+                        console.print(f"Replayed {len(replayed)} of {turns} turns", highlight=False)
 
 
-def _stop_if_failing(played: list[dict[str, ReplayedTurn]]) -> None:
-    errors = [next((one.error for one in turn.values() if one.error), None) for turn in played[-_FAILURES_IN_A_ROW:]]
+def _stop_if_failing(replayed: list[dict[str, ReplayedTurn]]) -> None:
+    errors = [
+        next((result.error for result in turn.values() if result.error), None)
+        for turn in replayed[-_FAILURES_IN_A_ROW:]
+    ]
     if len(errors) == _FAILURES_IN_A_ROW and all(errors):
         raise SetupError(f"Stopped after {_FAILURES_IN_A_ROW} failures in a row. The last: {errors[-1]!r}")
 
 
 class _TurnReplayer:
-    def __init__(self, catalog: ModelCatalog, config: Config, match: ReplayComparison, side: str, run: str) -> None:
+    def __init__(
+        self, catalog: ModelCatalog, config: Config, comparison: ReplayComparison, side: str, run: str
+    ) -> None:
         self.side = side
-        self._match = match
-        self._backend = catalog.find(match.entries[side])
-        self._history = list(match.episode.opening)
-        remote = isinstance(config.model_behind(match.entries[side]), RemoteModelSettings)
-        self._room = _REMOTE_ROOM if remote else _LOCAL_ROOM
+        self._comparison = comparison
+        self._backend = catalog.find(comparison.entries[side])
+        self._history = list(comparison.episode.opening)
+        remote = isinstance(config.model_behind(comparison.entries[side]), RemoteModelSettings)
+        self._extra_tokens = _REMOTE_EXTRA_TOKENS if remote else _LOCAL_EXTRA_TOKENS
         self._settings: Json = {} if remote else {"temperature": 0}  # so that both sides write the same
-        if remote and len(match.entries) > 1:
-            # Or else whichever side went second would find the other's prompt in the provider's cache.
+        if remote and len(comparison.entries) > 1:
+            # Otherwise whichever side went second would find the other's prompt in the provider's cache.
             self._history.insert(0, {"role": "system", "content": f"Run {run}{side[0]}."})
 
-    async def play(self, episode: int, step: EpisodeStep) -> ReplayedTurn:
-        till = _TurnCostObserver()
+    async def replay(self, episode: int, step: EpisodeStep) -> ReplayedTurn:
+        costs = _TurnCostObserver()
         reply = None
         path = None
         error = None
         cut_off = False
-        request = self._match.request(self._history, **self._settings, **step.settings)
-        request = replace(request, native=None, caller=self.side, max_tokens=self._room + len(str(step.reply)) // 2)
-        reads = dict.fromkeys(self._match.episode.read_only)
-        request = replace(request, span=Span(watcher=till), client_reads=reads)
+        request = self._comparison.request(self._history, **self._settings, **step.settings)
+        request = replace(
+            request, native=None, caller=self.side, max_tokens=self._extra_tokens + len(str(step.reply)) // 2
+        )
+        reads = dict.fromkeys(self._comparison.episode.read_only)
+        request = replace(request, span=Span(watcher=costs), client_reads=reads)
         try:
             answer = await collect(self._backend.stream(request))
             path = answer.finish.path or "direct"
             cut_off = answer.finish.reason == "length"
-            reply = _bare(chat.CODEC.reply_writer(request).whole(answer)["choices"][0]["message"])
+            reply = _essential_fields(chat.CODEC.reply_writer(request).whole(answer)["choices"][0]["message"])
         except ApiError as failure:
             error = failure.message
         request.span.end()
         deadline = time.monotonic() + _CHECK_SECONDS
         await asyncio.sleep(0.01)  # a sampled check begins once the reply is out
-        while till.checks and time.monotonic() < deadline:  # noqa: ASYNC110
+        while costs.checks and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         same = reply is not None and EpisodeStep(reply, []).action == step.action
-        # Its own copy of the step, which review will know as one that it has seen.
-        self._history += [reply, *step.following(reply)] if reply and same else [step.reply, *step.then]
-        agrees = same if step.calls else reply is not None and not reply.get("tool_calls")
-        return ReplayedTurn(episode, request.span.seconds, till.cost, path, agrees and not cut_off, cut_off, error)
+        # Keep this side's own copy of a matching step, so that review recognizes it as one that it has seen.
+        if reply and same:
+            self._history += [reply, *step.following(reply)]
+        else:
+            self._history += [step.reply, *step.then]
+        called_nothing = reply is not None and not reply.get("tool_calls")
+        agrees = same if step.calls else called_nothing
+        return ReplayedTurn(episode, request.span.seconds, costs.cost, path, agrees and not cut_off, cut_off, error)
 
 
-def _bare(message: Json) -> Json:
+def _essential_fields(message: Json) -> Json:
     return {name: message[name] for name in ("role", "content", "tool_calls") if name in message}

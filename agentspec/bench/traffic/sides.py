@@ -1,4 +1,4 @@
-"""Which entries a replay compares, and what asking them is likely to cost."""
+"""Chooses the entries that a replay compares, and estimates what calling them will cost."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,17 +17,19 @@ from agentspec.core.request import Request
 from agentspec.telemetry.prices import cost_of
 
 TRIED = "agentspec"
-ALONE = "baseline"
-_PLAIN = " without reuse or drafts"
+BASELINE = "baseline"
+_PLAIN_SUFFIX = " without reuse or drafts"
 
 
 @dataclass(frozen=True, slots=True)
 class ReplayComparison:
+    """One episode, and the config entries that it is replayed on."""
+
     episode: Episode
     model: str
-    """The name in its requests."""
+    """The model name that its requests carry."""
     entries: dict[str, str]
-    """By side."""
+    """The entry's name for each side."""
 
     def request(self, messages: list[Json], **settings: object) -> Request:
         tools = {"tools": self.episode.tools} if self.episode.tools else {}
@@ -36,68 +38,83 @@ class ReplayComparison:
 
 @dataclass(frozen=True, slots=True)
 class SpendEstimate:
-    """US dollars."""
+    """What a replay is expected to cost, in US dollars."""
 
     likely: float
     uncached: float
     unpriced: set[str]
     hosts: set[str]
-    """Those that may charge."""
+    """The hosts that may charge."""
 
 
-def matched(config: Config, episodes: list[Episode], model: str | None, against: str | None) -> list[ReplayComparison]:
-    matches = []
+def plan_comparisons(
+    config: Config, episodes: list[Episode], model: str | None, against: str | None
+) -> list[ReplayComparison]:
+    comparisons = []
     for episode in episodes:
-        asked = model or episode.model or config.default or (len(config.models) == 1 and next(iter(config.models)))
-        if not asked:
+        requested = model or episode.model or config.default
+        if not requested and len(config.models) == 1:
+            requested = next(iter(config.models))
+        if not requested:
             raise SetupError(f"The episodes name no model. Pass --model with one of: {', '.join(config.models)}.")
-        tried = _named(config, asked, "--model") if model else entry_for(asked, config.models, config.default)
+        tried: str | None
+        if model:
+            tried = _checked_name(config, requested, "--model")
+        else:
+            tried = entry_for(requested, config.models, config.default)
         if tried is None:
-            raise SetupError(f"The episodes ask for {asked!r}, which the config does not answer. Pass --model.")
-        baseline = _named(config, against, "--against") if against else _alone(config, tried)
-        entries = {TRIED: tried} | ({ALONE: baseline} if baseline != tried else {})
-        matches.append(ReplayComparison(episode, episode.model or asked, entries))
-    return matches
+            raise SetupError(f"The episodes ask for {requested!r}, which the config does not answer. Pass --model.")
+        baseline = _checked_name(config, against, "--against") if against else _baseline_for(config, tried)
+        entries = {TRIED: tried}
+        if baseline != tried:
+            entries[BASELINE] = baseline
+        comparisons.append(ReplayComparison(episode, episode.model or requested, entries))
+    return comparisons
 
 
-def config_for_replay(config: Config, matches: list[ReplayComparison]) -> Config:
-    """Only the entries that are asked, live, and with no KV from earlier runs."""
+def config_for_replay(config: Config, comparisons: list[ReplayComparison]) -> Config:
+    """Return a config with only the entries that the replay calls, in live mode, with no KV from earlier runs."""
     models = {}
-    for name in (name for match in matches for side in match.entries.values() for name in _reached(config, side)):
-        entry = config.models[name.removesuffix(_PLAIN)]
-        changes = {"speculate": False, "prefix_cache": False} if name.endswith(_PLAIN) else {}
-        models[name] = entry.model_copy(update={"mode": "live"} if isinstance(entry, DraftingSettings) else changes)
+    compared = [name for comparison in comparisons for name in comparison.entries.values()]
+    for name in (name for top in compared for name in _entries_under(config, top)):
+        entry = config.models[name.removesuffix(_PLAIN_SUFFIX)]
+        changes: Json = {}
+        if isinstance(entry, DraftingSettings):
+            changes = {"mode": "live"}
+        elif name.endswith(_PLAIN_SUFFIX):
+            changes = {"speculate": False, "prefix_cache": False}
+        models[name] = entry.model_copy(update=changes)
     return config.model_copy(update={"models": models, "default": None, "kv_disk_size": 0, "redis_url": None})
 
 
-def likely_spend(config: Config, matches: list[ReplayComparison]) -> SpendEstimate:
-    """As if every model under an entry wrote every recorded reply."""
+def likely_spend(config: Config, comparisons: list[ReplayComparison]) -> SpendEstimate:
+    """Estimate the cost as if every model under an entry wrote every recorded reply."""
     totals = [0.0, 0.0]
     unpriced = set[str]()
     hosts = set[str]()
-    for match in matches:
-        names = [name for side in match.entries.values() for name in set(_reached(config, side))]
-        remote = [
-            entry
-            for name in names
-            if isinstance(entry := config.models[name], RemoteModelSettings) and _may_charge(entry)
-        ]
-        for usages in _usages(match) if remote else ():
+    for comparison in comparisons:
+        names = [name for side in comparison.entries.values() for name in set(_entries_under(config, side))]
+        entries = [config.models[name] for name in names]
+        remote = [entry for entry in entries if isinstance(entry, RemoteModelSettings) and _may_charge(entry)]
+        if not remote:
+            continue
+        for usages in _usages(comparison):
             for entry in remote:
                 hosts.add(urlsplit(entry.url).netloc.rpartition("@")[2])
-                for at, usage in enumerate(usages):
-                    if (cost := cost_of(usage, entry, entry.model or match.model)) is None:
-                        unpriced.add(entry.model or match.model)
-                    totals[at] += cost or 0
+                for index, usage in enumerate(usages):
+                    cost = cost_of(usage, entry, entry.model or comparison.model)
+                    if cost is None:
+                        unpriced.add(entry.model or comparison.model)
+                    totals[index] += cost or 0
     return SpendEstimate(totals[0], totals[1], unpriced, hosts)
 
 
-def _usages(match: ReplayComparison) -> Iterator[tuple[Usage, Usage]]:
-    """Of each turn, with a provider's cache and without."""
+def _usages(comparison: ReplayComparison) -> Iterator[tuple[Usage, Usage]]:
+    """Yield the usage of each turn, with a provider's cache and without."""
     cached = 0
-    prompt = estimate_tokens(match.request(match.episode.opening))
-    for step in match.episode.steps:
-        written, *results = (_tokens(match.model, message) for message in (step.reply, *step.then))
+    prompt = estimate_tokens(comparison.request(comparison.episode.opening))
+    for step in comparison.episode.steps:
+        written, *results = (_tokens(comparison.model, message) for message in (step.reply, *step.then))
         yield Usage(prompt, written, cached, prompt - cached), Usage(prompt, written)
         cached = prompt
         prompt = prompt + written + sum(results)
@@ -108,28 +125,36 @@ def _tokens(model: str, message: Json) -> int:
 
 
 def _may_charge(entry: RemoteModelSettings) -> bool:
-    """A server on this machine may be a gateway to one that does, so only its lack of a key and a price clears it."""
+    """Return whether calling this entry may cost money.
+
+    A server on this machine may be a gateway to one that charges. So without a price, it is free only if it has no key.
+    """
     if entry.price is not None:
         return bool(entry.price.input or entry.price.output)
     return not is_loopback(urlsplit(entry.url).hostname or "") or entry.api_key_env is not None
 
 
-def _named(config: Config, name: str, flag: str) -> str:
+def _checked_name(config: Config, name: str, flag: str) -> str:
     if name not in config.models:
         raise SetupError(f"{flag} is {name!r}, which is not under [models]. {suggestion(name, list(config.models))}")
     return name
 
 
-def _alone(config: Config, name: str) -> str:
-    if isinstance(entry := config.models[name], LocalModelSettings):
-        return name + _PLAIN
+def _baseline_for(config: Config, name: str) -> str:
+    """Return the default baseline: a policy's principal model, or a local model without reuse or drafts."""
+    entry = config.models[name]
+    if isinstance(entry, LocalModelSettings):
+        return name + _PLAIN_SUFFIX
     while isinstance(entry, PolicySettings):
-        entry = config.models[name := entry.principal]
+        name = entry.principal
+        entry = config.models[name]
     return name
 
 
-def _reached(config: Config, name: str) -> Iterator[str]:
+def _entries_under(config: Config, name: str) -> Iterator[str]:
+    """Yield this entry's name, and the names of all the entries under it."""
     yield name
-    if isinstance(entry := config.models.get(name), PolicySettings):
-        for member in entry.members.values():
-            yield from _reached(config, member)
+    entry = config.models.get(name)
+    if isinstance(entry, PolicySettings):
+        for child in entry.members.values():
+            yield from _entries_under(config, child)
