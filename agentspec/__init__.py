@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """On first use, so that the command starts quickly."""
+        """Import a public name on first use, so that the command starts quickly."""
         if name not in _MODULES:
             raise AttributeError(f"module 'agentspec' has no attribute {name!r}")
         return getattr(import_module(f"agentspec.{_MODULES[name]}"), name)

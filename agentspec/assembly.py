@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from agentspec.policies.prefetch.prefetcher import Prefetcher
 
 _CODECS = {"openai": chat.CODEC, "responses": responses.CODEC, "anthropic": messages.CODEC}
-_LOCAL_NEEDS = ("torch", "transformers", "psutil", "llguidance", "xxhash")
-_LOCAL_LACKS = frozenset({"image", "document", "document_url"})
+_LOCAL_PACKAGES = ("torch", "transformers", "psutil", "llguidance", "xxhash")
+_LOCAL_UNSUPPORTED = frozenset({"image", "document", "document_url"})
 
 
 def open_store(config: Config) -> Store:
@@ -49,13 +49,17 @@ def build_catalog(config: Config, store: Store) -> ModelCatalog:
     # Remote entries come first: a missing key should not wait for a model to load.
     entries = config.models.items()
     faults = set[str]()
-    backends = {name: _remote(name, entry, store) for name, entry in entries if isinstance(entry, RemoteModelSettings)}
-    if has_policies := any(isinstance(entry, PolicySettings) for _, entry in entries):
+    backends = {
+        name: _build_remote(name, entry, store) for name, entry in entries if isinstance(entry, RemoteModelSettings)
+    }
+    has_policies = any(isinstance(entry, PolicySettings) for _, entry in entries)
+    if has_policies:
         from agentspec.policies.registry import check_policies, with_policies  # prices are slow to import
 
         check_policies(config)
-    if local := {name: entry for name, entry in entries if isinstance(entry, LocalModelSettings)}:
-        backends |= _local(local, config, store, faults.add)
+    local = {name: entry for name, entry in entries if isinstance(entry, LocalModelSettings)}
+    if local:
+        backends |= _build_local(local, config, store, faults.add)
     if has_policies:
         backends = with_policies(config, backends, store)
     answered_by = {name: _models_answering(name, config) for name in config.models}
@@ -63,12 +67,15 @@ def build_catalog(config: Config, store: Store) -> ModelCatalog:
 
 
 def _models_answering(name: str, config: Config) -> set[str]:
-    """A weak model is not among them: a request that is too long for it goes to the strong one."""
+    """Return the models whose context windows limit this entry.
+
+    A weak model is not among them: a request that is too long for it goes to the strong one.
+    """
     entry = config.models[name]
     if not isinstance(entry, PolicySettings):
         return {name}
-    members = [member for role, member in entry.members.items() if role != "weak"]
-    return {model for member in members for model in _models_answering(member, config)}
+    entry_names = [entry_name for role, entry_name in entry.members.items() if role != "weak"]
+    return {model for entry_name in entry_names for model in _models_answering(entry_name, config)}
 
 
 def build_prefetcher(config: Config, store: Store, catalog: ModelCatalog, loop: AbstractEventLoop) -> "Prefetcher":
@@ -76,8 +83,8 @@ def build_prefetcher(config: Config, store: Store, catalog: ModelCatalog, loop: 
     from agentspec.policies.prefetch.prefetcher import Prefetcher  # prices are slow to import
 
     weak = config.prefetch.weak
-    member = None if weak is None else PricedBackend(catalog.find(weak), config.model_behind(weak))
-    return Prefetcher(config.prefetch, store, loop, member)
+    weak_backend = None if weak is None else PricedBackend(catalog.find(weak), config.model_behind(weak))
+    return Prefetcher(config.prefetch, store, loop, weak_backend)
 
 
 def build_app(
@@ -99,7 +106,8 @@ def build_embedded_app(store: Store, catalog: ModelCatalog, observer: TelemetryO
 
 
 def check_workers(config: Config) -> None:
-    if local := [name for name, entry in config.models.items() if isinstance(entry, LocalModelSettings)]:
+    local = [name for name, entry in config.models.items() if isinstance(entry, LocalModelSettings)]
+    if local:
         raise SetupError(
             f"--workers would load {local[0]!r} into each process, and split its cache. "
             'Serve it from a proxy of its own, and name that as an upstream of kind "openai".'
@@ -109,10 +117,12 @@ def check_workers(config: Config) -> None:
 
 
 def read_key(name: str, entry: RemoteModelSettings) -> str | None:
-    key = os.environ.get(entry.api_key_env, "").strip() if entry.api_key_env else None
+    if not entry.api_key_env:
+        return None
+    key = os.environ.get(entry.api_key_env, "").strip()
     if key == "":
         raise SetupError(f"[models.{name}] takes its key from {entry.api_key_env}, which is not set. Export it first.")
-    if key and not (key.isascii() and key.isprintable()):
+    if not (key.isascii() and key.isprintable()):
         raise SetupError(f"{entry.api_key_env} holds a line break or another character that no key has. Set it again.")
     return key
 
@@ -121,7 +131,7 @@ def remote_backend(name: str, entry: RemoteModelSettings) -> RemoteBackend:
     return RemoteBackend(name, _CODECS[entry.kind], entry, read_key(name, entry))
 
 
-def _remote(name: str, entry: RemoteModelSettings, store: Store) -> Backend:
+def _build_remote(name: str, entry: RemoteModelSettings, store: Store) -> Backend:
     codec = _CODECS[entry.kind]
     destination = DestinationProfile(
         name, codec.name, codec.lacks, entry.url, entry.model, frozenset(entry.drop), entry.server
@@ -135,13 +145,14 @@ def check_mcp_extra() -> None:
 
 
 def check_local_extra() -> None:
-    if missing := [package for package in _LOCAL_NEEDS if find_spec(package) is None]:
+    missing = [package for package in _LOCAL_PACKAGES if find_spec(package) is None]
+    if missing:
         raise SetupError(
             f'Local models need {missing[0]}. Install agentspec-proxy with its "local" extra: pip install ".[local]"'
         )
 
 
-def _local(
+def _build_local(
     entries: dict[str, LocalModelSettings], config: Config, store: Store, on_fault: Callable[[str], object]
 ) -> dict[str, Backend]:
     check_local_extra()
@@ -152,6 +163,8 @@ def _local(
     backends = dict[str, Backend]()
     for name, planned in plan_models(entries).items():
         entry = planned.settings
-        destination = DestinationProfile(name, "local", _LOCAL_LACKS, model=entry.model, drop=frozenset(entry.drop))
+        destination = DestinationProfile(
+            name, "local", _LOCAL_UNSUPPORTED, model=entry.model, drop=frozenset(entry.drop)
+        )
         backends[name] = TranslatingBackend(MeteredBackend(loader.load(planned, on_fault), entry), destination, store)
     return backends

@@ -1,4 +1,4 @@
-"""`agentspec doctor`: what a config would run on, and whether what it depends on answers. It costs nothing."""
+"""`agentspec doctor`: shows what a config would run on, and checks that its dependencies answer, at no cost."""
 
 import asyncio
 import logging
@@ -20,40 +20,42 @@ _UPSTREAM_SECONDS = 15
 
 
 def examine(config: Config) -> None:
-    """Raises SetupError if anything failed."""
+    """Run every check and print its findings. Raise SetupError if any failed."""
     logging.getLogger("agentspec.engine.gpu.paths").setLevel(logging.ERROR)  # each path has a line of its own
     checks: dict[str, Callable[[], Iterable[DoctorFinding]]] = {
-        "local models": partial(_local, config),
-        "state_dir": partial(_state_folder, config),
-        "store": partial(_store, config),
+        "local models": partial(_check_local_models, config),
+        "state_dir": partial(_check_state_folder, config),
+        "store": partial(_check_store, config),
     }
     for name, entry in config.models.items():
         if isinstance(entry, RemoteModelSettings):
-            checks[f"models.{name}"] = partial(_upstream, name, entry)
-    checks |= {f"mcp.{name}": partial(_mcp_server, name, server) for name, server in config.mcp.items()}
-    checks["policies"] = partial(_policies, config)
+            checks[f"models.{name}"] = partial(_check_upstream, name, entry)
+    checks |= {f"mcp.{name}": partial(_check_mcp_server, name, server) for name, server in config.mcp.items()}
+    checks["policies"] = partial(_check_policies, config)
 
     failures = 0
     for subject, check in checks.items():
-        for finding in _guarded(subject, check):
-            failures += finding.state == "FAIL"
-            # An upstream's words may be in it.
+        for finding in _run_check(subject, check):
+            if finding.state == "FAIL":
+                failures += 1
+            # The text may quote an upstream, so control characters are removed.
             text = "".join(letter if letter.isprintable() else " " for letter in finding.text)
             print(f"{finding.state:4}  {finding.subject}: {text}", flush=True)
     if not config.models:
         print("No models were checked. Give a MODEL or --config, or write agentspec.toml.")
     if failures:
-        raise SetupError(f"{failures} check{'s' * (failures > 1)} failed.")
+        noun = "checks" if failures > 1 else "check"
+        raise SetupError(f"{failures} {noun} failed.")
 
 
-def _guarded(subject: str, check: Callable[[], Iterable[DoctorFinding]]) -> Iterator[DoctorFinding]:
+def _run_check(subject: str, check: Callable[[], Iterable[DoctorFinding]]) -> Iterator[DoctorFinding]:
     try:
         yield from check()
     except (SetupError, StoreUnavailableError, OSError) as error:
         yield DoctorFinding("FAIL", subject, str(error))
 
 
-def _local(config: Config) -> Iterator[DoctorFinding]:
+def _check_local_models(config: Config) -> Iterator[DoctorFinding]:
     entries = {name: entry for name, entry in config.models.items() if isinstance(entry, LocalModelSettings)}
     if config.models and not entries:
         return
@@ -68,7 +70,7 @@ def _local(config: Config) -> Iterator[DoctorFinding]:
     yield from examine_models(entries)
 
 
-def _mcp_server(name: str, server: McpServerSettings) -> Iterator[DoctorFinding]:
+def _check_mcp_server(name: str, server: McpServerSettings) -> Iterator[DoctorFinding]:
     check_mcp_extra()
     from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 
@@ -76,12 +78,12 @@ def _mcp_server(name: str, server: McpServerSettings) -> Iterator[DoctorFinding]
     yield DoctorFinding("ok", f"mcp.{name}", "its settings are usable. It was not started or asked.")
 
 
-def _policies(config: Config) -> list[DoctorFinding]:
+def _check_policies(config: Config) -> list[DoctorFinding]:
     check_policies(config)
     return []
 
 
-def _state_folder(config: Config) -> Iterator[DoctorFinding]:
+def _check_state_folder(config: Config) -> Iterator[DoctorFinding]:
     folder = Path(config.state_dir).expanduser()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -91,20 +93,22 @@ def _state_folder(config: Config) -> Iterator[DoctorFinding]:
     yield DoctorFinding("ok", "state_dir", f"{folder} can be written")
 
 
-def _store(config: Config) -> Iterator[DoctorFinding]:
+def _check_store(config: Config) -> Iterator[DoctorFinding]:
     async def round_trip() -> None:
         async with aclosing(open_store(config)) as store:
             await store.put("", "doctor", {"probe": {}})
             await store.get("", "doctor", ["probe"])
 
     asyncio.run(round_trip())
-    address = urlsplit(config.redis_url or "")
-    place = f"Redis at {address.netloc.rpartition('@')[2] or address.path}" if config.redis_url else "SQLite"
+    place = "SQLite"
+    if config.redis_url:
+        address = urlsplit(config.redis_url)
+        place = f"Redis at {address.netloc.rpartition('@')[2] or address.path}"
     yield DoctorFinding("ok", "store", f"{place} takes a write and a read")
 
 
-def _upstream(name: str, entry: RemoteModelSettings) -> Iterator[DoctorFinding]:
-    async def listed() -> list[str] | None:
+def _check_upstream(name: str, entry: RemoteModelSettings) -> Iterator[DoctorFinding]:
+    async def list_models() -> list[str] | None:
         async with aclosing(remote_backend(name, entry)) as backend, asyncio.timeout(_UPSTREAM_SECONDS):
             return await backend.list_models()
 
@@ -115,12 +119,14 @@ def _upstream(name: str, entry: RemoteModelSettings) -> Iterator[DoctorFinding]:
         return
     key = f"the key in {entry.api_key_env}" if read_key(name, entry) else "no key"
     try:
-        models = asyncio.run(listed())
+        models = asyncio.run(list_models())
     except TimeoutError:
         raise SetupError(f"{host} did not answer within {_UPSTREAM_SECONDS} s.") from None
     except ApiError as error:
-        refused = f"{host} refuses a request with {key}: " * (error.status in (401, 403))
-        raise SetupError(refused + error.message[:300]) from None
+        message = error.message[:300]
+        if error.status in (401, 403):
+            message = f"{host} refuses a request with {key}: {message}"
+        raise SetupError(message) from None
     if models is None:
         yield DoctorFinding(
             "note", subject, f"{host} answers, but lists no models. So base_url and the key are unchecked."
@@ -128,7 +134,8 @@ def _upstream(name: str, entry: RemoteModelSettings) -> Iterator[DoctorFinding]:
         return
     yield DoctorFinding("ok", subject, f"{host} answers a request with {key}")
     wanted = entry.model or name
-    if wanted not in models and (entry.model or not set(name) & set("*?[")):
+    is_glob = not entry.model and any(character in name for character in "*?[")
+    if wanted not in models and not is_glob:
         yield DoctorFinding(
             "note", subject, f"{wanted!r} is not among the models that it lists. {suggestion(wanted, models)}"
         )

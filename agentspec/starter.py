@@ -1,4 +1,4 @@
-"""`agentspec init`: a commented config for a client and a provider."""
+"""`agentspec init`: writes a commented config for a client and a provider."""
 
 import json
 import sys
@@ -12,16 +12,18 @@ from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json
 
 PROVIDERS = {"anthropic": ("claude-haiku-4-5", "claude-opus-5-5"), "openai": ("gpt-5.6-luna", "gpt-5.6")}
-"""A weak model and a strong one."""
+"""Each provider's default weak and strong models."""
 
 _BASE_URL = "http://127.0.0.1:8000"
 
 
 @dataclass(frozen=True, slots=True)
 class ClientTemplate:
+    """What `agentspec init` needs to know about one kind of client."""
+
     how_to_run: str = f"Set the client's base_url to {_BASE_URL}/v1. Any API key will do."
     opening_tokens: int = 0
-    """Its first request with a one-line task, at 4 bytes a token."""
+    """The size of its first request with a one-line task, at 4 bytes a token."""
     has_preset: bool = False
 
 
@@ -79,21 +81,24 @@ def write_starter(client_name: str, pair: WeakStrongFlags, path: Path, *, replac
     client = CLIENTS[client_name]
     config = config_for(None, None, pair)
     entries = {
-        role: _as_seen_from_anywhere(entry_for(spec)) for role, spec in (("weak", pair.weak), ("strong", pair.strong))
+        role: _with_absolute_path(entry_for(spec)) for role, spec in (("weak", pair.weak), ("strong", pair.strong))
     }
     side_calls = ""
     if client_name == "claude-code":
         side_calls = _side_calls(entries["weak"], entries["strong"])
+    presets = ""
+    if client.has_preset:
+        presets = f'presets = ["{client_name}"]  # its reads in the workspace, also by shell\n'
     text = _TEMPLATE.format(
         how_to_run=client.how_to_run,
         weak=_toml(entries["weak"]),
         strong=_toml(entries["strong"]),
         side_calls=side_calls,
         mode="shadow" if pair.shadow else "live",
-        presets=f'presets = ["{client_name}"]  # its reads in the workspace, also by shell\n' * client.has_preset,
-        read_only=_value(list(pair.read_only)),
+        presets=presets,
+        read_only=_toml_value(list(pair.read_only)),
     )
-    warning = _fit_warning(client_name, config.model_behind("weak"))
+    warning = _context_window_warning(client_name, config.model_behind("weak"))
     try:
         with path.open("w" if replace else "x", encoding="utf-8") as file:
             file.write(text)
@@ -102,7 +107,8 @@ def write_starter(client_name: str, pair: WeakStrongFlags, path: Path, *, replac
     except OSError as error:
         raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
     keys = sorted({entry["api_key_env"] for entry in entries.values() if "api_key_env" in entry})
-    print(f"Wrote {path}. {f'Export {_and(keys)}, start' if keys else 'Start'} `agentspec serve`, and then the agent:")
+    next_step = f"Export {' and '.join(keys)}, start" if keys else "Start"
+    print(f"Wrote {path}. {next_step} `agentspec serve`, and then the agent:")
     print(f"  {client.how_to_run}")
     if not (client.has_preset or pair.read_only):
         print("List your read-only tools under read_only: until then, every call waits for a review.")
@@ -119,11 +125,13 @@ def _side_calls(weak: Json, strong: Json) -> str:
     return "".join(f"\n# {line}" for line in (advice, table, *_toml(weak).split("\n"))) + "\n"
 
 
-def _fit_warning(client_name: str, weak: LocalModelSettings | RemoteModelSettings) -> str | None:
-    if not (needed := CLIENTS[client_name].opening_tokens):
+def _context_window_warning(client_name: str, weak: LocalModelSettings | RemoteModelSettings) -> str | None:
+    needed = CLIENTS[client_name].opening_tokens
+    if not needed:
         return None
     opening = f"{client_name} opens with a prompt of about {needed:,} tokens"
-    if (window := _context_window(weak)) is None:
+    window = _context_window(weak)
+    if window is None:
         return f"{opening}, and the context window of {weak.model} is not known. Check that it is well above that."
     if window < 2 * needed:
         share = "every turn" if window <= needed else "all but the first few turns"
@@ -132,7 +140,7 @@ def _fit_warning(client_name: str, weak: LocalModelSettings | RemoteModelSetting
 
 
 def _context_window(model: LocalModelSettings | RemoteModelSettings) -> int | None:
-    """Both of these are slow to import."""
+    """Return the model's context window, if it is known. The imports are here because both are slow."""
     if isinstance(model, RemoteModelSettings):
         from agentspec.telemetry.prices import listed_context_window
 
@@ -144,19 +152,20 @@ def _context_window(model: LocalModelSettings | RemoteModelSettings) -> int | No
     return find_checkpoint(model.model).context_window
 
 
-def _as_seen_from_anywhere(entry: Json) -> Json:
-    """Paths in a config are relative to the file, and those in a command are not."""
+def _with_absolute_path(entry: Json) -> Json:
+    """Make a local model's folder absolute.
+
+    Paths in a config are relative to the file, and those in a command are not.
+    """
     folder = Path(entry["model"]).expanduser()
-    return entry | {"model": str(folder.resolve())} if entry["kind"] == "local" and folder.is_dir() else entry
+    if entry["kind"] == "local" and folder.is_dir():
+        return entry | {"model": str(folder.resolve())}
+    return entry
 
 
 def _toml(entry: Json) -> str:
-    return "\n".join(f"{name} = {_value(value)}" for name, value in entry.items())
+    return "\n".join(f"{name} = {_toml_value(value)}" for name, value in entry.items())
 
 
-def _value(value: str | list[str]) -> str:
+def _toml_value(value: str | list[str]) -> str:
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _and(names: list[str]) -> str:
-    return " and ".join(names)
