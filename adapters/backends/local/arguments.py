@@ -13,20 +13,24 @@ Write = Callable[[str], object]
 _CONSTANTS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _ESCAPES = {"'": "'", "x": "\\u00"} | {letter: f"\\{letter}" for letter in '"\\/bfnrtu'}
-_DEEPEST = 64
+_MAX_DEPTH = 64
 
 
 def read_json(cursor: StreamCursor, write: Write | None = None, closing: str = "") -> Paused[str | None]:
     """Return the text of a JSON value, found by its brackets and quotes alone. None if the reply ends inside it."""
     start = cursor.at
     depth = 0
-    quoted = escaped = False
+    quoted = False
+    escaped = False
     while char := (yield from cursor.peek()):
         if not quoted:
             # A model that forgets a brace still ends its call with the closing marker.
             if (depth == 0 and char in ",}]") or (closing and (yield from cursor.looking_at(closing))):
                 return cursor.since(start).rstrip()
-            depth += (char in "{[") - (char in "}]")
+            if char in "{[":
+                depth += 1
+            elif char in "}]":
+                depth -= 1
         cursor.at += 1
         if write:
             write(char)
@@ -71,16 +75,20 @@ class _LiteralReader:
 
     def value(self, depth: int = 0) -> Paused[bool]:
         cursor = self._cursor
-        if depth > _DEEPEST:
+        if depth > _MAX_DEPTH:
             return False
         if (yield from cursor.take("{")):
             return (yield from self.members(":", "}", depth))
         if (yield from cursor.take("[")):
             return (yield from self._items("[", "]", "]", lambda: self.value(depth + 1)))
-        if quote := (yield from self._opening_quote()):
+        quote = yield from self._opening_quote()
+        if quote:
             return (yield from self._string(quote))
         word = yield from cursor.take_run(BARE_WORD)
-        self._write(word if _NUMBER.fullmatch(word) else _CONSTANTS.get(word, to_json(word)))
+        if _NUMBER.fullmatch(word):
+            self._write(word)
+        else:
+            self._write(_CONSTANTS.get(word, to_json(word)))
         return bool(word)
 
     def _items(self, opening: str, closing: str, end: str, item: Callable[[], Paused[bool]]) -> Paused[bool]:
@@ -98,7 +106,8 @@ class _LiteralReader:
         return True
 
     def _key(self) -> Paused[bool]:
-        if quote := (yield from self._opening_quote()):
+        quote = yield from self._opening_quote()
+        if quote:
             return (yield from self._string(quote))
         word = yield from self._cursor.take_run(BARE_WORD)
         self._write(to_json(word))
@@ -126,6 +135,8 @@ class _LiteralReader:
 
 
 class _TagReader:
+    """Reads arguments whose keys and values stand between tags."""
+
     def __init__(self, cursor: StreamCursor, write: Write, tags: TagNotation, schema: Json | None) -> None:
         self._cursor = cursor
         self._write = write

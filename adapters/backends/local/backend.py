@@ -29,11 +29,13 @@ from agentspec.engine.thread import EngineThread
 
 T = TypeVar("T")
 
-_HOPELESS_WINDOWS = 16
+_MAX_WINDOWS_TO_TOKENIZE = 16
 _STRONGEST_PENALTY = 100
 
 
 class LocalBackend:
+    """Answers requests with a model that runs in this process, on the engine's own thread."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -43,11 +45,11 @@ class LocalBackend:
         max_queue: int,
         on_fault: Callable[[str], object],
     ) -> None:
-        """`on_fault` is told of a failure that only a restart mends."""
+        """Wrap a loaded engine. `on_fault` is told of a failure that only a restart mends."""
         self.engine = engine
         self._max_queue = max_queue
         self._on_fault = on_fault
-        self._open = 0
+        self._open_requests = 0
         self.window = min(checkpoint.context_window, engine.memory.capacity)
         self._checkpoint = checkpoint
         self._prompter = prompter
@@ -58,74 +60,81 @@ class LocalBackend:
         self._trunks: dict[str | None, tuple[Sequence, ReplyDetokenizer]] = {}
 
     def stream(self, request: Request) -> AsyncGenerator[Event]:
-        return self._probe(request, request.probe) if request.probe else self._in_queue(request)
+        if request.probe:
+            return self._probe(request, request.probe)
+        return self._queued_reply(request)
 
-    async def _in_queue(self, request: Request) -> AsyncGenerator[Event]:
-        with self._place():
+    async def _queued_reply(self, request: Request) -> AsyncGenerator[Event]:
+        with self._queue_slot():
             events = self._complete(request, request.completion) if request.completion else self._reply(request)
             async with aclosing(events):
                 async for event in events:
                     yield event
 
     @contextmanager
-    def _place(self) -> Iterator[None]:
-        if (waiting := self._open - len(self.engine.scheduler.running)) >= self._max_queue:
+    def _queue_slot(self) -> Iterator[None]:
+        waiting = self._open_requests - len(self.engine.scheduler.running)
+        if waiting >= self._max_queue:
             raise QueueFullError(self._checkpoint.name, waiting)
-        self._open += 1
+        self._open_requests += 1
         try:
             yield
         finally:
-            self._open -= 1
+            self._open_requests -= 1
 
     async def _reply(self, request: Request) -> AsyncGenerator[Event]:
         started = time.perf_counter()
-        prompt, sequence = await asyncio.to_thread(self._prepared, request)
+        prompt, sequence = await asyncio.to_thread(self._prepare, request)
         if self._history:
             sequence.earlier_replies = await self._history.of(request.caller)
-        transcriber = ReplyDetokenizer(request, prompt, self._prompter)
+        detokenizer = ReplyDetokenizer(request, prompt, self._prompter)
         # A long prefill outlasts the wait for a stream's headers, so the count goes ahead of it.
         yield ReplyInfo(prompt=Usage(sequence.prompt_length))
         if request.trunk:
-            self._trunks[request.trunk] = (sequence, transcriber)
+            self._trunks[request.trunk] = (sequence, detokenizer)
         try:
             async with aclosing(self._run(sequence, request.span)) as steps:
-                while transcriber.reason is None:
-                    progress = await anext(steps)
-                    if sequence.reused and not transcriber.usage.output_tokens:
+                while detokenizer.reason is None:
+                    step = await anext(steps)
+                    if sequence.reused and not detokenizer.usage.output_tokens:
                         yield ReplyInfo(prompt=Usage(sequence.prompt_length, cached_tokens=sequence.reused))
-                    for event in transcriber.read(progress):
+                    for event in detokenizer.read(step):
                         yield event
         finally:
             self._trunks.pop(request.trunk, None)
 
         if self._history:
-            self._history.add(sequence, transcriber.usage.output_tokens)
-        if request.tool_choice.mode == "required" and transcriber.reason == "stop":
+            self._history.add(sequence, detokenizer.usage.output_tokens)
+        if request.tool_choice.mode == "required" and detokenizer.reason == "stop":
             problem = "did not write the tool call that tool_choice requires. A larger model is more likely to"
             raise ApiError(f"{self._checkpoint.name} {problem}.", 500)
-        attempt = Attempt(self._checkpoint.name, transcriber.usage, time.perf_counter() - started)
-        yield Finish(transcriber.reason, transcriber.usage, (attempt,), transcriber.stop_sequence)
+        attempt = Attempt(self._checkpoint.name, detokenizer.usage, time.perf_counter() - started)
+        yield Finish(detokenizer.reason, detokenizer.usage, (attempt,), detokenizer.stop_sequence)
 
     async def _complete(self, request: Request, completion: CompletionPrompts) -> AsyncGenerator[Event]:
         started = time.perf_counter()
         (prompt,) = completion.prompts
-        if self._is_hopeless(request):
+        if self._is_far_too_long(request):
             raise self._overflow(f"about {estimate_tokens(request)}")
         vocabulary = self._prompter.vocabulary
         tokens = await asyncio.to_thread(prompt_tokens, prompt, vocabulary, self._checkpoint.vocabulary_size)
         sequence = self._plain_sequence(request, tokens)
-        transcriber = CompletionDetokenizer(request, len(tokens), vocabulary)
-        for event in transcriber.echo(prompt) if completion.echo else ():
-            yield event
+        detokenizer = CompletionDetokenizer(request, len(tokens), vocabulary)
+        if completion.echo:
+            for event in detokenizer.echo(prompt):
+                yield event
         async with aclosing(self._run(sequence, request.span)) as steps:
-            while transcriber.reason is None:
-                for event in transcriber.read(await anext(steps)):
+            while detokenizer.reason is None:
+                for event in detokenizer.read(await anext(steps)):
                     yield event
-        attempt = Attempt(self._checkpoint.name, transcriber.usage, time.perf_counter() - started)
-        yield Finish(transcriber.reason, transcriber.usage, (attempt,))
+        attempt = Attempt(self._checkpoint.name, detokenizer.usage, time.perf_counter() - started)
+        yield Finish(detokenizer.reason, detokenizer.usage, (attempt,))
 
     async def _probe(self, request: Request, probe: ProbePrefix) -> AsyncGenerator[Event]:
-        """A second sequence on the reply's own KV. Whatever it writes becomes the reply's draft."""
+        """Guess a reply's tool call with a second sequence that shares the reply's KV.
+
+        Whatever that sequence writes becomes the reply's draft.
+        """
         parent, reply = self._trunks.get(request.trunk, (None, None))
         if parent and reply and not reply.calling:
             so_far = parent.tokens[: parent.prompt_length + reply.usage.output_tokens].tolist()
@@ -133,20 +142,21 @@ class LocalBackend:
             if len(prompt.tokens) < self.window:
                 fork = await asyncio.to_thread(self._sequence, request, prompt)
                 fork.earlier_replies = parent.earlier_replies
-                transcriber = ReplyDetokenizer(request, prompt, self._prompter)
+                detokenizer = ReplyDetokenizer(request, prompt, self._prompter)
                 fork.parent = parent
                 hint = self._prompter.vocabulary.encode(prompt.begun)
                 async with aclosing(self._run(fork, request.span)) as steps:
-                    async for progress in steps:
-                        parent.hint = hint = hint + [pick.token for pick in progress.picks]
-                        for event in transcriber.read(progress):
+                    async for step in steps:
+                        hint = hint + [pick.token for pick in step.picks]
+                        parent.hint = hint
+                        for event in detokenizer.read(step):
                             yield event
-                        if transcriber.reason is not None:
+                        if detokenizer.reason is not None:
                             break
         yield Finish("stop", Usage())
 
     async def count_tokens(self, request: Request) -> int | None:
-        if self._is_hopeless(request):
+        if self._is_far_too_long(request):
             return None
         return len((await asyncio.to_thread(self._prompter.prompt, request)).tokens)
 
@@ -154,13 +164,13 @@ class LocalBackend:
         return self.window
 
     async def score(self, request: Request, reply: Message) -> ReplyScore | None:
-        if self._is_hopeless(request):
+        if self._is_far_too_long(request):
             return None
         prompt, written = await asyncio.to_thread(self._prompter.with_reply, request, reply)
         if not (prompt and written) or len(prompt) + len(written) >= self.window:
             return None
         sequence = Sequence(prompt + written, TokenSampler(), 1, scope=request.caller, scored=len(written))
-        with self._place():
+        with self._queue_slot():
             async with aclosing(self._run(sequence, request.span)) as steps:
                 await anext(steps)
         return ReplyScore(tuple(sequence.odds), Usage(sequence.prompt_length, cached_tokens=sequence.reused or 0))
@@ -171,13 +181,17 @@ class LocalBackend:
             await self._history.aclose()
 
     async def _run(self, sequence: Sequence, span: Span) -> AsyncGenerator[StepOutput]:
+        """Hand a sequence to the engine, and yield the output of each step until the caller stops reading."""
         loop = asyncio.get_running_loop()
         results: asyncio.Queue[StepOutput | StepFailure] = asyncio.Queue()
         phases = PrefillDecodeSpans(span, sequence, self.engine.curve)
         self._thread.add(sequence, lambda result: loop.call_soon_threadsafe(results.put_nowait, result))
         try:
-            while isinstance(result := await results.get(), StepOutput):
-                phases.see(result)
+            while True:
+                result = await results.get()
+                if not isinstance(result, StepOutput):
+                    break
+                phases.record_step(result)
                 yield result
             if isinstance(result.error, ForkDroppedError):
                 return
@@ -188,19 +202,20 @@ class LocalBackend:
             self._thread.cancel(sequence)
             phases.end()
 
-    def _is_hopeless(self, request: Request) -> bool:
-        """Too long to be worth tokenizing, which takes many times the text's size in memory."""
-        return estimate_tokens(request) > _HOPELESS_WINDOWS * self.window
+    def _is_far_too_long(self, request: Request) -> bool:
+        """Return whether a request is too long to be worth tokenizing, which takes many times its size in memory."""
+        return estimate_tokens(request) > _MAX_WINDOWS_TO_TOKENIZE * self.window
 
-    def _prepared(self, request: Request) -> tuple[Prompt, Sequence]:
-        if self._is_hopeless(request):
+    def _prepare(self, request: Request) -> tuple[Prompt, Sequence]:
+        if self._is_far_too_long(request):
             raise self._overflow(f"about {estimate_tokens(request)}")
         prompt = self._prompter.prompt(request)
         return prompt, self._sequence(request, prompt)
 
     def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
         sequence = self._plain_sequence(request, prompt.tokens)
-        if constraint := self._constraints.of(request, prompt):
+        constraint = self._constraints.of(request, prompt)
+        if constraint:
             sequence.grammar, sequence.fixed_text = constraint
         return sequence
 
@@ -212,36 +227,39 @@ class LocalBackend:
         return Sequence(tokens, self._sampler(request), max_tokens, self._prompter.end_tokens, request.caller)
 
     def _overflow(self, length: str) -> ContextOverflowError:
-        limited = self.window < self._checkpoint.context_window
+        advice = "Shorten the messages or the tools"
+        if self.window < self._checkpoint.context_window:
+            advice += ", or raise kv_memory, which sets this limit"
         return ContextOverflowError(
-            f"This model's maximum context length is {self.window} tokens, and the prompt has {length}. "
-            f"Shorten the messages or the tools{', or raise kv_memory, which sets this limit' * limited}."
+            f"This model's maximum context length is {self.window} tokens, and the prompt has {length}. {advice}."
         )
 
     def _sampler(self, request: Request) -> TokenSampler:
-        asked = request.sampling
+        sampling = request.sampling
         size = self._checkpoint.vocabulary_size
-        if strays := [token for token in asked.logit_bias if not 0 <= token < size]:
-            raise InvalidRequestError(f"logit_bias names token {strays[0]}, and this model has {size}.", "logit_bias")
-        penalty = _given(asked.repetition_penalty, self._defaults.get("repetition_penalty") or 1)
+        unknown_tokens = [token for token in sampling.logit_bias if not 0 <= token < size]
+        if unknown_tokens:
+            problem = f"logit_bias names token {unknown_tokens[0]}, and this model has {size}."
+            raise InvalidRequestError(problem, "logit_bias")
+        penalty = _or_default(sampling.repetition_penalty, self._defaults.get("repetition_penalty") or 1)
         if not 1 / _STRONGEST_PENALTY <= penalty <= _STRONGEST_PENALTY:
             bounds = f"between {1 / _STRONGEST_PENALTY} and {_STRONGEST_PENALTY}"
             raise InvalidRequestError(f"repetition_penalty must be {bounds}, and 1 is none.", "repetition_penalty")
         banned_first, banned = self._prompter.banned(request)
         return TokenSampler(
-            temperature=_given(asked.temperature, self._defaults.get("temperature", 1)),
-            top_p=_given(asked.top_p, self._defaults.get("top_p", 1)),
-            top_k=max(0, _given(asked.top_k, self._defaults.get("top_k") or 0)),
-            seed=_given(asked.seed, secrets.randbits(63)),
-            presence_penalty=asked.presence_penalty or 0,
-            frequency_penalty=asked.frequency_penalty or 0,
-            logit_bias=asked.logit_bias | dict.fromkeys(banned, -math.inf),
+            temperature=_or_default(sampling.temperature, self._defaults.get("temperature", 1)),
+            top_p=_or_default(sampling.top_p, self._defaults.get("top_p", 1)),
+            top_k=max(0, _or_default(sampling.top_k, self._defaults.get("top_k") or 0)),
+            seed=_or_default(sampling.seed, secrets.randbits(63)),
+            presence_penalty=sampling.presence_penalty or 0,
+            frequency_penalty=sampling.frequency_penalty or 0,
+            logit_bias=sampling.logit_bias | dict.fromkeys(banned, -math.inf),
             banned_first=tuple(banned_first),
             logprobs=request.logprobs,
-            min_p=_given(asked.min_p, self._defaults.get("min_p") or 0),
+            min_p=_or_default(sampling.min_p, self._defaults.get("min_p") or 0),
             repetition_penalty=penalty,
         )
 
 
-def _given(value: T | None, default: T) -> T:
+def _or_default(value: T | None, default: T) -> T:
     return default if value is None else value

@@ -19,7 +19,7 @@ _TAIL_BYTES = 64
 class _BudgetState:
     phase: Literal["before", "reasoning", "after"]
     tail: bytes = b""
-    """The end of this phase's text."""
+    """The last bytes of this phase's text."""
     spent: int = 0
     forced: tuple[int, ...] = ()
     """The tokens that must come next."""
@@ -28,12 +28,14 @@ class _BudgetState:
 class ThinkingBudgetGrammar(Grammar):
     """A grammar that allows only the closing marker once the budget is spent. The markers count toward it."""
 
-    def __init__(self, grammar: Grammar, prompt: Prompt, thought: ReasoningMarkers, vocabulary: Vocabulary) -> None:
+    def __init__(self, grammar: Grammar, prompt: Prompt, markers: ReasoningMarkers, vocabulary: Vocabulary) -> None:
         super().__init__(*grammar.ways)
         self._vocabulary = vocabulary
-        self._opening = thought.opening.strip().encode()
-        self._closing = thought.closing.encode()
-        self._ending = thought.padding + thought.closing if prompt.budget else thought.closing
+        self._opening = markers.opening.strip().encode()
+        self._closing = markers.closing.encode()
+        self._ending = markers.closing
+        if prompt.budget:
+            self._ending = markers.padding + markers.closing
         self._allowance = (prompt.budget or 0) - len(vocabulary.encode_within(self._ending))
         start = _BudgetState("reasoning" if prompt.thinking else "before")
         self._state = self._read(start, prompt.begun.encode(errors="replace"))
@@ -43,7 +45,7 @@ class ThinkingBudgetGrammar(Grammar):
         for token in tokens:
             if state.forced and token != state.forced[0]:
                 return False
-            state = self._after(state, token)
+            state = self._state_after(state, token)
         return super().allows(tokens)
 
     def next_tokens(self) -> NDArray[np.bool_]:
@@ -60,9 +62,9 @@ class ThinkingBudgetGrammar(Grammar):
 
     def advance(self, token: int) -> None:
         super().advance(token)
-        self._state = self._after(self._state, token)
+        self._state = self._state_after(self._state, token)
 
-    def _after(self, state: _BudgetState, token: int) -> _BudgetState:
+    def _state_after(self, state: _BudgetState, token: int) -> _BudgetState:
         if state.phase == "after":
             return state
         state = replace(state, spent=state.spent + 1, forced=state.forced[1:])
@@ -73,7 +75,9 @@ class ThinkingBudgetGrammar(Grammar):
         if state.phase == "before":
             text = text.lstrip()
             if not text.startswith(self._opening):
-                return replace(state, tail=text) if self._opening.startswith(text) else _BudgetState("after")
+                if self._opening.startswith(text):
+                    return replace(state, tail=text)
+                return _BudgetState("after")
             text = text.removeprefix(self._opening)
         if self._closing in text:
             return _BudgetState("after")
@@ -83,7 +87,7 @@ class ThinkingBudgetGrammar(Grammar):
         return replace(state, forced=tuple(self._vocabulary.encode_within(self._rest_of_ending(state.tail))))
 
     def _rest_of_ending(self, tail: bytes) -> str:
-        """The model may have begun the closing marker by itself."""
+        """Return the text that closes the reasoning. The model may have begun the closing marker by itself."""
         for size in range(len(self._closing) - 1, 0, -1):
             if tail.endswith(self._closing[:size]):
                 return self._closing[size:].decode()

@@ -18,10 +18,10 @@ Schemas = Mapping[str, Json | None]
 
 
 class CallReader(ABC):
-    """A method that finds no call returns False, and has consumed nothing."""
+    """Reads tool calls in one format. A method that finds no call returns False, and has consumed nothing."""
 
     def __init__(
-        self, cursor: StreamCursor, out: PartWriter, form: ToolCallFormat, tools: Schemas, single: bool
+        self, cursor: StreamCursor, writer: PartWriter, form: ToolCallFormat, tools: Schemas, single: bool
     ) -> None:
         self.count = 0
         self.inside = False
@@ -29,7 +29,7 @@ class CallReader(ABC):
         self.abandoned = False
         """The reply ended, or stopped making sense, inside a call. Its first words are of no use as text."""
         self._cursor = cursor
-        self._out = out
+        self._writer = writer
         self._form = form
         self._tools = tools
         self._single = single
@@ -65,10 +65,10 @@ class CallReader(ABC):
 
     def _start(self, name: str) -> None:
         self.count += 1
-        self._out.start(ToolCall(new_call_id(), name, ""))
+        self._writer.start(ToolCall(new_call_id(), name, ""))
 
     def _take_ending(self, markup: str) -> Paused[None]:
-        """A whole call counts even if this is missing or cut short."""
+        """Consume the markup that ends a call. A whole call counts even if that is missing or cut short."""
         cursor = self._cursor
         cursor.ran_out = False
         if not (yield from cursor.take_markup(markup)) and cursor.ran_out:
@@ -76,7 +76,7 @@ class CallReader(ABC):
 
 
 class NamedCallReader(CallReader):
-    """For formats that give a tool's name in markup, and then its arguments."""
+    """Reads calls in formats that give a tool's name in markup, and then its arguments."""
 
     def _take_opening(self) -> Paused[bool]:
         return self._cursor.take_any(self._form.lead_ins)
@@ -103,10 +103,11 @@ class NamedCallReader(CallReader):
             return False
         form = self._form
         self._start(name)
-        if not (yield from read_arguments(self._cursor, self._out.write, form.notation, self._tools[name], form.tail)):
+        whole = yield from read_arguments(self._cursor, self._writer.write, form.notation, self._tools[name], form.tail)
+        if not whole:
             self.abandoned = True
             return True
-        self._out.end()
+        self._writer.end()
         if isinstance(form.notation, JsonNotation) and not self.done:
             yield from self._take_ending(form.tail)
         return True
@@ -125,7 +126,7 @@ class NamedCallReader(CallReader):
 
 
 class ObjectCallReader(CallReader):
-    """For formats in which a call is a JSON object. Small models vary these a good deal."""
+    """Reads calls in formats in which a call is a JSON object. Small models vary these a good deal."""
 
     def bare(self) -> Paused[bool]:
         cursor = self._cursor
@@ -151,7 +152,7 @@ class ObjectCallReader(CallReader):
         return self._calls(announced=True)
 
     def _at_known_call(self) -> Paused[bool]:
-        """Whether an object begins here with a tool's name. The grammar takes hold on the same words."""
+        """Return whether an object begins here with a tool's name. The grammar takes hold on the same words."""
         cursor = self._cursor
         start = cursor.at
         found = False
@@ -188,27 +189,36 @@ class ObjectCallReader(CallReader):
         # Unannounced, an object with only a name is more likely an answer than a call.
         arguments = "{}" if announced else None
         opened = yield from cursor.take("{")
-        while opened and (key := (yield from self._key())) is not None:
+        while opened:
+            key = yield from self._key()
+            if key is None:
+                break
             holds_arguments = key in ("arguments", "parameters", "args", "input")
             if holds_arguments and name and not written and (yield from cursor.peek()) == "{":
                 self._start(name)
-                if (yield from read_json(cursor, self._out.write, self._form.closing)) is not None:
-                    self._out.end()
+                if (yield from read_json(cursor, self._writer.write, self._form.closing)) is not None:
+                    self._writer.end()
                 written = True
-            elif (value := (yield from read_json(cursor, closing=self._form.closing))) is None:
-                break
-            elif key == "name" and not written:
-                name = _string(value) if announced or _string(value) in self._tools else None
-            elif holds_arguments:
-                arguments = "{}" if value == "null" else _string(value) or value
+            else:
+                value = yield from read_json(cursor, closing=self._form.closing)
+                if value is None:
+                    break
+                if key == "name" and not written:
+                    name = _string(value)
+                    if not announced and name not in self._tools:
+                        name = None
+                elif holds_arguments and value == "null":
+                    arguments = "{}"
+                elif holds_arguments:
+                    arguments = _string(value) or value
             yield from cursor.take(",")
         closed = opened and (yield from cursor.take("}"))
         if written:
             return True
         if closed and name and arguments:
             self._start(name)
-            self._out.write(arguments)
-            self._out.end()
+            self._writer.write(arguments)
+            self._writer.end()
             return True
         if announced and opened and cursor.ended and is_unfinished(cursor.text[start:]):
             self.abandoned = True
@@ -229,14 +239,15 @@ class ObjectCallReader(CallReader):
 
 
 def call_reader(
-    cursor: StreamCursor, out: PartWriter, form: ToolCallFormat, tools: Schemas, single: bool = False
+    cursor: StreamCursor, writer: PartWriter, form: ToolCallFormat, tools: Schemas, single: bool = False
 ) -> CallReader:
     kind = ObjectCallReader if form.whole_objects else NamedCallReader
-    return kind(cursor, out, form, tools, single)
+    return kind(cursor, writer, form, tools, single)
 
 
 def _string(json_text: str) -> str | None:
     with suppress(ValueError):
-        if isinstance(value := loads(json_text), str):
+        value = loads(json_text)
+        if isinstance(value, str):
             return value
     return None

@@ -1,4 +1,4 @@
-"""The date that a chat template is told.
+"""Chooses the date that a chat template is told.
 
 Templates print it near the top of the prompt, so a change of date costs a conversation its whole cache.
 """
@@ -23,7 +23,9 @@ _STRFTIME_NOW = (
 
 def with_fixed_clock(source: str) -> str:
     """Return a template that takes the date from its variable `date_fields`."""
-    return f"{_STRFTIME_NOW}{{{{ '' }}}}{source}" if "strftime_now" in source else source
+    if "strftime_now" not in source:
+        return source
+    return f"{_STRFTIME_NOW}{{{{ '' }}}}{source}"
 
 
 def date_fields(source: str, day: datetime) -> dict[str, str]:
@@ -32,6 +34,8 @@ def date_fields(source: str, day: datetime) -> dict[str, str]:
 
 
 class ConversationClock:
+    """Remembers the date that each conversation was told, so that it stays the same across midnight."""
+
     def __init__(self, now: Callable[[], datetime] = datetime.now) -> None:
         self._now = now
         self._lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""A plain completion: the prompt has no chat template, and the reply is text, whatever it looks like."""
+"""Handles plain completions, whose prompt has no chat template and whose reply is text, whatever it looks like."""
 
 import codecs
 from dataclasses import replace
@@ -25,6 +25,8 @@ def prompt_tokens(prompt: str | tuple[int, ...], vocabulary: Vocabulary, size: i
 
 
 class CompletionDetokenizer:
+    """Turns a plain completion's tokens into text events, and counts its usage."""
+
     def __init__(self, request: Request, prompt_length: int, vocabulary: Vocabulary) -> None:
         self.reason: FinishReason | None = None
         """Set once the reply is over."""
@@ -39,11 +41,11 @@ class CompletionDetokenizer:
             return self._write(prompt)
         return self._write(self._utf8.decode(b"".join(map(self._vocabulary.spelling, prompt))))
 
-    def read(self, progress: StepOutput) -> list[Event]:
+    def read(self, step: StepOutput) -> list[Event]:
         """Read a token at a time, so that a stop inside an accepted draft cuts where it would without one."""
         events: list[Event] = []
-        picks = progress.picks[:-1] if progress.ending == "end_token" else progress.picks
-        used = len(progress.picks)
+        picks = step.picks[:-1] if step.ending == "end_token" else step.picks
+        used = len(step.picks)
         for count, pick in enumerate(picks, 1):
             events += logprobs_of(pick, self._vocabulary)
             text = self._utf8.decode(self._vocabulary.visible_spelling(pick.token))
@@ -54,17 +56,20 @@ class CompletionDetokenizer:
         self.usage = replace(
             self.usage,
             output_tokens=self.usage.output_tokens + used,
-            cached_tokens=progress.sequence.reused or 0,
-            drafted_tokens=self.usage.drafted_tokens + progress.drafted,
-            accepted_tokens=self.usage.accepted_tokens + min(used, progress.accepted),
+            cached_tokens=step.sequence.reused or 0,
+            drafted_tokens=self.usage.drafted_tokens + step.drafted,
+            accepted_tokens=self.usage.accepted_tokens + min(used, step.accepted),
         )
-        if self._stops.found is not None or progress.ending:
-            events += self._close(progress)
+        if self._stops.found is not None or step.ending:
+            events += self._close(step)
         return events
 
-    def _close(self, progress: StepOutput) -> list[Event]:
+    def _close(self, step: StepOutput) -> list[Event]:
         events = self._write(self._stops.feed(self._utf8.decode(b"", final=True)) + self._stops.flush())
-        self.reason = "length" if self._stops.found is None and progress.ending == "length" else "stop"
+        if self._stops.found is None and step.ending == "length":
+            self.reason = "length"
+        else:
+            self.reason = "stop"
         if self._written:
             events.append(PartEnd(Text("".join(self._written))))
         return events
@@ -72,6 +77,9 @@ class CompletionDetokenizer:
     def _write(self, text: str) -> list[Event]:
         if not text:
             return []
-        opening: list[Event] = [] if self._written else [PartStart(Text(""))]
+        events: list[Event] = []
+        if not self._written:
+            events.append(PartStart(Text("")))
         self._written.append(text)
-        return [*opening, PartDelta(text)]
+        events.append(PartDelta(text))
+        return events

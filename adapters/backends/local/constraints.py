@@ -1,4 +1,4 @@
-"""What a request's tools and `response_format` allow a model to write, and the text that they fix."""
+"""Compiles the grammar that a request's tools and `response_format` impose, and the text that they fix."""
 
 import json
 import logging
@@ -39,7 +39,7 @@ class GrammarCompiler:
         self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
 
     def of(self, request: Request, prompt: Prompt) -> tuple[Grammar, Ints] | None:
-        """The grammar, and the fixed text. None if the reply is free."""
+        """Return the request's grammar and its fixed text, or None if the reply is unconstrained."""
         choice = request.tool_choice
         output = request.output
         tools = {
@@ -51,9 +51,14 @@ class GrammarCompiler:
         # With channels even a free reply has headers, which could address a tool that it was not given.
         if not tools and output is None and prompt.budget is None and not prompter.form.channels:
             return None
-        answer = None if output is None else {"type": "object"} if output.schema is None else output.schema
-        shape = [tools, answer, prompt.must_call, prompter.can_think, prompt.thinking]
-        ways, fixed_text = self._compiled(request.caller, json.dumps(shape), bool(output and output.strict))
+        if output is None:
+            answer = None
+        elif output.schema is None:
+            answer = {"type": "object"}
+        else:
+            answer = output.schema
+        constraints = [tools, answer, prompt.must_call, prompter.can_think, prompt.thinking]
+        ways, fixed_text = self._compiled(request.caller, json.dumps(constraints), bool(output and output.strict))
         grammar = Grammar(*([matcher.deep_copy() for matcher in way] for way in ways))
         for token in self._tokenizer.greedy_tokenize(prompt.begun):
             if not grammar.allows([token]):
@@ -63,27 +68,29 @@ class GrammarCompiler:
             grammar = ThinkingBudgetGrammar(grammar, prompt, prompter.form.thought, prompter.vocabulary)
         return grammar, fixed_text
 
-    def _compile(self, caller: str, described: str, strict: bool) -> tuple[list[list[LLMatcher]], Ints]:
-        """`caller` only keeps callers apart in the cache."""
-        shape = ReplyConstraints(*json.loads(described))
-        _check_limits(shape)
-        if strict and shape.answer is not None:
-            (rules := GrammarBuilder()).in_order(shape.answer)
-            if problem := "; ".join(rules.unenforced):
+    def _compile(self, caller: str, constraints_json: str, strict: bool) -> tuple[list[list[LLMatcher]], Ints]:
+        """Compile the matchers and the fixed text. `caller` only keeps callers apart in the cache."""
+        constraints = ReplyConstraints(*json.loads(constraints_json))
+        _check_limits(constraints)
+        if strict and constraints.answer is not None:
+            builder = GrammarBuilder()
+            builder.in_order(constraints.answer)
+            problem = "; ".join(builder.unenforced)
+            if problem:
                 raise InvalidRequestError(f"A local model cannot be held to this schema: {problem}", "response_format")
-        ways = [list(map(self._matcher, way)) for way in reply_ways(shape, self._prompter.form)]
-        pieces = _VALUE.join(_fixed_text(shape, self._prompter.form)).split(_VALUE)
+        ways = [list(map(self._matcher, way)) for way in reply_ways(constraints, self._prompter.form)]
+        pieces = _VALUE.join(_fixed_text(constraints, self._prompter.form)).split(_VALUE)
         encode = self._prompter.vocabulary.encode_within
         return ways, np.array([token for piece in pieces for token in (*encode(piece), GAP)], np.int32)
 
-    def _matcher(self, shape: ReplyConstraints) -> LLMatcher:
-        rules = GrammarBuilder()
-        matcher = LLMatcher(self._tokenizer, reply_grammar(shape, self._prompter.form, rules), log_level=0)
+    def _matcher(self, constraints: ReplyConstraints) -> LLMatcher:
+        builder = GrammarBuilder()
+        matcher = LLMatcher(self._tokenizer, reply_grammar(constraints, self._prompter.form, builder), log_level=0)
         if matcher.is_error():
             problem = matcher.get_error().splitlines()[0]
             raise InvalidRequestError(f"A local model cannot be held to these schemas: {problem}", "tools")
-        if rules.unenforced:
-            log.warning("Part of a schema is not enforced: %s", "; ".join(dict.fromkeys(rules.unenforced)))
+        if builder.unenforced:
+            log.warning("Part of a schema is not enforced: %s", "; ".join(dict.fromkeys(builder.unenforced)))
         return matcher
 
 
@@ -103,32 +110,40 @@ class _GrammarVocabulary:
         return self._vocabulary.encode_within(text)
 
 
-def _check_limits(shape: ReplyConstraints) -> None:
-    for name, parameters in shape.tools.items():
-        if excess := excess_in(parameters or {}):
+def _check_limits(constraints: ReplyConstraints) -> None:
+    for name, parameters in constraints.tools.items():
+        excess = excess_in(parameters or {})
+        if excess:
             raise InvalidRequestError(f"The schema of tool {name[:64]!r} {excess}.", "tools")
-    if excess := excess_in(shape.answer or {}):
+    excess = excess_in(constraints.answer or {})
+    if excess:
         raise InvalidRequestError(f"The schema of the output {excess}.", "response_format")
 
 
-def _fixed_text(shape: ReplyConstraints, form: ToolCallFormat) -> Iterator[str]:
-    for name, parameters in shape.tools.items():
+def _fixed_text(constraints: ReplyConstraints, form: ToolCallFormat) -> Iterator[str]:
+    for name, parameters in constraints.tools.items():
         arguments = _outline(parameters, 4)
         if not isinstance(form.notation, JsonNotation):
             properties = (parameters or {}).get("properties")
-            arguments = form.notation.write(dict.fromkeys(properties if isinstance(properties, dict) else (), _VALUE))
+            keys = properties if isinstance(properties, dict) else ()
+            arguments = form.notation.write(dict.fromkeys(keys, _VALUE))
         yield form.lead_in + form.head(name) + arguments + form.tail + form.lead_out
-    if shape.answer is not None:
-        yield _outline(shape.answer, 4)
+    if constraints.answer is not None:
+        yield _outline(constraints.answer, 4)
 
 
 def _outline(schema: Any, depth: int) -> str:
-    """The text of a value, with its keys in the schema's order and a gap for each choice."""
+    """Return the text of a value, with its keys in the schema's order and a gap for each choice."""
     if not (depth and isinstance(schema, dict)):
         return _VALUE
-    if isinstance(properties := schema.get("properties"), dict):
-        return f"{{{', '.join(f'{to_json(key)}: {_outline(one, depth - 1)}' for key, one in properties.items())}}}"
-    if isinstance(choices := schema.get("enum"), list):
+    properties = schema.get("properties")
+    if isinstance(properties, dict):
+        members = ", ".join(
+            f"{to_json(key)}: {_outline(value_schema, depth - 1)}" for key, value_schema in properties.items()
+        )
+        return f"{{{members}}}"
+    choices = schema.get("enum")
+    if isinstance(choices, list):
         return f"{_VALUE} ".join(map(to_json, choices[:20]))
     if schema.get("type") == "array":
         return f"[{_outline(schema.get('items'), depth - 1)}]"

@@ -1,4 +1,4 @@
-"""A place in a text that is still being written.
+"""A cursor for parsing a text that is still being written.
 
 Its methods pause, as generators, when they reach the end of the text so far. No decision is made on partial
 input, so it cannot matter where the text was split.

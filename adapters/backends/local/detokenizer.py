@@ -34,17 +34,20 @@ class ReplyDetokenizer:
             stops=stops,
             begun=prompt.begun,
         )
-        self._asked_stops = request.stop
+        self._request_stops = request.stop
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._at_start = not prompt.begun
         self._offsets = [0]
         """Where each token begins in the text, and where the last ends."""
 
-    def read(self, progress: StepOutput) -> list[Event]:
-        """A token at a time, so that a stop inside an accepted draft cuts where it would without one."""
+    def read(self, step: StepOutput) -> list[Event]:
+        """Return the events for one step's tokens.
+
+        They are read one at a time, so that a stop inside an accepted draft cuts where it would without one.
+        """
         events: list[Event] = []
-        picks = progress.picks[:-1] if progress.ending == "end_token" else progress.picks
-        used = len(progress.picks)
+        picks = step.picks[:-1] if step.ending == "end_token" else step.picks
+        used = len(step.picks)
         for count, pick in enumerate(picks, 1):
             events += logprobs_of(pick, self._vocabulary)
             text = self._text(pick.token)
@@ -53,22 +56,23 @@ class ReplyDetokenizer:
             if self._parser.done:
                 used = count
                 break
-        if self._parser.done or progress.ending:
-            events += self._close(out_of_tokens=not self._parser.done and progress.ending == "length")
+        if self._parser.done or step.ending:
+            events += self._close(out_of_tokens=not self._parser.done and step.ending == "length")
         self.usage = replace(
             self.usage,
             output_tokens=self.usage.output_tokens + used,
-            cached_tokens=progress.sequence.reused or 0,
+            cached_tokens=step.sequence.reused or 0,
             reasoning_tokens=bisect_left(self._offsets, self._parser.reasoning_end, hi=len(self._offsets) - 1),
-            drafted_tokens=self.usage.drafted_tokens + progress.drafted,
-            accepted_tokens=self.usage.accepted_tokens + min(used, progress.accepted),
+            drafted_tokens=self.usage.drafted_tokens + step.drafted,
+            accepted_tokens=self.usage.accepted_tokens + min(used, step.accepted),
         )
         return events
 
     @property
     def stop_sequence(self) -> str | None:
         """The request's stop string that ended the reply."""
-        return self._parser.stop if self._parser.stop in self._asked_stops else None
+        stop = self._parser.stop
+        return stop if stop in self._request_stops else None
 
     @property
     def calling(self) -> bool:
@@ -83,8 +87,10 @@ class ReplyDetokenizer:
         events += self._parser.close(finished=not out_of_tokens)
         if self._parser.cut_off or (out_of_tokens and self._parser.stop is None):
             self.reason = "length"
+        elif self.called:
+            self.reason = "tool_calls"
         else:
-            self.reason = "tool_calls" if self.called else "stop"
+            self.reason = "stop"
         return events
 
     def _text(self, token: int) -> str:

@@ -1,4 +1,4 @@
-"""What `agentspec doctor` says of local models. No weights are fetched."""
+"""Checks local models for `agentspec doctor`, without fetching their weights."""
 
 from collections.abc import Iterator, Mapping
 from importlib.metadata import PackageNotFoundError, version
@@ -26,9 +26,8 @@ def examine_models(entries: Mapping[str, LocalModelSettings]) -> Iterator[Doctor
         if len(entries) > 1:  # to show whose fault it is
             for name, entry in entries.items():
                 yield from examine_models({name: entry})
-        yield DoctorFinding(
-            "FAIL", f"models.{next(iter(entries))}" if len(entries) == 1 else "local models", str(error)
-        )
+        subject = f"models.{next(iter(entries))}" if len(entries) == 1 else "local models"
+        yield DoctorFinding("FAIL", subject, str(error))
         return
     for name, planned in plans.items():
         yield from _examine(f"models.{name}", planned.plan)
@@ -48,7 +47,10 @@ def _examine(subject: str, plan: LoadPlan) -> Iterator[DoctorFinding]:
     yield DoctorFinding("ok", subject, f"{place}, on the {plan.runner} runner: {sizes}")
     if plan.runner == "gpu":
         for name, (on, why) in plan.check_paths().items():
-            yield DoctorFinding("ok" if on else "note", subject, f"{'with' if on else 'without'} {PATHS[name]}: {why}")
+            if on:
+                yield DoctorFinding("ok", subject, f"with {PATHS[name]}: {why}")
+            else:
+                yield DoctorFinding("note", subject, f"without {PATHS[name]}: {why}")
     elif plan.runner == "tuned":
         from agentspec.engine.kernels.cpu import instruction_sets
 

@@ -1,4 +1,4 @@
-"""Each caller's latest replies, kept in the store for the drafter to look things up in."""
+"""Keeps each caller's latest replies in the store, for the drafter to look things up in."""
 
 import asyncio
 import base64
@@ -28,6 +28,7 @@ class ReplyHistory:
         self._records: OrderedDict[str, SharedRecord] = OrderedDict()
 
     async def of(self, caller: str) -> Ints:
+        """Return the tokens of a caller's latest replies, with a gap after each."""
         record = self._record(caller)
         await record.refresh()
         return self._tokens(record.value)
@@ -54,9 +55,11 @@ class ReplyHistory:
         return self._records[caller]
 
     def _tokens(self, value: Json) -> Ints:
-        """A damaged entry counts as empty."""
+        """Decode the tokens of a stored entry. A damaged entry counts as empty."""
         try:
             tokens = np.frombuffer(base64.b64decode(value["tokens"]), "<i4")
-            return tokens if tokens.min() >= GAP and tokens.max() < self._size else no_ints()
+            if tokens.min() >= GAP and tokens.max() < self._size:
+                return tokens
+            return no_ints()
         except (KeyError, TypeError, ValueError):
             return no_ints()

@@ -13,27 +13,29 @@ _PIECE = re.compile(r"<[^<>]*>?|\[[^\[\]\s]+\]|.", re.DOTALL)
 _OBJECT = re.compile(rf'\{{"name": "{TOOL}", "(arguments|parameters)": ')
 
 
-def inferred_format(one: str, two: str) -> ToolCallFormat | None:
+def inferred_format(one_call: str, two_calls: str) -> ToolCallFormat | None:
     """Return the format of a reply with one call to `TOOL` with `ARGUMENTS`, and of one with that call twice.
 
-    None unless it begins with a marker, has its arguments as JSON or between tags, and gives these very texts.
+    Return None unless it begins with a marker, has its arguments as JSON or between tags, and gives these very texts.
     """
-    notation = JsonNotation() if to_json(ARGUMENTS) in one else _tags(one)
-    if notation is None or TOOL not in one:
+    notation = JsonNotation() if to_json(ARGUMENTS) in one_call else _tags(one_call)
+    if notation is None or TOOL not in one_call:
         return None
     arguments = notation.write(ARGUMENTS)
-    before, _, after = one.partition(arguments)
-    between = two.partition(arguments)[2].rpartition(arguments)[0]
+    before, _, after = one_call.partition(arguments)
+    between = two_calls.partition(arguments)[2].rpartition(arguments)[0]
     form = _layout(before, between, after, notation)
     call = (TOOL, ARGUMENTS)
-    if not (markers_in(form.opening) and form.write([call]) == one and NAME in form.heads[0]):
+    if not (markers_in(form.opening) and form.write([call]) == one_call and NAME in form.heads[0]):
         return None
     # A template may write only a turn's first call.
-    return form if two in (one, "", form.write([call, call])) else None
+    if two_calls in (one_call, "", form.write([call, call])):
+        return form
+    return None
 
 
 def _layout(before: str, between: str, after: str, notation: Notation) -> ToolCallFormat:
-    """The texts are those around and between two calls' arguments."""
+    """Build a format from the texts before, between and after the arguments of two calls."""
     listed = TOOL in between and not (between.startswith(after) and between.endswith(before))
     whole_object = _OBJECT.search(before)
     if whole_object:
@@ -46,6 +48,12 @@ def _layout(before: str, between: str, after: str, notation: Notation) -> ToolCa
         head = before[before.find(TOOL) :]
         tail = after
     lead_in = before.removesuffix(head)
+    if listed:
+        separator = between.removeprefix(tail).removesuffix(head)
+        gap = ""
+    else:
+        separator = None
+        gap = between.removeprefix(after).removesuffix(before)
     return ToolCallFormat(
         "inferred",
         template_mark="",
@@ -54,8 +62,8 @@ def _layout(before: str, between: str, after: str, notation: Notation) -> ToolCa
         heads=(head.replace(TOOL, NAME),),
         tail=tail,
         lead_out=after.removeprefix(tail),
-        separator=between.removeprefix(tail).removesuffix(head) if listed else None,
-        gap="" if listed else between.removeprefix(after).removesuffix(before),
+        separator=separator,
+        gap=gap,
         notation=notation,
     )
 
@@ -81,5 +89,8 @@ def _common_end(first: str, second: str) -> str:
 
 
 def _shared(first: list[str], second: list[str]) -> list[str]:
-    """Whole markers are compared, since different ones often begin or end alike."""
-    return [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
+    """Return the pieces with which both lists begin.
+
+    Whole markers are compared, since different ones often begin or end alike.
+    """
+    return [piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]

@@ -36,7 +36,7 @@ class ReasoningMarkers:
 
 
 # The first applies unless a template has another's markers.
-THOUGHTS = (
+REASONING_MARKERS = (
     ReasoningMarkers(THINK, END_THINK, padding="\n", after="\n\n"),
     ReasoningMarkers("[THINK]", "[/THINK]"),
     ReasoningMarkers("<|channel>thought", "<channel|>", padding="\n"),
@@ -45,7 +45,10 @@ THOUGHTS = (
 
 @dataclass(frozen=True, slots=True)
 class ChannelMarkers:
-    """A reply is a series of messages. The header of each says whether it is reasoning, text or a call."""
+    """The markers of a reply that is a series of messages.
+
+    The header of each message says whether it is reasoning, text or a call.
+    """
 
     start: str
     end: str
@@ -54,11 +57,14 @@ class ChannelMarkers:
 
 @dataclass(frozen=True, slots=True)
 class ToolCallFormat:
-    """Calls are written as `lead_in`, then a head, the arguments and `tail` for each, then `lead_out`."""
+    """Describes how one family of models writes tool calls.
+
+    Calls are written as `lead_in`, then a head, the arguments and `tail` for each, then `lead_out`.
+    """
 
     name: str
     template_mark: str
-    """Shows this family in a template that writes no past calls."""
+    """Text that identifies this family in a template that writes no past calls."""
     opening: str
     """The marker that announces calls in a reply."""
     lead_in: str
@@ -67,15 +73,15 @@ class ToolCallFormat:
     tail: str = ""
     lead_out: str = ""
     separator: str | None = None
-    """Between the calls of a list. Without it, each call has a `lead_in` and a `lead_out` of its own."""
+    """The text between the calls of a list. If None, each call has a `lead_in` and a `lead_out` of its own."""
     gap: str = ""
-    """Between calls that are not in a list."""
+    """The text between calls that are not in a list."""
     notation: Notation = field(default_factory=JsonNotation)
     short_lead_in: str | None = None
     """What is left of `lead_in` when the model forgets the marker."""
     unannounced: bool = False
     """The model writes its calls without the marker, even beside an answer in JSON."""
-    thought: ReasoningMarkers = THOUGHTS[0]
+    thought: ReasoningMarkers = REASONING_MARKERS[0]
     channels: ChannelMarkers | None = None
 
     @property
@@ -90,25 +96,36 @@ class ToolCallFormat:
 
     @property
     def openings(self) -> list[str]:
-        return [self.opening, self.short_lead_in] if self.short_lead_in else [self.opening]
+        if self.short_lead_in:
+            return [self.opening, self.short_lead_in]
+        return [self.opening]
 
     @property
     def lead_ins(self) -> list[str]:
-        return [self.lead_in, self.short_lead_in] if self.short_lead_in else [self.lead_in]
+        if self.short_lead_in:
+            return [self.lead_in, self.short_lead_in]
+        return [self.lead_in]
 
     @property
     def call_start(self) -> str:
-        """Up to the name. It ends where tokenizers end a token, so the model sees what it would have written itself."""
+        """The text of a call up to the tool's name.
+
+        It ends where tokenizers end a token, so the model sees what it would have written itself.
+        """
         return (self.lead_in + self.heads[0].split(NAME)[0]).rstrip(' "=')
 
     @property
     def markup(self) -> str:
         """All the fixed text that a reply may hold."""
         pieces = [self.opening, self.write([(NAME, {"a": "b"})] * 2), *self.heads, self.thought.write("")]
-        return "\n".join([*pieces, *(self.channels.text_headers if self.channels else ())])
+        if self.channels:
+            pieces += self.channels.text_headers
+        return "\n".join(pieces)
 
     def head(self, name: str) -> str:
-        return self.heads[0].replace(NAME, to_json(name)[1:-1] if self.whole_objects else name)
+        if self.whole_objects:
+            name = to_json(name)[1:-1]
+        return self.heads[0].replace(NAME, name)
 
     def write(self, calls: Iterable[tuple[str, Json]]) -> str:
         """Return these names and arguments as the model would write them."""
@@ -163,7 +180,7 @@ FORMATS = (
         opening="[TOOL_CALLS]",
         lead_in="[TOOL_CALLS]",
         heads=("{name}[ARGS]",),
-        thought=THOUGHTS[1],
+        thought=REASONING_MARKERS[1],
     ),
     ToolCallFormat("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", "[TOOL_CALLS][", _OBJECT, "}", "]", separator=", "),
     ToolCallFormat("hermes", "<tool_call>", "<tool_call>", "<tool_call>\n", _OBJECT, "}", "\n</tool_call>", gap="\n"),
@@ -186,7 +203,7 @@ FORMATS = (
         notation=KeywordNotation(":", ",", quote='<|"|>'),
         tail="}",
         lead_out="<tool_call|>",
-        thought=THOUGHTS[2],
+        thought=REASONING_MARKERS[2],
     ),
     ToolCallFormat(
         "lfm2",

@@ -1,4 +1,4 @@
-"""From a plan to a running local backend."""
+"""Loads a planned model's weights, and builds its engine and its backend."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -39,9 +39,11 @@ class LocalModelLoader:
         disk = DiskBlobStore(folder / "kv", Retention(lifetime, config.kv_disk_size))
         with suppress(OSError):
             disk.remove_expired()
-        self._shelves: list[BlobStore] = [disk] if config.kv_disk_size else []
+        self._blob_stores: list[BlobStore] = []
+        if config.kv_disk_size:
+            self._blob_stores.append(disk)
         if config.redis_url and config.kv_redis_size:
-            self._shelves.append(RedisBlobStore(config.redis_url, Retention(lifetime, config.kv_redis_size)))
+            self._blob_stores.append(RedisBlobStore(config.redis_url, Retention(lifetime, config.kv_redis_size)))
 
     def load(self, planned: LocalModelPlan, on_fault: Callable[[str], object] = str) -> LocalBackend:
         settings = planned.settings
@@ -57,7 +59,7 @@ class LocalModelLoader:
             drafter,
             prefix_cache=settings.prefix_cache,
             curve=curve,
-            shelves=self._shelves,
+            shelves=self._blob_stores,
             host_blocks=host_blocks,
         )
         history = ReplyHistory(self._store, prompter.vocabulary.digest, plan.checkpoint.vocabulary_size)
@@ -80,8 +82,9 @@ class LocalModelLoader:
         return load_runner(plan, threads, with_progress, self._weights)
 
     def small_model(self, planned: LocalModelPlan) -> list[DraftSource]:
-        """The draft model, if there is one."""
-        if (plan := planned.draft) is None:
+        """Load the draft model, if there is one."""
+        plan = planned.draft
+        if plan is None:
             return []
         runner = self.runner(plan, planned.settings.threads)
         target = planned.plan.checkpoint

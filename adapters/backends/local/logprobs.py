@@ -1,4 +1,4 @@
-"""A picked token's log probabilities as a reply event."""
+"""Turns a sampled token's log probabilities into a reply event."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from agentspec.engine.sampler import SampledToken
 
 
 def logprobs_of(pick: SampledToken, vocabulary: Vocabulary) -> list[Logprobs]:
-    """Give one event, or none if the request did not ask for them."""
+    """Return one event, or none if the request did not ask for them."""
     if pick.logprob is None:
         return []
 

@@ -30,9 +30,12 @@ class ReplyParser:
         stops: Iterable[str] = (),
         begun: str = "",
     ) -> None:
-        """`thinking`: the prompt has opened the reasoning already. With no `tools`, calls stay text, as they do
-        inside a `json_answer`. `stops` apply to text alone. `begun` is the start of the reply, which the prompt
-        holds: its text is not given out again."""
+        """Prepare to parse one reply.
+
+        `thinking` says that the prompt has opened the reasoning already. With no `tools`, calls stay text, as they do
+        inside a `json_answer`. `stops` apply to text alone. `begun` is the start of the reply, which the prompt holds:
+        its text is not given out again.
+        """
         self.done = False
         """Nothing more will be read."""
         self.reasoning_end = 0
@@ -41,12 +44,12 @@ class ReplyParser:
         self._tools = tools
         self._json_answer = json_answer
         self._stops = StopScanner(stops)
-        self._given = len(begun)
+        self._begun_length = len(begun)
         self._finished = False
         self._cursor = StreamCursor()
         self._cursor.text = begun
-        self._out = PartWriter()
-        self._calls = call_reader(self._cursor, self._out, form, tools, single_call)
+        self._writer = PartWriter()
+        self._calls = call_reader(self._cursor, self._writer, form, tools, single_call)
         self._steps = self._reply(thinking)
 
     @property
@@ -55,14 +58,14 @@ class ReplyParser:
 
     @property
     def calling(self) -> bool:
-        """The text so far stops inside the markup of calls."""
+        """Whether the text so far stops inside the markup of calls."""
         # With channels, every header is tried as a call's.
         return self._calls.inside and (not self._form.channels or self.calls > 0)
 
     @property
     def cut_off(self) -> bool:
-        """The text so far stops inside a call."""
-        return self._calls.abandoned or isinstance(self._out.open, ToolCall)
+        """Whether the text so far stops inside a call."""
+        return self._calls.abandoned or isinstance(self._writer.open, ToolCall)
 
     @property
     def stop(self) -> str | None:
@@ -72,19 +75,19 @@ class ReplyParser:
     def feed(self, text: str) -> list[Event]:
         self._cursor.text += text
         next(self._steps, None)
-        return self._out.take()
+        return self._writer.take()
 
     def close(self, finished: bool = True) -> list[Event]:
-        """`finished`: the model ended the reply itself."""
+        """End the reply, and return its last events. `finished` says that the model ended the reply itself."""
         self._cursor.ended = True
         self._finished = finished
         next(self._steps, None)
-        if not isinstance(self._out.open, ToolCall):
-            self._out.end()
-        return self._out.take()
+        if not isinstance(self._writer.open, ToolCall):
+            self._writer.end()
+        return self._writer.take()
 
     @property
-    def _over(self) -> bool:
+    def _is_over(self) -> bool:
         return self._calls.done or self.stop is not None
 
     def _reply(self, thinking: bool) -> Paused[None]:
@@ -105,7 +108,7 @@ class ReplyParser:
         if self._tools and (self._form.unannounced or not self._json_answer):
             yield from self._calls.bare()
         answering = False
-        while not self._over and (yield from cursor.peek()):
+        while not self._is_over and (yield from cursor.peek()):
             start = cursor.at
             if self.calls and not answering:
                 yield from cursor.skip_space()
@@ -121,7 +124,7 @@ class ReplyParser:
 
     def _messages(self, channels: ChannelMarkers, thinking: bool) -> Paused[None]:
         cursor = self._cursor
-        while not self._over and (yield from cursor.peek()):
+        while not self._is_over and (yield from cursor.peek()):
             cursor.ran_out = False
             if thinking or (yield from cursor.take_markup(self._form.thought.opening)):
                 yield from self._reasoning()
@@ -131,7 +134,7 @@ class ReplyParser:
                 return
             elif not (yield from self._calls.announced()):
                 yield from self._text_until(channels.end)
-            if self._over:
+            if self._is_over:
                 return
             thinking = False
             cursor.ran_out = False
@@ -141,11 +144,11 @@ class ReplyParser:
 
     def _text_until(self, end: str) -> Paused[None]:
         cursor = self._cursor
-        while not self._over and (yield from cursor.peek()) and not (yield from cursor.looking_at(end)):
+        while not self._is_over and (yield from cursor.peek()) and not (yield from cursor.looking_at(end)):
             cursor.at += 1
             self._write_text(cursor.at - 1)
         self._release_text()
-        self._out.end()
+        self._writer.end()
 
     def _space_that_stops(self) -> Paused[bool]:
         """Consume white space, which is held in case a call follows. A stop string in it ends the reply at once."""
@@ -153,7 +156,7 @@ class ReplyParser:
         start = cursor.at
         while (yield from cursor.peek()).isspace():
             cursor.at += 1
-            if start >= self._given and self._stops.would_stop(cursor.since(start)):
+            if start >= self._begun_length and self._stops.would_stop(cursor.since(start)):
                 self._write_text(start)
                 return True
         return False
@@ -180,13 +183,13 @@ class ReplyParser:
             start = cursor.at
             yield from cursor.skip_space()
             cursor.at = max(cursor.at, start + 1)
-            if cursor.at > self._given:
-                self._out.write_as(_REASONING, cursor.since(max(start, self._given)))
-        self._out.end()
-        self.reasoning_end = cursor.at - self._given
+            if cursor.at > self._begun_length:
+                self._writer.write_as(_REASONING, cursor.since(max(start, self._begun_length)))
+        self._writer.end()
+        self.reasoning_end = cursor.at - self._begun_length
 
     def _at_last_calls(self) -> Paused[bool]:
-        """Whether all that is left of the reply is whole calls.
+        """Return whether all that is left of the reply is whole calls.
 
         Then the model has forgotten to close its reasoning. A call with anything after it was only thought about.
         """
@@ -210,10 +213,12 @@ class ReplyParser:
         return isinstance(call, ToolCall) and call.name in self._tools and object_or_none(call.arguments) is not None
 
     def _write_text(self, start: int) -> None:
-        if text := self._stops.feed(self._cursor.since(max(start, self._given))):
-            self._out.write_as(_TEXT, text)
+        text = self._stops.feed(self._cursor.since(max(start, self._begun_length)))
+        if text:
+            self._writer.write_as(_TEXT, text)
 
     def _release_text(self) -> None:
         """Write the text that was held because it might have begun a stop string."""
-        if text := self._stops.flush():
-            self._out.write_as(_TEXT, text)
+        text = self._stops.flush()
+        if text:
+            self._writer.write_as(_TEXT, text)

@@ -1,4 +1,4 @@
-"""Turns running text into well-formed Start, Delta and End events."""
+"""Turns running text into well-formed PartStart, PartDelta and PartEnd events."""
 
 from agentspec.core.events import Event, PartDelta, PartEnd, PartStart, filled
 from agentspec.core.messages import ReplyPart
@@ -40,6 +40,7 @@ class PartWriter:
         return events
 
     def _flush(self) -> None:
-        if text := "".join(self._pieces[self._taken :]):
+        text = "".join(self._pieces[self._taken :])
+        if text:
             self._events.append(PartDelta(text))
         self._taken = len(self._pieces)

@@ -1,4 +1,4 @@
-"""A sequence's prefill and decoding as spans, with what the cost curve says that reuse and drafts saved."""
+"""Records a sequence's prefill and decoding as spans, with the cost model's estimate of what reuse and drafts saved."""
 
 from agentspec.core.spans import Span
 from agentspec.engine.costs import PassCostModel, PassShape
@@ -14,21 +14,24 @@ class PrefillDecodeSpans:
         self._sequence = sequence
         self._curve = curve
         self._span = call.child("prefill", call.label)
-        self._steps = self._written = self._drafted = 0
+        self._steps = 0
+        self._written = 0
+        self._drafted = 0
         self._saved = 0.0
 
-    def see(self, progress: StepOutput) -> None:
+    def record_step(self, step: StepOutput) -> None:
         if self._span.kind == "prefill":
             self.end()
             self._span = self._call.child("decode", self._call.label)
             return
         context = self._sequence.prompt_length + self._written
-        rows = 1 + progress.drafted
-        plain, taken = (self._curve.seconds([PassShape(count, context, count)]) for count in (1, rows))
-        self._saved += plain * len(progress.picks) - taken
-        self._steps = self._steps + 1
-        self._written = self._written + len(progress.picks)
-        self._drafted += progress.drafted
+        rows = 1 + step.drafted
+        plain_seconds = self._curve.seconds([PassShape(1, context, 1)])
+        pass_seconds = self._curve.seconds([PassShape(rows, context, rows)])
+        self._saved += plain_seconds * len(step.picks) - pass_seconds
+        self._steps += 1
+        self._written += len(step.picks)
+        self._drafted += step.drafted
 
     def end(self) -> None:
         sequence = self._sequence

@@ -1,4 +1,4 @@
-"""Everything that can refuse a config's local models, without their weights."""
+"""Plans how a config's local models are loaded, and makes every check that needs no weights."""
 
 import logging
 from collections.abc import Mapping
@@ -27,41 +27,45 @@ class LocalModelPlan:
     plan: LoadPlan
     draft: LoadPlan | None
     host_bytes: int
-    """For KV that a card evicts."""
+    """The host memory for KV that the GPU evicts."""
 
 
 def plan_models(entries: Mapping[str, LocalModelSettings]) -> dict[str, LocalModelPlan]:
-    prompters = {}
-    wishes = dict[tuple[str, str], LoadOptions]()
+    prompt_builders = {}
+    load_options = dict[tuple[str, str], LoadOptions]()
     for name, entry in entries.items():
         checkpoint = find_checkpoint(entry.model)
-        prompters[name] = PromptBuilder(checkpoint, entry.tool_format)
-        wish = LoadOptions(checkpoint, entry.device, entry.precision, entry.kv_memory, fast_paths=entry.fast_paths)
-        wishes[name, "main"] = wish
+        prompt_builders[name] = PromptBuilder(checkpoint, entry.tool_format)
+        options = LoadOptions(checkpoint, entry.device, entry.precision, entry.kv_memory, fast_paths=entry.fast_paths)
+        load_options[name, "main"] = options
         if entry.speculate and entry.draft_model:
-            wishes[name, "draft"] = _draft_wish(entry.draft_model, wish, prompters[name].vocabulary)
-    plans = dict(zip(wishes, make_plans(list(wishes.values())), strict=True))
-    return {
-        name: LocalModelPlan(entry, prompters[name], plan, plans.get((name, "draft")), _host_budget(entry, plan))
-        for name, entry in entries.items()
-        for plan in [plans[name, "main"]]
-    }
+            load_options[name, "draft"] = _draft_options(entry.draft_model, options, prompt_builders[name].vocabulary)
+    plans = dict(zip(load_options, make_plans(list(load_options.values())), strict=True))
+    planned = {}
+    for name, entry in entries.items():
+        plan = plans[name, "main"]
+        draft = plans.get((name, "draft"))
+        planned[name] = LocalModelPlan(entry, prompt_builders[name], plan, draft, _host_budget(entry, plan))
+    return planned
 
 
 def _host_budget(entry: LocalModelSettings, plan: LoadPlan) -> int:
-    """Pinned memory cannot be swapped, so it never takes much of what is free."""
-    asked = entry.kv_host_memory
+    """Return the bytes of host memory for evicted KV.
+
+    Pinned memory cannot be swapped, so this never takes much of what is free.
+    """
+    configured = entry.kv_host_memory
     free = machine.available_memory()
     if plan.runner != "gpu" or not entry.prefix_cache:
         return 0
-    if asked is None:
+    if configured is None:
         return min(plan.kv_bytes, free // 4, _DEFAULT_HOST_BYTES)
-    if asked > free * 3 // 4:
+    if configured > free * 3 // 4:
         raise SetupError(f"kv_host_memory is over three quarters of the {free / 1e9:.1f} GB that are free. Lower it.")
-    return asked
+    return configured
 
 
-def _draft_wish(name: str, target: LoadOptions, vocabulary: Vocabulary) -> LoadOptions:
+def _draft_options(name: str, target: LoadOptions, vocabulary: Vocabulary) -> LoadOptions:
     try:
         small = find_checkpoint(name)
     except SetupError as error:

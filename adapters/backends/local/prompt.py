@@ -1,4 +1,4 @@
-"""A request as the tokens that a model continues."""
+"""Turns a request into the tokens that a model continues."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """The tokens of a prompt, and the state in which they leave the reply."""
+
     tokens: list[int]
     begun: str = ""
     """The start of the reply, with which the tokens end: a prefill, or the first words of a required call."""
@@ -32,24 +34,27 @@ class Prompt:
 
 
 class PromptBuilder:
+    """Builds one model's prompts, from its tokenizer, its chat template and its format of tool calls."""
+
     def __init__(self, checkpoint: Checkpoint, tool_format: str | None = None) -> None:
         tokenizer = read_tokenizer(checkpoint)
         sources = template_sources(checkpoint, tokenizer)
         try:
-            probes = {
+            inspectors = {
                 source: TemplateInspector(ChatTemplate(source, tokenizer.special_tokens_map)) for source in sources
             }
         except TemplateRefusalError as error:
             raise SetupError(f"{checkpoint.name} has a chat template that fails on a plain chat: {error}") from error
-        for_tools = probes[sources[1]]
-        form = (
-            format_named(tool_format) if tool_format else _format_of(checkpoint.name, for_tools, tokenizer.get_vocab())
-        )
-        self.form = for_tools.with_thought(form)
+        for_tools = inspectors[sources[1]]
+        if tool_format:
+            form = format_named(tool_format)
+        else:
+            form = _format_of(checkpoint.name, for_tools, tokenizer.get_vocab())
+        self.form = for_tools.with_reasoning_markers(form)
         thought = self.form.thought
         self.can_think = any(thought.opening in source or thought.closing in source for source in sources)
 
-        samples = "\n".join(probe.sample() for probe in probes.values())
+        samples = "\n".join(inspector.sample() for inspector in inspectors.values())
         self.vocabulary = Vocabulary(checkpoint.name, tokenizer.backend_tokenizer, self.form.markup, samples)
         check_round_trip(checkpoint.name, self.vocabulary)
         stated = (
@@ -57,22 +62,26 @@ class PromptBuilder:
             getattr(checkpoint.config, "eos_token_id", None),
             tokenizer.eos_token_id,
         )
-        self.end_tokens: set[int] = {
-            token for one in stated for token in (one if isinstance(one, list) else [one]) if token is not None
-        }
+        self.end_tokens: set[int] = set()
+        for setting in stated:
+            tokens = setting if isinstance(setting, list) else [setting]
+            self.end_tokens.update(token for token in tokens if token is not None)
         # Many configs name only the end of a document, and a model that is not stopped writes the user's turn too.
         for text in for_tools.after_replies():
             self.end_tokens.update(self.vocabulary.role_markers_in(text)[:1])
         if not self.end_tokens:
             raise SetupError(f"{checkpoint.name} has no token that ends a reply. Set eos_token_id in its config.json.")
 
-        renderers = {source: TemplateRenderer(probe, self.form, self.vocabulary) for source, probe in probes.items()}
+        renderers = {
+            source: TemplateRenderer(inspector, self.form, self.vocabulary) for source, inspector in inspectors.items()
+        }
         self._without_tools = renderers[sources[0]]
         self._with_tools = renderers[sources[1]]
         self._clock = ConversationClock()
 
     def prompt(self, request: Request) -> Prompt:
-        if prefill := _prefill(request):
+        prefill = _prefill(request)
+        if prefill:
             return self._continued(replace(request, messages=request.messages[:-1]), prefill)
         text = self.render(request)
         wanted = wants_thinking(request)
@@ -86,7 +95,7 @@ class PromptBuilder:
         return Prompt(self.vocabulary.encode(text), "", self._is_thinking(text), must_call, budget)
 
     def forked(self, request: Request, probe: ProbePrefix, so_far: list[int]) -> Prompt:
-        """`so_far`: the tokens of a prompt and of its reply in progress."""
+        """Return the prompt for a fork's probe. `so_far` has the tokens of a prompt and of its reply in progress."""
         bridge = before_a_call(probe, self.form)
         if self._is_thinking(self.vocabulary.decode(so_far[-16:])):
             bridge = self.form.thought.ending
@@ -95,7 +104,7 @@ class PromptBuilder:
         return Prompt(tokens, begun, must_call=True)
 
     def with_reply(self, request: Request, reply: Message) -> tuple[list[int], list[int]]:
-        """The tokens of a prompt, and those by which the model would give this reply at once and stop."""
+        """Return the tokens of a prompt, and those by which the model would give this reply at once and stop."""
         unthinking = replace(request, reasoning_effort="none")
         prompt = self.render(unthinking)
         whole = self.render(unthinking, reply)
@@ -114,22 +123,24 @@ class PromptBuilder:
         return renderer.render(request, day, reply)
 
     def banned(self, request: Request) -> tuple[list[int], list[int]]:
-        """The tokens that would begin a forbidden call: as a reply's first, and anywhere."""
+        """Return the tokens that would begin a forbidden call: as a reply's first, and anywhere."""
         if request.tool_choice.mode != "none" or not request.tools or request.output or self.form.channels:
             return [], []
         opening = self.vocabulary.encode_within(self.form.opening)
         first = self.vocabulary.encode(self.form.call_start)[:1]
         if self.can_think and first == self.vocabulary.encode(self.form.thought.opening)[:1]:
             first = []
-        return first, opening if len(opening) == 1 else []
+        anywhere = opening if len(opening) == 1 else []
+        return first, anywhere
 
     def _continued(self, request: Request, prefill: Message) -> Prompt:
-        """The prompt for a reply whose start the client has written."""
+        """Return the prompt for a reply whose start the client has written."""
         thought = self.form.thought
         text = self.render(request)
         begun = joined_text(prefill.parts)
         if begun.startswith(thought.opening):
-            text = text[: text.rindex(thought.opening)] if self._is_thinking(text) else text
+            if self._is_thinking(text):
+                text = text[: text.rindex(thought.opening)]
         elif self._is_thinking(text) or wants_thinking(request) is not False:
             text = self._past_reasoning(text)
         header = self.form.channels.text_headers[0] if self.form.channels else ""
@@ -143,7 +154,9 @@ class PromptBuilder:
         if wants_thinking(request) is not False:
             return request.reasoning_budget or None
         # The template has no way to say so. If the model begins to think, it is stopped at once.
-        return 0 if self.can_think or self.vocabulary.has_token(self.form.thought.opening) else None
+        if self.can_think or self.vocabulary.has_token(self.form.thought.opening):
+            return 0
+        return None
 
     def _is_thinking(self, text: str) -> bool:
         return text.rstrip().endswith(self.form.thought.opening)
@@ -161,7 +174,7 @@ class PromptBuilder:
         return text
 
     def _forced_call(self, request: Request) -> str:
-        """The start of a required call, as far as it is fixed."""
+        """Return the start of a required call, as far as it is fixed."""
         if not self.form.whole_objects:
             # A token may span this markup and the name, so the model writes them itself, under the grammar.
             return self.form.opening or self.form.call_start
@@ -173,9 +186,9 @@ class PromptBuilder:
         return (self.form.lead_in + self.form.head(names[0])).rstrip()
 
 
-def _format_of(name: str, probe: TemplateInspector, tokens: dict[str, int]) -> ToolCallFormat:
-    form = probe.call_format(tokens.__contains__)
-    if form is None and probe.shows_tools:
+def _format_of(name: str, inspector: TemplateInspector, tokens: dict[str, int]) -> ToolCallFormat:
+    form = inspector.call_format(tokens.__contains__)
+    if form is None and inspector.shows_tools:
         log.warning("%s writes tool calls in a format that is not known, so it is asked for JSON calls.", name)
     return form or FALLBACK
 

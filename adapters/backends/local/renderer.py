@@ -1,4 +1,4 @@
-"""A request as the text of its chat template, with nothing left out."""
+"""Renders a request with a chat template, so that nothing is left out."""
 
 import re
 from collections.abc import Iterator
@@ -31,13 +31,13 @@ _SEAM = "\ufdd1"
 
 
 class TemplateRenderer:
-    def __init__(self, probe: TemplateInspector, form: ToolCallFormat, vocabulary: Vocabulary) -> None:
-        self._template = probe.template
+    def __init__(self, inspector: TemplateInspector, form: ToolCallFormat, vocabulary: Vocabulary) -> None:
+        self._template = inspector.template
         self._form = form
         self._vocabulary = vocabulary
-        self._thinking = ThinkingControls(probe)
-        self._defaults = probe.keeping_reasoning()
-        self.traits = probe.traits(form, self._thinking.options(True))
+        self._thinking = ThinkingControls(inspector)
+        self._defaults = inspector.keeping_reasoning()
+        self.capabilities = inspector.capabilities(form, self._thinking.options(True))
 
     def render(self, request: Request, day: datetime, reply: Message | None = None) -> str:
         """Return the prompt for the request's reply, or the text up to the end of a `reply` that is given."""
@@ -63,7 +63,8 @@ class TemplateRenderer:
         return text_of(history + ending)
 
     def _options(self, request: Request) -> dict[str, Any]:
-        if reserved := sorted(RESERVED & request.template_options.keys()):
+        reserved = sorted(RESERVED & request.template_options.keys())
+        if reserved:
             problem = f"chat_template_kwargs cannot set {reserved[0]}, which the server gives the template."
             raise InvalidRequestError(problem, "chat_template_kwargs")
         thinking = self._thinking.options(wants_thinking(request), request.reasoning_effort)
@@ -71,7 +72,7 @@ class TemplateRenderer:
 
     def _turns(self, request: Request, messages: tuple[Message, ...]) -> list[Json]:
         turns = plain_turns(messages)
-        if not self.traits.reasoning and wants_thinking(request) is False:
+        if not self.capabilities.reasoning and wants_thinking(request) is False:
             turns = [without_reasoning(turn) for turn in turns]
         thought = self._form.thought
         for turn in turns:
@@ -88,9 +89,9 @@ class TemplateRenderer:
 
     def _text(self, turns: list[Json], tools: list[Json], options: Json, day: datetime, for_reply: bool) -> str:
         refusals = []
-        for traits, described in self._attempts(tools):
-            fitted = fitted_turns(turns, tools, traits, self._form)
-            shown = described if traits.tools else None
+        for capabilities, described in self._attempts(tools):
+            fitted = fitted_turns(turns, tools, capabilities, self._form)
+            shown = described if capabilities.tools else None
             try:
                 text = self._template.render(fitted, shown, options, for_reply=for_reply, day=day)
             except TemplateRefusalError as error:
@@ -103,24 +104,30 @@ class TemplateRenderer:
 
     def _attempts(self, tools: list[Json]) -> Iterator[tuple[TemplateCapabilities, list[Json]]]:
         """Yield ways to put a request to the template, from the most faithful to the plainest."""
-        strict = replace(self.traits, strict=True)
-        yield self.traits, tools
+        strict = replace(self.capabilities, strict=True)
+        yield self.capabilities, tools
         yield strict, tools
-        if tools and self.traits.tools:
-            yield self.traits, with_simple_types(tools)
+        if tools and self.capabilities.tools:
+            yield self.capabilities, with_simple_types(tools)
             yield strict, with_simple_types(tools)
             yield replace(strict, tools=False), tools
         yield replace(strict, tools=False, calls=False, results=False, late_system=False), tools
 
 
 def _shows_tools(text: str, tools: list[Json]) -> bool:
-    """SmolLM3's template drops the tools if the system message has /system_override."""
+    """Return whether the tools appear in the text.
+
+    SmolLM3's template drops them if the system message has /system_override.
+    """
     function = tools[0]["function"]
     return all(word in text for word in re.findall("[A-Za-z]+", f"{function['name']} {function['description']}")[:20])
 
 
 def _format_note(request: Request) -> str | None:
-    """A model that is held to a schema without seeing it has to guess what the keys are for."""
+    """Return a note that tells the model the output format, if there is one.
+
+    A model that is held to a schema without seeing it has to guess what the keys are for.
+    """
     if request.output is None or request.tool_choice.mode == "required":
         return None
     lead = "When you give your answer, write it" if request.tools else "Write your answer"

@@ -10,12 +10,16 @@ class StopScanner:
         self._held = ""
 
     def feed(self, text: str) -> str:
-        """The text that is now sure to come before any stop string."""
+        """Add text, and return what is now sure to come before any stop string."""
         if self.found is not None:
             return ""
         text = self._held + text
         # The stop that is complete first wins, as it would if the text came a character at a time.
-        hits = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        hits = []
+        for stop in self._stops:
+            at = text.find(stop)
+            if at >= 0:
+                hits.append((at + len(stop), at, stop))
         if hits:
             _, at, self.found = min(hits)
             self._held = ""

@@ -1,4 +1,4 @@
-"""A chat template, as transformers runs it."""
+"""Runs a chat template the way transformers does."""
 
 import inspect
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ RESERVED = {*inspect.signature(render_jinja_template).parameters, "messages", "d
 
 
 class TemplateRefusalError(Exception):
-    """The template raised an error."""
+    """Raised when a template raises an error."""
 
 
 def shared_start(first: str, second: str) -> str:
@@ -38,7 +38,7 @@ class ChatTemplate:
         for_reply: bool = True,
         day: datetime = datetime(2026, 1, 1),
     ) -> str:
-        """`for_reply`: the text goes on to open the assistant's next turn."""
+        """Return the text for these turns. With `for_reply`, it goes on to open the assistant's next turn."""
         variables = {**self._special_tokens, **(options or {}), "date_fields": date_fields(self.source, day)}
         try:
             rendered: Any = render_jinja_template(

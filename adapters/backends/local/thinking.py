@@ -9,17 +9,17 @@ _EFFORTS = (*OFF_EFFORTS, "low", "medium", "high", "xhigh", "max")
 
 
 class ThinkingControls:
-    """The variables by which one template sets thinking."""
+    """Finds and sets the variables by which one template controls thinking."""
 
-    def __init__(self, probe: TemplateInspector) -> None:
+    def __init__(self, inspector: TemplateInspector) -> None:
         self._switches = [
             name
             for name in TEMPLATE_SWITCHES
-            if probe.render(options={name: True}) != probe.render(options={name: False})
+            if inspector.render(options={name: True}) != inspector.render(options={name: False})
         ]
-        source = probe.template.source
+        source = inspector.template.source
         self._variable = next((name for name in TEMPLATE_EFFORTS if name in source), "")
-        self._efforts = _accepted_efforts(probe, self._variable) if self._variable else []
+        self._efforts = _accepted_efforts(inspector, self._variable) if self._variable else []
 
     def options(self, wanted: bool | None, effort: str | None = None) -> dict[str, Any]:
         if wanted is None:
@@ -38,9 +38,9 @@ class ThinkingControls:
         return options
 
 
-def _accepted_efforts(probe: TemplateInspector, variable: str) -> list[str]:
-    source = probe.template.source
+def _accepted_efforts(inspector: TemplateInspector, variable: str) -> list[str]:
+    source = inspector.template.source
     named = {effort for effort in _EFFORTS if f'"{effort}"' in source or f"'{effort}'" in source}
-    if "ProbeEffort" in probe.render(options={variable: "ProbeEffort"}):
+    if "ProbeEffort" in inspector.render(options={variable: "ProbeEffort"}):
         named |= {"low", "medium", "high"}  # it prints whatever it is given
-    return [effort for effort in _EFFORTS if effort in named and probe.render(options={variable: effort})]
+    return [effort for effort in _EFFORTS if effort in named and inspector.render(options={variable: effort})]

@@ -24,17 +24,17 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     if not path.is_file():
         raise SetupError(f"{checkpoint.name} has no tokenizer.json. Save its tokenizer with transformers.")
     try:
-        wanted = _reading(Tokenizer.from_file(str(path)))
+        wanted = _round_trip(Tokenizer.from_file(str(path)))
         with suppress(Exception):  # a wrong class may also fail outright
             tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            if _reading(tokenizer.backend_tokenizer) == wanted:
+            if _round_trip(tokenizer.backend_tokenizer) == wanted:
                 return tokenizer
         return PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
     except Exception as error:  # tokenizers raises a bare Exception
         raise SetupError(f"{checkpoint.name} has a tokenizer that cannot be read: {error}") from error
 
 
-def _reading(tokenizer: Tokenizer) -> tuple[list[int], str]:
+def _round_trip(tokenizer: Tokenizer) -> tuple[list[int], str]:
     tokens = tokenizer.encode(f"{_SAMPLE} Café, 猫.", add_special_tokens=False).ids
     return tokens, tokenizer.decode(tokens)
 
@@ -64,6 +64,8 @@ def _processor_template(checkpoint: Checkpoint) -> Any:
         return None
     try:
         found = json.loads(path.read_bytes())["chat_template"]
-        return {one["name"]: one["template"] for one in found} if isinstance(found, list) else found
+        if isinstance(found, list):
+            return {entry["name"]: entry["template"] for entry in found}
+        return found
     except (ValueError, KeyError, TypeError) as error:
         raise SetupError(f"{checkpoint.name} has a chat_template.json that cannot be read: {error!r}") from error

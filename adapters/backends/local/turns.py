@@ -1,4 +1,4 @@
-"""A conversation as the plain turns that a chat template takes, fitted so that the template loses none of it."""
+"""Turns a conversation into the plain turns that a chat template takes, fitted so that it loses none of them."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -25,11 +25,11 @@ _SHORT_ID = 9
 
 @dataclass(frozen=True, slots=True)
 class TemplateCapabilities:
-    """What a template shows of a conversation. The rest is written into the text of turns that it does show."""
+    """Says what a template shows of a conversation. The rest is written into the text of turns that it does show."""
 
     system: bool = True
     late_system: bool = True
-    """A system message after the first turn, in its place."""
+    """It shows a system message that comes after the first turn, in its place."""
     tools: bool = True
     calls: bool = True
     results: bool = True
@@ -44,7 +44,9 @@ class TemplateCapabilities:
 
 def template_tools(tools: Iterable[Tool | OpaquePart]) -> list[Json]:
     described = []
-    for tool in (tool for tool in tools if isinstance(tool, Tool)):
+    for tool in tools:
+        if not isinstance(tool, Tool):
+            continue
         parameters = tool.parameters or {"type": "object", "properties": {}}
         function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
         described.append({"type": "function", "function": function})
@@ -62,26 +64,27 @@ def plain_turns(messages: Iterable[Message]) -> list[Json]:
 
 
 def fitted_turns(
-    turns: list[Json], tools: list[Json], traits: TemplateCapabilities, form: ToolCallFormat
+    turns: list[Json], tools: list[Json], capabilities: TemplateCapabilities, form: ToolCallFormat
 ) -> list[Json]:
-    if tools and not traits.tools:
+    """Rewrite the turns so that they use only what the template shows."""
+    if tools and not capabilities.tools:
         turns = _with_instructions(turns, tools, form)
-    if not traits.calls:
+    if not capabilities.calls:
         turns = [_with_calls_as_text(turn, form) for turn in turns]
-    if not traits.reasoning:
+    if not capabilities.reasoning:
         turns = [_with_reasoning_as_text(turn, form) for turn in turns]
-    if not traits.results:
+    if not capabilities.results:
         turns = [_result_as_text(turn) for turn in turns]
-    if not traits.text_with_calls:
-        turns = [one for turn in turns for one in _text_then_calls(turn)]
-    if not traits.parallel_calls:
+    if not capabilities.text_with_calls:
+        turns = [piece for turn in turns for piece in _text_then_calls(turn)]
+    if not capabilities.parallel_calls:
         turns = list(_one_call_a_turn(turns))
-    turns = _merged(list(_with_shown_roles(turns, traits)), traits)
-    if traits.strict:
+    turns = _merged(list(_with_shown_roles(turns, capabilities)), capabilities)
+    if capabilities.strict:
         turns = [_with_short_ids(turn) for turn in _alternated(turns)]
-    if traits.arguments_as_text:
+    if capabilities.arguments_as_text:
         turns = [_with_arguments_as_text(turn) for turn in turns]
-    if traits.content_as_parts:
+    if capabilities.content_as_parts:
         turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
     return turns
 
@@ -89,29 +92,29 @@ def fitted_turns(
 def with_simple_types(schema: Any) -> Any:
     """Return tools or a schema in which each parameter has one type and a description, as many templates assume."""
     if isinstance(schema, list):
-        return [with_simple_types(one) for one in schema]
+        return [with_simple_types(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     simple = {key: with_simple_types(value) for key, value in schema.items()}
     if simple.get("type") == "object":
         simple.setdefault("properties", {})
     if isinstance(schema.get("properties"), dict):
-        simple["properties"] = {key: _simple_parameter(one) for key, one in schema["properties"].items()}
+        simple["properties"] = {key: _simple_parameter(value) for key, value in schema["properties"].items()}
     if "items" in schema:
         simple["items"] = _simple_parameter(schema["items"])
     return simple
 
 
 def _simple_parameter(schema: Any) -> Json:
-    """What a simple type cannot say goes into the description."""
+    """Return a parameter's schema with one type. What that type cannot say goes into the description."""
     schema = schema if isinstance(schema, dict) else {}
     description = str(schema.get("description", ""))
     if isinstance(schema.get("type"), str):
         return dict(with_simple_types(schema | {"description": description}))
     rest = {key: value for key, value in schema.items() if key != "description"}
     choices = schema.get("anyOf") or schema.get("oneOf") or []
-    types = schema.get("type") or [one.get("type") for one in choices if isinstance(one, dict)]
-    kind = next((one for one in types if isinstance(one, str) and one != "null"), "object")
+    types = schema.get("type") or [choice.get("type") for choice in choices if isinstance(choice, dict)]
+    kind = next((name for name in types if isinstance(name, str) and name != "null"), "object")
     return {"type": kind, "description": f"{description} Schema: {to_json(rest)}".lstrip()}
 
 
@@ -122,9 +125,12 @@ def _turns(message: Message) -> Iterator[Json]:
     if len(results) == len(message.parts) > 0:
         return
     turn: Json = {"role": message.role, "content": joined_text(message.parts)}
-    if reasoning := "\n".join(part.text for part in message.parts if isinstance(part, Reasoning)):
-        turn["reasoning_content"] = turn["thinking"] = reasoning
-    if calls := [_call(part) for part in message.parts if isinstance(part, ToolCall)]:
+    reasoning = "\n".join(part.text for part in message.parts if isinstance(part, Reasoning))
+    if reasoning:
+        turn["reasoning_content"] = reasoning
+        turn["thinking"] = reasoning
+    calls = [_call(part) for part in message.parts if isinstance(part, ToolCall)]
+    if calls:
         turn["tool_calls"] = calls
     yield turn
 
@@ -179,7 +185,7 @@ def _text_then_calls(turn: Json) -> list[Json]:
 
 
 def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:
-    """Each call comes just before its result, since such a template knows no ids."""
+    """Split parallel calls, and put each just before its result, since such a template knows no ids."""
     waiting: dict[str, Json] = {}
     for at, turn in enumerate(turns):
         if turn["role"] == "tool" and turn["tool_call_id"] in waiting:
@@ -198,23 +204,29 @@ def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:
                 yield {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def _with_shown_roles(turns: list[Json], traits: TemplateCapabilities) -> Iterator[Json]:
-    """A system message that the template would drop or move becomes the user's, in place, to keep the cache."""
+def _with_shown_roles(turns: list[Json], capabilities: TemplateCapabilities) -> Iterator[Json]:
+    """Give the user's role to a system message that the template would drop or move.
+
+    It stays in place, to keep the cache.
+    """
     # Some templates put it in front of the user's first message, and so lose it if there is none.
-    shown = traits.system and (traits.late_system or any(turn["role"] == "user" for turn in turns))
+    shown = capabilities.system and (capabilities.late_system or any(turn["role"] == "user" for turn in turns))
     for turn in turns:
         if turn["role"] != "system":
-            shown = traits.system and traits.late_system
-        yield turn | {"role": "user"} if turn["role"] == "system" and not shown else turn
+            shown = capabilities.system and capabilities.late_system
+        if turn["role"] == "system" and not shown:
+            yield turn | {"role": "user"}
+        else:
+            yield turn
 
 
-def _merged(turns: list[Json], traits: TemplateCapabilities) -> list[Json]:
-    """Neighbours of one role become one turn: many templates insist that roles alternate."""
-    roles = ("system", "user", "assistant") if traits.strict else ("system", "user")
+def _merged(turns: list[Json], capabilities: TemplateCapabilities) -> list[Json]:
+    """Merge neighbouring turns of one role, since many templates insist that roles alternate."""
+    roles = ("system", "user", "assistant") if capabilities.strict else ("system", "user")
     merged: list[Json] = []
     for turn in turns:
         last = merged[-1] if merged else {}
-        apart = "tool_calls" in last or ("tool_calls" in turn and not traits.text_with_calls)
+        apart = "tool_calls" in last or ("tool_calls" in turn and not capabilities.text_with_calls)
         if turn["role"] in roles and turn["role"] == last.get("role") and not apart:
             merged[-1] = last | turn | {"content": f"{last['content']}\n\n{turn['content']}"}
         else:
@@ -242,7 +254,9 @@ def _alternated(turns: list[Json]) -> Iterator[Json]:
 def _with_short_ids(turn: Json) -> Json:
     if "tool_calls" in turn:
         return turn | {"tool_calls": [call | {"id": _short_id(call["id"])} for call in turn["tool_calls"]]}
-    return turn | {"tool_call_id": _short_id(turn["tool_call_id"])} if turn["role"] == "tool" else turn
+    if turn["role"] == "tool":
+        return turn | {"tool_call_id": _short_id(turn["tool_call_id"])}
+    return turn
 
 
 def _short_id(given: str) -> str:
@@ -253,4 +267,6 @@ def _with_arguments_as_text(turn: Json) -> Json:
     def encoded(call: Json) -> Json:
         return call | {"function": call["function"] | {"arguments": to_json(call["function"]["arguments"])}}
 
-    return turn | {"tool_calls": list(map(encoded, turn["tool_calls"]))} if "tool_calls" in turn else turn
+    if "tool_calls" not in turn:
+        return turn
+    return turn | {"tool_calls": list(map(encoded, turn["tool_calls"]))}

@@ -1,4 +1,4 @@
-"""The types that a JSON Schema allows, for notations that spell each type in a way of its own."""
+"""Finds the types that a JSON Schema allows, for notations that spell each type in a way of its own."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _TYPES = {
     dict: "object",
     type(None): "null",
 }
-_DEEPEST = 16
+_MAX_DEPTH = 16
 
 
 def type_of(value: Any) -> str:
@@ -22,14 +22,15 @@ def type_of(value: Any) -> str:
 
 def branches(schema: Any, root: Json) -> list[Json]:
     """Return schemas of one type each, which between them allow all that this one does."""
-    return _branches(schema, root, set(), _DEEPEST) or _branches({}, root, set(), 0)
+    return _branches(schema, root, set(), _MAX_DEPTH) or _branches({}, root, set(), 0)
 
 
 def _branches(schema: Any, root: Json, followed: set[str], depth: int) -> list[Json]:
-    """Each reference is followed once, since a union may refer to itself."""
+    """Split a schema by type. Each reference is followed once, since a union may refer to itself."""
     if not (depth and isinstance(schema, dict)):
         schema = {}
-    if isinstance(path := schema.get("$ref"), str):
+    path = schema.get("$ref")
+    if isinstance(path, str):
         if path in followed:
             return []
         followed.add(path)
@@ -45,7 +46,9 @@ def _branches(schema: Any, root: Json, followed: set[str], depth: int) -> list[J
         kinds = dict.fromkeys(map(type_of, values))
         return [{"type": kind, "enum": [value for value in values if type_of(value) == kind]} for kind in kinds]
     stated = schema.get("type")
-    named = [kind for kind in _TYPES.values() if kind in (stated if isinstance(stated, list) else [stated])]
+    if not isinstance(stated, list):
+        stated = [stated]
+    named = [kind for kind in _TYPES.values() if kind in stated]
     return [schema | {"type": kind} for kind in named or _TYPES.values()]
 
 
@@ -56,7 +59,9 @@ def types_of_parameter(key: str, parameters: Json | None) -> set[str]:
     if isinstance(properties, dict):
         schema = properties.get(key, schema)
     types = {branch["type"] for branch in branches(schema, root)}
-    return types | {"integer"} if "number" in types else types
+    if "number" in types:
+        types.add("integer")
+    return types
 
 
 def _referred_to(path: str, root: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Between text and a model's tokens."""
+"""Converts between text and a model's tokens."""
 
 import hashlib
 import re
@@ -19,9 +19,10 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 class Vocabulary:
     def __init__(self, name: str, tokenizer: Tokenizer, markup: str = "", template: str = "") -> None:
-        """Control tokens have no text in a reply, except those in its `markup`.
+        """Read the spelling of every token from a tokenizer.
 
-        Any marker in the `template`'s text counts as a role marker, whether or not the tokenizer calls it special.
+        Control tokens have no text in a reply, except those in its `markup`. Any marker in the `template`'s text counts
+        as a role marker, whether or not the tokenizer calls it special.
         """
         self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
         self._tokenizer.no_truncation()
@@ -61,7 +62,7 @@ class Vocabulary:
         return hashlib.sha256(repr(sorted(self._bytes.items())).encode()).hexdigest()
 
     def agrees_with(self, other: "Vocabulary") -> bool:
-        """Whether the tokens that both have are spelled alike, control tokens apart."""
+        """Return whether the tokens that both have are spelled alike, control tokens apart."""
         shared = (self._bytes.keys() & other._bytes.keys()) - self._hidden - other._hidden
         return all(self._bytes[token] == other._bytes[token] for token in shared)
 
@@ -71,10 +72,13 @@ class Vocabulary:
         `keep_markup` spares the markers of reasoning and calls that are not control tokens.
         """
         if isinstance(value, str):
-            return (self._role_markers if keep_markup else self._markers).sub(_broken, value)
+            markers = self._role_markers if keep_markup else self._markers
+            return markers.sub(_broken, value)
         if isinstance(value, dict):
             return dict(self.as_plain_text([[key, item] for key, item in value.items()], keep_markup))
-        return [self.as_plain_text(item, keep_markup) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self.as_plain_text(item, keep_markup) for item in value]
+        return value
 
     def role_markers_in(self, text: str) -> list[int]:
         """Return the tokens of a text that mark turns, and are no part of a reply."""
@@ -101,9 +105,10 @@ class Vocabulary:
         return tokens[1:] if doubled else tokens
 
     def encode_within(self, text: str) -> list[int]:
-        """As plain text in the middle of a reply, where SentencePiece adds no space."""
+        """Encode as plain text in the middle of a reply, where SentencePiece adds no space."""
         tokens = self.encode(self._hidden_controls.sub(_broken, text))
-        if b"".join(map(self.spelling, tokens)) == (raw := _SURROGATES.sub("\ufffd", text).encode()):
+        raw = _SURROGATES.sub("\ufffd", text).encode()
+        if b"".join(map(self.spelling, tokens)) == raw:
             return tokens
         return self._longest_first(raw)
 
@@ -111,7 +116,8 @@ class Vocabulary:
         tokens = []
         while raw:
             piece = next((raw[:size] for size in range(32, 0, -1) if raw[:size] in self._by_spelling), raw[:1])
-            tokens += [self._by_spelling[piece]] if piece in self._by_spelling else []
+            if piece in self._by_spelling:
+                tokens.append(self._by_spelling[piece])
             raw = raw[len(piece) :]
         return tokens
 
@@ -120,7 +126,7 @@ class Vocabulary:
         return {spelling: token for token, spelling in sorted(self._bytes.items()) if token not in self._hidden}
 
     def spelling(self, token: int) -> bytes:
-        """May be part of a character. Rows that only pad the embedding have none."""
+        """Return a token's bytes, which may be part of a character. Rows that only pad the embedding have none."""
         return self._bytes.get(token, b"")
 
     def visible_spelling(self, token: int) -> bytes:
