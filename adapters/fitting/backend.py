@@ -1,4 +1,4 @@
-"""A backend that takes requests of any protocol, made of one that has rules."""
+"""Wraps a backend so that it takes requests of any protocol."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -20,36 +20,40 @@ from agentspec.state.store import Store
 
 
 class TranslatingBackend:
+    """Translates each request into one that the inner backend accepts, and translates its reply back."""
+
     def __init__(self, inner: Backend, destination: DestinationProfile, store: Store) -> None:
         self._inner = inner
         self._destination = destination
         self._store = store
 
     def stream(self, request: Request) -> AsyncGenerator[Event]:
-        return self._complete(request, request.completion) if request.completion else self._reply(request)
+        if request.completion:
+            return self._complete(request, request.completion)
+        return self._reply(request)
 
     async def _complete(self, request: Request, completion: CompletionPrompts) -> AsyncGenerator[Event]:
-        to = self._destination
-        if to.protocol == "messages":
-            problem = f"{to.name!r} is a Messages upstream, which has no plain completions. Use /v1/chat/completions."
-            raise InvalidRequestError(problem, "model")
-        if to.protocol != "local":
+        destination = self._destination
+        if destination.protocol == "messages":
+            problem = f"{destination.name!r} is a Messages upstream, which has no plain completions."
+            raise InvalidRequestError(f"{problem} Use /v1/chat/completions.", "model")
+        if destination.protocol != "local":
             events = self._inner.stream(request)
         elif request.max_tokens == 0:
             raise InvalidRequestError("max_tokens must be at least 1 on a local model.", "max_tokens")
         else:
-            events = all_choices(self._inner, translatable(request, to), completion)
+            events = all_choices(self._inner, translatable(request, destination), completion)
         async with aclosing(events):
             async for event in events:
                 yield event
 
     async def _reply(self, request: Request) -> AsyncGenerator[Event]:
-        fitted, tools, reasoning = await self._fit(request)
-        async with aclosing(self._inner.stream(fitted)) as events:
-            async for written in events:
-                for event in tools.restored(written):
+        upstream_request, tools, reasoning = await self._translate(request)
+        async with aclosing(self._inner.stream(upstream_request)) as events:
+            async for upstream_event in events:
+                for event in tools.restore_event(upstream_event):
                     if isinstance(event, PartEnd):
-                        event = PartEnd(reasoning.noted(event.part))
+                        event = PartEnd(reasoning.record_part(event.part))
                     elif (
                         isinstance(event, PassthroughEvent) and event.content and self._destination.translates(request)
                     ):
@@ -57,17 +61,18 @@ class TranslatingBackend:
                             f"The model replied with {event.content}, which this protocol cannot carry."
                         )
                     elif isinstance(event, Finish) and not (request.postscript or request.probe):
-                        # Before the client can send its next turn. Anthropic signs reasoning together with its
-                        # prompt, so what followed a postscript would be refused without it.
+                        # This must finish before the client can send its next turn. Anthropic signs reasoning
+                        # together with its prompt, so what followed a postscript would be refused without it.
                         await reasoning.save()
                     yield event
 
     async def count_tokens(self, request: Request) -> int | None:
-        return await count_tokens(self._inner, (await self._fit(request))[0])
+        upstream_request, _, _ = await self._translate(request)
+        return await count_tokens(self._inner, upstream_request)
 
     async def score(self, request: Request, reply: Message) -> ReplyScore | None:
-        fitted, tools, _ = await self._fit(request)
-        return await score(self._inner, fitted, tools.lowered_message(reply))
+        upstream_request, tools, _ = await self._translate(request)
+        return await score(self._inner, upstream_request, tools.lowered_message(reply))
 
     async def context_window(self, model: str) -> int | None:
         return await context_window(self._inner, model)
@@ -78,16 +83,18 @@ class TranslatingBackend:
     async def aclose(self) -> None:
         await self._inner.aclose()
 
-    async def _fit(self, request: Request) -> tuple[Request, ToolTranslator, ReasoningTracker]:
-        to = self._destination
-        translated = to.translates(request)
+    async def _translate(self, request: Request) -> tuple[Request, ToolTranslator, ReasoningTracker]:
+        """Return the request as the destination accepts it, and the two objects that translate its reply back."""
+        destination = self._destination
+        translated = destination.translates(request)
         if translated:
-            request = translatable(request, to)
-        if to.protocol == "local" and thinking.is_hidden(request):
+            request = translatable(request, destination)
+        if destination.protocol == "local" and thinking.is_hidden(request):
             # Its client would wait for that reasoning and spend its token limit on it, and never see it.
             request = replace(request, reasoning_effort="none")
-        reasoning = ReasoningTracker(self._store, request, to)
-        messages = tuple(with_legal_ids(await reasoning.sorted_out(request.messages), to.call_id_pattern(request)))
+        reasoning = ReasoningTracker(self._store, request, destination)
+        history = await reasoning.filter_history(request.messages)
+        messages = tuple(with_legal_ids(history, destination.call_id_pattern(request)))
         if translated:
             messages = tuple(with_paired_results(messages))
         tools = ToolTranslator(request, translated=translated)

@@ -1,4 +1,4 @@
-"""A completion of several prompts, or with several choices for each, from a model that writes one reply a request."""
+"""Serves a completion with several prompts or choices from a model that writes one reply for each request."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -10,14 +10,14 @@ from agentspec.core.backend import Backend
 from agentspec.core.events import Event, Finish, Usage
 from agentspec.core.request import CompletionPrompts, Request
 
-_AT_ONCE = 16
-"""A large batch leaves room in the model's queue for other callers."""
+_MAX_CONCURRENT_CHOICES = 16
+"""Limited, so that a large batch leaves room in the model's queue for other callers."""
 
 
 async def all_choices(model: Backend, request: Request, completion: CompletionPrompts) -> AsyncGenerator[Event]:
     """Write the choices side by side. If one fails, the request fails and the others are cancelled."""
     pieces: asyncio.Queue[Event | None] = asyncio.Queue()
-    places = asyncio.Semaphore(_AT_ONCE)
+    slots = asyncio.Semaphore(_MAX_CONCURRENT_CHOICES)
     finishes: dict[int, Finish] = {}
 
     async def write(index: int) -> None:
@@ -26,8 +26,9 @@ async def all_choices(model: Backend, request: Request, completion: CompletionPr
         if request.sampling.seed is not None:
             seed = request.sampling.seed + index % completion.copies
             single = replace(single, sampling=replace(request.sampling, seed=seed))
-        writer = ChoiceWriter(index, len(prompt) if isinstance(prompt, str) else 0)
-        async with places, aclosing(model.stream(single)) as events:
+        prompt_length = len(prompt) if isinstance(prompt, str) else 0
+        writer = ChoiceWriter(index, prompt_length)
+        async with slots, aclosing(model.stream(single)) as events:
             async for event in events:
                 if isinstance(event, Finish):
                     finishes[index] = event
@@ -54,10 +55,10 @@ def _summed(finishes: list[Finish], copies: int) -> Finish:
     """Add up the choices' usage. A prompt counts once, however many choices it has."""
     usages = [finish.usage for finish in finishes]
     usage = Usage(
-        input_tokens=sum(one.input_tokens for one in usages[::copies]),
-        cached_tokens=sum(one.cached_tokens for one in usages[::copies]),
-        output_tokens=sum(one.output_tokens for one in usages),
-        drafted_tokens=sum(one.drafted_tokens for one in usages),
-        accepted_tokens=sum(one.accepted_tokens for one in usages),
+        input_tokens=sum(choice.input_tokens for choice in usages[::copies]),
+        cached_tokens=sum(choice.cached_tokens for choice in usages[::copies]),
+        output_tokens=sum(choice.output_tokens for choice in usages),
+        drafted_tokens=sum(choice.drafted_tokens for choice in usages),
+        accepted_tokens=sum(choice.accepted_tokens for choice in usages),
     )
     return Finish(finishes[0].reason, usage, tuple(attempt for finish in finishes for attempt in finish.attempts))

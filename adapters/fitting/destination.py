@@ -1,4 +1,4 @@
-"""The rules of the model that a request is going to."""
+"""Describes the rules of the model that a request is going to."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,10 @@ _CALL_IDS = {"messages": r"[a-zA-Z0-9_-]+", "responses": r"\S{1,64}", "local": r
 
 @dataclass(frozen=True, slots=True)
 class DestinationProfile:
+    """The protocol, address and missing features of one configured model."""
+
     name: str
-    """Its entry in the config."""
+    """The name of the model's entry in the config."""
     protocol: str
     lacks: frozenset[str]
     address: str = ""
@@ -24,15 +26,17 @@ class DestinationProfile:
     server: ServerName | None = None
 
     def lacks_for(self, request: Request) -> frozenset[str]:
-        """What the protocol cannot say, and what this model's provider would refuse."""
+        """Return the features that the protocol cannot express, or that this model's provider would refuse."""
         if self.protocol == "chat" and server_of(self.server, self.address, self.model or request.model) == "provider":
             return self.lacks | extensions.FIELDS
         return self.lacks
 
     def translates(self, request: Request) -> bool:
+        """Return whether the request came in another protocol than this model's."""
         return request.raw(self.protocol) is None
 
     def issuer(self, request: Request) -> str:
+        """Return the name under which this model's reasoning is recorded."""
         return f"{self.protocol} {self.address} {self.model or request.model}"
 
     def call_id_pattern(self, request: Request) -> str:

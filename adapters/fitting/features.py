@@ -1,4 +1,4 @@
-"""Refuses by name what a translation would lose, unless it is harmless or the config says to drop it."""
+"""Refuses a request whose translation would lose a feature, unless that is harmless or the config drops it."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -16,36 +16,46 @@ Item = TypeVar("Item", bound=Part | Tool)
 _PROTOCOL_NAMES = {"chat": "Chat Completions", "responses": "Responses", "messages": "Messages"}
 
 
-def translatable(request: Request, to: DestinationProfile) -> Request:
-    lacks = to.lacks_for(request)
+def translatable(request: Request, destination: DestinationProfile) -> Request:
+    """Return the request without what the destination cannot take, or raise an error that names those features."""
+    lacks = destination.lacks_for(request)
     lost = [*request.untranslatable, *(name for name in _settings_used(request) if name in lacks)]
-    if to.protocol == "local":
+    if destination.protocol == "local":
         lost = [name for name in lost if name != "prefill"]
 
-    def kept(items: Iterable[Item]) -> tuple[Item, ...]:
+    def supported(items: Iterable[Item]) -> tuple[Item, ...]:
         staying: list[Item] = []
         for item in items:
-            if (name := _obstacle(item, to)) is None:
+            name = _unsupported_feature(item, destination)
+            if name is None:
                 staying.append(item)
             elif not (isinstance(item, OpaquePart) and item.dispensable):
                 lost.append(name)
         return tuple(staying)
 
-    def inside(part: Part) -> Part:
-        if not isinstance(part, ToolResult) or len(content := kept(part.content)) == len(part.content):
+    def with_supported_content(part: Part) -> Part:
+        if not isinstance(part, ToolResult):
+            return part
+        content = supported(part.content)
+        if len(content) == len(part.content):
             return part
         return replace(part, content=(*content, Text("[Content that this model cannot read was left out.]")))
 
-    messages = tuple(
-        message if _is_plain(message) else message.with_parts(tuple(map(inside, kept(message.parts))))
-        for message in request.messages
-    )
-    tools = kept(request.tools)
-    if refused := [name for name in dict.fromkeys(lost) if name not in to.drop]:
-        reader = f"a {_PROTOCOL_NAMES[to.protocol]} upstream" if to.protocol in _PROTOCOL_NAMES else "a local model"
+    messages = []
+    for message in request.messages:
+        if not _is_plain(message):
+            message = message.with_parts(tuple(map(with_supported_content, supported(message.parts))))
+        messages.append(message)
+    tools = supported(request.tools)
+    refused = [name for name in dict.fromkeys(lost) if name not in destination.drop]
+    if refused:
+        reader = "a local model"
+        if destination.protocol in _PROTOCOL_NAMES:
+            reader = f"a {_PROTOCOL_NAMES[destination.protocol]} upstream"
+        drop = dumps(sorted(destination.drop | set(refused))).decode()
         raise InvalidRequestError(
-            f"{', '.join(refused)} cannot be carried to {to.name!r}, which is {reader}. To go on without, "
-            f"add drop = {dumps(sorted(to.drop | set(refused))).decode()} to that model's entry in the config.",
+            f"{', '.join(refused)} cannot be carried to {destination.name!r}, which is {reader}. To go on without, "
+            f"add drop = {drop} to that model's entry in the config.",
             refused[0],
         )
     choice = request.tool_choice
@@ -54,13 +64,14 @@ def translatable(request: Request, to: DestinationProfile) -> Request:
     # Anthropic's limit of 0 only fills the cache, and nobody else takes it.
     limit = 1 if request.max_tokens == 0 else request.max_tokens
     output = None if "json_object" in lost else request.output
-    return replace(request, messages=messages, tools=tools, tool_choice=choice, max_tokens=limit, output=output)
+    return replace(request, messages=tuple(messages), tools=tools, tool_choice=choice, max_tokens=limit, output=output)
 
 
 def _is_plain(message: Message) -> bool:
-    """Most of a history is text and calls, which every model takes."""
+    """Return whether a message has only parts that every model takes. Most of a history is such text and calls."""
     for part in message.parts:
-        for inner in part.content if type(part) is ToolResult else (part,):
+        contents = part.content if type(part) is ToolResult else (part,)
+        for inner in contents:
             if isinstance(inner, (OpaquePart, Image, Document)):
                 return False
     return True
@@ -81,12 +92,13 @@ def _settings_used(request: Request) -> list[str]:
     return [name for name, value in used.items() if value] + extensions.names_used(request)
 
 
-def _obstacle(item: Part | Tool, to: DestinationProfile) -> str | None:
+def _unsupported_feature(item: Part | Tool, destination: DestinationProfile) -> str | None:
     if isinstance(item, OpaquePart):
         return item.kind
     if isinstance(item, Image):
-        return "image" if "image" in to.lacks else None
-    if isinstance(item, Document):
+        name = "image"
+    elif isinstance(item, Document):
         name = "document" if item.url.startswith("data:") else "document_url"
-        return name if name in to.lacks else None
-    return None
+    else:
+        return None
+    return name if name in destination.lacks else None

@@ -1,4 +1,7 @@
-"""Call ids and the order of turns. Each fix depends only on what comes before it, so prefixes stay the same."""
+"""Repairs call ids and the order of turns in a history.
+
+Each fix depends only on what comes before it, so prefixes stay the same.
+"""
 
 import hashlib
 import re
@@ -14,7 +17,7 @@ _NO_RESULT = (Text("No result was returned."),)
 
 
 def with_legal_ids(messages: Sequence[Message], pattern: str) -> Iterator[Message]:
-    """Every call gets an id that fits the pattern and is used once, and its result gets the same."""
+    """Give every call a unique id that fits the pattern, and give its result the same id."""
     legal = re.compile(pattern)
     if _ids_are_legal(messages, legal):
         yield from messages
@@ -29,7 +32,9 @@ def with_legal_ids(messages: Sequence[Message], pattern: str) -> Iterator[Messag
         chosen = given
         while chosen in taken or not legal.fullmatch(chosen):
             digest = hashlib.sha256(dumps([given, next(repeats.setdefault(given, count()))])).hexdigest()
-            chosen = f"call_{digest[:24]}" if legal.fullmatch(f"call_{digest[:24]}") else digest[:9]
+            chosen = f"call_{digest[:24]}"
+            if not legal.fullmatch(chosen):
+                chosen = digest[:9]
         taken.add(chosen)
         return chosen
 
@@ -38,7 +43,8 @@ def with_legal_ids(messages: Sequence[Message], pattern: str) -> Iterator[Messag
             if part.id not in this_turn:
                 this_turn.add(part.id)
                 awaiting[part.id] = deque()
-            awaiting[part.id].append(chosen := new_id(part.id))
+            chosen = new_id(part.id)
+            awaiting[part.id].append(chosen)
             return part if chosen == part.id else replace(part, id=chosen)
         if isinstance(part, ToolResult) and awaiting.get(part.call_id):
             chosen = awaiting[part.call_id].popleft()
@@ -57,7 +63,10 @@ def _ids_are_legal(messages: Sequence[Message], legal: re.Pattern[str]) -> bool:
 
 
 def with_paired_results(messages: tuple[Message, ...]) -> Iterator[Message]:
-    """One message an assistant turn, followed at once by one result for each of its calls. Ids must be unique."""
+    """Yield each assistant turn as one message, followed at once by one result for each of its calls.
+
+    The ids must be unique already.
+    """
     results: dict[str, ToolResult | None] = {}
     for message in messages:
         for part in message.parts:
@@ -72,22 +81,24 @@ def with_paired_results(messages: tuple[Message, ...]) -> Iterator[Message]:
             turn += message.parts
         elif message.parts:
             if turn:
-                yield from _answered(turn, results)
+                yield from _turn_with_results(turn, results)
                 turn = []
-            if parts := _unpaired(message.parts, results):
-                yield Message("user" if message.role == "tool" else message.role, parts)
+            parts = _without_paired_results(message.parts, results)
+            if parts:
+                role = "user" if message.role == "tool" else message.role
+                yield Message(role, parts)
     if turn:
-        yield from _answered(turn, results)
+        yield from _turn_with_results(turn, results)
 
 
-def _answered(turn: list[Part], results: dict[str, ToolResult | None]) -> Iterator[Message]:
+def _turn_with_results(turn: list[Part], results: dict[str, ToolResult | None]) -> Iterator[Message]:
     yield Message("assistant", tuple(turn))
     for call in turn:
         if type(call) is ToolCall:
             yield Message("tool", (results[call.id] or ToolResult(call.id, _NO_RESULT, is_error=True),))
 
 
-def _unpaired(parts: tuple[Part, ...], results: dict[str, ToolResult | None]) -> tuple[Part, ...]:
+def _without_paired_results(parts: tuple[Part, ...], results: dict[str, ToolResult | None]) -> tuple[Part, ...]:
     rest: list[Part] = []
     for part in parts:
         if not isinstance(part, ToolResult):

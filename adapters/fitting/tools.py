@@ -1,4 +1,4 @@
-"""Tool names that any upstream takes, and free-form and namespaced tools as plain functions."""
+"""Gives tools names that any upstream takes, and turns free-form and namespaced tools into plain functions."""
 
 import hashlib
 import re
@@ -11,7 +11,7 @@ from agentspec.core.messages import Message, OpaquePart, Part, ToolCall
 from agentspec.core.request import Request, Tool
 
 _LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-_INPUT: Json = {
+_FREEFORM_SCHEMA: Json = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
     "required": ["input"],
@@ -19,20 +19,22 @@ _INPUT: Json = {
 
 
 class ToolTranslator:
-    """For one request and its reply."""
+    """Translates the tools of one request for the upstream, and the calls in its reply back for the client."""
 
     def __init__(self, request: Request, *, translated: bool) -> None:
         self._translated = translated
         tools = [tool for tool in request.tools if isinstance(tool, Tool)]
         self._plain_names = {tool.name for tool in tools if tool.namespace is None}
-        self._sent = {self._name(tool): tool for tool in tools}
+        self._by_upstream_name = {self._upstream_name(tool): tool for tool in tools}
         self._holding = False
 
     def lowered(self, request: Request) -> Request:
+        """Return the request with its tools, its tool choice and its past calls in the upstream's form."""
         choice = request.tool_choice
         if choice.name is not None:
-            named = [name for name, tool in self._sent.items() if tool.name == choice.name]
-            choice = replace(choice, name=choice.name if choice.name in named or not named else named[0])
+            named = [name for name, tool in self._by_upstream_name.items() if tool.name == choice.name]
+            if named and choice.name not in named:
+                choice = replace(choice, name=named[0])
         messages = request.messages
         calls = [part for message in messages for part in message.parts if type(part) is ToolCall]
         # One call of each sort shows whether any has to change.
@@ -46,15 +48,23 @@ class ToolTranslator:
     def lowered_message(self, message: Message) -> Message:
         return message.with_parts(tuple(map(self._lowered_part, message.parts)))
 
-    def restored(self, event: Event) -> list[Event]:
-        """A free-form call is held until its end, since its text has to be taken out of the JSON."""
+    def restore_event(self, event: Event) -> list[Event]:
+        """Return the events that the client sees for one event of the reply.
+
+        A free-form call is held until its end, since its text has to be taken out of the JSON.
+        """
         if isinstance(event, PartDelta):
             return [] if self._holding else [event]
-        if not isinstance(event, PartStart | PartEnd) or not isinstance(call := event.part, ToolCall):
+        if not isinstance(event, PartStart | PartEnd):
             return [event]
-        if (tool := self._sent.get(call.name)) is None:
+        call = event.part
+        if not isinstance(call, ToolCall):
             return [event]
-        call = replace(call, name=tool.name, namespace=tool.namespace if self._translated else call.namespace)
+        tool = self._by_upstream_name.get(call.name)
+        if tool is None:
+            return [event]
+        namespace = tool.namespace if self._translated else call.namespace
+        call = replace(call, name=tool.name, namespace=namespace)
         if not (self._translated and tool.freeform):
             return [type(event)(call)]
         self._holding = isinstance(event, PartStart)
@@ -66,7 +76,7 @@ class ToolTranslator:
         call = replace(call, arguments="", freeform=True)
         return [PartStart(call), PartDelta(text), PartEnd(replace(call, arguments=text))]
 
-    def _name(self, tool: Tool | ToolCall) -> str:
+    def _upstream_name(self, tool: Tool | ToolCall) -> str:
         if tool.namespace is None:
             name = tool.name
             clashes = False
@@ -84,11 +94,13 @@ class ToolTranslator:
         if isinstance(tool, OpaquePart):
             return tool
         if self._translated and tool.freeform:
-            grammar = tool.grammar and f"The input must follow this grammar:\n{tool.grammar}"
+            grammar = f"The input must follow this grammar:\n{tool.grammar}" if tool.grammar else None
             description = "\n\n".join(filter(None, (tool.description, grammar))) or None
-            return Tool(self._name(tool), description, _INPUT, cache_mark=tool.cache_mark)
-        name = self._name(tool)
-        return tool if name == tool.name else replace(tool, name=name, namespace=None)
+            return Tool(self._upstream_name(tool), description, _FREEFORM_SCHEMA, cache_mark=tool.cache_mark)
+        name = self._upstream_name(tool)
+        if name == tool.name:
+            return tool
+        return replace(tool, name=name, namespace=None)
 
     def _lowered_part(self, part: Part) -> Part:
         if not isinstance(part, ToolCall):
@@ -97,5 +109,7 @@ class ToolTranslator:
             part = replace(part, arguments=dumps({"input": part.arguments}).decode(), freeform=False)
         elif self._translated and not part.arguments.strip():
             part = replace(part, arguments="{}")
-        name = self._name(part)
-        return part if name == part.name else replace(part, name=name, namespace=None)
+        name = self._upstream_name(part)
+        if name == part.name:
+            return part
+        return replace(part, name=name, namespace=None)

@@ -28,10 +28,10 @@ from agentspec.core.events import Attempt, Event, Finish, PartDelta, PartEnd, Pa
 from agentspec.core.jsontext import Json, dumps, loads, object_or_none
 from agentspec.core.request import EmbeddingRequest, ProbePrefix, Request
 
-_NOT_COUNTED = ("max_tokens", "stream", "stop_sequences", "temperature", "top_p", "top_k", "metadata")
+_NOT_FOR_COUNTING = ("max_tokens", "stream", "stop_sequences", "temperature", "top_p", "top_k", "metadata")
 _HEADERS = {"content-type": "application/json", "user-agent": "agentspec"}
 _NO_SUCH_ROUTE = (404, 405, 501)
-"""Many compatible servers have only the main one."""
+"""The statuses that mean a route is missing. Many compatible servers have only the main route."""
 _LISTING_SECONDS = 2
 _LISTING_KEPT_SECONDS = 30
 
@@ -49,13 +49,15 @@ def _has_several_choices(request: Request) -> bool:
 
 
 class RemoteBackend:
+    """Calls one upstream model over HTTP, with retries and rate limits, and streams its replies as events."""
+
     def __init__(self, name: str, codec: Codec, settings: RemoteModelSettings, api_key: str | None) -> None:
         self._name = name
         self._codec = codec
         self._settings = settings
         self._key = UpstreamKey(codec, api_key)
         self._transport = HttpTransport(settings.url, settings.timeout)
-        self._limits = UpstreamRateLimiter(
+        self._limiter = UpstreamRateLimiter(
             name, settings.requests_per_minute, settings.max_concurrency, settings.max_queue
         )
         self._system_messages: dict[str, int] = {}
@@ -63,14 +65,16 @@ class RemoteBackend:
         self._listed_at = -math.inf
 
     def stream(self, request: Request) -> AsyncGenerator[Event]:
-        return self._probe(request, request.probe) if request.probe else self._reply(request)
+        if request.probe:
+            return self._probe(request, request.probe)
+        return self._reply(request)
 
     async def _reply(self, request: Request) -> AsyncGenerator[Event]:
         started = time.perf_counter()
-        written = self._written(request)
+        request_body = self._request_body(request)
         if request.trunk:
-            written = probes.streamed(written)
-        corrections = RequestCorrections(request, written, self._system_messages)
+            request_body = probes.streamed(request_body)
+        corrections = RequestCorrections(request, request_body, self._system_messages)
         retries = RetryBackoff(self._settings.retries if request.retry else 0)
         while True:
             # Nothing goes out before the first content, so until then a failure can be retried unseen.
@@ -90,7 +94,7 @@ class RemoteBackend:
                             corrections.remember()
                         for event in events:
                             if isinstance(event, Finish):
-                                attempt = Attempt(written["model"], event.usage, time.perf_counter() - started)
+                                attempt = Attempt(request_body["model"], event.usage, time.perf_counter() - started)
                                 event = replace(event, attempts=(attempt,))
                             yield event
                 return
@@ -101,12 +105,15 @@ class RemoteBackend:
                     await retries.wait_or_raise(error)
 
     async def _probe(self, request: Request, probe: ProbePrefix) -> AsyncGenerator[Event]:
-        """Only while there is room, since a real request may need the place."""
+        """Ask the upstream to continue a reply with a tool call.
+
+        The probe is skipped unless there is spare capacity, since a real request may need it.
+        """
         events: list[Event] = []
-        if self._limits.has_room:
+        if self._limiter.has_room:
             form = format_named(self._settings.tool_format)
-            written = RequestCorrections(request, self._written(request), self._system_messages).body
-            body = dumps(probes.continuing(written, request, probe, form))
+            request_body = RequestCorrections(request, self._request_body(request), self._system_messages).body
+            body = dumps(probes.continuing(request_body, request, probe, form))
             async with aclosing(self._attempt(request, body)) as batches:
                 events = probes.read([event async for batch in batches for event in batch], request, form)
         for event in [*events, Finish("stop", Usage())]:
@@ -115,7 +122,7 @@ class RemoteBackend:
     async def count_tokens(self, request: Request) -> int | None:
         if self._codec.name != "messages":
             return None
-        body = others(self._written(request), _NOT_COUNTED)
+        body = others(self._request_body(request), _NOT_FOR_COUNTING)
         try:
             answer = await self._call("/messages/count_tokens", body, self._key_for(request), request)
         except ApiError as error:
@@ -129,21 +136,31 @@ class RemoteBackend:
         if self._codec.name == "messages":
             return None
         # An entry that was reached as the default or by a glob names a chat model, which cannot embed.
-        model = (request.by_name and self._settings.model) or request.body["model"]
+        model = request.body["model"]
+        if request.by_name and self._settings.model:
+            model = self._settings.model
         return await self._call("/embeddings", request.body | {"model": model}, self._key_for(request))
 
     async def list_models(self) -> list[str] | None:
-        """Costs nothing, and needs a valid key. None if the server has no such list."""
+        """Return the ids of the server's models, or None if it has no such list.
+
+        The call costs nothing, and needs a valid key.
+        """
         try:
             models = await self._models()
         except ApiError as error:
             if error.status in _NO_SUCH_ROUTE:
                 return None
             raise
-        return None if models is None else [str(model.get("id")) for model in models]
+        if models is None:
+            return None
+        return [str(model.get("id")) for model in models]
 
     async def context_window(self, model: str) -> int | None:
-        """Ask the server's own list. One that is down, slow or closed to the proxy's key tells nothing."""
+        """Look up a model's context window in the server's list of models.
+
+        Return None if the server is down, is slow or refuses the proxy's key.
+        """
         if self._server(model) == "provider":
             return None
         if time.monotonic() - self._listed_at > _LISTING_KEPT_SECONDS:
@@ -161,13 +178,17 @@ class RemoteBackend:
     async def _models(self) -> list[Json] | None:
         async with self._send("/models", None, self._key, None) as response:
             models = (object_or_none(await response.rest()) or {}).get("data")
-        return [model for model in models if isinstance(model, dict)] if isinstance(models, list) else None
+        if not isinstance(models, list):
+            return None
+        return [model for model in models if isinstance(model, dict)]
 
     def _server(self, model: str) -> Server:
         return server_of(self._settings.server, self._settings.url, self._settings.model or model)
 
     def _codec_for(self, request: Request | None) -> Codec:
-        return completions.CODEC if request is not None and request.completion else self._codec
+        if request is not None and request.completion:
+            return completions.CODEC
+        return self._codec
 
     def _splitter(self, request: Request) -> ThinkTagSplitter | None:
         if self._codec_for(request).name != "chat":
@@ -175,20 +196,22 @@ class RemoteBackend:
         model = self._settings.model or request.model
         return splitter_for(request, self._settings.think_tags, model, self._server(model))
 
-    def _written(self, request: Request) -> Json:
+    def _request_body(self, request: Request) -> Json:
         target = TargetModel(
             self._settings.model or request.model, self._settings.max_tokens, self._server(request.model)
         )
         return others(self._codec_for(request).write_request(request, target), self._settings.drop)
 
     async def _attempt(self, request: Request, body: bytes) -> AsyncGenerator[list[Event]]:
+        """Send the request once, and yield the reply's events in batches."""
         codec = self._codec_for(request)
         reader = codec.reply_reader()
         key = self._key_for(request)
         last = None
         try:
             async with self._send(codec.path, body, key, request) as response:
-                yield [ReplyInfo(response.headers if request.raw(codec.name) is not None else {})]
+                same_protocol = request.raw(codec.name) is not None
+                yield [ReplyInfo(response.headers if same_protocol else {})]
                 async with aclosing(self._read(response, reader, key, request)) as batches:
                     async for events in batches:
                         if events and isinstance(events[-1], Finish):
@@ -207,46 +230,53 @@ class RemoteBackend:
     async def _read(
         self, response: UpstreamResponse, reader: ReplyReader, key: UpstreamKey, request: Request
     ) -> AsyncGenerator[list[Event]]:
-        """Goes by the first byte, because servers mislabel streams, and some ignore `stream`."""
+        """Parse a response as whole JSON or as an SSE stream.
+
+        Its first byte decides which, because servers mislabel streams, and some ignore `stream`.
+        """
         chunk = b""
-        while not chunk.strip() and (chunk := await response.next_bytes()):
-            pass
+        while not chunk.strip():
+            chunk = await response.next_bytes()
+            if not chunk:
+                break
         if chunk.lstrip().startswith((b"{", b"[", b"<")):
             yield parsed(lambda data: reader.whole(loads(data)), key.removed_from(await response.rest(chunk)))
             return
-        framer = sse.SseParser()
+        sse_parser = sse.SseParser()
         # Some upstreams never close the stream. With several choices, though, one may be yet to begin.
         may_stop_early = not _has_several_choices(request)
         last_content_at = time.monotonic()
         while chunk:
-            for data in framer.feed(chunk):
+            for data in sse_parser.feed(chunk):
                 was_complete = reader.closing_seconds is not None
                 events = parsed(reader.feed, key.removed_from(data))
                 yield events
                 if not was_complete or any(isinstance(event, PartDelta) for event in events):
                     last_content_at = time.monotonic()
-            patience = reader.closing_seconds
-            if patience is None or not may_stop_early:
+            closing_seconds = reader.closing_seconds
+            if closing_seconds is None or not may_stop_early:
                 chunk = await response.next_bytes()
             else:
-                chunk = await response.next_bytes_within(last_content_at + patience - time.monotonic())
-        for data in framer.close():
+                chunk = await response.next_bytes_within(last_content_at + closing_seconds - time.monotonic())
+        for data in sse_parser.close():
             yield parsed(reader.feed, key.removed_from(data))
 
     def _key_for(self, request: Request | EmbeddingRequest) -> UpstreamKey:
         if not self._settings.api_key_from_caller:
             return self._key
-        same = isinstance(request, Request) and request.raw(self._codec.name) is not None
-        return UpstreamKey.of_caller(self._name, self._codec, request.credential, same_protocol=same)
+        same_protocol = isinstance(request, Request) and request.raw(self._codec.name) is not None
+        return UpstreamKey.of_caller(self._name, self._codec, request.credential, same_protocol=same_protocol)
 
     async def _call(self, path: str, body: Json, key: UpstreamKey, request: Request | None = None) -> bytes:
+        """Post a request that is not streamed, with retries, and return the response's body."""
         data = dumps(body)
         retries = RetryBackoff(self._settings.retries)
         while True:
             try:
                 async with self._send(path, data, key, request) as response:
                     answer = key.removed_from(await response.rest())
-                if (parsed := object_or_none(answer)) is None or parsed.get("error"):
+                decoded = object_or_none(answer)
+                if decoded is None or decoded.get("error"):
                     raise read_error(self._codec.name, _error_body(answer))
                 return answer
             except ApiError as error:
@@ -265,9 +295,9 @@ class RemoteBackend:
         if request is not None:
             headers |= request.span.headers
         headers |= _HEADERS | key.headers
-        # The limits are on a model's work, which a GET is not.
-        turn = nullcontext() if body is None else self._limits.turn()
-        async with turn, self._transport.send(path, query, headers, body) as response:
+        # A GET makes the model do no work, so it is not rate limited.
+        admission = nullcontext() if body is None else self._limiter.turn()
+        async with admission, self._transport.send(path, query, headers, body) as response:
             response.headers = {
                 name: key.removed_from(text.encode()).decode() for name, text in response.headers.items()
             }
@@ -280,6 +310,7 @@ class RemoteBackend:
 
 
 def parsed(read: Callable[[bytes], list[Event]], data: bytes) -> list[Event]:
+    """Call `read` on data from the upstream, and report malformed data as an `UpstreamError`."""
     try:
         return read(data) if data.strip() else []
     except (ValueError, TypeError, InvalidRequestError) as error:

@@ -1,4 +1,4 @@
-"""Changes to a Chat Completions request that its server has refused for a reason that the proxy can remove."""
+"""Corrects a Chat Completions request that its server refused, where the proxy can remove the cause."""
 
 import re
 
@@ -25,13 +25,16 @@ _MOST_REMEMBERED = 256
 
 
 class RequestCorrections:
-    """For one request. `known` outlives it, and says how many system messages each of the upstream's models takes."""
+    """Holds the body of one request, and corrects it after each refusal.
 
-    def __init__(self, request: Request, body: Json, known: dict[str, int]) -> None:
+    `system_limits` outlives the request, and says how many system messages each of the upstream's models takes.
+    """
+
+    def __init__(self, request: Request, body: Json, system_limits: dict[str, int]) -> None:
         self._request = request
-        self._known = known
+        self._system_limits = system_limits
         self._model = body["model"]
-        self._system_messages = known.get(self._model)
+        self._system_messages = system_limits.get(self._model)
         self.body = body
         if self._system_messages is not None and "messages" in body:
             self.body = body | {"messages": with_at_most(self._system_messages, body["messages"])}
@@ -54,9 +57,9 @@ class RequestCorrections:
         return self.body != before
 
     def remember(self) -> None:
-        """The server took `body`, so later requests can start from what it needed."""
-        if self._system_messages is not None and len(self._known) < _MOST_REMEMBERED:
-            self._known[self._model] = self._system_messages
+        """Record the correction that the server accepted, so that later requests can start from it."""
+        if self._system_messages is not None and len(self._system_limits) < _MOST_REMEMBERED:
+            self._system_limits[self._model] = self._system_messages
 
     def _leave_limit_to_server(self) -> None:
         """Drop a limit that the server counts against the window, so that the reply gets the room that is left.
@@ -72,7 +75,7 @@ class RequestCorrections:
             messages = with_at_most(allowed, self.body["messages"])
             if messages != self.body["messages"]:
                 self.body = self.body | {"messages": messages}
-                # Doing without may mend one odd conversation, which is no reason to do so in all the others.
+                # Having no system message may mend one odd conversation, but should not become the rule for all.
                 if allowed or _NO_SYSTEM.search(error.message):
                     self._system_messages = allowed
                 return

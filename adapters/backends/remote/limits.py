@@ -1,4 +1,4 @@
-"""How much one upstream is asked at once, first come first served."""
+"""Limits the rate and the concurrency of requests to one upstream, first come first served."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -17,39 +17,41 @@ class UpstreamRateLimiter:
         self._max_queue = max_queue
         self._rate = Throttler(per_minute, minute) if per_minute else None
         self._concurrency = concurrency or 2**31
-        self._places = asyncio.Semaphore(self._concurrency)
+        self._slots = asyncio.Semaphore(self._concurrency)
         # The throttler polls and is unfair, so only the head of this queue ever waits on it.
-        self._door = asyncio.Lock()
-        self._waiting = self._open = 0
+        self._queue_lock = asyncio.Lock()
+        self._waiting = 0
+        self._in_progress = 0
 
     @property
     def has_room(self) -> bool:
-        """For a request that can be done without: it uses up no rate, and leaves a place free."""
-        return self._rate is None and not self._waiting and self._open + 2 <= self._concurrency
+        """Return whether an optional request may be sent: it would use up no rate limit, and leave a slot free."""
+        return self._rate is None and not self._waiting and self._in_progress + 2 <= self._concurrency
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
+        """Wait in the queue, and hold a slot for the length of the block."""
         if self._waiting >= self._max_queue:
             raise QueueFullError(self._name, self._waiting)
         self._waiting += 1
         try:
-            async with self._door:
-                await self._enter()
+            async with self._queue_lock:
+                await self._acquire()
         finally:
             self._waiting -= 1
-        self._open += 1
+        self._in_progress += 1
         try:
             yield
         finally:
-            self._open -= 1
-            self._places.release()
+            self._in_progress -= 1
+            self._slots.release()
 
-    async def _enter(self) -> None:
+    async def _acquire(self) -> None:
         # The rate comes last, so that it counts a request when it is really sent.
-        await self._places.acquire()
+        await self._slots.acquire()
         try:
             if self._rate:
                 await self._rate.acquire()
         except BaseException:
-            self._places.release()
+            self._slots.release()
             raise

@@ -1,4 +1,7 @@
-"""A fork's probe on a Chat Completions server that can continue an assistant turn: vLLM, SGLang or llama.cpp."""
+"""Builds and reads a fork's probe for Chat Completions servers that can continue an assistant turn.
+
+These are vLLM, SGLang and llama.cpp.
+"""
 
 from agentspec.adapters.backends.local.formats import ToolCallFormat, before_a_call
 from agentspec.adapters.backends.local.parser import ReplyParser
@@ -20,20 +23,29 @@ _NOT_FOR_A_PROBE = (
 
 
 def streamed(body: Json) -> Json:
-    """A reply can only be forked while it is being written, even if the client wants it whole."""
+    """Return the body with streaming on, even if the client wants the reply whole.
+
+    A reply can only be forked while it is being written.
+    """
     if body.get("stream") or (body.get("n") or 1) > 1:
         return body
     return body | {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def continuing(body: Json, request: Request, probe: ProbePrefix, form: ToolCallFormat) -> Json:
-    """The tools stay as they are, so that the server's prefix cache hits. llama.cpp streams no logprobs with tools."""
+    """Return the body of a probe, which continues the reply so far with the start of a tool call.
+
+    The tools stay as they are, so that the server's prefix cache hits. The probe is not streamed, because llama.cpp
+    streams no logprobs with tools.
+    """
     thought = form.thought
-    reasoning = thought.opening + thought.padding + probe.reasoning.lstrip() if probe.reasoning else ""
+    reasoning = ""
+    if probe.reasoning:
+        reasoning = thought.opening + thought.padding + probe.reasoning.lstrip()
     if reasoning and probe.text:
         reasoning = reasoning.rstrip("\n") + thought.ending
     begun = {"role": "assistant", "content": reasoning + probe.text + before_a_call(probe, form) + form.call_start}
-    return others(body, _NOT_FOR_A_PROBE) | {
+    probe_body = others(body, _NOT_FOR_A_PROBE) | {
         "messages": [*body["messages"], begun],
         "continue_final_message": True,
         "add_generation_prompt": False,
@@ -42,12 +54,17 @@ def continuing(body: Json, request: Request, probe: ProbePrefix, form: ToolCallF
         "max_tokens": request.max_tokens,
         "logprobs": True,
         "top_logprobs": 1,
-        **({"stop": [form.closing]} if form.closing else {}),
     }
+    if form.closing:
+        probe_body["stop"] = [form.closing]
+    return probe_body
 
 
 def read(answer: list[Event], request: Request, form: ToolCallFormat) -> list[Event]:
-    """From the tokens: a server's own parsers may take the rest of a call for reasoning, or for text."""
+    """Parse a probe's tool call from the tokens in its logprobs.
+
+    A server's own parsers may take the rest of a call for reasoning, or for text.
+    """
     tokens = tuple(token for event in answer if isinstance(event, Logprobs) for token in event.tokens)
     if not tokens:
         raise UpstreamError("The server gave no log probabilities.")

@@ -1,4 +1,4 @@
-"""When a failed request is worth sending again."""
+"""Decides whether and when to retry a failed request."""
 
 import asyncio
 import math
@@ -11,29 +11,31 @@ from email.utils import parsedate_to_datetime
 from agentspec.core.errors import ApiError, OversizedReplyError, QueueFullError
 
 # Under the time for which response headers are held, so that the error can still go out with its status.
-_LONGEST_HIDDEN = 10
-_FIRST_PAUSE = 0.25
+_RETRY_WINDOW_SECONDS = 10
+_FIRST_PAUSE_SECONDS = 0.25
 
 
 class RetryBackoff:
-    """For one request."""
+    """Counts the retries of one request, and waits between them with exponential backoff."""
 
     def __init__(self, allowed: int) -> None:
         self._allowed = allowed
-        self._made = 0
+        self._retries_made = 0
         self._started = time.monotonic()
 
     async def wait_or_raise(self, error: ApiError) -> None:
-        asked = _retry_after(error.headers)
-        pause = _FIRST_PAUSE * 2**self._made * random.uniform(0.75, 1.25) if asked is None else asked
-        too_late = time.monotonic() + pause - self._started > _LONGEST_HIDDEN
-        if self._made >= self._allowed or too_late or not _may_pass(error):
+        """Sleep until the next attempt is due, or raise `error` if there is to be none."""
+        pause = _retry_after(error.headers)
+        if pause is None:
+            pause = _FIRST_PAUSE_SECONDS * 2**self._retries_made * random.uniform(0.75, 1.25)
+        too_late = time.monotonic() + pause - self._started > _RETRY_WINDOW_SECONDS
+        if self._retries_made >= self._allowed or too_late or not _is_transient(error):
             raise error
-        self._made += 1
+        self._retries_made += 1
         await asyncio.sleep(pause)
 
 
-def _may_pass(error: ApiError) -> bool:
+def _is_transient(error: ApiError) -> bool:
     hopeless = error.code == "insufficient_quota" or error.headers.get("x-should-retry") == "false"
     if hopeless or isinstance(error, QueueFullError | OversizedReplyError):
         return False
@@ -43,7 +45,8 @@ def _may_pass(error: ApiError) -> bool:
 def _retry_after(headers: Mapping[str, str]) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         with suppress(KeyError, ValueError):
-            if not math.isnan(seconds := float(headers[name]) * unit):
+            seconds = float(headers[name]) * unit
+            if not math.isnan(seconds):
                 return max(0.0, seconds)
     with suppress(KeyError, ValueError):
         return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())

@@ -1,4 +1,4 @@
-"""Reasoning that a server leaves in a reply's text, between <think> tags, because it has no parser for it."""
+"""Splits out the reasoning that a server with no reasoning parser leaves in a reply's text, between <think> tags."""
 
 import logging
 import re
@@ -38,18 +38,22 @@ def splitter_for(request: Request, setting: ThinkTags, model: str, server: Serve
 
 
 def _opened(request: Request, setting: ThinkTags, model: str) -> Opened:
+    """Judge whether the chat template has already written the opening tag."""
     # A server's grammar for a schema or a forced call may leave no room to think.
-    free = request.output is None and request.tool_choice.mode != "required"
-    if free and setting == "opened":
+    unconstrained = request.output is None and request.tool_choice.mode != "required"
+    if unconstrained and setting == "opened":
         # A server may not have been told to stop thinking, so that case is left to the reply to show.
         return "possibly" if thinking.is_on(request) is False else "yes"
-    if free and _ALWAYS_OPENED.search(model):
+    if unconstrained and _ALWAYS_OPENED.search(model):
         return "likely"
     return "possibly" if _is_awaited_whole(request) else "no"
 
 
 def _is_awaited_whole(request: Request) -> bool:
-    """A draft, which has no protocol of its own, is held until its end. A fork reads a reply as it comes."""
+    """Return whether nothing reads the reply before its end.
+
+    A draft, which has no protocol of its own, is held until its end. A fork reads a reply as it comes.
+    """
     return request.trunk is None and (not request.stream or request.native is None)
 
 
@@ -63,8 +67,8 @@ class ThinkTagSplitter:
         self._state: Literal["waiting", "opening", "unsure", "reasoning", "gap", "text", "done"] = "waiting"
         self._held = ""
         self._searched = 0
-        self._out = PartSequencer()
-        self._lane: OpenPart | None = None
+        self._sequencer = PartSequencer()
+        self._part: OpenPart | None = None
 
     def split(self, events: list[Event]) -> list[Event]:
         if self._is_done:
@@ -72,7 +76,7 @@ class ThinkTagSplitter:
         cut_short = any(isinstance(event, Finish) and event.reason == "length" for event in events)
         for event in events:
             if self._is_done or not isinstance(event, PartStart | PartDelta | PartEnd):
-                self._out.add(event)
+                self._sequencer.add(event)
             elif isinstance(event, PartDelta):
                 self._feed(event.text)
             elif isinstance(event, PartEnd):
@@ -81,8 +85,8 @@ class ThinkTagSplitter:
                 self._state = "opening"
             else:  # the server has parsed the reasoning itself, or there is none
                 self._state = "done"
-                self._out.add(event)
-        return self._out.take()
+                self._sequencer.add(event)
+        return self._sequencer.take()
 
     @property
     def _is_done(self) -> bool:
@@ -124,7 +128,7 @@ class ThinkTagSplitter:
             self._state = "text"
 
     def _ends_reasoning(self, before: str) -> bool:
-        """Whether a closing tag after this text is the model's own, and not one that its answer speaks of."""
+        """Return whether a closing tag after this text ends reasoning, rather than being quoted in the answer."""
         if OPENING_TAG in before or before.endswith(_BEFORE_A_QUOTED_TAG) or before.count("```") % 2:
             return False
         if self._request.output is not None and before.lstrip().startswith(("{", "[")):
@@ -132,28 +136,28 @@ class ThinkTagSplitter:
         return not _mentions_tags(self._request)
 
     def _read_reasoning(self) -> None:
-        if self._lane is None:
+        if self._part is None:
             self._held = self._held.lstrip()
-        thought, closing, rest = self._held.partition(CLOSING_TAG)
+        reasoning, closing, rest = self._held.partition(CLOSING_TAG)
         if closing:
-            self._write(INLINE_REASONING, thought.rstrip())
+            self._write(INLINE_REASONING, reasoning.rstrip())
             self._end_part()
             self._held = rest
             self._state = "gap"
             return
         # What may be the start of the tag waits, and so does the white space before it.
-        at = thought.rfind("<")
-        if at >= 0 and CLOSING_TAG.startswith(thought[at:]):
-            thought = thought[:at]
-        self._write(INLINE_REASONING, self._take(len(thought.rstrip())))
+        at = reasoning.rfind("<")
+        if at >= 0 and CLOSING_TAG.startswith(reasoning[at:]):
+            reasoning = reasoning[:at]
+        self._write(INLINE_REASONING, self._take(len(reasoning.rstrip())))
 
     def _close(self, cut_short: bool) -> None:
         if self._state == "reasoning" or (self._state == "unsure" and self._opened == "likely" and cut_short):
             self._write(INLINE_REASONING, self._held.rstrip())
         elif self._state != "gap" and self._held.strip() != CLOSING_TAG:
             self._write(Text(""), self._held)
-        if self._opened == "no" and self._lane is not None and len(self._out.lanes) == 1:
-            before, closing, _ = self._lane.text.partition(CLOSING_TAG)
+        if self._opened == "no" and self._part is not None and len(self._sequencer.lanes) == 1:
+            before, closing, _ = self._part.text.partition(CLOSING_TAG)
             if closing and self._ends_reasoning(before):
                 _suggest_setting(self._model)
         self._end_part()
@@ -167,18 +171,18 @@ class ThinkTagSplitter:
     def _write(self, kind: Text | Reasoning, text: str) -> None:
         if not text:
             return
-        if self._lane is None:
-            self._lane = self._out.open(len(self._out.lanes), kind)
-        self._out.write(self._lane, text)
+        if self._part is None:
+            self._part = self._sequencer.open(len(self._sequencer.lanes), kind)
+        self._sequencer.write(self._part, text)
 
     def _end_part(self) -> None:
-        if self._lane is not None:
-            self._out.close(self._lane)
-            self._lane = None
+        if self._part is not None:
+            self._sequencer.close(self._part)
+            self._part = None
 
 
 def _mentions_tags(request: Request) -> bool:
-    """Whether a user or a tool has shown the model a tag, which its answer may then repeat."""
+    """Return whether a user or a tool has shown the model a tag, which its answer may then repeat."""
     parts = [part for message in request.messages if message.role in ("user", "tool") for part in message.parts]
     results = [inner for part in parts if isinstance(part, ToolResult) for inner in part.content]
     return "think>" in joined_text([*parts, *results])
@@ -186,7 +190,7 @@ def _mentions_tags(request: Request) -> bool:
 
 @lru_cache(maxsize=64)
 def _suggest_setting(model: str) -> None:
-    """Log it once for each model."""
+    """Warn that the model needs `think_tags = "opened"`. The cache makes it once for each model."""
     log.warning(
         "%r closed a <think> tag that it had not opened, so its reasoning was streamed as text. "
         'Start its server with a reasoning parser, or set think_tags = "opened" in its entry.',

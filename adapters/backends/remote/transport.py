@@ -1,4 +1,4 @@
-"""HTTP to one upstream."""
+"""Sends HTTP requests to one upstream, and reads its responses."""
 
 import asyncio
 import re
@@ -28,26 +28,26 @@ _REPORTED_HEADERS = (
 
 
 class ConnectionLostError(UpstreamError):
-    """The transport failed, rather than the protocol."""
+    """Raised when the connection fails, as opposed to the protocol."""
 
 
 class UpstreamResponse:
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self.status = response.status
-        self.headers = {
-            name: value
-            for key, value in response.headers.items()
-            if (name := key.lower()).startswith(_REPORTED_HEADERS) and value.isascii()
-        }
-        """Those that a client has a use for."""
+        self.headers: dict[str, str] = {}
+        """The response headers that a client has a use for."""
+        for key, value in response.headers.items():
+            name = key.lower()
+            if name.startswith(_REPORTED_HEADERS) and value.isascii():
+                self.headers[name] = value
         self._content = response.content
 
     async def next_bytes(self) -> bytes:
-        """Decompressed. Empty at the end."""
+        """Return the next decompressed chunk, or empty bytes at the end."""
         return await self._content.readany()
 
     async def next_bytes_within(self, seconds: float) -> bytes:
-        """As `next_bytes`, but also empty if nothing has come in time."""
+        """Return the next chunk as `next_bytes` does, or empty bytes if nothing comes in time."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 return await self._content.readany()
@@ -68,7 +68,10 @@ class UpstreamResponse:
         return bytes(body)
 
     async def linger(self) -> None:
-        """A connection is reused only if its body was read to the end, which comes just after the last event."""
+        """Wait briefly for the end of the body, which comes just after the last event.
+
+        A connection is reused only if its body was read to the end.
+        """
         if not self._content.is_eof():
             with suppress(TimeoutError, aiohttp.ClientError):
                 async with asyncio.timeout(_LINGER_SECONDS):
@@ -81,11 +84,12 @@ class HttpTransport:
         parts = urlsplit(base_url)
         path = parts.path.rstrip("/")
         # /v1beta/openai, /api/paas/v4 and Azure's deployments are whole already.
-        versioned = re.search(r"/v\d|/deployments/", path)
-        self._base = parts._replace(path=path if versioned else f"{path}/v1", query="", fragment="").geturl()
+        if not re.search(r"/v\d|/deployments/", path):
+            path = f"{path}/v1"
+        self._base = parts._replace(path=path, query="", fragment="").geturl()
         self._query = parts.query
         self._host = parts.netloc.rpartition("@")[2]
-        self._silence = silence_seconds
+        self._silence_seconds = silence_seconds
         # Looked up once: aiohttp would do it in a thread on every request.
         bypassed = urllib.request.proxy_bypass(self._host)
         self._proxy = None if bypassed else urllib.request.getproxies().get(parts.scheme)
@@ -95,11 +99,15 @@ class HttpTransport:
     async def send(
         self, path: str, query: str, headers: Mapping[str, str], body: bytes | None
     ) -> AsyncIterator[UpstreamResponse]:
-        """A POST, or with no body a GET. Leaving the block early closes the connection, which cancels the request."""
-        url = "?".join(filter(None, [self._base + path, "&".join(filter(None, [self._query, query]))]))
+        """Send a POST, or a GET if there is no body.
+
+        Leaving the block early closes the connection, which cancels the request.
+        """
+        full_query = "&".join(filter(None, [self._query, query]))
+        url = "?".join(filter(None, [self._base + path, full_query]))
         try:
             # A redirect could take the key to another host.
-            async with self._open().request(
+            async with self._client_session().request(
                 "GET" if body is None else "POST",
                 url,
                 data=body,
@@ -110,7 +118,7 @@ class HttpTransport:
                 yield UpstreamResponse(sent)
         except aiohttp.SocketTimeoutError:
             raise ConnectionLostError(
-                f"The upstream at {self._host} was silent for {self._silence:g} s.", 504
+                f"The upstream at {self._host} was silent for {self._silence_seconds:g} s.", 504
             ) from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             cause = getattr(error, "strerror", None) or "it timed out"
@@ -126,11 +134,11 @@ class HttpTransport:
         if self._session is not None:
             await self._session.close()
 
-    def _open(self) -> aiohttp.ClientSession:
+    def _client_session(self) -> aiohttp.ClientSession:
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0),
-                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=self._silence),
+                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=self._silence_seconds),
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
         return self._session

@@ -1,9 +1,12 @@
-"""The context window that a server tells in its list of models."""
+"""Reads a model's context window from a server's list of models."""
 
 from agentspec.core.jsontext import Json
 
 _WINDOW_FIELDS = ("max_model_len", "n_ctx", "context_length")
-"""That of vLLM and SGLang, llama.cpp's, and OpenRouter's. `n_ctx_train` is not what the server was started with."""
+"""The field of vLLM and SGLang, of llama.cpp, and of OpenRouter.
+
+`n_ctx_train` is left out, since it is not what the server was started with.
+"""
 
 
 def window_in(listed: list[Json], model: str) -> int | None:
