@@ -1,4 +1,4 @@
-"""Who a request is from."""
+"""Identifies who a request is from, by the key in its headers."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,24 +10,35 @@ SCOPE_KEY = "agentspec.caller"
 
 
 class Caller(NamedTuple):
+    """The sender of a request. Its name scopes everything that is cached or stored for it."""
+
     name: str
-    """The same for a key in any of the headers that clients use."""
+    """A hash of its key, which is the same whichever header carried the key."""
     credential: Credential | None
     """What it sent that may be a provider's key."""
 
     @classmethod
     def holding(cls, key: str, credential: Credential | None) -> "Caller":
+        """Return the caller who holds `key`, named by a hash of it."""
         return cls(hashlib.sha256(key.encode()).hexdigest()[:32], credential)
 
 
 def credentials_in(headers: Mapping[str, str]) -> list[Credential]:
-    given = [Credential(key) for name in ("x-api-key", "api-key") if (key := headers.get(name))]
-    scheme, _, token = (whole := headers.get("authorization", "")).partition(" ")
-    key = token.strip() if scheme.lower() == "bearer" else whole
-    return [*given, Credential(key, bearer=True)] if key else given
+    """Return the keys that a request's headers carry."""
+    credentials = []
+    for name in ("x-api-key", "api-key"):
+        key = headers.get(name)
+        if key:
+            credentials.append(Credential(key))
+    authorization = headers.get("authorization", "")
+    scheme, _, token = authorization.partition(" ")
+    key = token.strip() if scheme.lower() == "bearer" else authorization
+    if key:
+        credentials.append(Credential(key, bearer=True))
+    return credentials
 
 
 def caller_in(scope: Mapping[str, Any]) -> Caller:
-    """As the server admitted it."""
+    """Return the caller that the server recorded in the ASGI scope when it admitted the request."""
     caller: Caller = scope[SCOPE_KEY]
     return caller

@@ -1,4 +1,4 @@
-"""Upstreams' errors, which look much alike in every protocol."""
+"""Reads upstreams' errors, which look much alike in every protocol."""
 
 import re
 from collections.abc import Mapping
@@ -51,30 +51,41 @@ _CANNOT_LOAD = re.compile(r"(failed|unable) to (load|allocate)|error loading|out
 
 
 def is_error(body: Json) -> bool:
-    """Whether a reply or an event is an error. Older vLLM and SGLang do not wrap one in a field."""
+    """Return whether a reply or an event is an error. Older vLLM and SGLang do not wrap one in a field."""
     return bool(body.get("error")) or body.get("object") == "error"
 
 
 def read_error(
     protocol: str, body: Any, status: int | None = None, headers: Mapping[str, str] | None = None
 ) -> ApiError:
-    """`body` is parsed JSON or plain text. With no `status`, as inside a 200, the error's own kind gives one."""
-    outer = body[0] if isinstance(body, list) and body else body
-    inner = outer.get("error") or outer if isinstance(outer, dict) else outer
+    """Turn an upstream's error body, which is parsed JSON or plain text, into an ApiError.
+
+    With no `status`, as inside a 200, the error's own kind gives one.
+    """
+    outer = body
+    if isinstance(body, list) and body:
+        outer = body[0]
+    inner = outer
+    outer_kind = None
+    if isinstance(outer, dict):
+        inner = outer.get("error") or outer
+        outer_kind = outer.get("error_type")
     details: Json = inner if isinstance(inner, dict) else {"message": inner}
     message = str(details.get("message") or details.get("detail") or inner or f"The upstream answered {status}.")
     code = details.get("code")
     param = details.get("param")
-    kind = str(details.get("type") or (outer.get("error_type") if isinstance(outer, dict) else None))
-    stated = int(str(code)) if re.fullmatch(r"[45]\d\d", str(code)) else None
-    implied = stated or _STATUS_OF_CODE.get(str(code)) or STATUS_OF_KIND.get(kind) or STATUS_OF_SERVER_KIND.get(kind)
-    if (status or implied or 400) in (400, 413, 422, 500) and _is_overflow(f"{kind} {code} {message}"):
+    kind = str(details.get("type") or outer_kind)
+    status_in_code = int(str(code)) if re.fullmatch(r"[45]\d\d", str(code)) else None
+    implied_status = (
+        status_in_code or _STATUS_OF_CODE.get(str(code)) or STATUS_OF_KIND.get(kind) or STATUS_OF_SERVER_KIND.get(kind)
+    )
+    if (status or implied_status or 400) in (400, 413, 422, 500) and _is_overflow(f"{kind} {code} {message}"):
         status = 400
         code = CONTEXT_OVERFLOW
     well_formed = isinstance(body, dict) and isinstance(body.get("error"), dict) and "message" in body["error"]
     return ApiError(
         message[:4000],
-        status or implied or 502,
+        status or implied_status or 502,
         code=code if isinstance(code, str) else None,
         param=param if isinstance(param, str) else None,
         headers=headers,
@@ -87,5 +98,7 @@ def _is_overflow(text: str) -> bool:
 
 
 def raw_error(error: ApiError, protocol: str) -> Json:
-    """The upstream's own error body, if it spoke this protocol."""
-    return error.native.value if error.native and error.native.protocol == protocol else {}
+    """Return the upstream's own error body if it spoke this protocol, or else an empty object."""
+    if error.native and error.native.protocol == protocol:
+        return error.native.value
+    return {}

@@ -1,4 +1,4 @@
-"""The request fields that vLLM, SGLang and llama.cpp add to the providers' protocols."""
+"""Reads and writes the request fields that vLLM, SGLang and llama.cpp add to the providers' protocols."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _TEMPLATE_FIELD = "chat_template_kwargs"
 _PENALTY_FIELDS = ("repetition_penalty", "repeat_penalty")
 SAMPLING_FIELDS = ("min_p", *_PENALTY_FIELDS)
 FIELDS = frozenset({_TEMPLATE_FIELD, *SAMPLING_FIELDS})
-"""Read from clients of every protocol. In translation they go to a local model, or to a server of open models."""
+"""The fields read from clients of every protocol. Translated, they go to a local model or a server of open models."""
 
 BUDGET_FIELDS = (
     "thinking_token_budget",  # vLLM
@@ -46,7 +46,10 @@ _DIALECTS = {
 
 
 def read_template_options(body: JsonFields) -> Json:
-    """A thinking variable that is null is left out, so that it does not undo what the request says elsewhere."""
+    """Read the variables for the chat template.
+
+    A thinking variable that is null is left out, so that it does not undo what the request says elsewhere.
+    """
     options = body.child(_TEMPLATE_FIELD).raw
     thinking_variables = (*thinking.TEMPLATE_SWITCHES, *thinking.TEMPLATE_EFFORTS)
     return others(options, [name for name in thinking_variables if options.get(name) is None])
@@ -97,7 +100,7 @@ def without_no_limit(body: Json, names: Iterable[str]) -> Json:
 
 
 def write(request: Request, server: Server) -> Json:
-    """The extra fields of a request that is translated to Chat Completions."""
+    """Return the extra fields for a request that is translated to Chat Completions for this server."""
     if server == "provider":
         return {}
     if server == "unknown":
@@ -119,13 +122,13 @@ def write(request: Request, server: Server) -> Json:
 
 
 def _as_sent(request: Request) -> Json:
-    """The client's own `FIELDS`, under the names that it gave them."""
+    """Return the client's own `FIELDS`, under the names that it gave them."""
     if request.native is None:
         return {}
     return {name: value for name, value in request.native.value.items() if name in FIELDS and value is not None}
 
 
 def names_used(request: Request) -> list[str]:
-    """The client's `FIELDS` that ask for something: a penalty of 1, a `min_p` of 0 and no options do not."""
+    """Name the client's `FIELDS` that ask for something: a penalty of 1, a `min_p` of 0 and no options do not."""
     sent = _as_sent(request)
     return [name for name, value in sent.items() if value and not (name in _PENALTY_FIELDS and value == 1)]

@@ -1,4 +1,4 @@
-"""Typed reading of JSON from the wire, with errors that name the field."""
+"""Reads typed values from JSON on the wire, with errors that name the field."""
 
 from collections.abc import Collection
 from typing import Any
@@ -21,7 +21,7 @@ _ON_BY_DEFAULT = ("add_generation_prompt", "include_reasoning")
 
 
 class JsonFields:
-    """A JSON object and its place in the body. null reads as absent."""
+    """Reads the fields of a JSON object, and knows its place in the body for errors. null reads as absent."""
 
     __slots__ = ("_index", "_key", "_parent", "raw")
 
@@ -35,6 +35,7 @@ class JsonFields:
             raise InvalidRequestError(f"{path or 'The body'} must be an object, not {_KINDS[type(raw)]}.", path or None)
 
     def get(self, key: str, *kinds: type) -> Any:
+        """Return a field that is of one of these types, or None if it is absent."""
         value = self.raw.get(key)
         if value is None or type(value) in kinds:
             return value
@@ -44,18 +45,27 @@ class JsonFields:
         raise self.error(key, f"must be {wanted}, not {_KINDS[type(value)]}")
 
     def need(self, key: str, *kinds: type) -> Any:
-        if (value := self.get(key, *kinds)) is None:
+        """Return a required field that is of one of these types."""
+        value = self.get(key, *kinds)
+        if value is None:
             raise self.error(key, "is required")
         return value
 
     def text(self, key: str, default: str | None = None) -> str:
-        """Required, unless it has a default."""
-        if type(value := self.raw.get(key)) is str and value:
+        """Return a string field, which is required unless it has a default."""
+        value = self.raw.get(key)
+        if type(value) is str and value:
             return value
-        return (self.need(key, str) if default is None else self.get(key, str)) or default or ""
+        # The field is absent, empty or of the wrong type. These calls raise where that is an error.
+        if default is None:
+            self.need(key, str)
+            return ""
+        self.get(key, str)
+        return default
 
     def choice(self, key: str, choices: Collection[str]) -> Any:
-        if type(value := self.raw.get(key)) is not str or value not in choices:
+        value = self.raw.get(key)
+        if type(value) is not str or value not in choices:
             value = self.text(key)
             raise self.error(key, f"must be one of {', '.join(choices)}, not {value[:40]!r}")
         return value
@@ -79,19 +89,22 @@ class JsonFields:
         return int(value)
 
     def strings(self, key: str) -> tuple[str, ...]:
-        """An array of strings, or one alone."""
+        """Return a field that is an array of strings, or one string alone."""
         value = self.get(key, str, list) or []
         if type(value) is list and any(type(item) is not str for item in value):
             raise self.error(key, "must hold only strings")
         return (value,) if type(value) is str else tuple(value)
 
     def child(self, key: str) -> "JsonFields":
-        """An absent object reads as an empty one."""
+        """Return a field that is an object. An absent object reads as an empty one."""
         return JsonFields(self.get(key, dict) or {}, key, self)
 
     def children(self, key: str) -> list["JsonFields"]:
+        """Return the objects in a field that is an array. An absent array reads as an empty one."""
         items = self.get(key, list)
-        return [JsonFields(item, key, self, index) for index, item in enumerate(items)] if items else []
+        if not items:
+            return []
+        return [JsonFields(item, key, self, index) for index, item in enumerate(items)]
 
     def error(self, key: str, problem: str) -> InvalidRequestError:
         return InvalidRequestError(f"{self._path_of(key)} {problem}.", self._path_of(key))
@@ -105,20 +118,21 @@ class JsonFields:
 
 
 def present(**fields: Any) -> Json:
-    """The fields that are not None."""
+    """Return the fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def others(raw: Json, known: Collection[str]) -> Json:
+    """Return a copy of `raw` without the `known` fields."""
     return {name: value for name, value in raw.items() if name not in known}
 
 
 def unknown_names(raw: Json, known: Collection[str]) -> list[str]:
     """Name the fields that are not known, and that ask for something."""
-    return [name for name, value in raw.items() if name not in known and _asks_for_something(name, value)]
+    return [name for name, value in raw.items() if name not in known and _has_effect(name, value)]
 
 
-def _asks_for_something(name: str, value: Any) -> bool:
+def _has_effect(name: str, value: Any) -> bool:
     if name in _ON_BY_DEFAULT:
         return value is False
     return value not in (None, False, [], {}, "")

@@ -1,4 +1,4 @@
-"""How a client asks for guesses, and how they reach it: as comments in an event stream, which SDKs skip.
+"""Carries a client's request for guessed calls, and the guesses: as comments in an event stream, which SDKs skip.
 
 A reply that was not to be streamed is sent in an envelope if a guess comes first: a stream whose one event holds it.
 """
@@ -21,7 +21,7 @@ _LONGEST_HEADER = 4000
 
 
 def write_reads(seconds_by_tool: Mapping[str, float | None]) -> str:
-    """As many as fit in a header that any server takes."""
+    """Write the header that lists the client's read-only tools, with as many as fit in a size that any server takes."""
     reads = {name: seconds and round(seconds, 3) for name, seconds in seconds_by_tool.items()}
     while len(text := json.dumps(reads, separators=(",", ":"))) > _LONGEST_HEADER:
         reads.popitem()
@@ -29,14 +29,21 @@ def write_reads(seconds_by_tool: Mapping[str, float | None]) -> str:
 
 
 def read_reads(header: str | None) -> dict[str, float | None]:
-    reads = {} if header is None else object_or_none(header)
-    if reads is None or not all(
-        one is None or (type(one) in (int, float) and 0 <= one < math.inf) for one in reads.values()
-    ):
+    """Read the header that lists the client's read-only tools and the seconds that each takes."""
+    if header is None:
+        return {}
+    reads = object_or_none(header)
+    if reads is None or not all(map(_is_duration_or_none, reads.values())):
         raise InvalidRequestError(
             f'{READS_HEADER} must be a JSON object of tools and their seconds, such as {{"search": 1.5, "get": null}}.'
         )
     return reads
+
+
+def _is_duration_or_none(seconds: object) -> bool:
+    if seconds is None:
+        return True
+    return (type(seconds) is int or type(seconds) is float) and 0 <= seconds < math.inf
 
 
 def write_guess(call: ToolCall) -> bytes:
@@ -44,10 +51,13 @@ def write_guess(call: ToolCall) -> bytes:
 
 
 def read_guess(comment: bytes) -> ToolCall | None:
-    guess = object_or_none(comment.removeprefix(_COMMENT)) if comment.startswith(_COMMENT) else None
-    return (
-        guess and ToolCall(new_call_id(), guess["name"], guess["arguments"], namespace=guess.get("namespace"))
-    ) or None
+    """Return the guessed call in a stream's comment, or None if the comment holds none."""
+    if not comment.startswith(_COMMENT):
+        return None
+    guess = object_or_none(comment.removeprefix(_COMMENT))
+    if not guess:
+        return None
+    return ToolCall(new_call_id(), guess["name"], guess["arguments"], namespace=guess.get("namespace"))
 
 
 def write_envelope(status: int, headers: Mapping[str, str], body: bytes) -> bytes:

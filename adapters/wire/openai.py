@@ -1,4 +1,4 @@
-"""What OpenAI's two protocols have in common."""
+"""The reading and writing that OpenAI's two protocols, Chat Completions and Responses, have in common."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -23,13 +23,16 @@ HARMLESS_FIELDS = frozenset(
 
 
 def read_cache_mark(part: JsonFields) -> Json | None:
-    """OpenAI's own mark, or Anthropic's as other gateways accept it."""
+    """Read OpenAI's own cache mark, or Anthropic's as other gateways accept it."""
     explicit = {"type": "ephemeral"} if part.raw.get("prompt_cache_breakpoint") else None
     return part.get("cache_control", dict) or explicit
 
 
 def read_tool_choice(body: JsonFields, *, nested: bool) -> ToolChoice | None:
-    """None for a form that no other protocol has. `nested`: a tool's name is inside a field named after its type."""
+    """Read the tool choice, or return None for a form that no other protocol has.
+
+    With `nested`, a tool's name is inside a field named after its type.
+    """
     choice = body.get("tool_choice", str, dict)
     parallel = body.get("parallel_tool_calls", bool) is not False
     if choice is None:
@@ -37,30 +40,47 @@ def read_tool_choice(body: JsonFields, *, nested: bool) -> ToolChoice | None:
     if isinstance(choice, str):
         return ToolChoice(body.choice("tool_choice", ("auto", "none", "required")), None, parallel)
     named = body.child("tool_choice")
-    if (kind := named.text("type")) not in ("function", "custom"):
+    kind = named.text("type")
+    if kind not in ("function", "custom"):
         return None
-    return ToolChoice("required", (named.child(kind) if nested else named).text("name"), parallel)
+    if nested:
+        named = named.child(kind)
+    return ToolChoice("required", named.text("name"), parallel)
 
 
 def untranslatable_choice(body: JsonFields, choice: ToolChoice | None) -> list[str]:
-    return [] if choice else [f"tool_choice.{body.raw['tool_choice']['type']}"]
+    if choice:
+        return []
+    return [f"tool_choice.{body.raw['tool_choice']['type']}"]
 
 
 def write_parameters(tool: Tool) -> Json:
-    """OpenAI refuses an object schema that lists no properties."""
+    """Return a tool's schema, always with `properties`: OpenAI refuses an object schema without them."""
     parameters = tool.parameters or {"type": "object"}
-    return parameters if "properties" in parameters else parameters | {"properties": {}}
+    if "properties" in parameters:
+        return parameters
+    return parameters | {"properties": {}}
 
 
 def write_tool_choice(request: Request) -> Json:
-    """All but a forced tool's name, which the two protocols put in different places."""
+    """Write all of the tool choice but a forced tool's name, which the two protocols put in different places."""
+    if not request.tools:
+        return {}
     choice = request.tool_choice
-    mode = {"type": "function"} if choice.name else None if choice.mode == "auto" else choice.mode
-    return present(tool_choice=mode, parallel_tool_calls=None if choice.parallel else False) if request.tools else {}
+    fields: Json = {}
+    if choice.name:
+        fields["tool_choice"] = {"type": "function"}
+    elif choice.mode != "auto":
+        fields["tool_choice"] = choice.mode
+    if not choice.parallel:
+        fields["parallel_tool_calls"] = False
+    return fields
 
 
 def read_output_format(kind: JsonFields, details: JsonFields) -> OutputFormat | None:
-    match kind.choice("type", ("text", "json_object", "json_schema")) if kind.raw else "text":
+    if not kind.raw:
+        return None
+    match kind.choice("type", ("text", "json_object", "json_schema")):
         case "json_schema":
             return OutputFormat(
                 details.get("schema", dict), details.get("name", str), bool(details.get("strict", bool))
@@ -79,20 +99,22 @@ def write_schema(output: OutputFormat) -> Json:
 
 
 def is_strict(schema: Any) -> bool:
-    """OpenAI enforces a schema only if each object requires all its properties and allows no others."""
+    """Return whether OpenAI can enforce a schema: each object must require all its properties and allow no others."""
     if isinstance(schema, list):
         return all(map(is_strict, schema))
     if not isinstance(schema, dict):
         return True
     properties = schema.get("properties")
     if schema.get("type") == "object" and isinstance(properties, dict):
-        required = set(map(str, listed)) if isinstance(listed := schema.get("required"), list) else set()
+        listed = schema.get("required")
+        required = set(map(str, listed)) if isinstance(listed, list) else set()
         if schema.get("additionalProperties") is not False or not required.issuperset(properties):
             return False
     return all(map(is_strict, schema.values()))
 
 
 def with_postscript(items: list[Json], request: Request, quirks: ModelQuirks, text_type: str) -> list[Json]:
+    """Return the messages or items with the request's postscript, if it has one, as a last user message."""
     if request.postscript is None:
         return items
     if quirks.cache_breakpoints and items:
@@ -103,25 +125,31 @@ def with_postscript(items: list[Json], request: Request, quirks: ModelQuirks, te
 
 def _with_breakpoint(item: Json, text_type: str) -> Json:
     field = "output" if "output" in item else "content"
-    if not (content := item.get(field)) or not isinstance(content, str | list):
+    content = item.get(field)
+    if not content or not isinstance(content, str | list):
         return item
-    *before, last = [{"type": text_type, "text": content}] if isinstance(content, str) else content
+    if isinstance(content, str):
+        content = [{"type": text_type, "text": content}]
+    *before, last = content
     return item | {field: [*before, last | {"prompt_cache_breakpoint": {"mode": "explicit"}}]}
 
 
 def write_sampling(request: Request, quirks: ModelQuirks) -> Json:
-    return present(temperature=request.sampling.temperature, top_p=request.sampling.top_p) if quirks.sampling else {}
+    if not quirks.sampling:
+        return {}
+    return present(temperature=request.sampling.temperature, top_p=request.sampling.top_p)
 
 
 def effort(request: Request, quirks: ModelQuirks) -> str | None:
+    """Return the reasoning effort to send to this model, or None to send none."""
     if quirks.reasoning == "none":
         return None
-    asked = thinking.effort_of(request)
+    requested = thinking.effort_of(request)
     if request.native and request.native.protocol == "messages":
         # A client of Anthropic's did not choose its level for this model, so keep to the three that all take.
         level = {"none": None, "xhigh": "high", "max": "high"}
-        return level.get(asked or "none", asked)
-    return asked
+        return level.get(requested or "none", requested)
+    return requested
 
 
 def read_logprob(entry: JsonFields) -> TokenLogprob:
@@ -140,9 +168,14 @@ def write_logprobs(tokens: Iterable[TokenLogprob]) -> list[Json]:
 
 
 def write_error(error: ApiError, protocol: str) -> Json:
-    kind = "server_error" if error.status >= 500 else "rate_limit_error" if error.status == 429 else None
+    if error.status >= 500:
+        kind = "server_error"
+    elif error.status == 429:
+        kind = "rate_limit_error"
+    else:
+        kind = "invalid_request_error"
     raw = raw_error(error, protocol)
-    details = {"message": error.message, "type": kind or "invalid_request_error", "param": error.param}
+    details = {"message": error.message, "type": kind, "param": error.param}
     details |= {"code": error.code} | raw.get("error", {})
     if error.code == CONTEXT_OVERFLOW:
         details["code"] = CONTEXT_OVERFLOW
@@ -150,4 +183,6 @@ def write_error(error: ApiError, protocol: str) -> Json:
 
 
 def as_data_url(file_data: str) -> str:
-    return file_data if file_data.startswith("data:") else f"data:application/pdf;base64,{file_data}"
+    if file_data.startswith("data:"):
+        return file_data
+    return f"data:application/pdf;base64,{file_data}"

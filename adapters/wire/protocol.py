@@ -13,7 +13,7 @@ from agentspec.core.request import Request
 
 
 class ReplyWriter(Protocol):
-    """One reply to a client: whole, or as the bytes of a stream."""
+    """Writes one reply to a client: whole, or as the bytes of a stream."""
 
     def whole(self, reply: Reply) -> Json: ...
     def event(self, event: Event) -> bytes: ...
@@ -22,26 +22,26 @@ class ReplyWriter(Protocol):
 
 
 def late_path(finish: Finish) -> Json:
-    """For the event that ends a stream."""
+    """Return the field for a stream's last event that tells the reply's path, if the headers went out without it."""
     return {"agentspec": dict(finish.unsent)} if finish.unsent else {}
 
 
 class ReplyReader(Protocol):
-    """One reply from an upstream. Once it has given a Finish, it is not called again."""
+    """Reads one reply from an upstream as events. Once it has given a Finish, it is not called again."""
 
     @property
     def closing_seconds(self) -> float | None:
-        """Once the reply is complete, how long to wait for what may follow it, such as its usage. None until then."""
+        """Return how long to wait for what may follow a complete reply, such as its usage. None while incomplete."""
         ...
 
     def whole(self, body: Any) -> list[Event]: ...
 
     def feed(self, data: bytes) -> list[Event]:
-        """Takes the data of one server-sent event."""
+        """Read the data of one server-sent event."""
         ...
 
     def close(self) -> list[Event]:
-        """The stream is over. Gives the Finish if the reply is known to be complete, and raises if not."""
+        """End the stream. Return the Finish if the reply is known to be complete, and raise if not."""
         ...
 
 
@@ -53,15 +53,18 @@ class TargetModel:
     max_tokens: int | None = None
     server: Server = "unknown"
 
-    def limit(self, asked: int | None) -> int | None:
-        return min(filter(None, (asked, self.max_tokens)), default=None)
+    def limit(self, requested: int | None) -> int | None:
+        """Return the lower of the request's token limit and the model's, or None if neither has one."""
+        return min(filter(None, (requested, self.max_tokens)), default=None)
 
 
 @dataclass(frozen=True, slots=True)
 class Codec:
+    """Holds everything that reads and writes one protocol's requests, replies and errors."""
+
     name: str
     path: str
-    """Under /v1."""
+    """The protocol's route, under /v1."""
     read_request: Callable[[Any], Request]
     write_request: Callable[[Request, TargetModel], Json]
     reply_reader: Callable[[], ReplyReader]

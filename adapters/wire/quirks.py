@@ -1,4 +1,4 @@
-"""What particular models refuse. The first row whose pattern is found in a model's name applies."""
+"""Lists what particular models refuse. The first row whose pattern is found in a model's name applies."""
 
 import re
 from dataclasses import dataclass
@@ -16,10 +16,10 @@ class ModelQuirks:
     """It takes a system message in the middle of a conversation."""
     strict_tools: bool = True
     default_max_tokens: int = 16_000
-    """Where the protocol demands a limit and nobody gave one."""
+    """The token limit to send where the protocol demands one and nobody gave one."""
     limit_field: str = "max_tokens"
     call_id: str = r"\S{1,40}"
-    """For Chat Completions; the other protocols have one rule each."""
+    """The pattern of the call ids that it takes in Chat Completions. The other protocols have one rule each."""
     cache_breakpoints: bool = False
     """It takes OpenAI's `prompt_cache_breakpoint`."""
     signs_calls: Literal["thought_signature", "reasoning_content"] | None = None

@@ -1,4 +1,4 @@
-"""What sort of server is behind a Chat Completions address, which decides the extra fields that it can be sent."""
+"""Tells what sort of server is behind a Chat Completions address, which decides the extra fields it can be sent."""
 
 import re
 from functools import lru_cache
@@ -20,7 +20,7 @@ _OPEN_MODELS = re.compile(r"qwen|llama|gemma|mistral|glm|deepseek|oss\b|distill|
 
 @lru_cache(maxsize=256)
 def server_of(named: ServerName | None, url: str, model: str) -> Server:
-    """The server that the config names, or else what the address and the model's name show."""
+    """Return the server that the config names, or else the one that the address and the model's name show."""
     if named is not None:
         return named
     if _PROVIDER_HOSTS.search(urlsplit(url).hostname or "") or is_closed(model):
@@ -29,5 +29,5 @@ def server_of(named: ServerName | None, url: str, model: str) -> Server:
 
 
 def is_closed(model: str) -> bool:
-    """Whether the name is that of a model which only its maker serves."""
+    """Return whether the name is that of a model which only its maker serves."""
     return _CLOSED_MODELS.search(model) is not None and _OPEN_MODELS.search(model) is None

@@ -1,4 +1,4 @@
-"""Whether and how much a request wants its model to think, whichever way its client said so."""
+"""Works out whether and how much a request wants its model to think, whichever way its client said so."""
 
 from agentspec.adapters.wire.fields import JsonFields
 from agentspec.core.request import Request
@@ -13,7 +13,7 @@ OFF_EFFORTS = ("none", "minimal")
 
 
 def effort_for(budget: int) -> str:
-    """The level of effort that is nearest to a number of tokens."""
+    """Return the level of effort that is nearest to a number of tokens."""
     if budget < 4096:
         return "low"
     if budget < 16_384:
@@ -22,7 +22,7 @@ def effort_for(budget: int) -> str:
 
 
 def effort_of(request: Request) -> str | None:
-    """The effort that the client named, or else the one that its budget stands for."""
+    """Return the effort that the client named, or else the one that its budget stands for."""
     if request.reasoning_budget == 0:
         return "none"
     if request.reasoning_effort is not None or request.reasoning_budget is None:
@@ -31,14 +31,17 @@ def effort_of(request: Request) -> str | None:
 
 
 def is_on(request: Request) -> bool | None:
-    """Whether the model should think. None leaves it to the chat template."""
+    """Return whether the model should think. None leaves it to the chat template."""
     if is_hidden(request):
         return False
     return wants_thinking(request)
 
 
 def wants_thinking(request: Request) -> bool | None:
-    """Whether the template's variables, or else the effort and the budget, ask for thinking. None if none is set."""
+    """Return whether the template's variables, or else the effort and the budget, ask for thinking.
+
+    Return None if none of them is set.
+    """
     switch = _template_switch(request)
     if switch is not None:
         return switch
@@ -47,7 +50,7 @@ def wants_thinking(request: Request) -> bool | None:
 
 
 def is_hidden(request: Request) -> bool:
-    """Whether the client would not be shown reasoning: a Messages client gets it only if it asked for it."""
+    """Return whether the client would not be shown reasoning: a Messages client gets it only if it asked for it."""
     body = request.raw("messages")
     if body is None or _template_switch(request):
         return False

@@ -1,4 +1,4 @@
-"""What holds for tools in every protocol."""
+"""The handling of tools that every protocol shares."""
 
 from agentspec.adapters.wire.fields import JsonFields
 from agentspec.core.messages import OpaquePart
@@ -6,17 +6,19 @@ from agentspec.core.request import Tool, ToolChoice
 from agentspec.core.wire import WireJson
 
 # Searches, and tools that the provider defines but the client runs.
-_INERT = (
+_NO_PROVIDER_EFFECTS = (
     *("web_search", "web_fetch", "file_search", "tool_search"),
     *("bash_", "text_editor_", "computer", "memory_", "local_shell", "apply_patch"),
 )
 
 
 def provider_tool(kind: str, native: WireJson, *, dispensable: bool = False) -> OpaquePart:
-    return OpaquePart(kind, dispensable, acts=not kind.startswith(_INERT), native=native)
+    """Return a tool that the provider defines, noting whether the provider may change something by running it."""
+    return OpaquePart(kind, dispensable, acts=not kind.startswith(_NO_PROVIDER_EFFECTS), native=native)
 
 
 def checked_choice(body: JsonFields, choice: ToolChoice, tools: tuple[Tool | OpaquePart, ...]) -> ToolChoice:
+    """Return the tool choice, or raise if the request's tools cannot satisfy it."""
     if choice.mode == "required" and not tools:
         raise body.error("tool_choice", "requires a call, and there are no tools")
     # An opaque tool may have the name; then its upstream is the judge.

@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions."""
+"""The codec for OpenAI's Chat Completions."""
 
 from agentspec.adapters.wire import openai
 from agentspec.adapters.wire.chat.reader import ChatReader
@@ -19,4 +19,4 @@ CODEC = Codec(
     passed_headers=openai.PASSED_HEADERS,
 )
 TURN_SETTINGS = ("tool_choice", "parallel_tool_calls", "response_format")
-"""Those that decide what a reply may be, and so are kept with a recorded turn."""
+"""The request fields that decide what a reply may be, and so are kept with a recorded turn."""

@@ -27,7 +27,7 @@ _REFUSAL = Refusal("")
 
 
 def reason_of(stated: str | None) -> FinishReason:
-    """A reason that we do not know is taken for a reply cut short, never for a finished one."""
+    """Translate an upstream's `finish_reason`. An unknown one counts as a reply cut short, never as a finished one."""
     if stated is None or _FINISHED.fullmatch(stated.lower()):
         return "stop"
     return "content_filter" if _FILTERED.search(stated.lower()) else "length"
@@ -36,9 +36,9 @@ def reason_of(stated: str | None) -> FinishReason:
 class ChatReader:
     def __init__(self) -> None:
         self._out = PartSequencer()
-        self._head: Json = {}
-        self._prose: OpenPart | None = None
-        self._call: OpenPart | None = None
+        self._reply_info: Json = {}
+        self._text_part: OpenPart | None = None
+        self._last_call: OpenPart | None = None
         self._reason: str | None = None
         self._usage = Usage()
 
@@ -55,7 +55,9 @@ class ChatReader:
         for choice in reply.children("choices"):
             message = choice.child("message")
             calls = [call.raw | {"index": index} for index, call in enumerate(message.children("tool_calls"))]
-            delta = message.raw | ({"tool_calls": calls} if calls else {})
+            delta = dict(message.raw)
+            if calls:
+                delta["tool_calls"] = calls
             choices.append(others(choice.raw, ["message"]) | {"delta": delta})
         self._read(JsonFields(reply.raw | {"choices": choices}))
         return self._finish()
@@ -81,17 +83,18 @@ class ChatReader:
     def _read(self, chunk: JsonFields) -> None:
         if is_error(chunk.raw):
             raise read_error(PROTOCOL, chunk.raw)
-        if (head := others(chunk.raw, _CHUNK_FIELDS)) != self._head:
-            self._head = head
-            self._out.add(ReplyInfo(native=WireJson(PROTOCOL, head)))
+        reply_info = others(chunk.raw, _CHUNK_FIELDS)
+        if reply_info != self._reply_info:
+            self._reply_info = reply_info
+            self._out.add(ReplyInfo(native=WireJson(PROTOCOL, reply_info)))
         if chunk.raw.get("usage"):
-            counted = self._usage.input_tokens
+            earlier_input_tokens = self._usage.input_tokens
             self._usage = read_usage(chunk.child("usage"))
-            if self._usage.input_tokens != counted and not self._out.lanes:
+            if self._usage.input_tokens != earlier_input_tokens and not self._out.lanes:
                 self._out.add(ReplyInfo(prompt=self._usage))
         for choice in chunk.children("choices"):
             if choice.raw.get("index"):
-                self._out.aside(None, WireJson(PROTOCOL, choice.raw))
+                self._out.pass_through(None, WireJson(PROTOCOL, choice.raw))
             else:
                 self._read_choice(choice)
 
@@ -100,49 +103,55 @@ class ChatReader:
             raise read_error(PROTOCOL, choice.raw)
         delta = choice.child("delta")
         self._pass_unknown(choice.raw, delta.raw)
-        if choice.raw.get("logprobs") and (entries := choice.child("logprobs").children("content")):
-            self._out.add(Logprobs(tuple(map(openai.read_logprob, entries))))
-        if reasoning := read_reasoning(delta):
-            self._write_prose(reasoning, reasoning.text)
-        if isinstance(content := delta.get("content", str, list), list):
+        if choice.raw.get("logprobs"):
+            entries = choice.child("logprobs").children("content")
+            if entries:
+                self._out.add(Logprobs(tuple(map(openai.read_logprob, entries))))
+        reasoning = read_reasoning(delta)
+        if reasoning:
+            self._write_text(reasoning, reasoning.text)
+        content = delta.get("content", str, list)
+        if isinstance(content, list):
             self._read_content_list(delta)
         else:
-            self._write_prose(_TEXT, content)
-        self._write_prose(_REFUSAL, delta.get("refusal", str))
+            self._write_text(_TEXT, content)
+        self._write_text(_REFUSAL, delta.get("refusal", str))
         if delta.raw.get("tool_calls"):
             for call in delta.children("tool_calls"):
                 self._read_call(call)
-        if (reason := choice.get("finish_reason", str)) and reason != "null":
+        reason = choice.get("finish_reason", str)
+        if reason and reason != "null":
             if _FAILED.search(reason.lower()):
                 raise UpstreamError(f"The upstream gave up on the reply, with the finish_reason {reason!r}.")
             # Some servers send "stop" with the usage, after the real reason.
-            self._reason = self._reason if self._reason and reason == "stop" else reason
+            if reason != "stop" or not self._reason:
+                self._reason = reason
 
     def _pass_unknown(self, choice: Json, delta: Json) -> None:
+        """Pass on the fields of a choice that we do not know, for a client of the same protocol."""
         if choice.keys() <= _CHOICE_FIELDS and delta.keys() <= _DELTA_FIELDS:
             return
-        beside = others(choice, _CHOICE_FIELDS)
-        inside = others(delta, _DELTA_FIELDS)
-        if any(value is not None for value in (*beside.values(), *inside.values())):
-            native = WireJson(PROTOCOL, {"index": 0, "delta": inside, "finish_reason": None} | beside)
-            self._out.add(
-                PassthroughEvent(next((name for name in _CONTENT_FIELDS if inside.get(name)), None), native=native)
-            )
+        choice_extras = others(choice, _CHOICE_FIELDS)
+        delta_extras = others(delta, _DELTA_FIELDS)
+        if any(value is not None for value in (*choice_extras.values(), *delta_extras.values())):
+            native = WireJson(PROTOCOL, {"index": 0, "delta": delta_extras, "finish_reason": None} | choice_extras)
+            content_field = next((name for name in _CONTENT_FIELDS if delta_extras.get(name)), None)
+            self._out.add(PassthroughEvent(content_field, native=native))
 
     def _read_content_list(self, delta: JsonFields) -> None:
-        """Mistral's reasoning models send typed chunks in place of a string."""
+        """Read content that is a list of typed chunks, which Mistral's reasoning models send in place of a string."""
         for piece in delta.children("content"):
             for thought in piece.children("thinking"):
-                self._write_prose(Reasoning(""), thought.get("text", str))
-            self._write_prose(_TEXT, piece.get("text", str))
+                self._write_text(Reasoning(""), thought.get("text", str))
+            self._write_text(_TEXT, piece.get("text", str))
 
-    def _write_prose(self, kind: Text | Reasoning, text: str | None) -> None:
+    def _write_text(self, kind: Text | Reasoning, text: str | None) -> None:
         if not text:
             return
-        if self._prose is None or self._prose.closed or type(self._prose.part) is not type(kind):
-            self._out.settle()
-            self._prose = self._out.open(Text, filled(kind, ""))
-        self._out.write(self._prose, text)
+        if self._text_part is None or self._text_part.closed or type(self._text_part.part) is not type(kind):
+            self._out.close_finished()
+            self._text_part = self._out.open(Text, filled(kind, ""))
+        self._out.write(self._text_part, text)
 
     def _read_call(self, call: JsonFields) -> None:
         freeform = "custom" in call.raw and not call.raw.get("function")
@@ -153,36 +162,52 @@ class ChatReader:
         arguments = details.get("input" if freeform else "arguments", str, dict) or ""
         unknown = others(call.raw, ("index", "id", "type", "function", "custom"))
 
-        arguments = arguments if isinstance(arguments, str) else dumps(arguments).decode()
-        lane = self._lane_continued_by(call_id, index, name, arguments)
-        if lane is None:
-            self._out.settle()
-            unique = call_id if call_id and call_id not in self._out.lanes else new_call_id()
-            lane = self._out.open(call_id, ToolCall(unique, name, "", freeform))
-        elif isinstance(lane.part, ToolCall) and not lane.written.length and name != lane.part.name:
-            lane.part = replace(lane.part, name=lane.part.name + name)
+        if not isinstance(arguments, str):
+            arguments = dumps(arguments).decode()
+        open_part = self._call_continued_by(call_id, index, name, arguments)
+        if open_part is None:
+            self._out.close_finished()
+            unique_id = call_id if call_id and call_id not in self._out.lanes else new_call_id()
+            open_part = self._out.open(call_id, ToolCall(unique_id, name, "", freeform))
+        elif isinstance(open_part.part, ToolCall) and not open_part.written.length and name != open_part.part.name:
+            open_part.part = replace(open_part.part, name=open_part.part.name + name)
         if unknown:
-            lane.part = replace(lane.part, native=WireJson(PROTOCOL, (lane.part.raw(PROTOCOL) or {}) | unknown))
-        self._call = self._out.lanes[index] = lane
-        if not (name and lane.written.equals(arguments) and not lane.doubtful):  # the whole call once more
-            self._out.write(lane, arguments)
+            raw = (open_part.part.raw(PROTOCOL) or {}) | unknown
+            open_part.part = replace(open_part.part, native=WireJson(PROTOCOL, raw))
+        self._last_call = open_part
+        self._out.lanes[index] = open_part
+        repeats_whole_call = name and open_part.written.equals(arguments) and not open_part.has_unparsed_arguments
+        if not repeats_whole_call:
+            self._out.write(open_part, arguments)
 
-    def _lane_continued_by(self, call_id: str, index: int | None, name: str, arguments: str) -> OpenPart | None:
-        """Servers repeat, omit and reuse both ids and indexes, so a name decides what they leave open."""
+    def _call_continued_by(self, call_id: str, index: int | None, name: str, arguments: str) -> OpenPart | None:
+        """Return the open call that this chunk continues, or None if it starts a new one.
+
+        Servers repeat, omit and reuse both ids and indexes, so the name decides what those leave open.
+        """
         by_id = self._out.lanes.get(call_id) if call_id else None
-        by_index = self._call if index is None else self._out.lanes.get(index)
+        by_index = self._last_call if index is None else self._out.lanes.get(index)
         if not name:
-            agree = by_index and isinstance(by_index.part, ToolCall) and by_index.part.id == call_id
-            return by_index if agree else by_id or by_index or (None if call_id else self._call)
-        lane = by_index if not call_id or by_id is by_index else None
-        if lane is None or not isinstance(lane.part, ToolCall):
+            if by_index and isinstance(by_index.part, ToolCall) and by_index.part.id == call_id:
+                return by_index
+            if call_id:
+                return by_id or by_index
+            return by_index or self._last_call
+        if call_id and by_id is not by_index:
             return None
-        if name != lane.part.name:
+        open_part = by_index
+        if open_part is None or not isinstance(open_part.part, ToolCall):
+            return None
+        if name != open_part.part.name:
+            if open_part.written.length:
+                return None
             # Only a server that gives each call an id can be sending the rest of a name.
-            return lane if not lane.written.length and (not lane.part.name or lane.part.id in self._out.lanes) else None
-        repeated = call_id and (lane.part.freeform or not arguments or lane.written.equals(arguments))
+            if not open_part.part.name or open_part.part.id in self._out.lanes:
+                return open_part
+            return None
+        repeated = call_id and (open_part.part.freeform or not arguments or open_part.written.equals(arguments))
         # Otherwise a name after complete arguments starts another call.
-        return lane if repeated or lane.doubtful else None
+        return open_part if repeated or open_part.has_unparsed_arguments else None
 
 
 def read_usage(usage: JsonFields) -> Usage:

@@ -1,4 +1,4 @@
-"""Chat Completions requests, in both directions."""
+"""Reads and writes Chat Completions requests."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -49,7 +49,7 @@ def read_request(raw: Any) -> Request:
         raise body.error("messages", "must not be empty")
     tools = tuple(map(_read_tool, body.children("tools")))
     choice = openai.read_tool_choice(body, nested=True)
-    special = {
+    partly_supported = {
         "n": body.integer("n", 1) not in (None, 1),
         "modalities": "audio" in body.strings("modalities"),
         "custom_params": others(body.child("custom_params").raw, ["thinking_budget"]),
@@ -64,18 +64,25 @@ def read_request(raw: Any) -> Request:
         sampling=read_sampling(body),
         max_tokens=read_max_tokens(body),
         stop=body.strings("stop"),
-        logprobs=(body.integer("top_logprobs", 0, 20) or 0) if body.get("logprobs", bool) else None,
+        logprobs=_read_logprobs(body),
         output=openai.read_output_format(output, output.child("json_schema")),
         reasoning_effort=body.get("reasoning_effort", str) or extensions.read_switched_effort(body),
         reasoning_budget=extensions.read_reasoning_budget(body),
         template_options=extensions.read_template_options(body),
         untranslatable=(
             *unknown_names(raw, _KNOWN_FIELDS),
-            *unknown_names(special, ()),
+            *unknown_names(partly_supported, ()),
             *openai.untranslatable_choice(body, choice),
         ),
         native=WireJson(PROTOCOL, raw),
     )
+
+
+def _read_logprobs(body: JsonFields) -> int | None:
+    """Return how many alternatives to report for each token, or None if log probabilities are not wanted."""
+    if not body.get("logprobs", bool):
+        return None
+    return body.integer("top_logprobs", 0, 20) or 0
 
 
 def read_max_tokens(body: JsonFields) -> int | None:
@@ -92,9 +99,11 @@ def _read_message(message: JsonFields) -> Message:
         return Message(role, (ToolResult(message.text("tool_call_id"), content),), native=native)
     parts: list[Part] = list(content)
     if role == "assistant":
-        if reasoning := read_reasoning(message):
+        reasoning = read_reasoning(message)
+        if reasoning:
             parts.insert(0, reasoning)
-        if refusal := message.get("refusal", str):
+        refusal = message.get("refusal", str)
+        if refusal:
             parts.append(Refusal(refusal))
         if message.raw.get("audio"):
             parts.append(OpaquePart("audio"))
@@ -103,9 +112,10 @@ def _read_message(message: JsonFields) -> Message:
 
 
 def read_reasoning(message: JsonFields) -> Reasoning | None:
-    """Servers differ on the field's name, so the part remembers it."""
+    """Read a message's reasoning. Servers differ on the field's name, so the part remembers it."""
     for name in REASONING_FIELDS:
-        if (text := message.raw.get(name)) and isinstance(text, str):
+        text = message.raw.get(name)
+        if text and isinstance(text, str):
             return Reasoning(text, native=WireJson(PROTOCOL, {"field": name}))
     return None
 
@@ -114,22 +124,30 @@ def _read_content(message: JsonFields) -> tuple[Content, ...]:
     content = message.get("content", str, list)
     if isinstance(content, str):
         return (Text(content, cache_mark=message.get("cache_control", dict)),)
-    return tuple(map(_read_part, message.children("content"))) if content else ()
+    if not content:
+        return ()
+    return tuple(map(_read_part, message.children("content")))
 
 
 def _read_part(part: JsonFields) -> Content:
     origin: Json = {"native": WireJson(PROTOCOL, part.raw), "cache_mark": openai.read_cache_mark(part)}
-    match kind := part.text("type"):
+    kind = part.text("type")
+    match kind:
         case "text":
             return Text(part.text("text"), **origin)
         case "refusal":
             return Refusal(part.text("refusal"), **origin)
-        case "image_url" if isinstance(url := part.get("image_url", dict, str), str):
-            return Image(url, **origin)
         case "image_url":
-            return Image(part.child("image_url").text("url"), part.child("image_url").get("detail", str), **origin)
-        case "file" if data := part.child("file").get("file_data", str):
-            return Document(openai.as_data_url(data), part.child("file").get("filename", str), **origin)
+            url = part.get("image_url", dict, str)
+            if isinstance(url, str):
+                return Image(url, **origin)
+            image = part.child("image_url")
+            return Image(image.text("url"), image.get("detail", str), **origin)
+        case "file":
+            file = part.child("file")
+            data = file.get("file_data", str)
+            if data:
+                return Document(openai.as_data_url(data), file.get("filename", str), **origin)
     return OpaquePart(kind, **origin)
 
 
@@ -160,8 +178,9 @@ def _read_tool(tool: JsonFields) -> Tool | OpaquePart:
 
 def read_sampling(body: JsonFields) -> SamplingSettings:
     biases = body.child("logit_bias")
-    if strays := [token for token in biases.raw if not (token.isdecimal() and len(token) < 10)]:
-        raise body.error("logit_bias", f"must have token numbers as keys, not {strays[0]!r}")
+    bad_keys = [token for token in biases.raw if not (token.isdecimal() and len(token) < 10)]
+    if bad_keys:
+        raise body.error("logit_bias", f"must have token numbers as keys, not {bad_keys[0]!r}")
     return SamplingSettings(
         temperature=body.number("temperature", 0, 2),
         top_p=body.number("top_p", 0, 1),
@@ -183,27 +202,38 @@ def write_request(request: Request, target: TargetModel) -> Json:
     if raw is None:
         messages = with_leading_merged(messages)
     if quirks.signs_calls:
-        messages = [_vouched_for(message, quirks) if message.get("tool_calls") else message for message in messages]
+        messages = [
+            _with_call_signature(message, quirks) if message.get("tool_calls") else message for message in messages
+        ]
     body |= {"model": target.model, "messages": openai.with_postscript(messages, request, quirks, "text")}
     if request.tools:
         body["tools"] = list(map(_write_tool, request.tools))
-    if name := request.tool_choice.name:
+    if request.tool_choice.name:
         kind = body["tool_choice"]["type"]
-        body["tool_choice"] = body["tool_choice"] | {kind: {"name": name}}
-    if limit := target.limit(request.max_tokens):
-        body |= dict.fromkeys([name for name in LIMIT_FIELDS if body.get(name)] or [quirks.limit_field], limit)
+        body["tool_choice"] = body["tool_choice"] | {kind: {"name": request.tool_choice.name}}
+    limit = target.limit(request.max_tokens)
+    if limit:
+        limit_fields = [name for name in LIMIT_FIELDS if body.get(name)] or [quirks.limit_field]
+        body |= dict.fromkeys(limit_fields, limit)
     if body.get("stream"):
         body["stream_options"] = JsonFields(body).child("stream_options").raw | {"include_usage": True}
     return body
 
 
-def _vouched_for(message: Json, quirks: ModelQuirks) -> Json:
-    """Calls that another model wrote, with what this one demands in place of its own reasoning."""
+def _with_call_signature(message: Json, quirks: ModelQuirks) -> Json:
+    """Return a message of tool calls with the field that this model demands, which another model's calls lack.
+
+    A placeholder stands in for the model's own reasoning or signature.
+    """
     if quirks.signs_calls == "reasoning_content":
-        return message if any(map(message.get, REASONING_FIELDS)) else message | {"reasoning_content": " "}
+        if any(map(message.get, REASONING_FIELDS)):
+            return message
+        return message | {"reasoning_content": " "}
     first, *rest = message["tool_calls"]
-    unsigned = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
-    return message if first.get("extra_content") else message | {"tool_calls": [first | unsigned, *rest]}
+    if first.get("extra_content"):
+        return message
+    placeholder = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
+    return message | {"tool_calls": [first | placeholder, *rest]}
 
 
 def _translated_settings(request: Request, target: TargetModel) -> Json:
@@ -217,14 +247,16 @@ def _translated_settings(request: Request, target: TargetModel) -> Json:
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         logit_bias={str(token): bias for token, bias in sampling.logit_bias.items()} or None,
-        logprobs=request.logprobs is not None or None,
+        logprobs=None if request.logprobs is None else True,
         top_logprobs=request.logprobs or None,
         reasoning_effort=openai.effort(request, quirks),
     )
     body |= openai.write_tool_choice(request) | extensions.write(request, target.server)
     if output is not None:
-        with_schema = {"type": "json_schema", "json_schema": openai.write_schema(output)}
-        body["response_format"] = {"type": "json_object"} if output.schema is None else with_schema
+        if output.schema is None:
+            body["response_format"] = {"type": "json_object"}
+        else:
+            body["response_format"] = {"type": "json_schema", "json_schema": openai.write_schema(output)}
     return body
 
 
@@ -249,12 +281,14 @@ def _write_messages(messages: Iterable[Message]) -> Iterator[Json]:
 
 
 def _write_result(result: ToolResult, raw: Json | None, attachments: list[Content]) -> Json:
+    """Write a tool message, and move any images and documents of its result to `attachments`."""
     if raw is not None:
         return raw | {"tool_call_id": result.call_id}
     content = result_content(result)
     if len(content) == 1 and isinstance(content[0], Text):
         return {"role": "tool", "tool_call_id": result.call_id, "content": content[0].text}
-    if attached := [part for part in content if not isinstance(part, Text)]:
+    attached = [part for part in content if not isinstance(part, Text)]
+    if attached:
         attachments += [Text(f"Attached to the result of tool call {result.call_id}:"), *attached]
         content = (*content, Text("See the attachment in the next user message."))
     return {"role": "tool", "tool_call_id": result.call_id, "content": joined_text(content)}
@@ -272,7 +306,8 @@ def _write_message(message: Message, raw: Json | None) -> Json:
         elif isinstance(part, Reasoning):
             name = reasoning_field(part)
             written[name] = written.get(name, "") + part.text
-    if calls := [write_call(part) for part in message.parts if isinstance(part, ToolCall)]:
+    calls = [write_call(part) for part in message.parts if isinstance(part, ToolCall)]
+    if calls:
         written["tool_calls"] = calls
         if raw is None and not written["content"]:
             written["content"] = None
@@ -284,6 +319,7 @@ def _is_inline(part: Reasoning) -> bool:
 
 
 def reasoning_field(part: Reasoning) -> str:
+    """Return the name of the field that this reasoning came in, or else the usual one."""
     return str((part.raw(PROTOCOL) or {}).get("field", REASONING_FIELDS[0]))
 
 
@@ -303,9 +339,14 @@ def _write_part(part: Text | Image | Document) -> Json:
 
 
 def write_call(call: ToolCall) -> Json:
-    kind, arguments = ("custom", "input") if call.freeform else ("function", "arguments")
-    details = {"name": call.name, arguments: call.arguments}
-    if (raw := call.raw(PROTOCOL)) is None:
+    if call.freeform:
+        kind = "custom"
+        details = {"name": call.name, "input": call.arguments}
+    else:
+        kind = "function"
+        details = {"name": call.name, "arguments": call.arguments}
+    raw = call.raw(PROTOCOL)
+    if raw is None:
         return {"id": call.id, "type": kind, kind: details}
     return raw | {"id": call.id, "type": kind, kind: raw.get(kind, {}) | details}
 
@@ -317,5 +358,6 @@ def _write_tool(tool: Tool | OpaquePart) -> Json:
     if raw is not None:
         return raw | {raw["type"]: raw[raw["type"]] | {"name": tool.name}}
     function = present(name=tool.name, description=tool.description, parameters=openai.write_parameters(tool))
-    strict = {"strict": True} if tool.strict and openai.is_strict(tool.parameters) else {}
-    return {"type": "function", "function": function | strict}
+    if tool.strict and openai.is_strict(tool.parameters):
+        function["strict"] = True
+    return {"type": "function", "function": function}

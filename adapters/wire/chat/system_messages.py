@@ -1,4 +1,4 @@
-"""Fewer system messages, for the many chat templates that take only one, or none."""
+"""Reduces a conversation's system messages, for the many chat templates that take only one, or none."""
 
 from itertools import groupby, takewhile
 
@@ -49,5 +49,8 @@ def _joined_content(contents: list[str | list[Json]], separator: str) -> str | l
         return separator.join(filter(None, texts))
     parts: list[Json] = []
     for content in filter(None, contents):
-        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if isinstance(content, str):
+            parts.append({"type": "text", "text": content})
+        else:
+            parts += content
     return parts

@@ -32,15 +32,19 @@ class ChatWriter:
     def __init__(self, request: Request) -> None:
         options = JsonFields(request.raw(PROTOCOL) or {}).child("stream_options")
         self._with_usage = bool(options.get("include_usage", bool))
-        self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model}
+        self._reply_info = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": request.model,
+        }
         self._part: ReplyPart = Text("")
-        self._calls = 0
+        self._call_count = 0
         self._begun = False
         self._logprobs: list[TokenLogprob] = []
 
     def whole(self, reply: Reply) -> Json:
-        for head in reply.heads:
-            self._note(head)
+        for info in reply.heads:
+            self._update_reply_info(info)
         message: Json = {"role": "assistant", "content": None, "refusal": None}
         for part in reply.parts:
             if isinstance(part, ToolCall):
@@ -57,35 +61,44 @@ class ChatWriter:
                 "finish_reason": _reason(reply.finish),
             }
         ]
-        for raw in filter(None, (aside.raw(PROTOCOL) for aside in reply.asides)):
+        for raw in filter(None, (event.raw(PROTOCOL) for event in reply.passthrough)):
             if raw["index"]:
                 choices.append(others(raw, ["delta"]) | {"message": raw.get("delta")})
             else:
                 message |= raw["delta"]
                 choices[0] |= others(raw, ("delta", "finish_reason"))
-        return {**self._head, "object": "chat.completion", "choices": choices, "usage": write_usage(reply.finish.usage)}
+        return {
+            **self._reply_info,
+            "object": "chat.completion",
+            "choices": choices,
+            "usage": write_usage(reply.finish.usage),
+        }
 
     def event(self, event: Event) -> bytes:
         match event:
             case PartDelta() if isinstance(self._part, ToolCall):
-                kind, field = ("custom", "input") if self._part.freeform else ("function", "arguments")
-                return self._call_chunk({kind: {field: event.text}})
+                if self._part.freeform:
+                    return self._call_chunk({"custom": {"input": event.text}})
+                return self._call_chunk({"function": {"arguments": event.text}})
             case PartDelta() if isinstance(self._part, Text | Reasoning):
                 return self._chunk({_field(self._part): event.text})
             case PartStart(part):
                 self._part = part
                 if isinstance(part, ToolCall):
-                    self._calls += 1
+                    self._call_count += 1
                     return self._call_chunk(write_call(part))
             case PartEnd(ToolCall() as call):
-                if late := others(call.raw(PROTOCOL) or {}, self._part.raw(PROTOCOL) or ()):
-                    return self._call_chunk(late)
+                late_fields = others(call.raw(PROTOCOL) or {}, self._part.raw(PROTOCOL) or ())
+                if late_fields:
+                    return self._call_chunk(late_fields)
             case Logprobs(tokens):
                 self._logprobs += tokens
             case ReplyInfo():
-                self._note(event)
-            case PassthroughEvent() if raw := event.raw(PROTOCOL):
-                return self._opening(None) + self._frame([raw])
+                self._update_reply_info(event)
+            case PassthroughEvent():
+                raw = event.raw(PROTOCOL)
+                if raw:
+                    return self._role_chunk(None) + self._frame([raw])
             case Finish():
                 last = self._chunk({}, _reason(event), **late_path(event))
                 if self._with_usage:
@@ -99,47 +112,57 @@ class ChatWriter:
     def failure(self, error: ApiError) -> bytes:
         return sse.frame(openai.write_error(error, PROTOCOL))
 
-    def _note(self, head: ReplyInfo) -> None:
+    def _update_reply_info(self, info: ReplyInfo) -> None:
         # An id that changes in mid-stream makes clients start a new message. Azure's first is empty.
         fixed = ("id", "created") if self._begun else ()
-        self._head |= {name: value for name, value in others(head.raw(PROTOCOL) or {}, fixed).items() if value != ""}
+        fields = others(info.raw(PROTOCOL) or {}, fixed)
+        self._reply_info |= {name: value for name, value in fields.items() if value != ""}
 
     def _call_chunk(self, call: Json) -> bytes:
-        return self._chunk({"tool_calls": [{"index": self._calls - 1} | call]})
+        return self._chunk({"tool_calls": [{"index": self._call_count - 1} | call]})
 
-    def _chunk(self, delta: Json, reason: str | None = None, **more: Json) -> bytes:
+    def _chunk(self, delta: Json, reason: str | None = None, **extra_fields: Json) -> bytes:
         logprobs = _logprobs(self._logprobs)
         self._logprobs = []
         choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
-        return self._opening(None if "tool_calls" in delta or "refusal" in delta else "") + self._frame(
-            [choice], **more
-        )
+        first_content = None if "tool_calls" in delta or "refusal" in delta else ""
+        return self._role_chunk(first_content) + self._frame([choice], **extra_fields)
 
-    def _opening(self, content: str | None) -> bytes:
-        """The role comes in a chunk of its own: the openai SDK counts a first chunk's logprobs twice."""
+    def _role_chunk(self, content: str | None) -> bytes:
+        """Return the stream's first chunk, which holds only the role, or nothing if it has been sent.
+
+        The role has a chunk of its own because the openai SDK counts a first chunk's logprobs twice.
+        """
         if self._begun:
             return b""
         self._begun = True
         delta = {"role": "assistant", "content": content}
         return self._frame([{"index": 0, "delta": delta, "logprobs": None, "finish_reason": None}])
 
-    def _frame(self, choices: list[Json], **more: Json) -> bytes:
-        return sse.frame({**self._head, "object": "chat.completion.chunk", "choices": choices, **more})
+    def _frame(self, choices: list[Json], **extra_fields: Json) -> bytes:
+        return sse.frame({**self._reply_info, "object": "chat.completion.chunk", "choices": choices, **extra_fields})
 
 
 def _field(part: Text | Reasoning) -> str:
-    return reasoning_field(part) if isinstance(part, Reasoning) else "refusal" if type(part) is Refusal else "content"
+    """Return the name of the message field that holds this part's text."""
+    if isinstance(part, Reasoning):
+        return reasoning_field(part)
+    return "refusal" if type(part) is Refusal else "content"
 
 
 def _reason(finish: Finish) -> str:
     stated = (finish.raw(PROTOCOL) or {}).get("finish_reason")
     # A server's own word for a plain stop becomes the standard one; the others carry more than ours.
-    telling = stated == "function_call" or finish.reason != "stop"
-    return str(stated) if stated and telling and reason_of(stated) == finish.reason else finish.reason
+    says_more = stated == "function_call" or finish.reason != "stop"
+    if stated and says_more and reason_of(stated) == finish.reason:
+        return str(stated)
+    return finish.reason
 
 
 def _logprobs(tokens: Sequence[TokenLogprob]) -> Json | None:
-    return {"content": openai.write_logprobs(tokens), "refusal": None} if tokens else None
+    if not tokens:
+        return None
+    return {"content": openai.write_logprobs(tokens), "refusal": None}
 
 
 def write_usage(usage: Usage) -> Json:

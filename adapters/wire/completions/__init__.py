@@ -1,4 +1,7 @@
-"""OpenAI's plain Completions, which continue a text without a chat template. They are never translated."""
+"""The codec for OpenAI's plain Completions, which continue a text without a chat template.
+
+They are never translated to another protocol.
+"""
 
 from agentspec.adapters.wire import chat, openai
 from agentspec.adapters.wire.completions.reader import CompletionsReader

@@ -15,18 +15,20 @@ from agentspec.core.wire import WireJson
 
 
 class CompletionsReader:
-    """Each piece of a choice is passed on as it came. The first choice is also the reply's text, for the traces."""
+    """Passes on each piece of a choice as it came. The first choice is also the reply's text, for the traces."""
 
     def __init__(self) -> None:
         self._out = PartSequencer()
         self._text = self._out.open(0, Text(""))
-        self._head: Json = {}
+        self._reply_info: Json = {}
         self._reasons: dict[int, str | None] = {}
         self._usage = Usage()
 
     @property
     def closing_seconds(self) -> float | None:
-        return 3 if self._reasons and None not in self._reasons.values() else None
+        if self._reasons and None not in self._reasons.values():
+            return 3
+        return None
 
     def whole(self, body: Any) -> list[Event]:
         self._read(JsonFields(body))
@@ -46,10 +48,10 @@ class CompletionsReader:
     def _read(self, chunk: JsonFields) -> None:
         if is_error(chunk.raw):
             raise read_error(PROTOCOL, chunk.raw)
-        head = others(chunk.raw, ("choices", "usage"))
-        if head != self._head:
-            self._head = head
-            self._out.add(ReplyInfo(native=WireJson(PROTOCOL, head)))
+        reply_info = others(chunk.raw, ("choices", "usage"))
+        if reply_info != self._reply_info:
+            self._reply_info = reply_info
+            self._out.add(ReplyInfo(native=WireJson(PROTOCOL, reply_info)))
         if chunk.raw.get("usage"):
             self._usage = read_usage(chunk.child("usage"))
         for choice in chunk.children("choices"):

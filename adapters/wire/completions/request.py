@@ -1,4 +1,4 @@
-"""Completions requests, in both directions."""
+"""Reads and writes Completions requests."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from agentspec.core.wire import WireJson
 PROTOCOL = "completions"
 
 _DEFAULT_LIMIT = 16
-"""The protocol's own."""
+"""The protocol's own default for `max_tokens`."""
 _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
     *("model", "prompt", "stream", "stop", "max_tokens", "n", "best_of", "echo", "logprobs"),
     *("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "logit_bias"),
@@ -29,7 +29,7 @@ def read_request(raw: Any) -> Request:
         raise body.error("prompt", f"and n ask for more than {limits.CHOICES:,} choices")
     # Some clients send false for none.
     logprobs = None if raw.get("logprobs") is False else body.integer("logprobs", 0, 20)
-    special = {
+    partly_supported = {
         "best_of": (body.integer("best_of") or 0) > completion.copies,
         "echo.logprobs": completion.echo and logprobs is not None,
     }
@@ -42,7 +42,7 @@ def read_request(raw: Any) -> Request:
         max_tokens=extensions.read_limit(body, "max_tokens", 0) if "max_tokens" in raw else _DEFAULT_LIMIT,
         stop=body.strings("stop"),
         logprobs=logprobs,
-        untranslatable=(*unknown_names(raw, _KNOWN_FIELDS), *unknown_names(special, ())),
+        untranslatable=(*unknown_names(raw, _KNOWN_FIELDS), *unknown_names(partly_supported, ())),
         native=WireJson(PROTOCOL, raw),
     )
 

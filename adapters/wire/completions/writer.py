@@ -1,6 +1,6 @@
 """Writes a Completions reply to a client.
 
-Several choices grow at once, which a reply's parts cannot, so each piece of a choice comes as an Aside.
+Several choices grow at once, which a reply's parts cannot, so each piece of a choice comes as a PassthroughEvent.
 """
 
 import secrets
@@ -24,29 +24,30 @@ class CompletionsWriter:
     def __init__(self, request: Request) -> None:
         options = JsonFields(request.raw(PROTOCOL) or {}).child("stream_options")
         self._with_usage = bool(options.get("include_usage", bool))
-        self._head: Json = {"id": f"cmpl-{secrets.token_hex(12)}", "object": "text_completion"}
-        self._head |= {"created": int(time.time()), "model": request.model}
+        self._reply_info: Json = {"id": f"cmpl-{secrets.token_hex(12)}", "object": "text_completion"}
+        self._reply_info |= {"created": int(time.time()), "model": request.model}
 
     def whole(self, reply: Reply) -> Json:
-        for head in reply.heads:
-            self._head |= head.raw(PROTOCOL) or {}
+        for info in reply.heads:
+            self._reply_info |= info.raw(PROTOCOL) or {}
         pieces: dict[int, list[Json]] = {}
-        for piece in filter(None, (aside.raw(PROTOCOL) for aside in reply.asides)):
+        for piece in filter(None, (event.raw(PROTOCOL) for event in reply.passthrough)):
             pieces.setdefault(piece.get("index") or 0, []).append(piece)
         choices = [_joined(pieces[index]) for index in sorted(pieces)]
-        return self._head | {"choices": choices, "usage": write_usage(reply.finish.usage)}
+        return self._reply_info | {"choices": choices, "usage": write_usage(reply.finish.usage)}
 
     def event(self, event: Event) -> bytes:
         match event:
             case ReplyInfo():
-                self._head |= event.raw(PROTOCOL) or {}
+                self._reply_info |= event.raw(PROTOCOL) or {}
             case PassthroughEvent():
-                return sse.frame(self._head | {"choices": [event.raw(PROTOCOL)]})
+                return sse.frame(self._reply_info | {"choices": [event.raw(PROTOCOL)]})
             case Finish():
                 # Only a client that asks for usage expects a chunk without a choice.
                 ending = {"choices": [], "usage": write_usage(event.usage)} | late_path(event)
-                last = sse.frame(self._head | ending) if self._with_usage else b""
-                return last + b"data: [DONE]\n\n"
+                if self._with_usage:
+                    return sse.frame(self._reply_info | ending) + b"data: [DONE]\n\n"
+                return b"data: [DONE]\n\n"
         return b""
 
     def keep_alive(self) -> bytes:
@@ -89,12 +90,15 @@ class ChoiceWriter:
         return {
             "tokens": [token.token for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [{one.token: one.logprob for one in (*token.alternatives, token)} for token in tokens],
+            "top_logprobs": [
+                {candidate.token: candidate.logprob for candidate in (*token.alternatives, token)} for token in tokens
+            ],
             "text_offset": offsets,
         }
 
 
 def _joined(pieces: list[Json]) -> Json:
+    """Join the streamed pieces of one choice into a whole choice."""
     if len(pieces) == 1:
         return pieces[0]
     choice: Json = {}

@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""The codec for Anthropic's Messages."""
 
 from agentspec.adapters.wire import extensions
 from agentspec.adapters.wire.messages.blocks import PROTOCOL

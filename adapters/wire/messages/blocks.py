@@ -1,4 +1,4 @@
-"""Messages' content blocks, in both directions."""
+"""Reads and writes the content blocks of Messages."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +17,8 @@ _DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,")
 
 
 def read_blocks(holder: JsonFields, key: str) -> tuple[Part, ...]:
-    if isinstance(content := holder.get(key, str, list), str):
+    content = holder.get(key, str, list)
+    if isinstance(content, str):
         return (Text(content),)
     return tuple([read_block(JsonFields(block, key, holder, index)) for index, block in enumerate(content or ())])
 
@@ -25,9 +26,11 @@ def read_blocks(holder: JsonFields, key: str) -> tuple[Part, ...]:
 def read_block(block: JsonFields) -> Part:
     native = WireJson(PROTOCOL, block.raw)
     mark = block.get("cache_control", dict)
-    match kind := block.text("type"):
+    kind = block.text("type")
+    match kind:
         case "text":
-            if (text := block.text("text")).startswith(_BILLING_LINE):
+            text = block.text("text")
+            if text.startswith(_BILLING_LINE):
                 return OpaquePart("billing_header", dispensable=True, native=native, cache_mark=mark)
             return Text(text, native=native, cache_mark=mark)
         case "thinking":
@@ -49,16 +52,21 @@ def read_block(block: JsonFields) -> Part:
             return ToolResult(
                 block.text("tool_use_id"), content, bool(block.get("is_error", bool)), native=native, cache_mark=mark
             )
-        case "image" if url := _read_source(block.child("source")):
-            return Image(url, native=native, cache_mark=mark)
-        case "document" if url := _read_source(block.child("source")):
-            return Document(url, block.get("title", str), native=native, cache_mark=mark)
-        case "document" if block.child("source").raw.get("type") == "text":
-            return Text(block.child("source").text("data"), native=native, cache_mark=mark)
+        case "image":
+            url = _read_source(block.child("source"))
+            if url:
+                return Image(url, native=native, cache_mark=mark)
+        case "document":
+            source = block.child("source")
+            url = _read_source(source)
+            if url:
+                return Document(url, block.get("title", str), native=native, cache_mark=mark)
+            if source.raw.get("type") == "text":
+                return Text(source.text("data"), native=native, cache_mark=mark)
         case "tool_reference":
             # Other protocols get deferred tools from the start, so finding one only needs saying.
             return Text(f"The tool {block.text('tool_name')} is available.", native=native, cache_mark=mark)
-    # The traces of a tool that the provider ran: what came of it is in the text that follows.
+    # The blocks of a tool that the provider ran can be left out: what came of it is in the text that follows.
     return OpaquePart(kind, dispensable=kind.endswith(("_tool_use", "_tool_result")), native=native, cache_mark=mark)
 
 
@@ -78,7 +86,7 @@ def _read_source(source: JsonFields) -> str | None:
 
 
 def is_blank(part: Part) -> bool:
-    """Anthropic refuses such a block."""
+    """Return whether a part is text that holds only white space. Anthropic refuses such a block."""
     return isinstance(part, Text) and not part.text.strip()
 
 
@@ -96,7 +104,8 @@ def write_block(part: Part) -> Json:
             block = {"tool_use_id": part.call_id}
         case ToolResult():
             block = present(type="tool_result", tool_use_id=part.call_id, content=write_blocks(part.content) or None)
-            block |= {"is_error": True} if part.is_error else {}
+            if part.is_error:
+                block["is_error"] = True
         # A part may have been read from a block of another type, such as a document of plain text.
         case _ if raw is not None and (isinstance(part, OpaquePart) or raw["type"] not in ("text", "thinking")):
             return raw
@@ -115,12 +124,15 @@ def write_block(part: Part) -> Json:
 
 def _input(call: ToolCall) -> Json:
     arguments = object_or_none(call.arguments.strip() or "{}")
-    # A past call that was not valid JSON is kept, so that the error which answers it still makes sense.
-    return {"unparsed_arguments": call.arguments} if arguments is None else arguments
+    if arguments is None:
+        # A past call that was not valid JSON is kept, so that the error which answers it still makes sense.
+        return {"unparsed_arguments": call.arguments}
+    return arguments
 
 
 def _write_source(url: str) -> Json:
-    if inline := _DATA_URL.match(url):
+    inline = _DATA_URL.match(url)
+    if inline:
         return {
             "type": "base64",
             "media_type": inline[1].replace("image/jpg", "image/jpeg"),

@@ -25,7 +25,7 @@ _TEXT_OF_DELTA = {"text_delta": "text", "thinking_delta": "thinking", "input_jso
 
 
 def reason_of(stated: str | None) -> FinishReason:
-    """A reason that we do not know is taken for a reply cut short, never for a finished one."""
+    """Translate an upstream's `stop_reason`. An unknown one counts as a reply cut short, never as a finished one."""
     return REASONS.get(stated or "end_turn", "length")
 
 
@@ -56,17 +56,19 @@ class MessagesReader:
             case "content_block_delta":
                 self._read_delta(event)
             case "content_block_start":
-                self._open(event.integer("index"), event.child("content_block"))
+                self._start_block(event.integer("index"), event.child("content_block"))
             case "content_block_stop":
-                if lane := self._lane(event):
-                    self._out.close(lane)
+                open_part = self._find_part(event)
+                if open_part:
+                    self._out.close(open_part)
             case "message_start":
                 if self._out.lanes:
                     raise UpstreamError("The upstream began a second message in the middle of its reply.")
                 self._begin(event.child("message"))
             case "message_delta":
                 self._usage |= present(**event.child("usage").raw)
-                self._ending |= event.raw | {"delta": self._ending["delta"] | present(**event.child("delta").raw)}
+                delta = self._ending["delta"] | present(**event.child("delta").raw)
+                self._ending |= event.raw | {"delta": delta}
             case "message_stop":
                 return self._finish()
             case "ping":
@@ -74,7 +76,7 @@ class MessagesReader:
             case kind if kind == "error" or is_error(event.raw):
                 raise read_error(PROTOCOL, event.raw)
             case _:
-                self._out.aside(None, WireJson(PROTOCOL, event.raw))
+                self._out.pass_through(None, WireJson(PROTOCOL, event.raw))
         return self._out.take()
 
     def close(self) -> list[Event]:
@@ -87,7 +89,7 @@ class MessagesReader:
         prompt = _read_usage(message.child("usage"))
         self._out.add(ReplyInfo(prompt=prompt, native=WireJson(PROTOCOL, others(message.raw, ["content"]))))
         for index, block in enumerate(message.children("content")):
-            self._out.close(self._open(index, block))
+            self._out.close(self._start_block(index, block))
 
     def _finish(self) -> list[Event]:
         ending = JsonFields(self._ending["delta"])
@@ -102,41 +104,41 @@ class MessagesReader:
         )
         return self._out.finish(finish, stated=reason is not None)
 
-    def _open(self, index: int | None, block: JsonFields) -> OpenPart:
+    def _start_block(self, index: int | None, block: JsonFields) -> OpenPart:
         part = read_block(block)
         if not isinstance(part, ReplyPart):
             part = OpaquePart(block.text("type"), native=part.native)
         if isinstance(part, ToolCall) and not block.raw.get("input"):
             part = filled(part, "")
-        return self._open_part(index, part)
+        return self._start_part(index, part)
 
-    def _open_part(self, index: int | None, part: ReplyPart) -> OpenPart:
+    def _start_part(self, index: int | None, part: ReplyPart) -> OpenPart:
         # Anthropic writes one block at a time, so the last one is over even if its stop went missing.
         if self._latest and (isinstance(self._latest.part, ToolCall) or index in self._out.lanes):
-            self._out.settle()
+            self._out.close_finished()
         self._latest = self._out.open(index, part)
         return self._latest
 
-    def _lane(self, event: JsonFields) -> OpenPart | None:
+    def _find_part(self, event: JsonFields) -> OpenPart | None:
         return self._out.lanes.get(event.integer("index"), self._latest)
 
     def _read_delta(self, event: JsonFields) -> None:
         delta = event.child("delta")
-        lane = self._lane(event)
+        open_part = self._find_part(event)
         native = WireJson(PROTOCOL, event.raw)
         kind = delta.text("type")
         if kind in ("text_delta", "thinking_delta"):
             empty = Text("") if kind == "text_delta" else Reasoning("")
-            if lane is None or lane.closed or not isinstance(lane.part, type(empty) | OpaquePart):
-                lane = self._open_part(event.integer("index"), empty)
-        if lane is None or (kind == "input_json_delta" and not isinstance(lane.part, ToolCall | OpaquePart)):
+            if open_part is None or open_part.closed or not isinstance(open_part.part, type(empty) | OpaquePart):
+                open_part = self._start_part(event.integer("index"), empty)
+        if open_part is None or (kind == "input_json_delta" and not isinstance(open_part.part, ToolCall | OpaquePart)):
             raise UpstreamError(f"The upstream sent a {kind} for a block that it had not started.")
-        if kind == "signature_delta" and isinstance(lane.part, Reasoning):
-            lane.part = replace(lane.part, seal=delta.text("signature"))
-        elif kind in _TEXT_OF_DELTA and not isinstance(lane.part, OpaquePart):
-            self._out.write(lane, delta.text(_TEXT_OF_DELTA[kind], ""), native)
+        if kind == "signature_delta" and isinstance(open_part.part, Reasoning):
+            open_part.part = replace(open_part.part, seal=delta.text("signature"))
+        elif kind in _TEXT_OF_DELTA and not isinstance(open_part.part, OpaquePart):
+            self._out.write(open_part, delta.text(_TEXT_OF_DELTA[kind], ""), native)
         else:
-            self._out.aside(lane, native)
+            self._out.pass_through(open_part, native)
 
 
 def _read_usage(usage: JsonFields) -> Usage:

@@ -1,4 +1,4 @@
-"""Messages requests, in both directions."""
+"""Reads and writes Messages requests."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -37,10 +37,15 @@ def read_request(raw: Any) -> Request:
     if not body.need("messages", list):
         raise body.error("messages", "must not be empty")
     messages = list(map(_read_message, body.children("messages")))
-    if system := read_blocks(body, "system"):
+    system = read_blocks(body, "system")
+    if system:
         messages.insert(0, Message("system", system, native=WireJson(PROTOCOL, {"system": raw["system"]})))
     tools = tuple(map(_read_tool, body.children("tools")))
     output = body.child("output_config").child("format").raw or body.child("output_format").raw
+    untranslatable = unknown_names(raw, _KNOWN_FIELDS)
+    if messages[-1].role == "assistant":
+        # A last assistant message asks the model to continue it.
+        untranslatable.append("prefill")
     return Request(
         model=body.text("model"),
         messages=tuple(messages),
@@ -60,8 +65,7 @@ def read_request(raw: Any) -> Request:
         reasoning_effort=_read_effort(body),
         reasoning_budget=_read_budget(body.child("thinking")),
         template_options=extensions.read_template_options(body),
-        # A last assistant message asks the model to continue it.
-        untranslatable=(*unknown_names(raw, _KNOWN_FIELDS), *(["prefill"] if messages[-1].role == "assistant" else [])),
+        untranslatable=tuple(untranslatable),
         native=WireJson(PROTOCOL, raw),
     )
 
@@ -80,8 +84,13 @@ def _read_tool(tool: JsonFields) -> Tool | OpaquePart:
     if kind != "custom":
         # Other protocols get deferred tools from the start, and so need no search for them.
         return provider_tool(kind, native, dispensable=kind.startswith("tool_search_tool"))
-    details = tool.text("name"), tool.get("description", str), tool.get("input_schema", dict)
-    return Tool(*details, strict=bool(tool.get("strict", bool)), native=native)
+    return Tool(
+        tool.text("name"),
+        tool.get("description", str),
+        tool.get("input_schema", dict),
+        strict=bool(tool.get("strict", bool)),
+        native=native,
+    )
 
 
 def _read_tool_choice(choice: JsonFields) -> ToolChoice:
@@ -98,7 +107,9 @@ def _read_effort(body: JsonFields) -> str | None:
             return "none"
         case "enabled":
             budget = _read_budget(thinking)
-            return effort or ("high" if budget is None else effort_for(budget))
+            if effort:
+                return effort
+            return "high" if budget is None else effort_for(budget)
         case "adaptive":
             return effort or "medium"
     return effort
@@ -119,36 +130,42 @@ def write_request(request: Request, target: TargetModel) -> Json:
         body: Json = {"model": target.model, "max_tokens": limit, "stream": True}
         body |= _translated_settings(request, quirks, limit) | _translated_conversation(request.messages)
     else:
-        body = raw | {"model": target.model, "messages": list(_own_messages(request.messages, quirks))}
+        body = raw | {"model": target.model, "messages": list(_untranslated_messages(request.messages, quirks))}
         if raw.get("max_tokens") == extensions.NO_LIMIT:
             body["max_tokens"] = target.max_tokens or quirks.default_max_tokens
-        if request.max_tokens and (ceiling := target.max_tokens) and ceiling < request.max_tokens:
-            body = _under_ceiling(body, ceiling)
+        if request.max_tokens and target.max_tokens and target.max_tokens < request.max_tokens:
+            body = _under_ceiling(body, target.max_tokens)
     if request.tools:
         # Anthropic refuses a request with more strict tools than this.
-        few = sum(isinstance(tool, Tool) and tool.strict for tool in request.tools) <= _MAX_STRICT_TOOLS
-        body["tools"] = [_write_tool(tool, quirks.strict_tools and few) for tool in request.tools]
+        strict_count = sum(1 for tool in request.tools if isinstance(tool, Tool) and tool.strict)
+        few_enough_strict = strict_count <= _MAX_STRICT_TOOLS
+        body["tools"] = [_write_tool(tool, quirks.strict_tools and few_enough_strict) for tool in request.tools]
     if request.tool_choice.name:
         body["tool_choice"] = body["tool_choice"] | {"name": request.tool_choice.name}
     if raw is None:
         mark_for_caching(body)
     if request.unseen_turns is not None:
         mark_what_was_seen(body, request.unseen_turns)
-    # Under a budget, thinking is turned off in a turn that did not begin with it. A user's word begins a new turn.
-    stalled = request.unseen_turns is not None and _turn_lacks_thinking(body)
-    if postscript := request.postscript or (_CONTINUE if stalled else None):
-        _add_postscript(body, postscript)
+    # Under a budget, thinking is turned off in a turn that did not begin with it. A user message begins a new turn.
+    thinking_is_off = request.unseen_turns is not None and _turn_lacks_thinking(body)
+    if request.postscript:
+        _add_postscript(body, request.postscript)
+    elif thinking_is_off:
+        _add_postscript(body, _CONTINUE)
     return body
 
 
 def _turn_lacks_thinking(body: Json) -> bool:
+    """Return whether a thinking budget is set, yet the assistant's current turn began without a thinking block."""
     if (body.get("thinking") or {}).get("type") != "enabled":
         return False
-    lacks = begun = False
+    lacks = False
+    begun = False
     for message in body["messages"]:
         kinds = [block.get("type") for block in blocks_of(message)]
         if message["role"] == "user" and "tool_result" not in kinds:
-            lacks = begun = False
+            lacks = False
+            begun = False
         elif message["role"] == "assistant" and not begun:
             lacks = not {"thinking", "redacted_thinking"} & set(kinds[:1])
             begun = True
@@ -163,8 +180,12 @@ def _add_postscript(body: Json, text: str) -> None:
 
 
 def _under_ceiling(body: Json, limit: int) -> Json:
-    """A thinking budget must leave room for the answer, and has a minimum."""
-    body, thinking = body | {"max_tokens": limit}, body.get("thinking") or {}
+    """Return the body with `limit` as its max_tokens, and its thinking budget lowered to fit.
+
+    A budget must leave room for the answer. It also has a minimum, below which thinking is left out.
+    """
+    thinking = body.get("thinking") or {}
+    body = body | {"max_tokens": limit}
     if thinking.get("type") != "enabled":
         return body
     budget = min(thinking.get("budget_tokens") or 0, limit * 3 // 4)
@@ -173,7 +194,8 @@ def _under_ceiling(body: Json, limit: int) -> Json:
     return body | {"thinking": thinking | {"budget_tokens": budget}}
 
 
-def _own_messages(messages: Sequence[Message], quirks: ModelQuirks) -> Iterator[Json]:
+def _untranslated_messages(messages: Sequence[Message], quirks: ModelQuirks) -> Iterator[Json]:
+    """Write the messages of a request that came in this protocol, each as it was sent where possible."""
     for message in messages:
         raw = message.raw(PROTOCOL)
         if raw is not None and "role" not in raw:
@@ -184,38 +206,43 @@ def _own_messages(messages: Sequence[Message], quirks: ModelQuirks) -> Iterator[
             yield {"role": "user", "content": write_blocks(_as_reminder(message.parts))}
         elif raw is not None and not (message.edited or blank):
             yield raw
-        elif content := write_blocks(message.parts):
-            yield (raw or {"role": message.role}) | {"content": content}
+        else:
+            content = write_blocks(message.parts)
+            if content:
+                yield (raw or {"role": message.role}) | {"content": content}
 
 
 def _as_reminder(parts: Sequence[Part]) -> list[Part]:
-    """Keeps a late system message in its place, on models and in places where the role is not allowed."""
+    """Wrap a late system message as user text, which keeps its place where the system role is not allowed."""
     return [Text("<system-reminder>"), *parts, Text("</system-reminder>")]
 
 
 def _translated_conversation(messages: Sequence[Message]) -> Json:
-    leading = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+    leading = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
     system = _marked_blocks([part for message in messages[:leading] for part in message.parts])
-    spoken = [
-        ("assistant" if message.role == "assistant" else "user", blocks)
-        for message in messages[leading:]
-        if (blocks := _marked_blocks(_as_reminder(message.parts) if message.role == "system" else message.parts))
-    ]
+    role_blocks: list[tuple[str, list[Json]]] = []
+    for message in messages[leading:]:
+        parts = _as_reminder(message.parts) if message.role == "system" else message.parts
+        blocks = _marked_blocks(parts)
+        if blocks:
+            role = "assistant" if message.role == "assistant" else "user"
+            role_blocks.append((role, blocks))
     # To Anthropic a last assistant turn is one to continue; in the other protocols it is finished.
-    if not spoken or spoken[-1][0] == "assistant":
-        spoken.append(("user", [{"type": "text", "text": _CONTINUE}]))
+    if not role_blocks or role_blocks[-1][0] == "assistant":
+        role_blocks.append(("user", [{"type": "text", "text": _CONTINUE}]))
     turns = [
         {"role": role, "content": [block for _, blocks in group for block in blocks]}
-        for role, group in groupby(spoken, lambda turn: turn[0])
+        for role, group in groupby(role_blocks, lambda turn: turn[0])
     ]
     return present(system=system or None, messages=turns)
 
 
 def _marked_blocks(parts: Sequence[Part]) -> list[Json]:
+    """Write parts as blocks with their cache marks. A mark inside a tool result moves to the result itself."""
     blocks = []
     for part in parts:
         inner = part.content if isinstance(part, ToolResult) else ()
-        mark = next(filter(None, (one.cache_mark for one in (part, *inner))), None)
+        mark = next(filter(None, (holder.cache_mark for holder in (part, *inner))), None)
         blocks += [block | present(cache_control=mark) for block in write_blocks([part])]
     return blocks
 
@@ -225,26 +252,37 @@ def _translated_settings(request: Request, quirks: ModelQuirks, limit: int) -> J
     choice = request.tool_choice
     sampling = request.sampling
     if quirks.sampling and "thinking" not in body:
-        # Several models refuse the two together.
-        top_p = sampling.top_p if sampling.temperature is None else None
-        temperature = None if sampling.temperature is None else min(sampling.temperature, 1)
-        body |= present(
-            temperature=temperature, top_p=top_p, top_k=sampling.top_k if (sampling.top_k or 0) > 0 else None
-        )
+        # Several models refuse temperature and top_p together.
+        if sampling.temperature is not None:
+            body["temperature"] = min(sampling.temperature, 1)
+        elif sampling.top_p is not None:
+            body["top_p"] = sampling.top_p
+        if sampling.top_k is not None and sampling.top_k > 0:
+            body["top_k"] = sampling.top_k
     if request.stop:
         if not all(stop.strip() for stop in request.stop):
             raise InvalidRequestError("Messages takes no stop sequence that is only white space.", "stop")
         body["stop_sequences"] = list(request.stop)
     if request.tools and choice != ToolChoice():
-        kind = "tool" if choice.name else "any" if choice.mode == "required" else choice.mode
-        serial = None if choice.parallel or kind == "none" else True
-        body["tool_choice"] = present(type=kind, disable_parallel_tool_use=serial)
+        body["tool_choice"] = _write_tool_choice(choice)
     if request.output and request.output.schema is not None:
         body.setdefault("output_config", {})["format"] = {
             "type": "json_schema",
             "schema": enforceable(request.output.schema),
         }
     return body
+
+
+def _write_tool_choice(choice: ToolChoice) -> Json:
+    """Write all of a tool choice but a forced tool's name."""
+    kind: str = choice.mode
+    if choice.name:
+        kind = "tool"
+    elif choice.mode == "required":
+        kind = "any"
+    if choice.parallel or kind == "none":
+        return {"type": kind}
+    return {"type": kind, "disable_parallel_tool_use": True}
 
 
 def _thinking(request: Request, quirks: ModelQuirks, limit: int) -> Json:
@@ -254,12 +292,17 @@ def _thinking(request: Request, quirks: ModelQuirks, limit: int) -> Json:
     # Thinking cannot go with a forced call.
     wanted = effort != "none" and request.tool_choice.mode != "required"
     if quirks.reasoning == "budget":
+        if not wanted:
+            return {}
         budget = request.reasoning_budget or _BUDGETS.get(effort, _BUDGETS["high"])
         thinking = {"type": "enabled", "budget_tokens": max(budget, _BUDGETS["minimal"])}
-        return _under_ceiling({"thinking": thinking}, limit) if wanted else {}
+        return _under_ceiling({"thinking": thinking}, limit)
     # The newest models cannot turn thinking off, so the nearest to "none" is the lowest effort.
-    level = {"output_config": {"effort": "low" if effort in ("none", "minimal") else effort}}
-    return level | ({"thinking": {"type": "adaptive", "display": "summarized"}} if wanted else {})
+    level = "low" if effort in ("none", "minimal") else effort
+    settings: Json = {"output_config": {"effort": level}}
+    if wanted:
+        settings["thinking"] = {"type": "adaptive", "display": "summarized"}
+    return settings
 
 
 def _write_tool(tool: Tool | OpaquePart, may_be_strict: bool) -> Json:
@@ -268,10 +311,11 @@ def _write_tool(tool: Tool | OpaquePart, may_be_strict: bool) -> Json:
         return raw or {}
     if raw is not None:
         return raw | {"name": tool.name}
+    strict = tool.strict and may_be_strict and enforceable(tool.parameters) == tool.parameters
     return present(
         name=tool.name,
         description=tool.description,
         input_schema={"type": "object"} | (tool.parameters or {"properties": {}}),
-        strict=(tool.strict and may_be_strict and enforceable(tool.parameters) == tool.parameters) or None,
+        strict=strict or None,
         cache_control=tool.cache_mark,
     )

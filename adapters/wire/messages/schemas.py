@@ -1,4 +1,4 @@
-"""JSON schemas in the subset that Anthropic enforces."""
+"""Rewrites JSON schemas into the subset that Anthropic enforces."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _SCHEMA_LISTS = ("anyOf", "allOf", "oneOf")
 
 
 def enforceable(schema: Any) -> Any:
-    """Objects are closed, and the bounds that Anthropic would refuse move into the description."""
+    """Return the schema with its objects closed, and with the bounds that Anthropic refuses in the description."""
     if not isinstance(schema, dict):
         return schema
     kept: Json = {}
@@ -24,7 +24,10 @@ def enforceable(schema: Any) -> Any:
             kept[key] = list(map(enforceable, value))
         elif key not in _UNENFORCED:
             kept[key] = enforceable(value) if key == "items" else value
-    if bounds := {key: value for key, value in schema.items() if key in _UNENFORCED}:
+    bounds = {key: value for key, value in schema.items() if key in _UNENFORCED}
+    if bounds:
         kept["description"] = f"{schema.get('description', '')} {dumps(bounds).decode()}".lstrip()
     # An object with no listed properties is a map, which closing would empty; its upstream can refuse it.
-    return {"additionalProperties": False} | kept if schema.get("properties") else kept
+    if not schema.get("properties"):
+        return kept
+    return {"additionalProperties": False} | kept

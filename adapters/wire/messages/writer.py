@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from agentspec.adapters.wire import sse, thinking
 from agentspec.adapters.wire.errors import STATUS_OF_KIND, STATUS_OF_SERVER_KIND, raw_error
-from agentspec.adapters.wire.fields import present
 from agentspec.adapters.wire.messages.blocks import PROTOCOL, write_block
 from agentspec.adapters.wire.messages.reader import REASONS, reason_of
 from agentspec.adapters.wire.protocol import late_path
@@ -27,49 +26,63 @@ _LIMIT_TOO_HIGH = "`max_tokens` exceed context limit"
 class MessagesWriter:
     def __init__(self, request: Request) -> None:
         self._wants_thinking = not thinking.is_hidden(request)
-        self._head: Json = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
-        self._head |= {"model": request.model, "stop_reason": None, "stop_sequence": None, "usage": _usage(Usage())}
-        self._begun = self._refused = False
+        self._reply_info: Json = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
+        self._reply_info |= {
+            "model": request.model,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(Usage()),
+        }
+        self._begun = False
+        self._refused = False
         self._part: ReplyPart | None = None
         self._index = -1
 
     def whole(self, reply: Reply) -> Json:
-        for head in reply.heads:
-            self._head |= head.raw(PROTOCOL) or {}
-        # Half a call has no input that is safe to run.
-        parts = reply.parts[:-1] if reply.cut_off and isinstance(reply.parts[-1], ToolCall) else reply.parts
-        content = [write_block(_checked(part)) for part in parts if self._shows(part)]
+        for info in reply.heads:
+            self._reply_info |= info.raw(PROTOCOL) or {}
+        parts = reply.parts
+        if reply.cut_off and isinstance(parts[-1], ToolCall):
+            # Half a call has no input that is safe to run.
+            parts = parts[:-1]
+        content = [write_block(_checked(part)) for part in parts if self._is_shown(part)]
         self._refused = any(isinstance(part, Refusal) for part in parts)
-        return self._head | {"content": content} | self._ending(reply.finish) | {"usage": _usage(reply.finish.usage)}
+        return (
+            self._reply_info | {"content": content} | self._ending(reply.finish) | {"usage": _usage(reply.finish.usage)}
+        )
 
     def event(self, event: Event) -> bytes:
         match event:
             case PartDelta() if self._part is not None:
                 return self._in_block(event.raw(PROTOCOL) or _delta(self._part, event.text))
             case PartStart(part):
-                self._part = part if self._shows(part) else None
+                self._part = part if self._is_shown(part) else None
                 if self._part is not None:
                     self._index += 1
-                    self._refused |= isinstance(part, Refusal)
+                    if isinstance(part, Refusal):
+                        self._refused = True
                     return self._in_block({"type": "content_block_start", "content_block": write_block(part)})
             case PartEnd(part) if self._part is not None:
                 self._part = None
                 signature = b""
-                if isinstance(_checked(part), Reasoning) and (seal := write_block(part).get("signature")):
-                    delta = {"type": "signature_delta", "signature": seal}
-                    signature = self._in_block({"type": "content_block_delta", "delta": delta})
+                if isinstance(_checked(part), Reasoning):
+                    seal = write_block(part).get("signature")
+                    if seal:
+                        delta = {"type": "signature_delta", "signature": seal}
+                        signature = self._in_block({"type": "content_block_delta", "delta": delta})
                 return signature + self._in_block({"type": "content_block_stop"})
             case ReplyInfo():
-                self._head |= event.raw(PROTOCOL) or {}
+                self._reply_info |= event.raw(PROTOCOL) or {}
                 if event.prompt is not None and event.raw(PROTOCOL) is None:
-                    self._head["usage"] = _usage(replace(event.prompt, output_tokens=0, reasoning_tokens=0))
-            case PassthroughEvent() if raw := event.raw(PROTOCOL):
-                return self._in_block(raw) if "index" in raw else self._frame(raw)
+                    self._reply_info["usage"] = _usage(replace(event.prompt, output_tokens=0, reasoning_tokens=0))
+            case PassthroughEvent():
+                raw = event.raw(PROTOCOL)
+                if raw:
+                    return self._in_block(raw) if "index" in raw else self._frame(raw)
             case Finish():
                 ending = {"type": "message_delta", "delta": self._ending(event), "usage": _usage(event.usage)}
-                return self._frame((event.raw(PROTOCOL) or {}) | ending | late_path(event)) + self._frame(
-                    {"type": "message_stop"}
-                )
+                message_delta = self._frame((event.raw(PROTOCOL) or {}) | ending | late_path(event))
+                return message_delta + self._frame({"type": "message_stop"})
         return b""
 
     def keep_alive(self) -> bytes:
@@ -78,12 +91,16 @@ class MessagesWriter:
     def failure(self, error: ApiError) -> bytes:
         return sse.frame(write_error(error), "error")
 
-    def _shows(self, part: ReplyPart) -> bool:
-        """A client that did not ask for thinking may expect text in its first block."""
-        foreign = part.raw(PROTOCOL) is None
-        return not (
-            foreign and (isinstance(part, OpaquePart) or (isinstance(part, Reasoning) and not self._wants_thinking))
-        )
+    def _is_shown(self, part: ReplyPart) -> bool:
+        """Return whether the client is sent this part.
+
+        A client that did not ask for thinking may expect text in its first block.
+        """
+        if part.raw(PROTOCOL) is not None:
+            return True
+        if isinstance(part, OpaquePart):
+            return False
+        return not isinstance(part, Reasoning) or self._wants_thinking
 
     def _ending(self, finish: Finish) -> Json:
         raw: Json = (finish.raw(PROTOCOL) or {}).get("delta", {})
@@ -92,7 +109,10 @@ class MessagesWriter:
         if stated and reason_of(stated) == finish.reason:
             reason = stated
         elif finish.reason == "stop":
-            reason = "refusal" if self._refused else "stop_sequence" if finish.stop_sequence else reason
+            if self._refused:
+                reason = "refusal"
+            elif finish.stop_sequence:
+                reason = "stop_sequence"
         return raw | {"stop_reason": reason, "stop_sequence": finish.stop_sequence}
 
     def _in_block(self, event: Json) -> bytes:
@@ -103,11 +123,12 @@ class MessagesWriter:
         if self._begun:
             return data
         self._begun = True
-        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
+        message: Json = self._reply_info | {"content": [], "stop_reason": None, "stop_sequence": None}
         return sse.frame({"type": "message_start", "message": message}, "message_start") + data
 
 
 def _checked(part: ReplyPart) -> ReplyPart:
+    """Return the part, or raise if it is a tool call whose arguments are not a JSON object."""
     if isinstance(part, ToolCall) and object_or_none(part.arguments) is None:
         raise UpstreamError(f"The model called {part.name} with arguments that are not a JSON object.")
     return part
@@ -128,11 +149,12 @@ def _usage(usage: Usage) -> Json:
         "input_tokens": max(0, usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens),
         "output_tokens": usage.output_tokens,
     }
-    details = present(
-        cache_creation_input_tokens=usage.cache_write_tokens,
-        cache_read_input_tokens=usage.cached_tokens,
-        output_tokens_details={"thinking_tokens": usage.reasoning_tokens} if usage.reasoning_tokens else None,
-    )
+    details: Json = {
+        "cache_creation_input_tokens": usage.cache_write_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+    }
+    if usage.reasoning_tokens:
+        details["output_tokens_details"] = {"thinking_tokens": usage.reasoning_tokens}
     return totals | (usage.raw(PROTOCOL) or details)
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's Responses."""
+"""The codec for OpenAI's Responses."""
 
 from agentspec.adapters.wire import extensions, openai
 from agentspec.adapters.wire.protocol import Codec

@@ -1,4 +1,4 @@
-"""Responses' input and output items, in both directions. Each item is one Message."""
+"""Reads and writes the input and output items of Responses. Each item is one Message."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -24,23 +24,26 @@ from agentspec.core.wire import WireJson
 
 PROTOCOL = "responses"
 OWN_ID = "_agentspec"
-"""In the ids that we give to items, which no upstream would know."""
+"""Marks the ids that we give to items, which no upstream would know."""
 
-# The traces of tools that the provider ran: what came of them is in the text that follows.
-_PROVIDER_RAN = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
+# The items of tools that the provider ran can be left out: what came of them is in the text that follows.
+_PROVIDER_TOOL_ITEMS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
 
 
 def read_item(item: JsonFields) -> Message:
     native = WireJson(PROTOCOL, item.raw)
-    match kind := item.text("type", "message" if "role" in item.raw else "item_reference"):
+    kind = item.text("type", "message" if "role" in item.raw else "item_reference")
+    match kind:
         case "message":
             role = item.choice("role", ("user", "assistant", "system", "developer"))
             return Message("system" if role == "developer" else role, _read_content(item, "content"), native=native)
         case "function_call" | "custom_tool_call":
             freeform = kind == "custom_tool_call"
             arguments = item.text("input" if freeform else "arguments", "")
-            details = item.text("call_id"), item.text("name"), arguments, freeform, item.get("namespace", str)
-            return Message("assistant", (ToolCall(*details, native=native),), native=native)
+            call_id = item.text("call_id")
+            name = item.text("name")
+            call = ToolCall(call_id, name, arguments, freeform, item.get("namespace", str), native=native)
+            return Message("assistant", (call,), native=native)
         case "function_call_output" | "custom_tool_call_output":
             result = ToolResult(item.text("call_id"), _read_content(item, "output"), native=native)
             return Message("tool", (result,), native=native)
@@ -49,29 +52,36 @@ def read_item(item: JsonFields) -> Message:
             seal = item.get("encrypted_content", str) or item.get("id", str)
             return Message("assistant", (Reasoning("\n\n".join(texts), seal, native=native),), native=native)
     # The tools that an additional_tools item declares are read with the others.
-    opaque = OpaquePart(kind, dispensable=kind in (*_PROVIDER_RAN, "additional_tools"), native=native)
+    opaque = OpaquePart(kind, dispensable=kind in (*_PROVIDER_TOOL_ITEMS, "additional_tools"), native=native)
     return Message("assistant" if kind.endswith("_call") else "user", (opaque,), native=native)
 
 
 def _read_content(item: JsonFields, key: str) -> tuple[Content, ...]:
-    if isinstance(content := item.get(key, str, list), str):
+    content = item.get(key, str, list)
+    if isinstance(content, str):
         return (Text(content),)
     return tuple(map(_read_part, item.children(key)))
 
 
 def _read_part(part: JsonFields) -> Content:
     origin: Json = {"native": WireJson(PROTOCOL, part.raw), "cache_mark": openai.read_cache_mark(part)}
-    match kind := part.text("type"):
+    kind = part.text("type")
+    match kind:
         case "input_text" | "output_text" | "text":
             return Text(part.text("text", ""), **origin)
         case "refusal":
             return Refusal(part.text("refusal", ""), **origin)
-        case "input_image" if url := part.get("image_url", str):
-            return Image(url, part.get("detail", str), **origin)
-        case "input_file" if data := part.get("file_data", str):
-            return Document(openai.as_data_url(data), part.get("filename", str), **origin)
-        case "input_file" if url := part.get("file_url", str):
-            return Document(url, part.get("filename", str), **origin)
+        case "input_image":
+            url = part.get("image_url", str)
+            if url:
+                return Image(url, part.get("detail", str), **origin)
+        case "input_file":
+            data = part.get("file_data", str)
+            if data:
+                return Document(openai.as_data_url(data), part.get("filename", str), **origin)
+            url = part.get("file_url", str)
+            if url:
+                return Document(url, part.get("filename", str), **origin)
     return OpaquePart(kind, **origin)
 
 
@@ -79,14 +89,15 @@ def write_items(message: Message) -> Iterator[Json]:
     raw = message.raw(PROTOCOL)
     if raw is not None:
         # OpenAI refuses an item that it knows by id unless the reasoning before it is there too.
-        anonymous = (message.edited and raw.get("type") != "reasoning") or OWN_ID in str(raw.get("id"))
-        raw = others(raw, ["id"]) if anonymous and len(raw) > 2 else raw
+        drops_id = (message.edited and raw.get("type") != "reasoning") or OWN_ID in str(raw.get("id"))
+        if drops_id and len(raw) > 2:
+            raw = others(raw, ["id"])
         match message.parts:
             case [ToolCall() as call] if message.edited:
                 raw |= {"call_id": call.id, "name": call.name}
             case [ToolResult() as result] if message.edited:
                 raw |= {"call_id": result.call_id}
-            case [Text(), *_] if anonymous and message.role == "assistant":
+            case [Text(), *_] if drops_id and message.role == "assistant":
                 # The form in which a reply comes is allowed only with its id.
                 raw = others(raw, ["status"]) | {"content": joined_text(message.parts)}
         yield raw
@@ -102,17 +113,27 @@ def write_items(message: Message) -> Iterator[Json]:
             elif isinstance(part, ToolResult):
                 output = _write_content(result_content(part))
                 yield {"type": "function_call_output", "call_id": part.call_id, "output": output}
-            elif isinstance(part, Reasoning) and _stands_alone(item := part.raw(PROTOCOL) or {}):
-                yield others(item, ["status"])
+            elif isinstance(part, Reasoning):
+                item = part.raw(PROTOCOL) or {}
+                if _is_self_contained(item):
+                    yield others(item, ["status"])
 
 
-def _stands_alone(reasoning: Json) -> bool:
-    """Translated requests are not stored upstream, so there an id alone would not be found."""
+def _is_self_contained(reasoning: Json) -> bool:
+    """Return whether a reasoning item carries its content, and not just an id.
+
+    Translated requests are not stored upstream, so there an id alone would not be found.
+    """
     return bool(reasoning.get("encrypted_content") or reasoning.get("content"))
 
 
 def write_call(call: ToolCall) -> Json:
-    kind, field = ("custom_tool_call", "input") if call.freeform else ("function_call", "arguments")
+    if call.freeform:
+        kind = "custom_tool_call"
+        field = "input"
+    else:
+        kind = "function_call"
+        field = "arguments"
     return present(type=kind, call_id=call.id, name=call.name, namespace=call.namespace) | {field: call.arguments}
 
 

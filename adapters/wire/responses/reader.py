@@ -30,7 +30,7 @@ class ResponsesReader:
 
     def __init__(self) -> None:
         self._out = PartSequencer()
-        self._lanes: list[OpenPart] = []
+        self._parts: list[OpenPart] = []
         self._has_logprobs = False
 
     def whole(self, body: Any) -> list[Event]:
@@ -40,7 +40,8 @@ class ResponsesReader:
         if data.strip() == b"[DONE]":
             return self.close()
         event = JsonFields(loads(data))
-        match kind := event.text("type", "error"):
+        kind = event.text("type", "error")
+        match kind:
             case _ if kind in _DELTAS:
                 self._read_delta(event, kind)
             case "response.output_item.added":
@@ -52,7 +53,7 @@ class ResponsesReader:
             case "response.completed" | "response.done" | "response.incomplete" | "response.failed":
                 return self._finish(event.child("response"), kind.removeprefix("response."))
             case "response.function_call_arguments.done" | "response.custom_tool_call_input.done":
-                pass  # clients may take it as leave to run the call, so it is written anew when the call ends
+                pass  # a client may run the call when it sees this, so it is written anew when the call ends
             case _ if kind == "error" or is_error(event.raw):
                 raise read_error(PROTOCOL, event.raw)
             case _:
@@ -63,14 +64,17 @@ class ResponsesReader:
         raise UpstreamError("The upstream's stream ended before its reply did.")
 
     def _finish(self, response: JsonFields, event: str) -> list[Event]:
-        status = event if event in ("incomplete", "failed") else response.text("status", "completed")
+        status = event
+        if event not in ("incomplete", "failed"):
+            status = response.text("status", "completed")
         if response.raw.get("error"):
             raise read_error(PROTOCOL, {"error": response.raw["error"]})
-        if status not in ("completed", "incomplete") or not (self._lanes or "output" in response.raw):
-            raise UpstreamError(f"The upstream's response is {'empty' if status == 'completed' else status}.")
+        if status not in ("completed", "incomplete") or not (self._parts or "output" in response.raw):
+            problem = "empty" if status == "completed" else status
+            raise UpstreamError(f"The upstream's response is {problem}.")
         # Some servers give an item, or its end, only here.
-        for place, item in enumerate(response.children("output")):
-            self._complete(None, item, place, interrupted=status == "incomplete")
+        for position, item in enumerate(response.children("output")):
+            self._complete(None, item, position, interrupted=status == "incomplete")
         reason: FinishReason = "stop"
         if status == "incomplete":
             filtered = response.child("incomplete_details").raw.get("reason") == "content_filter"
@@ -79,102 +83,127 @@ class ResponsesReader:
         return self._out.finish(Finish(reason, _read_usage(response.child("usage")), native=native))
 
     def _open(self, event: JsonFields | None, part: ReplyPart) -> OpenPart:
-        lane = self._out.open(event.integer("output_index") if event else None, part)
-        self._lanes.append(lane)
-        for name in _names(part, event):
-            self._out.lanes[name] = lane
-        return lane
+        open_part = self._out.open(event.integer("output_index") if event else None, part)
+        self._parts.append(open_part)
+        for name in _ids_of(part, event):
+            self._out.lanes[name] = open_part
+        return open_part
 
-    def _lane(self, event: JsonFields) -> OpenPart | None:
-        """Some servers change an item's id in every event, and others give every item the index 0."""
+    def _find_part(self, event: JsonFields) -> OpenPart | None:
+        """Return the part that an event is about, by its item's id or else by its index.
+
+        Some servers change an item's id in every event, and others give every item the index 0.
+        """
         item_id = event.get("item_id", str)
         index = event.integer("output_index")
-        return (self._out.lanes.get(item_id) if item_id else None) or self._out.lanes.get(index)
+        if item_id and item_id in self._out.lanes:
+            return self._out.lanes[item_id]
+        return self._out.lanes.get(index)
 
     def _read_delta(self, event: JsonFields, kind: str) -> None:
-        lane = self._lane(event)
+        open_part = self._find_part(event)
         expected = _DELTAS[kind]
-        if lane is None or not isinstance(lane.part, expected):
+        if open_part is None or not isinstance(open_part.part, expected):
             if expected is ToolCall:
                 raise UpstreamError("The upstream sent arguments for a tool call that it had not started.")
-            lane = self._open(event, Text("") if expected is Text else Reasoning(""))
+            open_part = self._open(event, Text("") if expected is Text else Reasoning(""))
         if kind == "response.refusal.delta":
-            self._refuse(lane)
+            self._mark_as_refusal(open_part)
         if event.raw.get("logprobs"):
             self._has_logprobs = True
             self._out.add(Logprobs(tuple(map(openai.read_logprob, event.children("logprobs")))))
-        self._out.write(lane, event.text("delta", ""), WireJson(PROTOCOL, event.raw))
+        self._out.write(open_part, event.text("delta", ""), WireJson(PROTOCOL, event.raw))
 
     def _read_other(self, event: JsonFields, kind: str) -> None:
-        lane = self._lane(event) if "output_index" in event.raw else None
+        open_part = self._find_part(event) if "output_index" in event.raw else None
         native = WireJson(PROTOCOL, event.raw)
-        if lane and kind == "response.content_part.added" and event.child("part").raw.get("type") == "refusal":
-            self._refuse(lane)
-        if lane and lane.written.length and kind == "response.reasoning_summary_part.added":
-            self._out.write(lane, "\n\n", native)
+        if open_part and kind == "response.content_part.added" and event.child("part").raw.get("type") == "refusal":
+            self._mark_as_refusal(open_part)
+        if open_part and open_part.written.length and kind == "response.reasoning_summary_part.added":
+            self._out.write(open_part, "\n\n", native)
         else:
-            self._out.aside(lane, native)
+            self._out.pass_through(open_part, native)
 
-    def _refuse(self, lane: OpenPart) -> None:
-        if not lane.started:
-            lane.part = Refusal("", native=lane.part.native)
+    def _mark_as_refusal(self, open_part: OpenPart) -> None:
+        if not open_part.started:
+            open_part.part = Refusal("", native=open_part.part.native)
 
-    def _complete(self, event: JsonFields | None, item: JsonFields, place: int = 0, interrupted: bool = False) -> None:
+    def _complete(
+        self, event: JsonFields | None, item: JsonFields, position: int = 0, interrupted: bool = False
+    ) -> None:
+        """Close the part for a finished item, after writing whatever of its text was not streamed.
+
+        `event` is None for an item that is listed, at `position`, in the whole response.
+        """
         part = _read_part(item)
-        lane = self._lane_of(part, event, place) or self._open(event, filled(part, ""))
-        if lane.closed:
+        open_part = self._part_completed_by(part, event, position) or self._open(event, filled(part, ""))
+        if open_part.closed:
             return
-        written = lane.text
+        written = open_part.text
         final = text_of(part)
         if not self._has_logprobs and not written:
             entries = [entry for content in item.children("content") for entry in content.children("logprobs")]
             if entries:
                 self._out.add(Logprobs(tuple(map(openai.read_logprob, entries))))
-        if isinstance(part, ToolCall) and isinstance(lane.part, ToolCall) and lane.started:
-            part = replace(part, id=lane.part.id)
-        lane.part = filled(part, "")
+        if isinstance(part, ToolCall) and isinstance(open_part.part, ToolCall) and open_part.started:
+            part = replace(part, id=open_part.part.id)
+        open_part.part = filled(part, "")
         if final.startswith(written):
-            self._out.write(lane, final[len(written) :])
+            self._out.write(open_part, final[len(written) :])
         elif isinstance(part, ToolCall) and final and (object_or_none(final) or final) != object_or_none(written):
             raise UpstreamError(f"The upstream streamed other arguments for {part.name} than it ended with.")
         if isinstance(part, ToolCall):
             status = item.raw.get("status")
             # Complete JSON shows that a call is whole; free-form text cannot.
             unproven = part.freeform and (status == "in_progress" or (interrupted and status != "completed"))
-            lane.abandoned = status == "incomplete" or unproven
-        self._out.close(lane)
+            open_part.abandoned = status == "incomplete" or unproven
+        self._out.close(open_part)
 
-    def _lane_of(self, part: ReplyPart, event: JsonFields | None, place: int) -> OpenPart | None:
-        named = (self._out.lanes.get(name) for name in _names(part, None))
-        placed = self._lane(event) if event else self._lanes[place] if place < len(self._lanes) else None
-        if placed and placed.closed and event:
-            placed = None
-        # In the last event both ids and places may be new.
-        alike = (
-            one for one in self._lanes if not event and not isinstance(part, ToolCall) and one.text == text_of(part)
-        )
-        for lane in filter(None, (*named, *alike, placed)):
-            other_call = isinstance(part, ToolCall) and isinstance(lane.part, ToolCall) and lane.part.id != part.id
-            same_kind = isinstance(part, type(lane.part)) or isinstance(lane.part, type(part))
-            if same_kind and not (other_call and lane is not placed):
-                return lane
+    def _part_completed_by(self, part: ReplyPart, event: JsonFields | None, position: int) -> OpenPart | None:
+        """Return the open part that a finished item stands for, or None if the item is new."""
+        by_id = (self._out.lanes.get(name) for name in _ids_of(part, None))
+        by_position = None
+        by_text: list[OpenPart] = []
+        if event:
+            by_position = self._find_part(event)
+            if by_position and by_position.closed:
+                by_position = None
+        else:
+            if position < len(self._parts):
+                by_position = self._parts[position]
+            # In the last event both ids and positions may be new.
+            if not isinstance(part, ToolCall):
+                by_text = [open_part for open_part in self._parts if open_part.text == text_of(part)]
+        for open_part in filter(None, (*by_id, *by_text, by_position)):
+            other_call = (
+                isinstance(part, ToolCall) and isinstance(open_part.part, ToolCall) and open_part.part.id != part.id
+            )
+            same_kind = isinstance(part, type(open_part.part)) or isinstance(open_part.part, type(part))
+            if same_kind and not (other_call and open_part is not by_position):
+                return open_part
         return None
 
 
-def _names(part: ReplyPart, event: JsonFields | None) -> list[str]:
-    item_id = (part.raw(PROTOCOL) or {}).get("id") or (event and event.raw.get("item_id"))
-    return [name for name in (part.id if isinstance(part, ToolCall) else None, item_id) if isinstance(name, str)]
+def _ids_of(part: ReplyPart, event: JsonFields | None) -> list[str]:
+    """Return the ids by which later events may refer to a part: its call's and its item's."""
+    item_id = (part.raw(PROTOCOL) or {}).get("id")
+    if not item_id and event:
+        item_id = event.raw.get("item_id")
+    call_id = part.id if isinstance(part, ToolCall) else None
+    return [name for name in (call_id, item_id) if isinstance(name, str)]
 
 
 def _read_part(item: JsonFields) -> ReplyPart:
     native = WireJson(PROTOCOL, item.raw)
     if item.raw.get("type") == "message":
-        texts = [
-            part for part in read_item(JsonFields({"role": "assistant"} | item.raw)).parts if isinstance(part, Text)
-        ]
-        return type(texts[0] if texts else Text(""))("".join(part.text for part in texts), native=native)
+        message = read_item(JsonFields({"role": "assistant"} | item.raw))
+        texts = [part for part in message.parts if isinstance(part, Text)]
+        text_type = type(texts[0]) if texts else Text
+        return text_type("".join(part.text for part in texts), native=native)
     (part,) = read_item(item).parts
-    return part if isinstance(part, Reasoning | ToolCall) else OpaquePart(item.text("type"), native=native)
+    if isinstance(part, Reasoning | ToolCall):
+        return part
+    return OpaquePart(item.text("type"), native=native)
 
 
 def _read_usage(usage: JsonFields) -> Usage:

@@ -1,4 +1,4 @@
-"""Responses requests, in both directions."""
+"""Reads and writes Responses requests."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,26 +25,25 @@ _SMALLEST_LIMIT = 16
 
 
 def input_items(body: JsonFields) -> list[JsonFields]:
-    if isinstance(text := body.get("input", str, list), str):
+    text = body.get("input", str, list)
+    if isinstance(text, str):
         return [JsonFields({"role": "user", "content": text})]
     return body.children("input")
 
 
 def read_request(raw: Any) -> Request:
-    """What `previous_response_id` stands for must be in `input` already."""
+    """Read a client's request. The history that `previous_response_id` stands for must be in `input` already."""
     body = JsonFields(raw)
     if body.get("background", bool):
         raise body.error("background", "is not supported: stream the response instead")
     items = input_items(body)
     messages = list(map(read_item, items))
-    if instructions := body.get("instructions", str):
+    instructions = body.get("instructions", str)
+    if instructions:
         messages.insert(0, Message("system", (Text(instructions),), native=WireJson(PROTOCOL, {})))
     if not (messages or raw.get("prompt") or raw.get("conversation")):
         raise body.error("input", "is required")
-    holders = [body, *(item for item in items if item.raw.get("type") == "additional_tools")]
-    declared = [tool for holder in holders for entry in holder.children("tools") for tool in _read_tools(entry)]
-    # A tool that is declared again replaces the earlier one.
-    tools = tuple({(t.namespace, t.name) if isinstance(t, Tool) else id(t): t for t in declared}.values())
+    tools = _read_declared_tools(body, items)
     choice = openai.read_tool_choice(body, nested=False)
     output = body.child("text").child("format")
     alternatives = body.integer("top_logprobs", 0, 20)
@@ -62,7 +61,7 @@ def read_request(raw: Any) -> Request:
             repetition_penalty=extensions.read_repetition_penalty(body),
         ),
         max_tokens=extensions.read_limit(body, "max_output_tokens", 1),
-        logprobs=alternatives or (0 if _LOGPROBS in body.strings("include") else None),
+        logprobs=alternatives or _read_included_logprobs(body),
         output=openai.read_output_format(output, output),
         reasoning_effort=body.child("reasoning").get("effort", str) or extensions.read_switched_effort(body),
         reasoning_budget=extensions.read_reasoning_budget(body),
@@ -72,12 +71,29 @@ def read_request(raw: Any) -> Request:
     )
 
 
+def _read_included_logprobs(body: JsonFields) -> int | None:
+    """Return 0 alternatives if `include` asks for log probabilities, or else None."""
+    return 0 if _LOGPROBS in body.strings("include") else None
+
+
+def _read_declared_tools(body: JsonFields, items: list[JsonFields]) -> tuple[Tool | OpaquePart, ...]:
+    """Read the tools of the body and of `additional_tools` items. A tool declared again replaces the earlier one."""
+    holders = [body, *(item for item in items if item.raw.get("type") == "additional_tools")]
+    tools: dict[object, Tool | OpaquePart] = {}
+    for holder in holders:
+        for entry in holder.children("tools"):
+            for tool in _read_tools(entry):
+                key = (tool.namespace, tool.name) if isinstance(tool, Tool) else id(tool)
+                tools[key] = tool
+    return tuple(tools.values())
+
+
 def _read_tools(tool: JsonFields, namespace: JsonFields | None = None) -> Iterator[Tool | OpaquePart]:
     kind = tool.text("type")
     native = WireJson(PROTOCOL, tool.raw)
     if kind == "namespace" and namespace is None:
-        for member in tool.children("tools"):
-            yield from _read_tools(member, tool)
+        for inner_tool in tool.children("tools"):
+            yield from _read_tools(inner_tool, tool)
     elif kind in ("function", "custom"):
         yield Tool(
             tool.text("name"),
@@ -108,7 +124,8 @@ def write_request(request: Request, target: TargetModel) -> Json:
         body["tools"] = [tool | present(name=names.get(id(tool))) for tool in raw["tools"]]
     if request.tool_choice.name:
         body["tool_choice"] = body["tool_choice"] | {"name": request.tool_choice.name}
-    if limit := target.limit(request.max_tokens):
+    limit = target.limit(request.max_tokens)
+    if limit:
         body["max_output_tokens"] = limit if raw else max(limit, _SMALLEST_LIMIT)
     return body
 
@@ -117,19 +134,26 @@ def _translated_settings(request: Request, target: TargetModel) -> Json:
     quirks = quirks_of(target.model)
     output = request.output
     effort = openai.effort(request, quirks)
+    reasoning = None
+    if effort:
+        reasoning = {"effort": effort}
+        if effort != "none":
+            reasoning["summary"] = "auto"
     included = {"reasoning.encrypted_content": quirks.reasoning != "none", _LOGPROBS: request.logprobs is not None}
     body = openai.write_sampling(request, quirks) | present(
         stream=request.stream,
         store=False,
         include=[name for name, wanted in included.items() if wanted] or None,
         top_logprobs=request.logprobs or None,
-        reasoning=present(effort=effort, summary=None if effort == "none" else "auto") if effort else None,
+        reasoning=reasoning,
         tools=[_write_tool(tool) for tool in request.tools if isinstance(tool, Tool)] or None,
     )
     body |= openai.write_tool_choice(request)
     if output is not None:
-        with_schema = {"type": "json_schema"} | openai.write_schema(output)
-        body["text"] = {"format": {"type": "json_object"} if output.schema is None else with_schema}
+        if output.schema is None:
+            body["text"] = {"format": {"type": "json_object"}}
+        else:
+            body["text"] = {"format": {"type": "json_schema"} | openai.write_schema(output)}
     return body
 
 

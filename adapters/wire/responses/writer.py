@@ -50,7 +50,7 @@ class _OutputItem:
     relayed: bool = False
     """The upstream's own events have opened its content."""
     opened: bool = False
-    """Ours have."""
+    """Our own events have opened its content."""
 
 
 class ResponsesWriter:
@@ -59,26 +59,30 @@ class ResponsesWriter:
         # Always our own id: the history behind it is in our store, under this caller.
         self.id = f"resp_{secrets.token_hex(24)}"
         self.output: list[Json] = []
-        self._ours = {"id": self.id, "object": "response", "previous_response_id": raw.get("previous_response_id")}
-        self._head = {"created_at": int(time.time()), "model": request.model}
-        self._head |= {name: default if raw.get(name) is None else raw[name] for name, default in _ECHOED.items()}
+        self._own_fields = {
+            "id": self.id,
+            "object": "response",
+            "previous_response_id": raw.get("previous_response_id"),
+        }
+        self._reply_info = {"created_at": int(time.time()), "model": request.model}
+        for name, default in _ECHOED.items():
+            self._reply_info[name] = default if raw.get(name) is None else raw[name]
         self._item: _OutputItem | None = None
         self._logprobs: list[TokenLogprob] = []
         self._sequence = 0
 
     def whole(self, reply: Reply) -> Json:
-        for head in reply.heads:
-            self._head |= head.raw(PROTOCOL) or {}
+        for info in reply.heads:
+            self._reply_info |= info.raw(PROTOCOL) or {}
         logprobs = list(reply.logprobs)
-        for place, part in enumerate(reply.parts, 1):
-            if _shows(part):
+        for position, part in enumerate(reply.parts, 1):
+            if _is_shown(part):
                 item = _new_item(part)
                 if isinstance(part, Text):
                     item.logprobs = logprobs
                     logprobs = []
-                self.output.append(
-                    _write(item, "incomplete" if reply.cut_off and place == len(reply.parts) else "completed")
-                )
+                cut_off = reply.cut_off and position == len(reply.parts)
+                self.output.append(_write_item(item, "incomplete" if cut_off else "completed"))
         return self._final(reply.finish)
 
     def event(self, event: Event) -> bytes:
@@ -86,36 +90,41 @@ class ResponsesWriter:
         match event:
             case PartDelta() if item:
                 return self._delta(item, event)
-            case PartStart(part) if _shows(part):
+            case PartStart(part) if _is_shown(part):
                 self._item = _new_item(part)
-                return self._in_item("output_item.added", item=_write(self._item, "in_progress"))
+                return self._in_item("output_item.added", item=_write_item(self._item, "in_progress"))
             case PartEnd(part) if item:
                 return self._end(item, part)
             case Logprobs(tokens):
                 self._logprobs += tokens
             case ReplyInfo():
-                self._head |= event.raw(PROTOCOL) or {}
+                self._reply_info |= event.raw(PROTOCOL) or {}
             case PassthroughEvent():
-                return self._aside(item, event.raw(PROTOCOL))
+                return self._pass_through(item, event.raw(PROTOCOL))
             case Finish():
                 if item:
                     item.part = filled(item.part, "".join(item.pieces))
-                    self.output.append(_write(item, "incomplete"))
+                    self.output.append(_write_item(item, "incomplete"))
                 response = self._final(event)
                 return self._frame({"type": f"response.{response['status']}", "response": response} | late_path(event))
         return b""
 
     def keep_alive(self) -> bytes:
-        """A real event, since Codex's idle timer does not see comments."""
+        """Return a real event to keep the stream alive, since Codex's idle timer does not see comments."""
         return self._frame({"type": "response.in_progress", "response": self._response("in_progress")})
 
     def failure(self, error: ApiError) -> bytes:
-        """The SDKs raise on the first of these events, and Codex reads the second."""
+        """Return the two events that report an error: the SDKs raise on the first, and Codex reads the second."""
         details = openai.write_error(error, PROTOCOL)["error"]
-        code = (
-            "rate_limit_exceeded" if error.status == 429 else "invalid_prompt" if error.status < 500 else "server_error"
-        )
-        cause = {"code": CONTEXT_OVERFLOW if error.code == CONTEXT_OVERFLOW else code, "message": error.message}
+        if error.code == CONTEXT_OVERFLOW:
+            code = CONTEXT_OVERFLOW
+        elif error.status == 429:
+            code = "rate_limit_exceeded"
+        elif error.status < 500:
+            code = "invalid_prompt"
+        else:
+            code = "server_error"
+        cause = {"code": code, "message": error.message}
         raised = self._frame({"type": "error", **cause, "param": error.param, "error": details})
         return raised + self._frame(
             {"type": "response.failed", "response": self._response("failed") | {"error": cause}}
@@ -126,40 +135,44 @@ class ResponsesWriter:
         logprobs = self._logprobs
         self._logprobs = []
         item.logprobs += logprobs
-        stem, holder, place = _layout(item.part)
+        event_prefix, holder, position = _layout(item.part)
         opening = b""
         if holder and not (item.opened or item.relayed):
             item.opened = True
             opening = self._in_item(
-                f"{holder}.added", item_id=item.id, **place, part=_content(filled(item.part, ""), [])
+                f"{holder}.added", item_id=item.id, **position, part=_content(filled(item.part, ""), [])
             )
-        if raw := delta.raw(PROTOCOL):
-            return opening + self._relay(item, place | raw)
-        more = {"logprobs": openai.write_logprobs(logprobs)} if stem == "output_text" else {}
-        return opening + self._in_item(f"{stem}.delta", item_id=item.id, **place, delta=delta.text, **more)
+        raw = delta.raw(PROTOCOL)
+        if raw:
+            return opening + self._relay(item, position | raw)
+        extra_fields = {"logprobs": openai.write_logprobs(logprobs)} if event_prefix == "output_text" else {}
+        return opening + self._in_item(
+            f"{event_prefix}.delta", item_id=item.id, **position, delta=delta.text, **extra_fields
+        )
 
-    def _aside(self, item: _OutputItem | None, raw: Json | None) -> bytes:
+    def _pass_through(self, item: _OutputItem | None, raw: Json | None) -> bytes:
         if raw is not None and "output_index" not in raw:
             return self._frame(raw)
         if raw is None or item is None:
             return b""
-        item.relayed |= raw["type"].endswith("part.added")
+        if raw["type"].endswith("part.added"):
+            item.relayed = True
         return self._relay(item, raw)
 
     def _end(self, item: _OutputItem, part: ReplyPart) -> bytes:
         item.part = part
         closing = b""
-        stem, holder, place = _layout(part)
+        event_prefix, holder, position = _layout(part)
         if isinstance(part, ToolCall):
             final = {"input": part.arguments} if part.freeform else {"arguments": part.arguments, "name": part.name}
-            closing = self._in_item(f"{stem}.done", item_id=item.id, **final)
+            closing = self._in_item(f"{event_prefix}.done", item_id=item.id, **final)
         elif item.opened:
             content = _content(part, item.logprobs)
             closing = self._in_item(
-                f"{stem}.done", item_id=item.id, **place, **others(content, ("type", "annotations"))
+                f"{event_prefix}.done", item_id=item.id, **position, **others(content, ("type", "annotations"))
             )
-            closing += self._in_item(f"{holder}.done", item_id=item.id, **place, part=content)
-        written = _write(item, "completed")
+            closing += self._in_item(f"{holder}.done", item_id=item.id, **position, part=content)
+        written = _write_item(item, "completed")
         closing += self._in_item("output_item.done", item=written)
         self.output.append(written)
         self._item = None
@@ -177,25 +190,29 @@ class ResponsesWriter:
             begun = self._response("in_progress")
             events[:0] = [{"type": f"response.{kind}", "response": begun} for kind in ("created", "in_progress")]
         data = b""
-        for one in events:
-            data += sse.frame(one | {"sequence_number": self._sequence}, one["type"])
+        for numbered in events:
+            data += sse.frame(numbered | {"sequence_number": self._sequence}, numbered["type"])
             self._sequence += 1
         return data
 
     def _response(self, status: str) -> Json:
         state = {"status": status, "output": self.output, "error": None, "incomplete_details": None, "usage": None}
-        return self._ours | self._head | self._ours | state
+        return self._own_fields | self._reply_info | self._own_fields | state
 
     def _final(self, finish: Finish) -> Json:
         raw = finish.raw(PROTOCOL) or {}
-        self._head |= raw
+        self._reply_info |= raw
         cause = _INCOMPLETE.get(finish.reason)
-        details = cause and (raw.get("incomplete_details") or {"reason": cause})
+        status = "completed"
+        details = None
+        if cause:
+            status = "incomplete"
+            details = raw.get("incomplete_details") or {"reason": cause}
         ending = {"incomplete_details": details, "usage": _usage(finish.usage)}
-        return self._response("incomplete" if cause else "completed") | ending
+        return self._response(status) | ending
 
 
-def _shows(part: ReplyPart) -> bool:
+def _is_shown(part: ReplyPart) -> bool:
     return not isinstance(part, OpaquePart) or part.raw(PROTOCOL) is not None
 
 
@@ -204,16 +221,21 @@ def _new_item(part: ReplyPart) -> _OutputItem:
         prefix = "ctc" if part.freeform else "fc"
     else:
         prefix = "rs" if isinstance(part, Reasoning) else "msg"
-    return _OutputItem(part, (part.raw(PROTOCOL) or {}).get("id") or f"{prefix}{OWN_ID}{secrets.token_hex(12)}")
+    upstream_id = (part.raw(PROTOCOL) or {}).get("id")
+    return _OutputItem(part, upstream_id or f"{prefix}{OWN_ID}{secrets.token_hex(12)}")
 
 
 def _layout(part: ReplyPart) -> tuple[str, str | None, Json]:
-    """What a part's delta events are called, what holds its text inside the item, and where."""
+    """Return the prefix of a part's delta events, the name of what holds its text in the item, and where that is."""
     if isinstance(part, ToolCall):
-        return "custom_tool_call_input" if part.freeform else "function_call_arguments", None, {}
+        if part.freeform:
+            return "custom_tool_call_input", None, {}
+        return "function_call_arguments", None, {}
     if isinstance(part, Reasoning):
         return "reasoning_summary_text", "reasoning_summary_part", {"summary_index": 0}
-    return "refusal" if isinstance(part, Refusal) else "output_text", "content_part", {"content_index": 0}
+    if isinstance(part, Refusal):
+        return "refusal", "content_part", {"content_index": 0}
+    return "output_text", "content_part", {"content_index": 0}
 
 
 def _content(part: ReplyPart, logprobs: list[TokenLogprob]) -> Json:
@@ -229,7 +251,7 @@ def _content(part: ReplyPart, logprobs: list[TokenLogprob]) -> Json:
     }
 
 
-def _write(item: _OutputItem, status: str) -> Json:
+def _write_item(item: _OutputItem, status: str) -> Json:
     part = item.part
     raw = item.part.raw(PROTOCOL)
     if isinstance(part, OpaquePart):
