@@ -1,4 +1,4 @@
-"""Names for this machine."""
+"""Recognises the host names and addresses that mean the local machine."""
 
 from ipaddress import ip_address
 

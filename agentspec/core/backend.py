@@ -10,8 +10,10 @@ from agentspec.core.value import value
 
 
 class Backend(Protocol):
+    """Anything that answers a request with a stream of events: a model, a policy, or a wrapper around one."""
+
     def stream(self, request: Request) -> AsyncGenerator[Event]:
-        """Closing the generator cancels all work under it."""
+        """Stream the reply to a request. Closing the generator cancels all work under it."""
         ...
 
     async def aclose(self) -> None: ...
@@ -20,21 +22,21 @@ class Backend(Protocol):
 @runtime_checkable
 class TokenCounter(Protocol):
     async def count_tokens(self, request: Request) -> int | None:
-        """The prompt's exact length, or None if this model cannot say."""
+        """Return the prompt's exact length, or None if this model cannot say."""
         ...
 
 
 @runtime_checkable
 class Embedder(Protocol):
     async def embed(self, request: EmbeddingRequest) -> bytes | None:
-        """OpenAI's embeddings call, or None if this model has none."""
+        """Return the body of the reply to OpenAI's embeddings call, or None if this model has no embeddings."""
         ...
 
 
 @runtime_checkable
 class WindowReporter(Protocol):
     async def context_window(self, model: str) -> int | None:
-        """The most tokens of prompt and reply together, or None if this model cannot say."""
+        """Return the most tokens of prompt and reply together, or None if this model cannot say."""
         ...
 
 
@@ -48,7 +50,7 @@ class ReplyScore:
 @runtime_checkable
 class Scorer(Protocol):
     async def score(self, request: Request, reply: Message) -> ReplyScore | None:
-        """How likely the model is to give this reply, from one pass over it. None if this model cannot say."""
+        """Return how likely the model is to give this reply, from one pass over it, or None if it cannot say."""
         ...
 
 

@@ -1,4 +1,4 @@
-"""A request without anything that only its own protocol or provider takes."""
+"""Strips a request of everything that only its own protocol or provider takes."""
 
 from dataclasses import replace
 from typing import TypeVar
@@ -10,12 +10,15 @@ Item = TypeVar("Item", bound=Part | Tool)
 
 
 def as_if_translated(request: Request) -> Request:
-    """For a model that the client did not write it for. That gets no tool which a provider would run unreviewed."""
-    messages = [
-        Message(message.role, parts)
-        for message in request.messages
-        if (parts := tuple(_bare(part) for part in message.parts if not isinstance(part, Reasoning)))
-    ]
+    """Return the request as it can be sent to a model that the client did not write it for.
+
+    That model gets no tool which a provider would run unreviewed.
+    """
+    messages = []
+    for message in request.messages:
+        parts = tuple(_bare(part) for part in message.parts if not isinstance(part, Reasoning))
+        if parts:
+            messages.append(Message(message.role, parts))
     return replace(
         request,
         native=None,
@@ -33,4 +36,6 @@ def as_if_translated(request: Request) -> Request:
 def _bare(item: Item) -> Item:
     if isinstance(item, ToolResult):
         return replace(item, native=None, cache_mark=None, content=tuple(map(_bare, item.content)))
-    return replace(item, native=None, cache_mark=None) if item.native or item.cache_mark else item
+    if item.native or item.cache_mark:
+        return replace(item, native=None, cache_mark=None)
+    return item

@@ -1,4 +1,4 @@
-"""Which backend answers which model name."""
+"""Finds the backend that answers a model name."""
 
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -12,8 +12,10 @@ def is_glob(name: str) -> bool:
 
 
 def entry_for(name: str, entries: Collection[str], default: str | None) -> str | None:
-    """An exact name wins, then the first glob that matches, then the default."""
-    return name if name in entries else next((glob for glob in entries if fnmatchcase(name, glob)), default)
+    """Return the entry that answers a name. An exact name wins, then the first glob that matches, then the default."""
+    if name in entries:
+        return name
+    return next((glob for glob in entries if fnmatchcase(name, glob)), default)
 
 
 class ModelCatalog:
@@ -25,44 +27,48 @@ class ModelCatalog:
         faults: Collection[str] = (),
         answered_by: Mapping[str, Collection[str]] | None = None,
     ) -> None:
-        """`backends` has each after those that it is made of. `names` is the order in which globs are tried.
+        """`backends` lists each backend after those that it is made of. `names` is the order in which globs are tried.
 
         `answered_by` has, for a policy, the models that must be able to take any of its requests.
         """
         self._answered_by = answered_by or {}
         self._backends = {name: backends[name] for name in names or backends}
-        self._closing = list(reversed(list(backends.values())))
+        self._close_order = list(reversed(list(backends.values())))
         self._default = default
         self.faults = faults
         """Failures that only a restart mends. Backends add to it."""
 
     @property
     def names(self) -> list[str]:
-        """The names that can be listed: a glob is not one."""
+        """Return the names that can be listed, which leaves out globs."""
         return [name for name in self._backends if not is_glob(name)]
 
     def __contains__(self, name: str) -> bool:
-        """Whether an entry has exactly this name."""
+        """Return whether an entry has exactly this name."""
         return name in self._backends
 
     def answers(self, name: str) -> bool:
         return self.entry_for(name) is not None
 
     def find(self, name: str) -> Backend:
-        if (entry := self.entry_for(name)) is None:
+        entry = self.entry_for(name)
+        if entry is None:
             message = f"No model is named {name!r}. {suggestion(name, list(self._backends))}"
             raise ApiError(message, 404, code="model_not_found", param="model")
         return self._backends[entry]
 
     async def context_window(self, name: str) -> int | None:
-        """The longest conversation that this name can take, if all the models that answer for it can say."""
+        """Return the longest conversation that this name can take, if all the models that answer for it can say."""
         self.find(name)
         entry = self.entry_for(name) or name
-        windows = [await context_window(self._backends[one], name) for one in self._answered_by.get(entry, [entry])]
-        return None if None in windows else min(filter(None, windows))
+        models = self._answered_by.get(entry, [entry])
+        windows = [await context_window(self._backends[model], name) for model in models]
+        if None in windows:
+            return None
+        return min(filter(None, windows))
 
     async def aclose(self) -> None:
-        for backend in self._closing:
+        for backend in self._close_order:
             await backend.aclose()
 
     def entry_for(self, name: str) -> str | None:

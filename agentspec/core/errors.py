@@ -15,7 +15,7 @@ class SetupError(Exception):
 
 
 class DeviceLostError(SetupError):
-    """A card can run nothing more in this process."""
+    """A GPU can run nothing more in this process."""
 
 
 class ApiError(Exception):
@@ -46,7 +46,7 @@ class InvalidRequestError(ApiError):
 
 
 class ContextOverflowError(ApiError):
-    """Agents recognise this one, and compact their history."""
+    """The prompt is too long for the model. Agents recognise this error, and compact their history."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, 400, code=CONTEXT_OVERFLOW, param="messages")
@@ -71,6 +71,8 @@ class QueueFullError(ApiError):
 
 
 def suggestion(word: Any, choices: list[str]) -> str:
-    """A sentence that offers the nearest spelling, or else all the choices."""
+    """Return a sentence that offers the nearest spelling, or else all the choices."""
     nearest = get_close_matches(str(word), choices, n=1) or get_close_matches(str(word).lower(), choices, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."

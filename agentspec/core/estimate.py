@@ -1,4 +1,4 @@
-"""A prompt's length, roughly, for models that cannot count it."""
+"""Estimates a prompt's length, for models that cannot count it."""
 
 from agentspec.core.events import text_of
 from agentspec.core.jsontext import dumps
@@ -12,7 +12,8 @@ _TOKENS_PER_ATTACHMENT = 1600
 
 def estimate_tokens(request: Request) -> int:
     if request.completion:
-        return sum(estimate_text(one) if isinstance(one, str) else len(one) for one in request.completion.prompts)
+        prompts = request.completion.prompts
+        return sum(estimate_text(prompt) if isinstance(prompt, str) else len(prompt) for prompt in prompts)
     tools = [(tool.name, tool.description, tool.parameters) for tool in request.tools if isinstance(tool, Tool)]
     messages = sum(_TOKENS_PER_MESSAGE + sum(map(_tokens, message.parts)) for message in request.messages)
     return messages + len(dumps(tools)) // _BYTES_PER_TOKEN + estimate_text(request.postscript or "")

@@ -1,7 +1,7 @@
-"""A reply as it is written.
+"""The events in which a reply is streamed.
 
-Parts come one after another: Start, any Deltas, End. A tool call that was cut off gets no End, because
-clients run a call when it closes. The last event is Finish; a failure is an ApiError in its place.
+Parts come one after another: a PartStart, any PartDeltas, a PartEnd. A tool call that was cut off gets no PartEnd,
+because clients run a call when it closes. The last event is Finish; a failure is an ApiError in its place.
 """
 
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class ReplyInfo(FromWire):
 @value
 class PartStart:
     part: ReplyPart
-    """Without its text or arguments."""
+    """The part, without its text or arguments."""
 
 
 @value
@@ -63,7 +63,7 @@ class TokenLogprob:
 
 @value
 class Logprobs:
-    """Comes before the events for these tokens' text."""
+    """The log probabilities of some tokens. It comes before the events for their text."""
 
     tokens: tuple[TokenLogprob, ...]
 
@@ -95,6 +95,8 @@ class Attempt:
 
 @value
 class Finish(FromWire):
+    """The last event of a reply: why it ended, and what it used."""
+
     reason: FinishReason
     usage: Usage
     attempts: tuple[Attempt, ...] = ()
@@ -107,7 +109,10 @@ class Finish(FromWire):
 
 @value
 class GuessedCall:
-    """A call that the reply may come to. It is no part of the reply, and comes only if there are `client_reads`."""
+    """A tool call that the reply may go on to make.
+
+    It is no part of the reply, and comes only if the request has `client_reads`.
+    """
 
     call: ToolCall
 
@@ -116,10 +121,18 @@ Event = ReplyInfo | PartStart | PartDelta | PartEnd | PassthroughEvent | Logprob
 
 
 def filled(part: ReplyPart, text: str) -> ReplyPart:
+    """Return a copy of the part with `text` as its text, or as its arguments if it is a call."""
     if isinstance(part, OpaquePart):
         return part
-    return replace(part, arguments=text) if isinstance(part, ToolCall) else replace(part, text=text)
+    if isinstance(part, ToolCall):
+        return replace(part, arguments=text)
+    return replace(part, text=text)
 
 
 def text_of(part: ReplyPart) -> str:
-    return "" if isinstance(part, OpaquePart) else part.arguments if isinstance(part, ToolCall) else part.text
+    """Return a part's text, or its arguments if it is a call."""
+    if isinstance(part, OpaquePart):
+        return ""
+    if isinstance(part, ToolCall):
+        return part.arguments
+    return part.text

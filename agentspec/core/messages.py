@@ -1,4 +1,4 @@
-"""A conversation, apart from any protocol."""
+"""The messages of a conversation and their parts, independent of any protocol."""
 
 import secrets
 from collections.abc import Iterable
@@ -15,8 +15,10 @@ _SHORTEST_RANDOM_ID = 16
 
 @value
 class CacheMarked(FromWire):
+    """The base of the parts and tools that can carry a prompt cache mark."""
+
     cache_mark: Json | None = field(default=None, compare=False, kw_only=True, repr=False)
-    """The client's wish to cache the prompt up to here, in Anthropic's form."""
+    """The client's request to cache the prompt up to here, in Anthropic's form."""
 
 
 @value
@@ -97,8 +99,11 @@ class Message(FromWire):
     """`native` is out of date in its role or content."""
 
     def with_parts(self, parts: tuple[Part, ...]) -> Self:
+        """Return the message with these parts, marked as edited unless they are the very same ones."""
         unchanged = len(parts) == len(self.parts) and all(map(is_, parts, self.parts))
-        return self if unchanged else replace(self, parts=parts, edited=True)
+        if unchanged:
+            return self
+        return replace(self, parts=parts, edited=True)
 
 
 def new_call_id() -> str:
@@ -106,7 +111,7 @@ def new_call_id() -> str:
 
 
 def has_unique_id(call: ToolCall) -> bool:
-    """Some servers number their calls from 0 in every reply."""
+    """Return whether a call's id looks random. Some servers number their calls from 0 in every reply."""
     return len(call.id) >= _SHORTEST_RANDOM_ID and not call.id.startswith("functions.")
 
 
@@ -115,5 +120,7 @@ def joined_text(parts: Iterable[Part]) -> str:
 
 
 def result_content(result: ToolResult) -> tuple[Content, ...]:
-    """For a model whose format has no error flag: the text says it."""
-    return (Text("The tool call failed."), *result.content) if result.is_error else result.content
+    """Return a result's content for a format that has no error flag, with a failure stated in the text."""
+    if result.is_error:
+        return (Text("The tool call failed."), *result.content)
+    return result.content

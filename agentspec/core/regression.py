@@ -1,4 +1,4 @@
-"""Least squares for costs, which are sums of terms that are never negative."""
+"""Fits costs by least squares, as sums of terms that are never negative."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,4 +1,4 @@
-"""A whole reply is its stream, folded."""
+"""Collects a stream of events into a whole reply."""
 
 from collections.abc import AsyncIterable, Iterable
 from dataclasses import dataclass
@@ -27,14 +27,15 @@ class Reply:
     """The last part never ended."""
     logprobs: tuple[TokenLogprob, ...]
     heads: tuple[ReplyInfo, ...]
-    asides: tuple[PassthroughEvent, ...]
+    passthrough: tuple[PassthroughEvent, ...]
 
 
 def fold(events: Iterable[Event]) -> Reply:
+    """Build the whole reply from its events, which must end with a Finish."""
     parts: list[ReplyPart] = []
     logprobs: list[TokenLogprob] = []
     heads: list[ReplyInfo] = []
-    asides: list[PassthroughEvent] = []
+    passthrough: list[PassthroughEvent] = []
     unended: ReplyPart | None = None
     pieces: list[str] = []
     for event in events:
@@ -52,16 +53,18 @@ def fold(events: Iterable[Event]) -> Reply:
             case ReplyInfo():
                 heads.append(event)
             case PassthroughEvent():
-                asides.append(event)
+                passthrough.append(event)
             case Finish():
                 if unended is not None:
                     parts.append(filled(unended, "".join(pieces)))
-                return Reply(tuple(parts), event, unended is not None, tuple(logprobs), tuple(heads), tuple(asides))
+                return Reply(
+                    tuple(parts), event, unended is not None, tuple(logprobs), tuple(heads), tuple(passthrough)
+                )
     raise RuntimeError("a backend ended its stream without a Finish")
 
 
 def whole_part(part: ReplyPart) -> list[Event]:
-    """The events of a part that is already written."""
+    """Return the events of a part that is already written."""
     return [PartStart(filled(part, "")), PartDelta(text_of(part)), PartEnd(part)]
 
 

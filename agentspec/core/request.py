@@ -1,4 +1,4 @@
-"""What a client asks of a model."""
+"""A client's request to a model, independent of any protocol."""
 
 from collections.abc import Mapping
 from dataclasses import field
@@ -114,7 +114,7 @@ class Request(FromWire):
     untranslatable: tuple[str, ...] = ()
     """The names of what only the client's own protocol can say."""
     headers: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """For an upstream of the client's protocol, as is `query`."""
+    """The headers to pass on to an upstream of the client's protocol. `query` is passed on likewise."""
     query: str = field(default="", compare=False)
     postscript: str | None = None
     """A last user message that the conversation will not keep. Caches end before it, and reasoning on it is lost."""
@@ -128,7 +128,7 @@ class Request(FromWire):
     """Names a reply that may be forked, in its own request and in those of its probes."""
     probe: ProbePrefix | None = None
     span: Span = field(default_factory=Span, compare=False, repr=False)
-    """Work for this request goes under it."""
+    """The parent of the spans of all work for this request."""
     reasoning_budget: int | None = None
     """The most tokens of reasoning. 0 turns thinking off, as does an effort of "none" or "minimal"."""
     template_options: Mapping[str, Any] = field(default_factory=dict)

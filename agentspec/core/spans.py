@@ -1,4 +1,4 @@
-"""What was done for a request, and when. Traces, metrics and the dashboard are all made from these."""
+"""Records what was done for a request, and when. Traces, metrics and the dashboard are all made from these spans."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -15,12 +15,15 @@ class SpanObserver(Protocol):
     def opened(self, span: "Span") -> None: ...
 
     def closed(self, spans: list["Span"]) -> None:
-        """A request's spans come together once it is over, so that none of this work delays the reply."""
+        """Receive spans that have ended.
+
+        A request's spans come together once it is over, so that none of this work delays the reply.
+        """
         ...
 
 
 class Span:
-    """One without a watcher goes nowhere."""
+    """A timed piece of work, with facts about it. A span without an observer (`watcher`) is recorded nowhere."""
 
     def __init__(
         self,
@@ -36,20 +39,24 @@ class Span:
         self.kind = kind
         self.label = label
         self.parent = parent
-        self._watcher = watcher
+        self._observer = watcher
         self.began = began or time.time()
         self.ended = 0.0
-        self.timeline: str = timeline or (parent.timeline if parent else "")
-        """Spans with the same one are drawn together, whichever process they are from."""
+        if not timeline and parent:
+            timeline = parent.timeline
+        self.timeline: str = timeline
+        """Spans with the same timeline are drawn together, whichever process they are from."""
         self.headers = headers or {}
-        """Given, those that it was asked with. Once open, those that continue its trace."""
+        """At first, the headers that the request came with. Once open, the headers that continue its trace."""
         self.facts: dict[str, Fact] = {}
         self.later: Callable[[Span], None] | None = None
-        """Notes the facts that take time to work out."""
+        """A function that notes the facts which take time to work out."""
         self.traced: Any = None
-        """The watcher's own."""
-        self._request: Span | None = parent and (parent if parent.kind == "request" else parent._request)
-        self._held: list[Span] = []
+        """The observer's own counterpart of this span."""
+        self._request: Span | None = None
+        if parent:
+            self._request = parent if parent.kind == "request" else parent._request
+        self._ended_spans: list[Span] = []
         if watcher:
             watcher.opened(self)
 
@@ -59,32 +66,40 @@ class Span:
 
     @property
     def paid(self) -> float:
-        """US dollars, each counted in one span: as a model reported its use, or as estimated for a call cut short."""
-        return float(self.facts.get("cost", 0)) if self.kind == "chat" or self.facts.get("estimated") else 0
+        """Return the US dollars counted in this span and in no other.
+
+        They are as a model reported its use, or as estimated for a call that was cut short.
+        """
+        if self.kind == "chat" or self.facts.get("estimated"):
+            return float(self.facts.get("cost", 0))
+        return 0
 
     def child(self, kind: Kind, label: str = "", *, began: float | None = None, timeline: str = "") -> "Span":
-        return Span(kind, label, self._watcher, parent=self, began=began, timeline=timeline)
+        return Span(kind, label, self._observer, parent=self, began=began, timeline=timeline)
 
     def note(self, **facts: Fact | None) -> None:
+        """Record facts about the span, except those that are None."""
         for name, fact in facts.items():
             if fact is not None:
                 # Exporters take only the plain types.
                 self.facts[name] = fact.value if isinstance(fact, StrEnum) else fact
 
     def settle(self) -> None:
-        """For the watcher, before it reads the facts."""
-        if later := self.later:
+        """Work out the facts that were put off in `later`. The observer calls this before it reads the facts."""
+        later = self.later
+        if later:
             self.later = None
             later(self)
 
     def end(self, at: float | None = None, /, **facts: Fact | None) -> None:
+        """End the span, once. While its request is still open, it is kept to be reported with that."""
         if self.ended:
             return
         self.note(**facts)
         self.ended = at or time.time()
         if self._request and not self._request.ended:
-            self._request._held.append(self)
-        elif self._watcher:
-            spans = [*self._held, self]
-            self._held = []
-            self._watcher.closed(spans)
+            self._request._ended_spans.append(self)
+        elif self._observer:
+            spans = [*self._ended_spans, self]
+            self._ended_spans = []
+            self._observer.closed(spans)

@@ -8,5 +8,5 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def value(cls: type[T]) -> type[T]:
-    """A dataclass that only the type checker freezes: `frozen=True` triples the cost of each of a request's parts."""
+    """Make a dataclass that only the type checker freezes: `frozen=True` triples the cost of a request's parts."""
     return dataclass(slots=True)(cls)

@@ -1,4 +1,4 @@
-"""What a core object remembers of the wire that it came from."""
+"""Lets a core object keep the JSON that it was read from."""
 
 from dataclasses import field
 
@@ -16,8 +16,12 @@ class WireJson:
 
 @value
 class FromWire:
+    """The base of the objects that keep, in `native`, the JSON that they were read from."""
+
     native: WireJson | None = field(default=None, compare=False, kw_only=True, repr=False)
 
     def raw(self, protocol: str) -> Json | None:
-        """How it was written, if it came in this protocol."""
-        return self.native.value if self.native and self.native.protocol == protocol else None
+        """Return the JSON that this object was read from, if it came in this protocol."""
+        if self.native and self.native.protocol == protocol:
+            return self.native.value
+        return None
