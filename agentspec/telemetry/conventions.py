@@ -1,4 +1,7 @@
-"""Our spans in OpenTelemetry's words. Its GenAI conventions are still changing, so every name of theirs is here."""
+"""Translates our spans into OpenTelemetry's names.
+
+Its GenAI conventions are still changing, so every name of theirs is here.
+"""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -27,10 +30,14 @@ _OPERATIONS = {
     "chat": ("chat", "gen_ai.request.model"),
     "guess": ("execute_tool", "gen_ai.tool.name"),
 }
-_OF_ANY = {"error": "error.type", "saved_seconds": "agentspec.saved.seconds", "saved_cost": "agentspec.saved.cost"}
-_BY_KIND = {
-    "request": _OF_ANY | {"status": "http.response.status_code"},
-    "chat": _OF_ANY
+_COMMON_NAMES = {
+    "error": "error.type",
+    "saved_seconds": "agentspec.saved.seconds",
+    "saved_cost": "agentspec.saved.cost",
+}
+_NAMES_BY_KIND = {
+    "request": _COMMON_NAMES | {"status": "http.response.status_code"},
+    "chat": _COMMON_NAMES
     | {fact: f"gen_ai.usage.{name}" for fact, name in TOKENS.items()}
     | {
         "provider": "gen_ai.provider.name",
@@ -46,8 +53,13 @@ _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 
 def name_of(span: Span) -> str:
-    first = "POST" if span.kind == "request" else _OPERATIONS.get(span.kind, (span.kind,))[0]
-    return encodable(f"{first} {span.label[:128]}".strip())
+    if span.kind == "request":
+        operation = "POST"
+    elif span.kind in _OPERATIONS:
+        operation = _OPERATIONS[span.kind][0]
+    else:
+        operation = span.kind
+    return encodable(f"{operation} {span.label[:128]}".strip())
 
 
 def opening_attributes(span: Span) -> dict[str, Fact]:
@@ -60,20 +72,26 @@ def opening_attributes(span: Span) -> dict[str, Fact]:
 
 
 def attributes(span: Span, facts: Iterable[str]) -> dict[str, Fact | list[str]]:
-    names = _BY_KIND.get(span.kind, _OF_ANY)
+    """Return the named facts of a span as OpenTelemetry attributes."""
+    names = _NAMES_BY_KIND.get(span.kind, _COMMON_NAMES)
     named = dict[str, Fact | list[str]]()
     for name in facts:
-        if (fact := span.facts.get(name)) is None:
+        fact = span.facts.get(name)
+        if fact is None:
             continue
         if (span.kind, name) == ("chat", "finish"):
             named["gen_ai.response.finish_reasons"] = [str(fact)]
         else:
-            named[names.get(name) or f"agentspec.{name}"] = encodable(fact) if isinstance(fact, str) else fact
+            attribute = names.get(name) or f"agentspec.{name}"
+            named[attribute] = encodable(fact) if isinstance(fact, str) else fact
     return named
 
 
 def encodable(text: str) -> str:
-    """JSON can hold half an emoji, which would cost a whole batch of spans."""
+    """Return text that can be encoded as UTF-8.
+
+    JSON can hold half an emoji, which would cost a whole batch of spans.
+    """
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
@@ -82,12 +100,15 @@ def content_is_wanted() -> bool:
 
 
 def messages_text(messages: Iterable[Message], finish: str | None = None) -> str:
-    ending = {"finish_reason": "tool_call" if finish == "tool_calls" else finish} if finish else {}
-    return dumps([{"role": one.role, "parts": list(_parts(one.parts))} | ending for one in messages]).decode()
+    ending = {}
+    if finish:
+        ending["finish_reason"] = "tool_call" if finish == "tool_calls" else finish
+    written = [{"role": message.role, "parts": list(_parts(message.parts))} | ending for message in messages]
+    return dumps(written).decode()
 
 
 def _parts(parts: Iterable[Part]) -> Iterator[Json]:
-    """Without images and documents."""
+    """Yield parts in the conventions' format, without images and documents."""
     for part in parts:
         if isinstance(part, Text | Reasoning):
             yield {"type": "text" if isinstance(part, Text) else "reasoning", "content": part.text}

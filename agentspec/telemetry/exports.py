@@ -1,4 +1,4 @@
-"""The proxy's own providers: for /metrics, and for wherever the standard OTEL_* variables say."""
+"""Sets up the proxy's own OpenTelemetry providers: for /metrics, and for wherever the standard OTEL_* variables say."""
 
 import logging
 import os
@@ -21,7 +21,8 @@ from prometheus_client.registry import Collector
 
 log = logging.getLogger(__name__)
 
-_FLUSH_SECONDS = _SHARE_SECONDS = 2
+_FLUSH_SECONDS = 2
+_SHARE_SECONDS = 2
 _QUIET_SECONDS = 60
 _EXPORTERS = {"TRACES": ("trace_exporter", "OTLPSpanExporter"), "METRICS": ("metric_exporter", "OTLPMetricExporter")}
 _TRANSPORTS = {"http/protobuf": "http", "grpc": "grpc"}
@@ -37,8 +38,10 @@ class WorkerIdentity(NamedTuple):
 
 class TelemetryExporters:
     def __init__(self, worker: WorkerIdentity | None = None) -> None:
-        own = {SERVICE_NAME: "agentspec"} | ({"worker": str(worker.number)} if worker else {})
-        resource = Resource.create(own).merge(OTELResourceDetector().detect())
+        attributes = {SERVICE_NAME: "agentspec"}
+        if worker:
+            attributes["worker"] = str(worker.number)
+        resource = Resource.create(attributes).merge(OTELResourceDetector().detect())
         self._registry = CollectorRegistry()
         self._worker = worker
         self._sharing = threading.Lock()
@@ -47,16 +50,19 @@ class TelemetryExporters:
                 True, scope_info_enabled=False, registry=self._registry, resource_attribute_filter="worker".__eq__
             )
         ]
-        if exporter := _exporter("METRICS"):
+        exporter = _exporter("METRICS")
+        if exporter:
             readers.append(PeriodicExportingMetricReader(exporter))
         self.meters = MeterProvider(readers, resource, shutdown_on_exit=False)
         self.tracers: TracerProvider = NoOpTracerProvider()
         self._shutdowns: list[Any] = [self.meters.shutdown]
-        if exporter := _exporter("TRACES"):
+        exporter = _exporter("TRACES")
+        if exporter:
             from opentelemetry.sdk import trace  # slow to import
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-            self.tracers = tracers = trace.TracerProvider(resource=resource, shutdown_on_exit=False)
+            tracers = trace.TracerProvider(resource=resource, shutdown_on_exit=False)
+            self.tracers = tracers
             tracers.add_span_processor(BatchSpanProcessor(exporter))
             self._shutdowns.append(tracers.shutdown)
         if worker:
@@ -74,12 +80,14 @@ class TelemetryExporters:
             time.sleep(_SHARE_SECONDS)
 
     def _share(self, worker: WorkerIdentity) -> None:
+        """Write this worker's latest metrics to the folder that the other workers read."""
         with self._sharing, suppress(OSError):
-            (part := worker.folder / f"{worker.number}.part").write_bytes(generate_latest(self._registry))
+            part = worker.folder / f"{worker.number}.part"
+            part.write_bytes(generate_latest(self._registry))
             part.replace(part.with_suffix(".txt"))
 
     def close(self) -> None:
-        """Sends what is left, without waiting long for a collector that is down."""
+        """Send what is left, without waiting long for a collector that is down."""
         threads = [threading.Thread(target=shutdown, daemon=True) for shutdown in self._shutdowns]
         deadline = time.monotonic() + _FLUSH_SECONDS
         for thread in threads:
@@ -96,7 +104,8 @@ class _WorkerMetricsCollector(Collector):
         families: dict[str, Metric] = {}
         for path in sorted(self._folder.glob("*.txt")):
             for family in text_string_to_metric_families(path.read_text("utf-8")):
-                if (first := families.setdefault(family.name, family)) is not family:
+                first = families.setdefault(family.name, family)
+                if first is not family:
                     first.samples += family.samples
         return families.values()
 
@@ -109,17 +118,25 @@ class ExportErrorLogFilter(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         if not record.name.startswith("opentelemetry."):
             return True
-        if due := time.monotonic() >= self._quiet_until:
+        due = time.monotonic() >= self._quiet_until
+        if due:
             self._quiet_until = time.monotonic() + _QUIET_SECONDS
         return due
 
 
 def _exporter(signal: str) -> Any:
-    """A wrong variable is no reason not to serve: it is often set for a whole cluster."""
-    wanted = [one.strip() for one in os.environ.get(f"OTEL_{signal}_EXPORTER", "").lower().split(",") if one.strip()]
-    if strays := set(wanted) - {"otlp", "none", "prometheus"}:
-        log.warning("OTEL_%s_EXPORTER names %r, and agentspec has only otlp.", signal, min(strays))
-    if not ("otlp" in wanted if wanted else _otlp_setting(signal, "ENDPOINT")):
+    """Return the OTLP exporter that the environment asks for, or None.
+
+    A wrong variable is only logged, and is no reason not to serve: it is often set for a whole cluster.
+    """
+    listed = os.environ.get(f"OTEL_{signal}_EXPORTER", "").lower().split(",")
+    wanted = [entry.strip() for entry in listed if entry.strip()]
+    unknown = set(wanted) - {"otlp", "none", "prometheus"}
+    if unknown:
+        log.warning("OTEL_%s_EXPORTER names %r, and agentspec has only otlp.", signal, min(unknown))
+    if wanted and "otlp" not in wanted:
+        return None
+    if not wanted and not _otlp_setting(signal, "ENDPOINT"):
         return None
     protocol = _otlp_setting(signal, "PROTOCOL") or "http/protobuf"
     module, name = _EXPORTERS[signal]
@@ -136,5 +153,7 @@ def _exporter(signal: str) -> Any:
 
 
 def _otlp_setting(signal: str, name: str) -> str:
-    own, shared = (os.environ.get(f"OTEL_EXPORTER_OTLP_{one}", "").strip() for one in (f"{signal}_{name}", name))
+    """Return an OTLP variable: the signal's own, or else the one that all signals share."""
+    own = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_{name}", "").strip()
+    shared = os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "").strip()
     return own or shared

@@ -1,4 +1,4 @@
-"""Counts and savings by policy, route and tool: one entry in the store for each day. docs/state.md has its format."""
+"""Keeps counts and savings by policy, route and tool, in one store entry a day. docs/state.md has its format."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -11,12 +11,12 @@ from agentspec.state.shared import EVERYONE, SharedRecord
 from agentspec.state.store import Store
 
 PREFETCH = "(prefetch)"
-"""In place of a policy, for guessed tool calls."""
+"""Stands in place of a policy's name in the rows of guessed tool calls."""
 PROBE = "probe"
 """The route of a fork's rows."""
 
 _KIND = "ledger"
-# Clients name the tools.
+# Clients name the tools, so the number of rows and the length of a name are limited.
 _MAX_ROWS = 1000
 _LONGEST_TOOL = 64
 
@@ -35,7 +35,7 @@ class LedgerKey(NamedTuple):
 
 
 def saving_counts(measure: str, saved: float, alone: float) -> Counts:
-    """One turn's part of the sums from which a share saved, and its interval, are worked out."""
+    """Return one turn's part of the sums from which a share saved, and its interval, are worked out."""
     sums = {"n": 1, "saved": saved, "alone": alone, "saved2": saved**2, "cross": saved * alone, "alone2": alone**2}
     return {f"{measure}_{name}": value for name, value in sums.items()}
 
@@ -47,7 +47,9 @@ class SavingsLedger:
 
     def add(self, row: LedgerKey, counts: Counts) -> None:
         def edit(day: Json) -> None:
-            key = row.key if row.key in day or len(day) < _MAX_ROWS else row._replace(tool="(others)").key
+            key = row.key
+            if key not in day and len(day) >= _MAX_ROWS:
+                key = row._replace(tool="(others)").key
             totals = day.setdefault(key, {})
             for name, count in counts.items():
                 totals[name] = totals.get(name, 0) + count
@@ -55,7 +57,8 @@ class SavingsLedger:
         self._today().edit(edit)
 
     async def total_today(self, policy: str, name: str) -> float:
-        await (day := self._today()).refresh()
+        day = self._today()
+        await day.refresh()
         return float(
             sum(totals[name] for key, totals in day.value.items() if name in totals and loads(key)[0] == policy)
         )
@@ -65,14 +68,15 @@ class SavingsLedger:
             await day.aclose()
 
     def _today(self) -> SharedRecord:
-        if (date := _date()) not in self._days:
+        date = _date()
+        if date not in self._days:
             # Yesterday's may still have something to save.
             self._days = dict(list(self._days.items())[-1:]) | {date: self._new_day(date)}
         return self._days[date]
 
 
 async def read_ledger(store: Store, days: int, kind: str = _KIND) -> dict[LedgerKey, Counts]:
-    """A count that was never added to reads as 0."""
+    """Return each row's counts, summed over the last `days` days. A count that was never added to reads as 0."""
     rows: dict[LedgerKey, Counter[str]] = defaultdict(Counter)
     for day in await store.get(EVERYONE, kind, [_date(ago) for ago in range(days)]):
         for key, totals in (day or {}).items():

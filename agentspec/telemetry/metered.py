@@ -1,4 +1,4 @@
-"""A model whose every call is a span."""
+"""Wraps a model so that every call to it is recorded as a span."""
 
 import time
 from collections.abc import AsyncGenerator, Iterator
@@ -32,18 +32,18 @@ class MeteredBackend:
         self._entry = entry
         self._with_content = conventions.content_is_wanted()
         url = urlsplit(entry.url if isinstance(entry, RemoteModelSettings) else "")
-        self._place = {"provider": _PROVIDERS.get(entry.kind, entry.kind), "address": url.hostname}
+        self._server_facts = {"provider": _PROVIDERS.get(entry.kind, entry.kind), "address": url.hostname}
         self._port = url.port or {"http": 80, "https": 443}.get(url.scheme)
 
     async def stream(self, request: Request) -> AsyncGenerator[Event]:
-        with self._calling(request) as call:
+        with self._metered_call(request) as call:
             span = call.request.span
-            waiting = request.stream
+            awaiting_first_chunk = request.stream
             async with aclosing(self._inner.stream(call.request)) as events:
                 async for event in events:
                     if isinstance(event, PartDelta):
-                        if waiting:
-                            waiting = False
+                        if awaiting_first_chunk:
+                            awaiting_first_chunk = False
                             span.facts["first_chunk"] = time.time() - span.began
                     elif isinstance(event, PartEnd):
                         call.reply.append(event.part)
@@ -53,7 +53,7 @@ class MeteredBackend:
                     yield event
 
     async def score(self, request: Request, reply: Message) -> ReplyScore | None:
-        with self._calling(request) as call:
+        with self._metered_call(request) as call:
             scored = await score(self._inner, call.request, reply)
             call.usage = scored.usage if scored else None
             return scored
@@ -71,7 +71,7 @@ class MeteredBackend:
         await self._inner.aclose()
 
     @contextmanager
-    def _calling(self, request: Request) -> Iterator[_MeteredCall]:
+    def _metered_call(self, request: Request) -> Iterator[_MeteredCall]:
         span = request.span.child("chat", self._entry.model or request.model)
         call = _MeteredCall(replace(request, span=span))
         span.later = lambda span: self._describe(span, call)
@@ -87,15 +87,17 @@ class MeteredBackend:
         from agentspec.telemetry.prices import cost_of  # slow to import
 
         request = call.request
-        span.note(**self._place, port=self._port, stream=request.stream, finish=call.finish)
-        if (usage := call.usage) and usage.input_tokens:
+        span.note(**self._server_facts, port=self._port, stream=request.stream, finish=call.finish)
+        usage = call.usage
+        if usage and usage.input_tokens:
             span.note(**{name: getattr(usage, name) for name in conventions.TOKENS})
             span.note(cost=cost_of(usage, self._entry, span.label))
         if self._with_content:
-            postscript = [Message("user", (Text(request.postscript),))] if request.postscript else []
-            prompts = request.completion.prompts if request.completion else ()
-            plain = [Message("user", (Text(str(prompt)),)) for prompt in prompts]
-            span.note(input=conventions.messages_text([*request.messages, *postscript, *plain]))
-            span.note(
-                output=conventions.messages_text([Message("assistant", tuple(call.reply))], call.finish or "error")
-            )
+            messages = list(request.messages)
+            if request.postscript:
+                messages.append(Message("user", (Text(request.postscript),)))
+            if request.completion:
+                messages += [Message("user", (Text(str(prompt)),)) for prompt in request.completion.prompts]
+            span.note(input=conventions.messages_text(messages))
+            reply = Message("assistant", tuple(call.reply))
+            span.note(output=conventions.messages_text([reply], call.finish or "error"))

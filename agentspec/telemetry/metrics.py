@@ -1,4 +1,4 @@
-"""The instruments, fed from finished spans. docs/observability.md lists them."""
+"""Records metrics from finished spans. docs/observability.md lists them."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,14 +10,14 @@ from agentspec.core.spans import Span
 from agentspec.telemetry import conventions
 
 _BUCKETS = [0.01 * 2**power for power in range(16)]
-_MOST_NAMES = 50
+_MAX_NAMES = 50
 _LONGEST_NAME = 64
-_FROM_CLIENTS = ("gen_ai.request.model", "gen_ai.tool.name", "error.type", "tool")
+_CLIENT_NAMED_LABELS = ("gen_ai.request.model", "gen_ai.tool.name", "error.type", "tool")
 
 
 class MetricsRecorder:
     def __init__(self, provider: MeterProvider | None) -> None:
-        """With None, the application's."""
+        """Create the instruments on `provider`, or on the application's provider if that is None."""
         meter = get_meter("agentspec", meter_provider=provider)
 
         def timer(name: str, description: str) -> Histogram:
@@ -54,18 +54,20 @@ class MetricsRecorder:
         facts = span.facts
         match span.kind:
             case "request":
-                self._requests.record(span.seconds, {"route": span.label} | self._own(span, "entry", "path", "status"))
+                self._requests.record(
+                    span.seconds, {"route": span.label} | self._fact_labels(span, "entry", "path", "status")
+                )
             case "chat":
                 self._record_call(span)
             case "turn" | "audit":
                 if span.kind == "turn":
-                    self._turns.add(1, self._own(span, "policy", "mode", "path", "reason"))
+                    self._turns.add(1, self._fact_labels(span, "policy", "mode", "path", "reason"))
                 if "agreed" in facts:
-                    self._verdicts.add(1, self._own(span, "policy", "mode", "route", "tool", "agreed"))
+                    self._verdicts.add(1, self._fact_labels(span, "policy", "mode", "route", "tool", "agreed"))
             case "guess":
-                self._guesses.add(1, self._bounded({"tool": span.label}) | self._own(span, "source", "outcome"))
+                self._guesses.add(1, self._bounded({"tool": span.label}) | self._fact_labels(span, "source", "outcome"))
             case "probe":
-                self._probes.add(1, self._own(span, "policy", "outcome"))
+                self._probes.add(1, self._fact_labels(span, "policy", "outcome"))
             case "decode":
                 for fact, counter in self._engine.items():
                     counter.add(float(facts[fact]), {"model": span.label})
@@ -76,7 +78,7 @@ class MetricsRecorder:
         for fact, (saved, wasted) in self._savings.items():
             if fact in facts:
                 amount = float(facts[fact])
-                labels = self._own(span, "policy", "mode")
+                labels = self._fact_labels(span, "policy", "mode")
                 saved.add(max(0, amount), labels)
                 wasted.add(max(0, -amount), labels)
 
@@ -90,17 +92,20 @@ class MetricsRecorder:
             if (count := int(facts.get(fact, 0))) > 0:
                 counter.add(count, labels | conventions.ANY_MODALITY)
 
-    def _own(self, span: Span, *names: str) -> dict[str, Any]:
+    def _fact_labels(self, span: Span, *names: str) -> dict[str, Any]:
         return self._bounded({name: span.facts.get(name, "") for name in names})
 
     def _bounded(self, labels: Mapping[str, Any]) -> dict[str, Any]:
-        """Clients name models and tools, so only the first few names get series of their own."""
+        """Return the labels with any name past the first few replaced by "(others)".
+
+        Clients name models and tools, so only the first few names get series of their own.
+        """
         bounded = dict(labels)
-        for label in _FROM_CLIENTS:
+        for label in _CLIENT_NAMED_LABELS:
             if label in bounded:
                 name = conventions.encodable(bounded[label][:_LONGEST_NAME])
                 known = self._names[label]
-                if len(known) < _MOST_NAMES:
+                if len(known) < _MAX_NAMES:
                     known.add(name)
                 bounded[label] = name if name in known else "(others)"
         return bounded

@@ -20,7 +20,7 @@ class TelemetryObserver:
     def __init__(
         self, store: Store, tracers: TracerProvider | None = None, meters: MeterProvider | None = None
     ) -> None:
-        """Without providers it uses the application's, and installs none."""
+        """Record to the given providers, or else to the application's. No provider is installed."""
         self._traces = TraceRecorder(tracers)
         self._metrics = MetricsRecorder(meters)
         self._activity = TrafficRecorder(store)

@@ -1,4 +1,4 @@
-"""The dashboard's figures. An unknown one is None, never zero."""
+"""Computes the dashboard's figures. An unknown one is None, never zero."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from agentspec.core.jsontext import Json
 from agentspec.state.store import Store
-from agentspec.telemetry.activity import MODELS, REQUESTS, STEPS_AN_OCTAVE, TRAFFIC, read_timelines
+from agentspec.telemetry.activity import BUCKETS_PER_DOUBLING, MODELS, REQUESTS, TRAFFIC, read_timelines
 from agentspec.telemetry.intervals import proportion
 from agentspec.telemetry.ledger import PREFETCH, PROBE, Counts, LedgerKey, read_ledger, summed
 from agentspec.telemetry.stops import read_stops
@@ -46,16 +46,23 @@ def _grouped(rows: Rows, key: Callable[[LedgerKey], Key]) -> dict[Key, Counts]:
 
 
 def _net(ledger: Rows, mode: str) -> Json | None:
-    """What a probe wins is counted where the guess is used. Shadow mode's checks are the thing being projected."""
-    if not (rows := {row: counts for row, counts in ledger.items() if row.mode == mode}):
+    """Return the net savings in one mode, or None if it has no rows.
+
+    What a probe wins is counted where the guess is used. Shadow mode's checks are the thing being projected, so their
+    cost is not taken off.
+    """
+    rows = {row: counts for row, counts in ledger.items() if row.mode == mode}
+    if not rows:
         return None
     total = summed(rows.values())
     turns = {row: counts for row, counts in rows.items() if row.policy != PREFETCH and row.route != PROBE}
     drafted = _grouped({row: counts for row, counts in turns.items() if row.route != "strong"}, lambda row: row.policy)
 
     def saving(name: str, lost: float) -> Json | None:
+        if not (total[f"{name}_n"] or lost):
+            return None
         # Without its drafted turns, a policy would show only its losses.
-        if not (total[f"{name}_n"] or lost) or not all(one[f"{name}_n"] for one in drafted.values()):
+        if not all(counts[f"{name}_n"] for counts in drafted.values()):
             return None
         covered = sum(counts[f"{name}_n"] for counts in turns.values())
         return {"net": total[f"{name}_saved"] - lost, "alone": total[f"{name}_alone"], "turns": covered}
@@ -69,14 +76,17 @@ def _net(ledger: Rows, mode: str) -> Json | None:
 
 
 def _latency(path: str, counts: Counts) -> Json:
-    steps = sorted(map(int, counts))
-    reached = list(accumulate(counts[str(step)] for step in steps))
+    """Return the count and the quantiles of the requests on one path, from its histogram."""
+    buckets = sorted(map(int, counts))
+    cumulative = list(accumulate(counts[str(bucket)] for bucket in buckets))
 
     def quantile(share: float) -> float:
-        step = next(step for step, so_far in zip(steps, reached, strict=True) if so_far >= share * reached[-1])
-        return float(2 ** (step / STEPS_AN_OCTAVE))
+        bucket = next(
+            bucket for bucket, so_far in zip(buckets, cumulative, strict=True) if so_far >= share * cumulative[-1]
+        )
+        return float(2 ** (bucket / BUCKETS_PER_DOUBLING))
 
-    return {"path": path, "requests": reached[-1], "median": quantile(0.5), "p95": quantile(0.95)}
+    return {"path": path, "requests": cumulative[-1], "median": quantile(0.5), "p95": quantile(0.95)}
 
 
 def _model(name: str, counts: Counts) -> Json:
@@ -90,13 +100,16 @@ def _model(name: str, counts: Counts) -> Json:
         "prefill_saved",
         "decode_saved",
     )
-    return {"model": name, "cost": None if counts["unpriced"] else counts["cost"]} | {one: counts[one] for one in sums}
+    cost = None if counts["unpriced"] else counts["cost"]
+    return {"model": name, "cost": cost} | {key: counts[key] for key in sums}
 
 
 def _drafts(rows: Rows) -> Iterator[Json]:
     for (route, tool), counts in _grouped(rows, lambda row: row[2:]).items():
         if route != "strong" and counts["turns"]:
-            accepted = proportion(counts["agreed"], counts["judged"])._asdict() if counts["judged"] else None
+            accepted = None
+            if counts["judged"]:
+                accepted = proportion(counts["agreed"], counts["judged"])._asdict()
             savings = {name: counts[f"{name}_saved"] if counts[f"{name}_n"] else None for name in ("seconds", "cost")}
             known = {"route": route, "tool": tool, "turns": counts["turns"], "judged": counts["judged"]}
             yield known | {"accepted": accepted} | savings

@@ -1,4 +1,4 @@
-"""What a model's tokens cost. An unknown price is None, never zero."""
+"""Works out what a model's tokens cost. An unknown price is None, never zero."""
 
 from contextlib import suppress
 from functools import lru_cache
@@ -12,12 +12,13 @@ from agentspec.core.events import Usage
 
 
 def cost_of(usage: Usage, entry: LocalModelSettings | RemoteModelSettings, model: str) -> float | None:
-    """In US dollars. `model` is the name that goes upstream."""
+    """Return the cost of `usage` in US dollars. `model` is the name that goes upstream."""
     if entry.price is not None:
         return cost_at(entry.price, usage)
     if isinstance(entry, LocalModelSettings):
         return 0
-    if (listed := _listed(model, entry.url)) is None:
+    listed = _listed(model, entry.url)
+    if listed is None:
         return None
     cached, written = _cache_use(usage)
     tokens = PricedUsage(
@@ -28,22 +29,25 @@ def cost_of(usage: Usage, entry: LocalModelSettings | RemoteModelSettings, model
     )
     try:
         return float(calc_price(tokens, model, provider_id=listed.provider.id).total_price)
-    except ValueError:  # counts that cannot be, from an upstream
+    except ValueError:  # the upstream reported impossible counts
         return None
 
 
 def cost_at(price: Price, usage: Usage) -> float:
     cached, written = _cache_use(usage)
+    read_price = price.input if price.cache_read is None else price.cache_read
+    write_price = price.input if price.cache_write is None else price.cache_write
     return (
         (usage.input_tokens - cached - written) * price.input
-        + cached * (price.input if price.cache_read is None else price.cache_read)
-        + written * (price.input if price.cache_write is None else price.cache_write)
+        + cached * read_price
+        + written * write_price
         + usage.output_tokens * price.output
     ) / 1e6
 
 
 def listed_context_window(model: str, url: str) -> int | None:
-    return listed.model.context_window if (listed := _listed(model, url)) else None
+    listed = _listed(model, url)
+    return listed.model.context_window if listed else None
 
 
 def _cache_use(usage: Usage) -> tuple[int, int]:
@@ -53,7 +57,7 @@ def _cache_use(usage: Usage) -> tuple[int, int]:
 
 @lru_cache(maxsize=256)
 def _listed(model: str, url: str) -> PriceCalculation | None:
-    """By its provider, or else, as behind a gateway, by its name alone."""
+    """Look a model up in the price list by its provider, or else, as behind a gateway, by its name alone."""
     for provider in (url, None):
         with suppress(LookupError):
             return calc_price(PricedUsage(input_tokens=1), model, provider_api_url=provider)

@@ -1,4 +1,4 @@
-"""`agentspec report`: the ledger as figures with their intervals, and those as tables."""
+"""Prints `agentspec report`: the ledger's figures with their intervals, as JSON or as tables."""
 
 import asyncio
 import json
@@ -44,12 +44,12 @@ async def _read(store: Store, days: int) -> dict[LedgerKey, Counts]:
 
 
 def _summarised(rows: Mapping[LedgerKey, Counts]) -> list[Json]:
-    """An object for each policy and mode."""
+    """Return a summary for each policy and mode."""
     summaries = []
     for (policy, mode), group in groupby(rows, lambda row: row[:2]):
-        own = {row: rows[row] for row in group}
-        total = summed(own.values())
-        shown = {row: counts for row, counts in own.items() if any(counts.values())}
+        policy_rows = {row: rows[row] for row in group}
+        total = summed(policy_rows.values())
+        shown = {row: counts for row, counts in policy_rows.items() if any(counts.values())}
         routes = [{"route": row.route, "tool": row.tool} | _figures(counts) for row, counts in shown.items()]
         audits = {"count": total["audits"], "cost": None if total["audits_unpriced"] else total["audit_cost"]}
         summaries.append({"policy": policy, "mode": mode, "routes": routes, "all": _figures(total), "audits": audits})
@@ -69,18 +69,23 @@ def _print(summaries: list[Json], days: int) -> None:
 
 def _figures(counts: Counts) -> Json:
     judged = counts["judged"]
-    agreement = {"n": judged} | proportion(counts["agreed"], judged)._asdict() if judged else None
+    agreement = None
+    if judged:
+        agreement = {"n": judged} | proportion(counts["agreed"], judged)._asdict()
     savings = {measure: _saving(counts, measure) for measure in ("seconds", "cost")}
     return {"turns": counts["turns"], "agreement": agreement, "unusable": counts["unusable"]} | savings
 
 
 def _saving(counts: Counts, measure: str) -> Json | None:
     sums = [counts[f"{measure}_{name}"] for name in ("n", "saved", "alone", "saved2", "cross", "alone2")]
-    return {"n": sums[0], "saved": sums[1], "alone": sums[2]} | ratio(*sums)._asdict() if sums[2] > 0 else None
+    n, saved, alone = sums[:3]
+    if alone > 0:
+        return {"n": n, "saved": saved, "alone": alone} | ratio(*sums)._asdict()
+    return None
 
 
 def _table(summary: Json) -> Table:
-    title = Text(f"{_plain(summary['policy'])} ({summary['mode']})")
+    title = Text(f"{_printable(summary['policy'])} ({summary['mode']})")
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("Route", overflow="fold")
     table.add_column("Turns", justify="right")
@@ -88,7 +93,7 @@ def _table(summary: Json) -> Table:
     for heading in ("Agreement", f"Time {saved}", f"Cost {saved}"):
         table.add_column(heading, overflow="fold")
     for route in summary["routes"]:
-        table.add_row(Text(": ".join(filter(None, (route["route"], _plain(route["tool"]))))), *_cells(route))
+        table.add_row(Text(": ".join(filter(None, (route["route"], _printable(route["tool"]))))), *_cells(route))
     table.add_section()
     table.add_row("all", *_cells(summary["all"]), style="bold")
     return table
@@ -101,7 +106,9 @@ def _cells(figures: Json) -> list[str | Text]:
 def _share(figure: Json | None) -> str:
     if figure is None:
         return "-"
-    interval = "" if figure["low"] is None else f" [{figure['low'] * 100:.0f}, {figure['high'] * 100:.0f}]"
+    interval = ""
+    if figure["low"] is not None:
+        interval = f" [{figure['low'] * 100:.0f}, {figure['high'] * 100:.0f}]"
     return f"{figure['value']:.0%}{interval} n={figure['n']}"
 
 
@@ -121,9 +128,11 @@ def _bottom_line(summary: Json) -> str:
 
 
 def dollars(amount: float) -> str:
-    return f"{'-' if amount < 0 else ''}${abs(amount):,.{2 if abs(amount) >= 1 else 4}f}"
+    sign = "-" if amount < 0 else ""
+    decimals = 2 if abs(amount) >= 1 else 4
+    return f"{sign}${abs(amount):,.{decimals}f}"
 
 
-def _plain(name: str) -> str:
-    """Clients name the tools, and a terminal obeys control characters."""
+def _printable(name: str) -> str:
+    """Return a name that is safe to print: clients name the tools, and a terminal obeys control characters."""
     return name if name.isprintable() else ascii(name)

@@ -1,4 +1,4 @@
-"""What the governors have turned off, and on what evidence."""
+"""Records what the governors have turned off, and on what evidence."""
 
 import time
 from functools import partial
@@ -19,7 +19,7 @@ class GovernorStops:
         self._noted: dict[str, Json | None] = {}
 
     def note(self, kind: str, evidence: Json | None) -> None:
-        """With None, it is on. May be called from any thread."""
+        """Note the evidence on which `kind` is turned off, or None if it is on. May be called from any thread."""
         self._noted[kind] = evidence
 
     async def publish(self) -> None:
@@ -32,9 +32,10 @@ class GovernorStops:
 
     def _save_changes(self) -> None:
         while self._noted:
-            (kind, evidence) = self._noted.popitem()
+            kind, evidence = self._noted.popitem()
             now = time.time()
-            known = self._record.value.get(key := dumps([self._activity, kind]).decode())
+            key = dumps([self._activity, kind]).decode()
+            known = self._record.value.get(key)
             if evidence and (not known or now - known["at"] > _RENEW_SECONDS):
                 self._record.edit(partial(_set, key, evidence | {"activity": self._activity, "kind": kind, "at": now}))
             elif known and not evidence:
@@ -42,9 +43,12 @@ class GovernorStops:
 
 
 def _set(key: str, stop: Json | None, stops: Json) -> None:
-    for old in [old for old, one in stops.items() if old == key or time.time() - one["at"] > _SHOWN_SECONDS]:
-        del stops[old]
-    stops |= {key: stop} if stop else {}
+    """Set or remove the stop under `key`, and drop the stops that are too old to show."""
+    for old_key, old_stop in list(stops.items()):
+        if old_key == key or time.time() - old_stop["at"] > _SHOWN_SECONDS:
+            del stops[old_key]
+    if stop:
+        stops[key] = stop
 
 
 async def read_stops(store: Store) -> list[Json]:

@@ -18,7 +18,7 @@ _SENDING = ("step", "chat")
 
 class TraceRecorder:
     def __init__(self, provider: TracerProvider | None) -> None:
-        """With None, the application's."""
+        """Trace with `provider`, or with the application's provider if that is None."""
         self._tracer = trace.get_tracer("agentspec", tracer_provider=provider)
 
     def opened(self, span: Span) -> None:
@@ -29,7 +29,8 @@ class TraceRecorder:
             conventions.opening_attributes(span),
             start_time=int(span.began * 1e9),
         )
-        span.headers = headers = dict[str, str]()
+        headers: dict[str, str] = {}
+        span.headers = headers
         if span.kind in _SENDING:
             _PROPAGATOR.inject(headers, trace.set_span_in_context(span.traced, Context()))
 
@@ -43,7 +44,7 @@ class TraceRecorder:
 
 @contextmanager
 def made_current(span: Span) -> Iterator[None]:
-    """So that the application's own spans go under it."""
+    """Make the span OpenTelemetry's current one, so that the application's own spans go under it."""
     token = context.attach(trace.set_span_in_context(span.traced))
     try:
         yield
@@ -52,9 +53,11 @@ def made_current(span: Span) -> Iterator[None]:
 
 
 def _parent_of(span: Span) -> Context | None:
-    """None is the application's current span."""
+    """Return the context of a span's parent. None stands for the application's current span."""
     if span.parent is None:
-        return _PROPAGATOR.extract(span.headers, Context()) if span.kind == "request" else None
+        if span.kind == "request":
+            return _PROPAGATOR.extract(span.headers, Context())
+        return None
     if span.kind == "step" and trace.get_current_span().get_span_context().is_valid:
         return None
     return trace.set_span_in_context(span.parent.traced, Context())
