@@ -1,4 +1,4 @@
-"""The settings in agentspec.toml. `make docs` copies their docstrings into docs/configuration.md."""
+"""Defines the settings in agentspec.toml. `make docs` copies their docstrings into docs/configuration.md."""
 
 from agentspec.config.file import load_config
 from agentspec.config.models import LocalModelSettings, Price, RemoteModelSettings

@@ -1,4 +1,4 @@
-"""The config that a command's arguments ask for."""
+"""Builds the config that a command's arguments ask for."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from agentspec.core.jsontext import Json
 
 DEFAULT_FILE = Path("agentspec.toml")
 SIDE_CALLS = "claude-haiku*"
-"""Claude Code asks for these for its small jobs, which must not turn into dear ones."""
+"""Claude Code asks for these models for its small jobs, which must not be sent to the expensive model."""
 
 _KEYS = {"anthropic": "ANTHROPIC_API_KEY", "openai": "OPENAI_API_KEY", "responses": "OPENAI_API_KEY"}
 _KINDS_BY_NAME = {r"claude-[^/]*": "anthropic", r"(gpt-|o\d)[^/]*": "responses"}
@@ -26,7 +26,7 @@ _SPEC = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class WeakStrongFlags:
-    """`--weak` and `--strong`, and the flags that go with them."""
+    """Holds `--weak` and `--strong`, and the flags that go with them."""
 
     weak: str
     strong: str
@@ -35,26 +35,35 @@ class WeakStrongFlags:
 
 
 def entry_for(spec: str) -> Json:
-    """The settings of a model that is written as [KIND:]MODEL[@URL]."""
+    """Return the settings of a model that is written as [KIND:]MODEL[@URL]."""
     parts = _SPEC.fullmatch(spec)
-    if parts is None or not (model := parts["model"]):
+    if parts is None or not parts["model"]:
         raise SetupError(f"{spec!r} names no model. Write one as [KIND:]MODEL[@URL].")
+    model = parts["model"]
     if parts["url"]:  # a provider's key is not sent to another address
         return {"kind": parts["kind"] or "openai", "model": model, "base_url": parts["url"]}
     if re.search(r"@[\w.-]+(:\d+|/)", model) and not Path(model).is_dir():
         raise SetupError(f"The address in {spec!r} must begin with http:// or https://.")
     by_name = next((kind for pattern, kind in _KINDS_BY_NAME.items() if re.fullmatch(pattern, model)), None)
-    if (kind := parts["kind"] or by_name) is None and "/" not in model and not Path(model).is_dir():
+    kind = parts["kind"] or by_name
+    if kind is None and "/" not in model and not Path(model).is_dir():
         raise SetupError(
             f"It is not clear where {spec!r} runs. Write anthropic:MODEL, openai:MODEL, responses:MODEL or MODEL@URL, "
             "or give a Hugging Face id or a folder."
         )
-    return {"kind": kind or "local", "model": model} | ({"api_key_env": _KEYS[kind]} if kind in _KEYS else {})
+    entry = {"kind": kind or "local", "model": model}
+    if kind in _KEYS:
+        entry["api_key_env"] = _KEYS[kind]
+    return entry
 
 
 def config_if_any(path: Path | None) -> Config:
-    """The defaults, if none is named and the current folder has none."""
-    return load_config(path or DEFAULT_FILE) if path or DEFAULT_FILE.exists() else Config()
+    """Load the named config, or else the one in the current folder. Return the defaults if there is neither."""
+    if path:
+        return load_config(path)
+    if DEFAULT_FILE.exists():
+        return load_config(DEFAULT_FILE)
+    return Config()
 
 
 def config_for(model: str | None, path: Path | None, pair: WeakStrongFlags | None = None) -> Config:
@@ -68,18 +77,18 @@ def config_for(model: str | None, path: Path | None, pair: WeakStrongFlags | Non
         config = config.model_copy(update={"models": models, "default": config.default or model})
     if pair:
         config = _with_pair(config, pair)
-    if not config.models:
-        raise SetupError(
-            f"{path} names no models. Add a [models.NAME] table."
-            if path
-            else "Name a model, as in `agentspec serve HuggingFaceTB/SmolLM2-360M-Instruct`, or two with --weak and "
-            "--strong, or pass --config FILE."
-        )
-    return config
+    if config.models:
+        return config
+    if path:
+        raise SetupError(f"{path} names no models. Add a [models.NAME] table.")
+    raise SetupError(
+        "Name a model, as in `agentspec serve HuggingFaceTB/SmolLM2-360M-Instruct`, or two with --weak and "
+        "--strong, or pass --config FILE."
+    )
 
 
 def _with_pair(config: Config, pair: WeakStrongFlags) -> Config:
-    """Review for turns with tools, and a cascade for the rest, answer every name."""
+    """Add a review for turns with tools and a cascade for the rest, and make the cascade the default entry."""
     specs = {"weak": pair.weak, "strong": pair.strong}
     added = {role: entry_for(spec) for role, spec in specs.items() if spec not in config.models}
     shared = {role: role if role in added else spec for role, spec in specs.items()}
@@ -89,9 +98,11 @@ def _with_pair(config: Config, pair: WeakStrongFlags) -> Config:
         "steps": {"kind": "review", **shared, **reads},
         "agent": {"kind": "cascade", **shared, "tool_turns": "steps"},
     }
-    if taken := [name for name in added if name in config.models]:
+    taken = [name for name in added if name in config.models]
+    if taken:
         raise SetupError(f"--weak and --strong add an entry named {taken[0]!r}, and the config has one. Rename it.")
-    if (strong := added.get("strong", {})).get("kind") == "anthropic" and SIDE_CALLS not in config.models:
+    strong = added.get("strong", {})
+    if strong.get("kind") == "anthropic" and SIDE_CALLS not in config.models:
         added[SIDE_CALLS] = {name: value for name, value in strong.items() if name != "model"}
     try:
         models = Config.model_validate({"models": added}).models

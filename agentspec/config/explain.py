@@ -1,4 +1,4 @@
-"""pydantic's errors, in the words of the config file."""
+"""Rewrites pydantic's errors in the words of the config file."""
 
 import re
 from typing import Any
@@ -27,7 +27,8 @@ def _explain(error: ErrorDetails) -> Problem:
     if key[0] == "models" and len(key) > 2:  # pydantic puts the kind after the entry's name
         owner = KINDS[str(key[2])]
         key = key[:2] + key[3:]
-        owner = _INNER.get(key[2], owner) if len(key) > 3 else owner
+        if len(key) > 3:
+            owner = _INNER.get(key[2], owner)
     elif key[0] == "mcp" and len(key) > 2:
         owner = ReadRuleSettings if len(key) > 3 else McpServerSettings
     elif key[0] == "prefetch" and len(key) > 1:
@@ -41,7 +42,8 @@ def _explain(error: ErrorDetails) -> Problem:
         case "extra_forbidden":
             return key, f"unknown setting {name!r}. {suggestion(name, list(owner.model_fields))}"
         case "missing":
-            return key[:-1], f"{key[2] if len(key) > 3 else f'[models.{key[1]}]'} needs a value for {name}."
+            table = key[2] if len(key) > 3 else f"[models.{key[1]}]"
+            return key[:-1], f"{table} needs a value for {name}."
         case "union_tag_invalid":
             return (*key, "kind"), f"unknown kind {given['kind']!r}. {suggestion(given['kind'], list(KINDS))}"
         case "union_tag_not_found":
@@ -49,7 +51,8 @@ def _explain(error: ErrorDetails) -> Problem:
         case "model_attributes_type":
             return key, f"{name} must be a table, written as [models.NAME], with a kind."
         case "model_type" if key[0] in ("mcp", "prefetch"):
-            return key, f"{name} must be a table, written as {'[mcp.NAME]' if key[0] == 'mcp' else '[prefetch]'}."
+            header = "[mcp.NAME]" if key[0] == "mcp" else "[prefetch]"
+            return key, f"{name} must be a table, written as {header}."
         case "model_type":
             return key, f"{name} must be a table, such as {{ input = 5, output = 25 }}."
         case "literal_error":
@@ -63,6 +66,7 @@ def _explain_missing_kind(key: Key, entry: dict[str, Any]) -> Problem:
     for name, value in entry.items():
         if isinstance(value, dict):
             return key, f'a name with a dot needs quotes: [models."{key[1]}.{name}"].'
-        if "'kind'" in (hint := suggestion(name, ["kind"])):
+        hint = suggestion(name, ["kind"])
+        if "'kind'" in hint:
             return (*key, name), f"unknown setting {name!r}. {hint}"
     return key, f"[models.{key[1]}] needs a kind: one of {', '.join(KINDS)}."

@@ -39,11 +39,13 @@ def _toml_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
         return ". The line has a no-break space: type it again."
     if "\\" in line:
         return ". Put a path with backslashes in single quotes."
-    return ". Text needs quotes, and true and false are in lower case." if "Invalid value" in str(error) else ""
+    if "Invalid value" in str(error):
+        return ". Text needs quotes, and true and false are in lower case."
+    return ""
 
 
 def _relative_to(folder: Path, config: Config) -> Config:
-    """Paths in the file are relative to the file."""
+    """Resolve the config's relative paths from the folder that holds the file."""
     models = dict(config.models)
     for name, entry in models.items():
         if isinstance(entry, LocalModelSettings) and (entry.model.startswith(".") or (folder / entry.model).is_dir()):
@@ -57,7 +59,7 @@ def _relative_to(folder: Path, config: Config) -> Config:
 
 
 def _line_of(text: str, key: Key) -> int:
-    """tomllib keeps no positions, so parse more and more of the file until the key appears."""
+    """Find the line that sets a key. tomllib keeps no positions, so this parses more and more lines until it shows."""
     lines = text.split("\n")
     statement = 1
     for end in range(1, len(lines) + 1):
@@ -66,7 +68,8 @@ def _line_of(text: str, key: Key) -> int:
         except tomllib.TOMLDecodeError:
             continue
         for name in key:
-            table = table.get(name) if isinstance(table, dict) else table
+            if isinstance(table, dict):
+                table = table.get(name)
         if table is not None:
             break
         statement = end + 1

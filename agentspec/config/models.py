@@ -1,4 +1,4 @@
-"""The settings of a single model."""
+"""Defines the settings of a single model, local or remote."""
 
 import re
 from typing import Annotated, Literal, Self, get_args
@@ -54,7 +54,7 @@ class Settings(BaseModel):
 
 
 class Price(Settings):
-    """US dollars for a million tokens."""
+    """Gives a model's prices, in US dollars for a million tokens."""
 
     input: float = Field(ge=0)
     output: float = Field(ge=0)
@@ -63,71 +63,77 @@ class Price(Settings):
 
 
 class ModelEntrySettings(Settings):
+    """Holds the settings that local and remote models share."""
+
     drop: list[str] = Field(default_factory=list)
-    """Names of [what cannot be carried](protocols.md#refused-by-name), to leave out in place of refusing. For a remote
-    model, top-level fields with these names are also removed from every request."""
+    """Names the [features that cannot be translated](protocols.md#refused-by-name) which should be left out instead of
+    refused. For a remote model, top-level fields with these names are also removed from every request."""
     price: Price | None = None
-    """US dollars for a million tokens: `{ input = 5, output = 25, cache_read = 0.5, cache_write = 6.25 }`. The last two
-    default to `input`. Without it: the listed price, or 0 for a local model."""
+    """Sets the price in US dollars for a million tokens: `{ input = 5, output = 25, cache_read = 0.5, cache_write =
+    6.25 }`. The last two default to `input`. If it is unset, the listed price is used, or 0 for a local model."""
     max_queue: int = Field(default=256, ge=1)
-    """Requests that may wait for the model, first come first served. The next gets a 429."""
+    """This many requests may wait for the model, in the order of their arrival. The next one gets a 429."""
 
 
 class LocalModelSettings(ModelEntrySettings):
     kind: Literal["local"] = "local"
     model: str = Field(min_length=1)
-    """A Hugging Face id or a folder. Set `HF_TOKEN` for a gated model."""
+    """Names the model, as a Hugging Face id or a folder. Set `HF_TOKEN` for a gated model."""
     speculate: bool = True
-    """[Draft tokens](local-models.md#drafting)."""
+    """Turns on [speculative decoding](local-models.md#drafting)."""
     draft_model: str | None = Field(default=None, min_length=1)
-    """A smaller model of the same vocabulary, to draft where nothing can be looked up."""
+    """Names a smaller model of the same vocabulary, which drafts tokens where none can be looked up."""
     prefix_cache: bool = True
-    """Keep KV between requests, in memory and beyond."""
+    """Keeps the KV cache between requests, in memory and also on disk or in Redis."""
     precision: Literal["auto", "int8", "float32", "bfloat16", "float16"] = "auto"
-    """`"int8"` (CPU only), `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is int8 on a CPU and bfloat16 on a GPU
-    (float16 before Ampere)."""
+    """Sets the precision to `"int8"` (CPU only), `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is int8 on a CPU
+    and bfloat16 on a GPU (float16 before Ampere)."""
     device: Annotated[str, AfterValidator(_device_name)] = "auto"
-    """`"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`. `"auto"` takes a [GPU](gpu.md) if torch can run on one."""
+    """Runs the model on `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`. `"auto"` takes a [GPU](gpu.md) if torch can run on
+    one."""
     kv_memory: ByteSize | None = None
-    """The KV budget, such as `"2GB"`; by default as below. If it holds less than the model's context window, it is the
-    window."""
+    """Sets the memory budget of the KV cache, such as `"2GB"`. The default is described below. A budget that holds less
+    than the model's context window shortens the window."""
     kv_host_memory: ByteSize | None = Field(default=None, ge=0)
-    """On an NVIDIA card: pinned host memory for evicted KV. 0 keeps none."""
+    """On an NVIDIA card, this much pinned host memory holds evicted KV. 0 keeps none."""
     fast_paths: list[FastPath] = Field(default_factory=lambda: list(get_args(FastPath)))
-    """On an NVIDIA card: the [paths](gpu.md#fast-paths) to try."""
+    """Lists the [fast paths](gpu.md#fast-paths) to try on an NVIDIA card."""
     threads: int | None = Field(default=None, ge=1, le=1024)
-    """Threads of the CPU kernels. By default, one for each physical core."""
+    """Sets the number of threads for the CPU kernels. By default there is one for each physical core."""
     tool_format: ToolFormatName | None = None
-    """One of the [formats of tool calls](local-chat.md#tool-calls). By default the chat template shows which."""
+    """Names the model's [format of tool calls](local-chat.md#tool-calls). By default it is detected from the chat
+    template."""
 
 
 class RemoteModelSettings(ModelEntrySettings):
     kind: Literal["openai", "responses", "anthropic"]
     model: str | None = None
-    """The name sent upstream. By default, the one that the client used."""
+    """Sets the model name that is sent upstream. By default it is the name that the client used."""
     base_url: Annotated[str, AfterValidator(web_address)] | None = None
-    """`/v1` is added unless the path has a version already. `HTTPS_PROXY` and `NO_PROXY` apply."""
+    """Sets the upstream's address. `/v1` is added unless the path has a version already. `HTTPS_PROXY` and `NO_PROXY`
+    apply."""
     api_key_env: Annotated[str, AfterValidator(variable_name)] | None = None
-    """The environment variable that holds the key, if it needs one. Keys never go in the file."""
+    """Names the environment variable that holds the API key, if the upstream needs one. Keys never go in the file."""
     api_key_from_caller: bool = False
-    """Send [each caller's own key](production.md#keys) in its place."""
+    """Sends [each caller's own key](production.md#keys) upstream, instead of one from `api_key_env`."""
     max_tokens: int | None = Field(default=None, ge=1)
-    """A ceiling on the output limit that clients ask for."""
+    """Caps the output limit that clients ask for."""
     timeout: float = Field(default=600, gt=0)
-    """Seconds of silence before the request fails."""
+    """A request times out after the upstream has been silent for this many seconds."""
     retries: int = Field(default=2, ge=0)
-    """Further tries, while no content has gone out."""
+    """A failed request is retried up to this many times, as long as no content has gone to the client."""
     requests_per_minute: int | None = Field(default=None, ge=1)
-    """In any 60 seconds, retries included."""
+    """Sets a rate limit: at most this many requests go upstream in any 60 seconds, retries included."""
     max_concurrency: int | None = Field(default=None, ge=1)
-    """Requests open at once."""
+    """At most this many requests to the upstream are open at once."""
     tool_format: ToolFormatName = "hermes"
-    """How a [fork](prefetch.md#the-fork) opens a call for this model. The choices are as above."""
+    """Names the [format](local-chat.md#tool-calls) in which a [fork](prefetch.md#the-fork) opens a tool call for this
+    model."""
     server: ServerName | None = None
-    """With kind `"openai"`: `"vllm"`, `"sglang"` or `"llama.cpp"`. Thinking and sampling settings are then sent in
-    [that server's own fields](protocols.md#vllm-sglang-and-llamacpp)."""
+    """With kind `"openai"`, says that the server is `"vllm"`, `"sglang"` or `"llama.cpp"`. Thinking and sampling
+    settings are then sent in [that server's own fields](protocols.md#vllm-sglang-and-llamacpp)."""
     think_tags: ThinkTags = "auto"
-    """With kind `"openai"`: how to read [`<think>` tags in a reply](protocols.md#think-tags-in-a-reply). `"auto"`,
+    """With kind `"openai"`, says how to read [`<think>` tags in a reply](protocols.md#think-tags-in-a-reply): `"auto"`,
     `"split"`, `"opened"` or `"off"`."""
 
     @model_validator(mode="after")
@@ -144,4 +150,8 @@ class RemoteModelSettings(ModelEntrySettings):
 
     @property
     def url(self) -> str:
-        return self.base_url or ("https://api.anthropic.com" if self.kind == "anthropic" else "https://api.openai.com")
+        if self.base_url:
+            return self.base_url
+        if self.kind == "anthropic":
+            return "https://api.anthropic.com"
+        return "https://api.openai.com"

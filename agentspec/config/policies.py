@@ -1,4 +1,4 @@
-"""The settings of the entries that are made of other entries."""
+"""Defines the settings of policies, which are the entries that are made of other entries."""
 
 from abc import abstractmethod
 from typing import Annotated, Any, Literal
@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from agentspec.config.models import Settings
 from agentspec.core.effects.rules import ReadOnlyRule
 
-# Asks that usually take more than recall.
+# A prompt with one of these words usually needs more than recall.
 _VERIFY_WORDS = (
     *("analy*", "architect*", "bug*", "calculat*", "compar*", "debug*", "deriv*", "design*", "evaluat*", "explain*"),
     *("fix*", "implement*", "optimi*", "plan*", "proof*", "prove*", "refactor*", "review*", "secur*", "solv*"),
@@ -50,32 +50,34 @@ ReadRules = list[Annotated[ReadRuleSettings, BeforeValidator(_as_rule)]]
 
 
 class PolicySettings(Settings):
-    """An entry that is made of other entries."""
+    """Describes an entry that is made of other entries. Each kind of policy has a subclass."""
 
     @property
     @abstractmethod
     def members(self) -> dict[str, str]:
-        """By the settings that name them. The first has the last word."""
+        """Map each setting that names another entry to that name. The first one is the principal."""
 
     @property
     def principal(self) -> str:
+        """Give the name of the entry that has the last word on a reply."""
         return next(iter(self.members.values()))
 
 
 class ForkSettings(PolicySettings):
     kind: Literal["fork"] = "fork"
     model: str
-    """The entry to [fork](prefetch.md#the-fork): a local one, or an `"openai"` one on vLLM, SGLang or llama.cpp."""
+    """Names the entry to [fork](prefetch.md#the-fork). It must be a local one, or an `"openai"` one on vLLM, SGLang or
+    llama.cpp."""
     min_confidence: float = Field(default=0.9, ge=0, le=1)
-    """What every token of a guessed name must reach."""
+    """A guess is passed on only if every token of the tool's name has at least this probability."""
     max_probes: int = Field(default=5, ge=0)
-    """For one reply."""
+    """At most this many probes are made for one reply."""
     probe_every: int = Field(default=50, ge=1)
-    """Tokens between probes, at least."""
+    """The reply must grow by at least this many tokens between two probes."""
     probe_tokens: int = Field(default=160, ge=1)
-    """The longest probe."""
+    """A probe writes at most this many tokens."""
     governor: bool = True
-    """Stop the probes that lose."""
+    """Stops the probes that cost more time than they save."""
 
     @property
     def members(self) -> dict[str, str]:
@@ -83,34 +85,41 @@ class ForkSettings(PolicySettings):
 
 
 class DraftingSettings(PolicySettings):
+    """Holds the settings that step review and the cascade share."""
+
     weak: str
-    """The entry that drafts."""
+    """Names the entry that writes drafts."""
     strong: str
-    """The entry that has the last word."""
+    """Names the entry that reviews the drafts, and answers when none is used."""
     judge: Literal["verdict", "score"] | None = None
-    """By default `"score"` for a local strong model, and otherwise `"verdict"`. See [judges](review.md#judges)."""
+    """Chooses the [judge](review.md#judges). The default is `"score"` for a local strong model, and otherwise
+    `"verdict"`."""
     min_odds: float = Field(default=0.3, gt=0, le=1)
-    """What `"score"` asks of a draft's worst token."""
+    """With `"score"`, each token of a draft must be at least this many times as likely as the strong model's first
+    choice."""
     mode: Literal["live", "shadow"] = "live"
-    """With `"shadow"` no draft is used."""
+    """With `"shadow"` the strong model answers every turn, and the savings are only estimated."""
     sample: float | None = Field(default=None, ge=0, le=1)
-    """The share of turns that is checked after the reply: by default 0.2 in shadow mode, and otherwise 0.05."""
+    """Sets the share of turns that is checked after the reply. The default is 0.2 in shadow mode, and otherwise
+    0.05."""
     daily_budget: float = Field(default=2, ge=0)
-    """US dollars a day for those checks, for this entry across all proxies on the store."""
+    """Those checks may cost this many US dollars a day, for this entry across all proxies on the store."""
     governor: bool = True
-    """Stop drafting where it loses."""
+    """Stops drafting on the kinds of turn where it loses."""
     optimize: Literal["latency", "cost"] = "latency"
-    """Or `"cost"`, which needs both prices."""
+    """Says whether the governor should save `"latency"` or `"cost"`. `"cost"` needs the prices of both models."""
     draft_timeout: float = Field(default=20, gt=0)
-    """Seconds for a whole draft."""
+    """A whole draft times out after this many seconds, and the strong model answers instead."""
     draft_tokens: int = Field(default=4096, ge=1)
-    """The longest draft."""
+    """A draft has at most this many tokens."""
     draft_effort: str | None = None
-    """The weak model's reasoning effort. The client's is for the strong model."""
+    """Sets the weak model's reasoning effort. The effort that the client asks for applies to the strong model."""
 
     @property
     def sampled_share(self) -> float:
-        return (0.2 if self.mode == "shadow" else 0.05) if self.sample is None else self.sample
+        if self.sample is not None:
+            return self.sample
+        return 0.2 if self.mode == "shadow" else 0.05
 
     @property
     def members(self) -> dict[str, str]:
@@ -120,33 +129,36 @@ class DraftingSettings(PolicySettings):
 class CascadeSettings(DraftingSettings):
     kind: Literal["cascade"] = "cascade"
     tool_turns: str | None = None
-    """The entry for turns with tools, by default `strong`. It has a `mode` of its own."""
+    """Names the entry that takes turns with tools, by default `strong`. That entry has a `mode` of its own."""
     skip: bool = False
-    """Let the weak model answer simple asks alone."""
+    """Lets the weak model answer simple prompts with no review."""
     skip_chars: int = Field(default=1500, ge=0)
-    """The longest such ask."""
+    """A prompt of more than this many characters never skips review."""
     verify_words: list[Word] = Field(default_factory=lambda: list(_VERIFY_WORDS))
-    """Words that keep an ask from being skipped, in any case. A last `*` is any ending."""
+    """A prompt with one of these words never skips review. Case is ignored, and a final `*` matches any ending."""
     strong_chars: int | None = Field(default=None, ge=0)
-    """A length above which it goes there too."""
+    """A prompt of more than this many characters goes straight to the strong model."""
     strong_words: list[Word] = Field(default_factory=list)
-    """Words that send it straight to the strong model."""
+    """A prompt with one of these words goes straight to the strong model."""
     boilerplate: list[Word] = Field(default_factory=list)
-    """Names of further tags whose content is not part of the ask."""
+    """Names further tags, like `system-reminder`, whose content the router leaves out of the prompt."""
 
     @property
     def members(self) -> dict[str, str]:
-        return super().members | ({"tool_turns": self.tool_turns} if self.tool_turns else {})
+        members = super().members
+        if self.tool_turns:
+            members["tool_turns"] = self.tool_turns
+        return members
 
 
 class ReviewSettings(DraftingSettings):
     kind: Literal["review"] = "review"
     read_only: ReadRules = Field(default_factory=list)
-    """Names, globs and [rules](review.md#which-calls-are-reads)."""
+    """Lists the read-only tools, as names, globs and [rules](review.md#which-calls-are-reads)."""
     presets: list[Literal["claude-code", "codex"]] = Field(default_factory=list)
-    """`"claude-code"`, `"codex"`."""
+    """Adds the read-only tools of `"claude-code"`, `"codex"` or both."""
     workspace: str | None = None
-    """The whole path under which files may be read, as the agent's machine has it. By default, what a preset's agent
-    states."""
+    """Sets the absolute path, on the agent's machine, under which files may be read. By default it is the one that a
+    preset's agent states."""
     max_steps: int = Field(default=6, ge=0)
-    """Unreviewed turns in a row."""
+    """At most this many turns in a row go out without a review."""

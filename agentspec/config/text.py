@@ -1,4 +1,4 @@
-"""A user's text file, however their editor saved it."""
+"""Reads a user's text file, in whichever Unicode encoding their editor saved it."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""The settings for starting tools early, and for the MCP servers that the proxy fronts."""
+"""Defines the settings for starting tools early, and for the MCP servers behind the proxy."""
 
 from typing import Annotated, Literal, Self
 
@@ -17,50 +17,60 @@ _CLIENT_FEATURES: tuple[ClientFeature, ...] = ("elicitation", "sampling")
 
 class PrefetchSettings(Settings):
     sources: list[Source] = Field(default_factory=lambda: list(_SOURCES))
-    """Any of `"patterns"`, `"stream"`, `"fork"` and `"weak"`."""
+    """Lists the sources of guesses: any of `"patterns"`, `"stream"`, `"fork"` and `"weak"`."""
     weak: str | None = None
-    """The entry that guesses."""
+    """Names the entry that guesses calls for the source `"weak"`."""
     fresh_seconds: float = Field(default=30, gt=0, le=86_400)
-    """How long after its start a guess may be used."""
+    """A guess's result may be used for this many seconds after the guess started."""
     max_in_flight: int = Field(default=4, ge=0, le=256)
-    """Guesses running at once, for each run or MCP caller."""
+    """At most this many guesses run at once, for each run or MCP caller."""
     governor: bool = True
-    """Drop a source where it loses."""
+    """Turns a source of guesses off where it loses time."""
     independent_runs: bool = False
-    """Runs or callers share no state, so one's write does not void another's guesses."""
+    """Declares that runs or callers share no state, so that a write by one does not discard another's guesses."""
 
 
 class McpServerSettings(Settings):
     command: str | None = Field(default=None, min_length=1)
-    """A program that speaks MCP on its standard streams."""
+    """Names a program that speaks MCP on its standard input and output."""
     args: list[str] = Field(default_factory=list)
-    """Its arguments."""
+    """Lists the program's arguments."""
     env: dict[str, str] = Field(default_factory=dict)
-    """Its variables, beside `PATH`, `HOME` and a few like them."""
+    """Sets environment variables for the program. It also gets `PATH`, `HOME` and a few like them."""
     pass_env: list[Variable] = Field(default_factory=list)
-    """Names of the proxy's own variables to give it, such as keys."""
+    """Names the proxy's own environment variables that the program gets too, such as keys."""
     cwd: str | None = None
-    """Where it runs, and the workspace for rules on paths. By default, the file's folder."""
+    """Sets the program's working folder, which is also the workspace for rules on paths. By default it is the config
+    file's folder."""
     url: Annotated[str, AfterValidator(web_address)] | None = None
-    """A streamable HTTP server."""
+    """Sets the address of a server that speaks streamable HTTP."""
     api_key_env: Variable | None = None
-    """The variable that holds its Bearer token."""
+    """Names the environment variable that holds the server's Bearer token."""
     trusted: bool = False
-    """Count its `readOnlyHint`."""
+    """Treats a tool as read-only if the server marks it with `readOnlyHint`."""
     read_only: ReadRules = Field(default_factory=list)
-    """Names, globs and [rules](review.md#which-calls-are-reads), by its own names for its tools."""
+    """Lists the read-only tools, as names, globs and [rules](review.md#which-calls-are-reads). Use the server's own
+    names for its tools."""
     wait_seconds: float = Field(default=8, gt=0, le=600)
-    """How long it may [hold up the others](mcp.md#when-a-server-fails) while it starts or gives a list."""
+    """The server may [delay the others](mcp.md#when-a-server-fails) for this many seconds while it starts or gives a
+    list."""
     client_features: list[ClientFeature] = Field(default_factory=lambda: list(_CLIENT_FEATURES))
-    """What a handshake tells it that [clients can do](mcp.md#sampling-elicitation-and-roots). May add `"roots"`."""
+    """Lists what a handshake tells the server that [clients can do](mcp.md#sampling-elicitation-and-roots). You may add
+    `"roots"`."""
     handshake: bool = False
-    """Speak 2025-11-25 or older to it, even if it knows 2026-07-28."""
+    """Uses MCP 2025-11-25 or older with the server, even if it knows 2026-07-28."""
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
         if (self.command is None) == (self.url is None):
             raise ValueError("it needs either a command or a url")
-        strays = self.model_fields_set & ({"args", "env", "pass_env", "cwd"} if self.url else {"api_key_env"})
-        if strays:
-            raise ValueError(f"{min(strays)} does not go with a {'url' if self.url else 'command'}")
+        if self.url:
+            transport = "url"
+            foreign_settings = {"args", "env", "pass_env", "cwd"}
+        else:
+            transport = "command"
+            foreign_settings = {"api_key_env"}
+        misplaced = self.model_fields_set & foreign_settings
+        if misplaced:
+            raise ValueError(f"{min(misplaced)} does not go with a {transport}")
         return self

@@ -1,4 +1,4 @@
-"""A whole config, and the checks that span its entries."""
+"""Defines a whole config, and the checks that span its entries."""
 
 from collections.abc import Iterator
 from typing import Annotated, get_args
@@ -31,69 +31,93 @@ def _redis_address(value: str) -> str:
 
 class Config(Settings):
     default: str | None = None
-    """The entry that answers names matching nothing. Without it they get a 404."""
+    """Names the entry that answers when a model name matches no other. Without it, such a request gets a 404."""
     redis_url: Annotated[str, AfterValidator(_redis_address)] | None = None
-    """Keep state in Redis: `redis://`, `rediss://` or `unix://`."""
+    """Keeps state in Redis, at a `redis://`, `rediss://` or `unix://` address."""
     state_dir: str = "~/.cache/agentspec"
-    """Where [state](state.md) is kept without Redis, and a local model's packed weights and KV always."""
+    """This folder holds the [state](state.md) unless Redis does. It always holds a local model's packed weights and
+    KV."""
     state_days: float = Field(default=30, gt=0, le=36_500)
-    """How long state lives after its last use."""
+    """State expires this many days after its last use."""
     state_size: ByteSize = Field(default=ByteSize(10**9), gt=0)
-    """The most state that is kept, apart from weights and KV."""
+    """Limits the size of the state, apart from weights and KV."""
     kv_disk_size: ByteSize = Field(default=ByteSize(10**10), ge=0)
-    """The most [KV](local-models.md#kv-after-an-eviction-or-a-restart) that local models keep under `state_dir`. 0
-    keeps none."""
+    """Limits the [KV cache](local-models.md#kv-after-an-eviction-or-a-restart) that local models keep under
+    `state_dir`. 0 keeps none."""
     kv_redis_size: ByteSize = Field(default=ByteSize(10**9), ge=0)
-    """The same in Redis, if `redis_url` is set."""
+    """Limits the KV cache that they keep in Redis, if `redis_url` is set. 0 keeps none."""
     models: dict[str, ModelSettings] = Field(default_factory=dict)
-    """A table for each entry, with its `kind`."""
+    """Holds a table for each entry, with its `kind`."""
     prefetch: PrefetchSettings = Field(default_factory=PrefetchSettings)
-    """The table [below](#prefetch)."""
+    """Holds the settings for [starting tools early](#prefetch)."""
     mcp: dict[str, McpServerSettings] = Field(default_factory=dict)
-    """A table for each [MCP server](#mcp-servers)."""
+    """Holds a table for each [MCP server](#mcp-servers)."""
 
     def model_behind(self, name: str) -> LocalModelSettings | RemoteModelSettings:
-        """The entry itself, or the model that has the last word in it."""
+        """Return the entry if it is a model. For a policy, return the model that has the last word in it."""
         entry = self.models[name]
-        return (
-            entry if isinstance(entry, LocalModelSettings | RemoteModelSettings) else self.model_behind(entry.principal)
-        )
+        if isinstance(entry, LocalModelSettings | RemoteModelSettings):
+            return entry
+        return self.model_behind(entry.principal)
 
     def is_local(self, name: str) -> bool:
+        """Say whether the entry is a local model, or a fork of one."""
         entry = self.models[name]
-        return isinstance(self.models[entry.model] if isinstance(entry, ForkSettings) else entry, LocalModelSettings)
+        if isinstance(entry, ForkSettings):
+            entry = self.models[entry.model]
+        return isinstance(entry, LocalModelSettings)
 
 
 def cross_check(config: Config) -> list[Problem]:
+    """Find the problems that show only when entries are compared with each other."""
     policies: dict[str, PolicySettings] = {
         name: one for name, one in config.models.items() if isinstance(one, PolicySettings)
     }
-    named: dict[Key, str | None] = {("default",): config.default, ("prefetch", "weak"): config.prefetch.weak}
-    named |= {("models", name, role): one for name, entry in policies.items() for role, one in entry.members.items()}
-    problems = [
-        (key, f"{key[-1]} is {name!r}, which is not under [models]. {suggestion(name, list(config.models))}")
-        for key, name in named.items()
-        if (config.models or key != ("default",)) and name is not None and name not in config.models
-    ]
-    problems = problems or [
-        (("models", name, role), f"{role} is {member!r}, which leads back to {name!r}.")
-        for name, entry in policies.items()
-        for role, member in entry.members.items()
-        if name in _reached(member, policies)
-    ]
-    return problems or [problem for name, entry in policies.items() for problem in _check_policy(config, name, entry)]
+    # Each check relies on the ones before it having passed.
+    problems = list(_unknown_names(config, policies))
+    if not problems:
+        problems = list(_cycles(policies))
+    if not problems:
+        for name, entry in policies.items():
+            problems.extend(_check_policy(config, name, entry))
+    return problems
 
 
-def _reached(start: str, policies: dict[str, PolicySettings]) -> list[str]:
+def _unknown_names(config: Config, policies: dict[str, PolicySettings]) -> Iterator[Problem]:
+    references: dict[Key, str | None] = {}
+    if config.models:  # otherwise the command line may still add the default entry
+        references[("default",)] = config.default
+    references["prefetch", "weak"] = config.prefetch.weak
+    for name, entry in policies.items():
+        for role, member in entry.members.items():
+            references["models", name, role] = member
+
+    for key, target in references.items():
+        if target is not None and target not in config.models:
+            hint = suggestion(target, list(config.models))
+            yield key, f"{key[-1]} is {target!r}, which is not under [models]. {hint}"
+
+
+def _cycles(policies: dict[str, PolicySettings]) -> Iterator[Problem]:
+    for name, entry in policies.items():
+        for role, member in entry.members.items():
+            if name in _reachable_from(member, policies):
+                yield ("models", name, role), f"{role} is {member!r}, which leads back to {name!r}."
+
+
+def _reachable_from(start: str, policies: dict[str, PolicySettings]) -> list[str]:
     names = [start]
-    for name in names:
-        names += [one for one in policies[name].members.values() if one not in names] if name in policies else []
+    for name in names:  # the list grows as it is walked
+        if name in policies:
+            unseen = [member for member in policies[name].members.values() if member not in names]
+            names.extend(unseen)
     return names
 
 
 def _check_policy(config: Config, name: str, entry: PolicySettings) -> Iterator[Problem]:
     if isinstance(entry, ForkSettings):
-        if problem := _obstacle_to_forking(config.models[entry.model]):
+        problem = _obstacle_to_forking(config.models[entry.model])
+        if problem:
             yield ("models", name, "model"), f"{entry.model!r} cannot be forked: {problem}."
     elif isinstance(entry, DraftingSettings) and entry.judge == "score" and not config.is_local(entry.strong):
         yield ("models", name, "judge"), f'judge = "score" needs a local strong model, and {entry.strong!r} is not one.'
@@ -102,6 +126,7 @@ def _check_policy(config: Config, name: str, entry: PolicySettings) -> Iterator[
 
 
 def _obstacle_to_forking(entry: Settings) -> str | None:
+    """Say why the entry cannot be forked, or return None if it can be."""
     if isinstance(entry, LocalModelSettings):
         return None if entry.prefix_cache else "a probe shares the reply's KV, which needs prefix_cache"
     if (
