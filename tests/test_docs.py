@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,13 +16,22 @@ from agentspec.config import Config, McpServerSettings, PrefetchSettings, load_c
 from agentspec.config.whole import KINDS
 from tests import reference
 from tests.gateway.conftest import start, upstream, upstream_server  # noqa: F401
+from tests.support.providers import Say
+from tests.support.proxy import serving
+from tests.support.upstream import Upstream
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The examples in this section need its changes to the source, so they run together, in a test of their own.
+POLICY_GUIDE = re.search(r"(?ms)^## Add a policy\n.*?(?=^## )", (ROOT / "docs/development.md").read_text())[0]
+
+
+def code_blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
 
 
 def examples(language):
-    return [one for page in PAGES for one in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+    return [one for page in PAGES for one in code_blocks(page.read_text().replace(POLICY_GUIDE, ""), language)]
 
 
 def first_line(example):
@@ -75,6 +85,49 @@ def test_every_python_example_runs_and_its_client_gets_an_answer(start, upstream
         names["agent"]("Hi")
         names["client"].chat.completions.create(model="any", messages=[{"role": "user", "content": "Hi"}])
     assert len(upstream.calls) == 1
+
+
+def apply_diff(diff, package):
+    """Make the changes that a diff in the docs shows. The old text of each hunk must occur exactly once."""
+    header, body = diff.split("\n", 1)
+    path = package / header.removeprefix("--- ").removeprefix("agentspec/")
+    source = path.read_text()
+    for hunk in body.split("@@\n"):
+        lines = hunk.splitlines(keepends=True)
+        old = "".join(line[1:] for line in lines if not line.startswith("+"))
+        new = "".join(line[1:] for line in lines if not line.startswith("-"))
+        assert source.count(old) == 1, f"{path.name} does not have this once: {old}"
+        source = source.replace(old, new)
+    path.write_text(source)
+
+
+def test_following_the_guide_on_a_copy_of_the_source_adds_a_working_policy(upstream, tmp_path):  # noqa: F811
+    assert set(re.findall(r"```(\w+)", POLICY_GUIDE)) == {"python", "diff", "toml"}
+    package = tmp_path / "source/agentspec"
+    shutil.copytree(ROOT / "agentspec", package)
+    for folder in ("adapters", "policies"):
+        shutil.copytree(ROOT / folder, package / folder)
+    (policy,) = code_blocks(POLICY_GUIDE, "python")
+    (package / first_line(policy).removeprefix("# ")).write_text(policy)
+    for diff in code_blocks(POLICY_GUIDE, "diff"):
+        apply_diff(diff, package)
+
+    (config,) = code_blocks(POLICY_GUIDE, "toml")
+    with Upstream() as spare:
+        upstream.script = Say("From the main model.")
+        spare.script = Say("From the spare model.")
+        config = config.replace('"http://127.0.0.1:8001"', f'"{upstream.url}"')
+        config = config.replace('"http://127.0.0.1:8002"', f'"{spare.url}"')
+        with serving(tmp_path, config, env={"PYTHONPATH": str(package.parent)}) as proxy, proxy.openai() as client:
+
+            def ask():
+                reply = client.chat.completions.create(model="agent", messages=[{"role": "user", "content": "Hi"}])
+                return reply.choices[0].message.content
+
+            assert ask() == "From the main model."
+            assert spare.calls == []
+            upstream.script = lambda call: call.answer({"error": {"message": "Overloaded."}}, 503)
+            assert ask() == "From the spare model."
 
 
 def test_the_reference_is_what_make_docs_writes_and_has_every_setting():
