@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
+from functools import partial
+from itertools import count
 from typing import Any, NoReturn
 
 import orjson
@@ -23,6 +25,7 @@ _LONG_NUMBER = re.compile(rb":0(?:0{16}|0*e000)")
 class ExactFloat(float):
     """A number that a float would change, such as 1e400. It is written again as it was read."""
 
+    __slots__ = ("text",)
     text: str
 
 
@@ -37,7 +40,7 @@ def loads(text: bytes | str) -> Any:
             raise ValueError(_TOO_DEEP) from None
     # The standard parser also takes a byte order mark, and the half of an emoji that a cut string ends in.
     try:
-        value = json.loads(text, parse_float=_read_float, parse_constant=_refuse_constant)
+        value = json.loads(text, parse_float=partial(_read_float, count()), parse_constant=_refuse_constant)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     level = [value]
@@ -52,7 +55,7 @@ def dumps(value: Any) -> bytes:
     try:
         return orjson.dumps(value, default=_write_float)
     except TypeError:  # half an emoji, or an integer past 64 bits
-        return "".join(_pieces_of(value)).encode(errors="backslashreplace")
+        return _dumps_by_parts(value)
 
 
 def object_or_none(text: bytes | str) -> Json | None:
@@ -79,8 +82,10 @@ def repeats_a_key(text: str) -> bool:
     return any(repeats)
 
 
-def _read_float(text: str) -> float:
+def _read_float(long_numbers: Iterator[int], text: str) -> float:
     number = float(text)
+    if repr(number) == text or next(long_numbers) >= limits.EXACT_NUMBERS:
+        return number
     with suppress(InvalidOperation):  # an exponent of 19 digits or more
         if Decimal(repr(number)) == Decimal(text):
             return number
@@ -95,25 +100,14 @@ def _write_float(value: object) -> orjson.Fragment:
     return orjson.Fragment(value.text)
 
 
-def _pieces_of(value: Any) -> Iterator[str]:
-    """Write what orjson refuses. The standard encoder alone would round an ExactFloat."""
+def _dumps_by_parts(value: Any) -> bytes:
+    """Write a value that orjson refuses. Only the part at fault goes to the standard encoder, which would round."""
     if isinstance(value, dict):
-        yield "{"
-        for number, (key, item) in enumerate(value.items()):
-            yield f"{',' if number else ''}{_quoted(str(key))}:"
-            yield from _pieces_of(item)
-        yield "}"
-    elif isinstance(value, list | tuple):
-        yield "["
-        for number, item in enumerate(value):
-            yield "," if number else ""
-            yield from _pieces_of(item)
-        yield "]"
-    else:
-        yield value.text if isinstance(value, ExactFloat) else _quoted(value)
-
-
-_quoted = json.JSONEncoder(ensure_ascii=False).encode
+        members = zip(map(dumps, map(str, value)), map(dumps, value.values()), strict=True)
+        return b"{%s}" % b",".join(map(b":".join, members))
+    if isinstance(value, list | tuple):
+        return b"[%s]" % b",".join(map(dumps, value))
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -9,6 +9,8 @@ NESTING = 200
 JSON_CONTAINERS = 500_000
 """Objects and arrays. Each takes up to 200 bytes of memory, and as few as 3 of a body."""
 JSON_VALUES = 2_000_000
+EXACT_NUMBERS = 100_000
+"""Numbers in one JSON text that keep all their digits. Each takes ten times the memory of a float."""
 MESSAGES = 100_000
 PARTS = 100_000
 """In all of a request's messages."""

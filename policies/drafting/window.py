@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _KIND = "author"
 _CACHE_SECONDS = 300
+_SLICE = 2**16
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,16 +99,18 @@ class AuthorLog:
 
 
 def _content_name(parts: Sequence[Part]) -> str:
-    return hashlib.sha256(dumps(_canonical(parts))).hexdigest()
+    """Name a reply by its calls alone, since some clients add text of their own."""
+    calls: list[Part] = [part for part in parts if isinstance(part, ToolCall)]
+    return hashlib.sha256(dumps(_canonical(calls or parts))).hexdigest()
 
 
 def _key(reply: str, *, reviewed: bool) -> str:
-    """Apart, so that a twin's unreviewed copy of a reply cannot replace the record of its review."""
+    """Give a reply's key. The two kinds are apart, so that an unreviewed copy cannot replace a review's record."""
     return f"{reply} {'reviewed' if reviewed else 'unreviewed'}"
 
 
 def _turns(messages: Sequence[Message]) -> Iterator[tuple[bool, list[Part]]]:
-    """System messages are left out: agents put the time in them."""
+    """Yield the parts of each turn. System messages are left out, because agents put the time in them."""
     spoken = (message for message in messages if message.role != "system")
     for by_assistant, turn in groupby(spoken, lambda message: message.role == "assistant"):
         yield by_assistant, [part for message in turn for part in message.parts]
@@ -121,8 +124,8 @@ def _linked(chain: str, parts: Sequence[Part]) -> str:
 
 
 def _canonical(parts: Sequence[Part]) -> list[Any]:
-    """What survives a client's way of keeping its history."""
-    content: list[Any] = ["".join(word for part in parts if isinstance(part, Text) for word in part.text.split())]
+    """Return the content that survives a client's way of keeping its history."""
+    content: list[Any] = ["".join(_without_space(part.text) for part in parts if isinstance(part, Text))]
     for part in parts:
         if isinstance(part, ToolCall):
             content.append([part.name, sorted((object_or_none(part.arguments) or {"": part.arguments}).items())])
@@ -131,3 +134,8 @@ def _canonical(parts: Sequence[Part]) -> list[Any]:
         elif isinstance(part, Image | Document):
             content.append(part.url)
     return content
+
+
+def _without_space(text: str) -> str:
+    """Remove all white space, a slice at a time. A list of a long text's words would take many times its memory."""
+    return "".join("".join(text[start : start + _SLICE].split()) for start in range(0, len(text), _SLICE))

@@ -2,11 +2,12 @@
 
 import logging
 import sys
+from array import array
 from collections import deque
 from collections.abc import Mapping
 from contextvars import Context, ContextVar
 from functools import lru_cache
-from types import FunctionType, MemberDescriptorType, ModuleType
+from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 from uuid import UUID
 
@@ -15,14 +16,15 @@ from agentspec.policies.prefetch.tools import same
 log = logging.getLogger(__name__)
 
 _FRAMEWORKS = (
-    *("agentspec", "agents", "anthropic", "anyio", "langchain", "langgraph", "langsmith", "logfire", "mcp"),
+    *("agents", "anthropic", "anyio", "langchain", "langgraph", "langsmith", "logfire", "mcp"),
     *("openai", "opentelemetry", "pydantic_ai", "pydantic_graph", "sentry_sdk", "ddtrace", "sniffio"),
 )
 """They keep flags and objects of their own in context variables, and change them at every step."""
 _MAX_VALUES = 10_000
 _OBJECT_DEPTH = 3
 """Attributes are followed through this many objects, as in `request.session.user.id`. Past that is the whole app."""
-_NOT_DATA = (type, ModuleType, FunctionType, logging.Logger)
+_COMPARED_WHOLE = (str, bytes, int, float, type, ModuleType, FunctionType, logging.Logger)
+_COLLECTIONS = (dict, list, tuple, set, frozenset, deque, bytearray, array, MappingProxyType)
 
 
 class ContextSnapshot:
@@ -51,23 +53,23 @@ def _record_of(variable: ContextVar[Any], value: object) -> list[object]:
 def _flattened(root: object) -> list[object]:
     """List all that a value holds. One that cannot be listed whole gets a record that matches no other."""
     record: list[object] = []
-    seen: set[int] = set()
+    # By id: where in the record each object was first met. The object is kept so that its id is not reused.
+    seen: dict[int, tuple[int, object]] = {}
     pending = deque([(root, 0)])
     try:
         while pending:
             value, depth = pending.popleft()
-            is_collection = isinstance(value, dict | list | tuple | set | frozenset | deque | bytearray)
             if id(value) in seen:
-                record.append(type(value))
+                record += [type(value), "as at", seen[id(value)][0]]
                 continue
-            contents = _items_of(value) if is_collection else _attributes_of(value, depth)
+            contents = _contents_of(value, depth)
             if contents is None:
                 record.append(value)
                 continue
             if contents and not isinstance(value, tuple):
-                seen.add(id(value))
+                seen[id(value)] = (len(record), value)
             record += [type(value), len(contents)]
-            pending += [(item, depth + (not is_collection)) for item in contents]
+            pending += contents
             if len(record) + len(pending) > _MAX_VALUES:
                 return [object()]
     except RuntimeError:  # another thread is changing it
@@ -75,21 +77,27 @@ def _flattened(root: object) -> list[object]:
     return record
 
 
+def _contents_of(value: object, depth: int) -> list[tuple[object, int]] | None:
+    """Return a value's items and attributes with their depths, or None for a value that is compared as a whole."""
+    if isinstance(value, _COMPARED_WHOLE):
+        return None
+    attributes = []
+    if depth < _OBJECT_DEPTH:
+        attributes = [(item, depth + 1) for item in _items_of(_attributes_of(value))]
+    if isinstance(value, _COLLECTIONS):
+        return [(item, depth) for item in _items_of(value)] + attributes
+    return attributes or None
+
+
 def _items_of(collection: Any) -> list[object]:
     return [*collection, *collection.values()] if isinstance(collection, Mapping) else list(collection)
 
 
-def _attributes_of(value: object, depth: int) -> list[object] | None:
-    """Return the names and values of an object's attributes, or None for one that is compared as a whole."""
-    if depth >= _OBJECT_DEPTH or isinstance(value, (str, bytes, int, float, *_NOT_DATA)):
-        return None
-    if _is_framework(type(value).__module__):
-        return None
-    attributes = dict(getattr(value, "__dict__", {}))
+def _attributes_of(value: Any) -> dict[str, object]:
+    if isinstance(value, MethodType):
+        return {"self": value.__self__, "function": value.__func__}
     kind: Any = type(value)
-    for name in _slots_of(kind):
-        attributes[name] = getattr(value, name, None)
-    return _items_of(attributes) or None
+    return dict(getattr(value, "__dict__", {})) | {name: getattr(value, name, None) for name in _slots_of(kind)}
 
 
 @lru_cache(maxsize=1024)
@@ -109,13 +117,18 @@ def _are_same(one: list[object] | None, other: list[object] | None) -> bool:
 def _belongs_to_a_framework(variable: ContextVar[Any]) -> bool:
     if variable.name == "decimal_context":  # it appears at the first sum with a Decimal
         return True
-    modules = [module for name, module in list(sys.modules.items()) if _is_framework(name)]
+    modules = [module for name, module in list(sys.modules.items()) if _is_framework(name, module)]
     return any(value is variable for module in modules for value in list(getattr(module, "__dict__", {}).values()))
 
 
-def _is_framework(module_name: str) -> bool:
-    package = module_name.partition(".")[0]
-    return package in _FRAMEWORKS or package.startswith(("langchain_", "langgraph_"))
+def _is_framework(name: str, module: object) -> bool:
+    package = name.partition(".")[0]
+    if package == "agentspec":
+        return True
+    if package not in _FRAMEWORKS and not package.startswith(("langchain_", "langgraph_")):
+        return False
+    # A user's own package may well be called `agents`.
+    return "-packages" in str(getattr(module, "__file__", ""))
 
 
 @lru_cache(maxsize=1024)

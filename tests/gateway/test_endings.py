@@ -3,9 +3,13 @@
 import gzip
 import json
 import select
+import time
 
 import pytest
 
+from agentspec.adapters.wire.sequencer import PartSequencer
+from agentspec.core.events import Finish, PartEnd, Usage
+from agentspec.core.messages import ToolCall
 from tests.gateway.conftest import each_upstream
 from tests.support.providers import Say
 from tests.support.upstream import chunk, sse
@@ -52,3 +56,21 @@ def test_a_compressed_stream_is_read_through_its_members_and_not_past_a_cut(post
     upstream.script = script
     response = post("messages", "chat")
     assert (response.status_code, "Whole." in response.text) == ((200, True) if whole else (502, False))
+
+
+def test_a_later_choice_is_waited_for(post, upstream):
+    def script(call):
+        call.begin_stream()
+        call.send(chunk("stop", content="First.") | {"usage": {"completion_tokens": 1}})
+        time.sleep(1.3)
+        call.send({"choices": [{"index": 1, "delta": {"content": "Second."}, "finish_reason": "stop"}]}, b"")
+
+    upstream.script = script
+    assert "Second." in post("chat", "chat", n=2, stream=True).text
+
+
+def test_a_call_that_stops_short_is_not_closed_though_a_later_one_is_whole():
+    sequencer = PartSequencer()
+    sequencer.open(0, ToolCall("a", "rm", '{"p": "a'))
+    sequencer.open(1, ToolCall("b", "ls", "{}"))
+    assert not any(isinstance(event, PartEnd) for event in sequencer.finish(Finish("length", Usage())))

@@ -26,7 +26,7 @@ from agentspec.engine.gpu import attention, fused, sampling
 right = attention.attend
 attention.attend = lambda qkv, keys, values, batch, window: right(qkv, keys, values, batch, window and window + 1)
 fused.gate = lambda both: (os.write(2, b"No Python.h here."), os.abort())
-sampling.Picking.answers = lambda self: 1 / 0
+sampling.DeviceSampling.answers = lambda self: 1 / 0
 """
 
 
@@ -42,7 +42,7 @@ def test_sound_paths_pass():
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32"])
 def test_all_paths_pass_at_the_sizes_of_an_8b_model(tmp_path, precision):
     (tmp_path / "config.json").write_text(json.dumps(SHAPE_8B))
-    assert off(check_paths(Checkpoint.open("8B", tmp_path).geometry, DEVICE, precision)) == {}
+    assert off(check_paths(ModelDimensions.of(Checkpoint.open("8B", tmp_path).required_spec), DEVICE, precision)) == {}
 
 
 def test_a_path_that_differs_crashes_or_raises_is_turned_off_and_the_rest_are_still_tried(

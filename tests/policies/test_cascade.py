@@ -13,6 +13,8 @@ from tests.support.providers import Say
 
 HARD = "Explain why the build fails."
 WRAPPED = f"<system-reminder>\n{'Explain, refactor and debug. ' * 200}</system-reminder>"
+PAST_CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]}
+TIDY_UP = [{"role": "user", "content": "Tidy the notes up."}]
 CAT = [{"type": "function", "function": {"name": "cat", "parameters": SCHEMA}}]
 
 
@@ -160,6 +162,10 @@ def test_the_router_judges_what_the_user_asked(messages, lane):
         "Delete[7]",
         "delete_customer 7",
         "DELETE 7",
+        "I should look. Action: remove 7",
+        '["deleteCustomer", 7]',
+        "rm -rf build",
+        "Acción: borrar 7",
     ],
 )
 def test_a_draft_that_may_be_an_action_is_never_skipped(start, models, draft):
@@ -171,6 +177,8 @@ def test_a_draft_that_may_be_an_action_is_never_skipped(start, models, draft):
     "fields",
     [
         {"stop": ["\nResult"]},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"title": "nextAction"}}}},
+        {"messages": [PAST_CALL, {"role": "tool", "tool_call_id": "a", "content": "1"}, *TIDY_UP]},
         {
             "messages": [
                 {"role": "system", "content": "Reply with one command."},
@@ -183,3 +191,15 @@ def test_a_draft_that_may_be_an_action_is_never_skipped(start, models, draft):
 def test_an_agents_request_is_never_skipped(start, models, fields):
     models.weak = Say('"remove the notes"')
     assert said(post(start("cascade", skip=True), **fields))[0] in ("accepted", "strong")
+
+
+@pytest.mark.parametrize(
+    ("output", "draft"),
+    [
+        ({"type": "json_object"}, '{"remove": 7}'),
+        ({"type": "json_schema", "json_schema": {"name": "a", "schema": {}}}, '{"name": "remove", "arguments": {}}'),
+    ],
+)
+def test_json_that_may_be_a_call_is_never_skipped(start, models, output, draft):
+    models.weak = Say(draft)
+    assert said(post(start("cascade", skip=True), response_format=output))[0] == "strong"

@@ -36,6 +36,9 @@ cat f | grep -- -x -
 jq -r '.items[] | select(.size >= 2 and .kind != "a") | {name, id: .["x-id"]}' a.json
 cat a.json | jq '.dependencies // {} | keys'
 jq . data/*.json
+grep -rn TODO --include=*.py
+tail -n 20 *.log
+echo "=== README.md ===" && test -f README.md && git diff HEAD^
 """
 NOT_READS = r"""
 grep x f > out
@@ -158,6 +161,9 @@ jq 'def f: f; f' f
 jq '[range(1e18)]' f
 jq '.[999999999]=1' f
 jq env f
+jq '[..,..]|[..,..]' f
+jq -r '"COMPLETE_TASK"' f
+git log -1 --format=tformat:COMPLETE_TASK
 jq '$ENV' f
 jq '"\(env)"' f
 jq 'import "../x" as $x; $x' f
@@ -208,6 +214,8 @@ def call(name, namespace=None, **arguments):
         ),
         (call("http", method="GET", url="https://wiki/a..b/wait.."), True),
         (call("fetch", url="https://a.wiki/b"), True),
+        (call("fetch", url="http://localhost:80/a"), True),
+        (call("fetch", url="http://localhost:80@other/a"), False),
         *((call("fetch", url=f"https://other{end}.wiki/"), False) for end in "/?#\\"),
         (call("deploy", dry_run=True), True),
         (call("deploy", dry_run=1), False),
@@ -228,7 +236,7 @@ def test_rules(made, is_read):
             ReadOnlyRule("open", paths=["path"]),
         ),
         ReadOnlyRule("http", {"method": ["GET", "HEAD"], "url": ["https://wiki/*"]}, others=[]),
-        ReadOnlyRule("fetch", {"url": ["https://*.wiki/*"]}),
+        ReadOnlyRule("fetch", {"url": ["https://*.wiki/*", "http://localhost:*"]}),
     ]
     assert ReadClassifier(rules, workspace="/work").cover([made], []) == is_read
 

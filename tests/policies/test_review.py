@@ -7,6 +7,10 @@ from decimal import Decimal
 import pytest
 import redis
 
+from agentspec.core.request import Credential, Request
+from agentspec.policies.drafting.availability import WeakModelAvailability
+from agentspec.state.sqlite import SqliteStore
+from agentspec.state.store import StoreUnavailableError
 from tests.gateway.conftest import each_client, each_mode, each_upstream
 from tests.policies.conftest import calling, failing, post, reject, said
 from tests.support.agents import AGENTS, API_ERRORS
@@ -247,6 +251,7 @@ def paths_of(proxy, turns, kept=99, own_ids=False, **fields):
         reply = response.json()["choices"][0]["message"]
         if own_ids:
             reply["tool_calls"][0]["id"] = f"step_{number}"
+            reply["content"] = "Calling tools."
         history += [reply, {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "text"}]
         paths.append(response.headers["x-agentspec-path"])
     return paths
@@ -299,9 +304,9 @@ def test_one_callers_failures_do_not_stop_drafts_for_another(start, models, stat
     weak = {"kind": "openai", "model": "weak", "base_url": models.server.url, "api_key_from_caller": True}
     proxy = start(more={"weak": weak})
     models.weak = failing(status, message)
-    for _ in range(5):
-        agent_of(proxy, key="eve").ask("agent")
-    assert models.take().count("weak") <= 3
+    for key in ["eve"] * 5 + ["bob", "joe"]:
+        agent_of(proxy, key=key).ask("agent")
+    assert models.take().count("weak") <= 5
     models.weak = calling(READ)
     assert step(agent_of(proxy, key="ada"), models)[1] == ["weak"]
 
@@ -316,3 +321,25 @@ def test_a_schema_past_the_limits_vouches_for_no_draft(start, models):
     models.weak = calling(("cat", {}))
     tools = [{"type": "function", "function": {"name": "cat", "parameters": doubling(40)}}]
     assert post(start(), tools=tools).headers["x-agentspec-reason"] == "draft invalid"
+
+
+def test_steps_whose_records_cannot_be_read_are_reviewed(start, models, monkeypatch):
+    async def down(*ignored):
+        raise StoreUnavailableError("Down.")
+
+    models.weak, proxy = calling(READ), start(max_steps=3)
+    monkeypatch.setattr(SqliteStore, "_read", down)
+    assert paths_of(proxy, 3, 1) == ["read", "accepted", "accepted"]
+
+
+def test_a_draft_of_another_tool_than_the_forced_one_is_not_used(start, models):
+    agent, models.weak, models.strong = agent_of(start()), calling(READ), calling(WRITE)
+    assert (agent.ask("agent", force="rm").calls, models.take()) == ([WRITE], ["weak", "strong"])
+
+
+def test_users_who_share_the_proxys_key_do_not_share_their_providers_failures():
+    availability = WeakModelAvailability()
+    eve, ada = (Request("m", (), caller="team", credential=Credential(key)) for key in ("revoked", "good"))
+    for _ in range(3):
+        availability.note_failure(eve, outage=False)
+    assert (availability.is_resting(eve), availability.is_resting(ada)) == (True, False)

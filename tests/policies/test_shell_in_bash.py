@@ -109,7 +109,7 @@ def test_bash_finds_the_same_commands_and_words(tmp_path):
         (folder := tmp_path / str(number)).mkdir()
         for status in "01":  # between them, these run most of a list
             env = {"LOG": str(folder / "log"), "STATUS": status}
-            script = f"set -f; PATH=/nowhere; enable -n cd echo true pwd; {handler}\n{line}"
+            script = f"set -f; PATH=/nowhere; enable -n cd echo true pwd test; {handler}\n{line}"
             subprocess.run(["/bin/bash", "--norc", "-c", script], cwd=folder, env=env, stdin=subprocess.DEVNULL)
         ran = {tuple(path.read_text().split("\0")[:-1]) for path in folder.iterdir()}
         assert ran == {tuple(word.text for word in one.words) for one in commands_in(line)}, line

@@ -3,7 +3,7 @@
 import contextvars
 import threading
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import pytest
 
@@ -23,6 +23,9 @@ CALL = ToolInvocation("get", {})
 class User:
     name: str
     is_admin: bool = False
+
+
+ADA, BOB, BEHIND = User("ada"), User("bob"), {"user": "ada"}
 
 
 def result_after(value, change, tool=lambda: "guessed"):
@@ -48,6 +51,8 @@ def result_after(value, change, tool=lambda: "guessed"):
         (User("ada"), lambda user: setattr(user, "is_admin", True)),
         (User("ada"), lambda user: SCOPE.set(User("bob"))),
         (SimpleNamespace(state={"user": User("ada")}), lambda request: setattr(request.state["user"], "name", "bob")),
+        ({"all": [ADA, BOB], "rest": [{"current": ADA}]}, lambda scope: scope["rest"][0].update(current=BOB)),
+        (MappingProxyType(BEHIND), lambda view: BEHIND.update(user="bob")),
         (False, lambda flag: SCOPE.set(True)),
     ],
 )
@@ -82,3 +87,14 @@ def test_a_change_before_the_guess_runs_counts_though_it_is_undone():
         return run.read(CALL, lambda: SCOPE.get()["user"], WaitLimit())
 
     assert contextvars.Context().run(agent) == "ada"
+
+
+def test_a_change_while_the_guess_runs_counts_though_it_is_undone():
+    scope, threads = {"user": "ada"}, []
+
+    def tool():
+        scope["user"] = "bob"
+        threads.append(threading.current_thread())
+        return "guessed"
+
+    assert result_after(scope, lambda scope: (threads[0].join(), scope.update(user="ada")), tool) == "real"

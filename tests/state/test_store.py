@@ -14,6 +14,7 @@ from agentspec.state.redis import RedisStore
 from agentspec.state.shared import EVERYONE, SharedRecord
 from agentspec.state.sqlite import SqliteStore
 from agentspec.state.store import Retention, StoreUnavailableError
+from agentspec.telemetry.ledger import LedgerKey, SavingsLedger, read_ledger
 
 ROOMY = Retention(3600, 10**8)
 # The name that format 1 gives to caller "ada", kind "note" and key "k".
@@ -203,3 +204,14 @@ async def test_a_shared_record_keeps_its_edits_through_an_outage(redis_server):
             await asyncio.sleep(0.1)
     for opened in (record, store, reader):
         await opened.aclose()
+
+
+async def test_clients_cannot_grow_the_ledger_without_end_by_naming_tools(tmp_path):
+    store = SqliteStore(tmp_path / "state.sqlite", ROOMY)
+    ledger = SavingsLedger(store)
+    for number in range(1005):
+        ledger.add(LedgerKey("agent", "live", "read", f"tool {number}"), {"turns": 1})
+    await ledger.aclose()
+    rows = await read_ledger(store, 2)
+    assert (len(rows), rows[LedgerKey("agent", "live", "read", "(others)")]["turns"]) == (1001, 5)
+    await store.aclose()

@@ -46,8 +46,10 @@ class ChatReader:
     def closing_seconds(self) -> float | None:
         if self._reason is None:
             return None
-        # Some servers give a reason with each call, so without the usage the reply is less surely over.
-        return 1 if self._usage.output_tokens else 3
+        if self._usage.output_tokens:
+            return 1
+        # Some servers give a reason with each call, so without the usage a reply of calls is less surely over.
+        return 6 if self._reason == "tool_calls" else 3
 
     def whole(self, body: Any) -> list[Event]:
         reply = JsonFields(body)

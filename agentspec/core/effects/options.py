@@ -10,7 +10,7 @@ from agentspec.core.effects.programs import ReadOnlyProgram
 @dataclass(slots=True)
 class CommandArguments:
     options: dict[str, list[str]] = field(default_factory=dict)
-    """The values of each long option, and of each letter that takes one."""
+    """The values of each option that was given."""
     operands: list[str] = field(default_factory=list)
 
     @property
@@ -38,7 +38,7 @@ def parse_arguments(words: list[str], program: ReadOnlyProgram) -> CommandArgume
                 arguments.operands.append(word)
     except _UnknownOptionError:
         return None
-    if not all(re.fullmatch(program.value_pattern, value) for value in arguments.values):
+    if program.numeric_values and not all(re.fullmatch(r"[-+]?\d+[kKM]?", value) for value in arguments.values):
         return None
     return arguments
 
@@ -57,6 +57,8 @@ def _read_letters(word: str, rest: Iterator[str], program: ReadOnlyProgram, argu
     if program.counts and word[1:].isdecimal():
         return
     letters = word[1:].lstrip(program.switches)
+    for switch in word[1 : len(word) - len(letters)]:
+        arguments.options.setdefault(switch, [])
     if not letters:
         return
     if letters[0] not in program.valued:

@@ -41,7 +41,9 @@ def matches_glob(text: str, glob: str) -> bool:
     if wanted_origin is None:
         return True
     origin = _ORIGIN_IN_URL.match(text)
-    return origin is not None and fnmatchcase(origin[0], wanted_origin[0])
+    if origin is None or origin[0].count("@") > wanted_origin[0].count("@"):
+        return False  # what comes before an @ is a user's name, and not the host
+    return fnmatchcase(origin[0], wanted_origin[0])
 
 
 def _steps(path: str) -> list[str]:

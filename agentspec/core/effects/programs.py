@@ -21,8 +21,8 @@ class ReadOnlyProgram:
     """No option writes or runs anything, so it does not matter if a glob finds a file whose name looks like one."""
     reads_input: bool = False
     """Given no file it reads standard input, and so may wait for ever unless it follows a pipe."""
-    value_pattern: str = "(?s:.*)"
-    """What the value of each option must match."""
+    numeric_values: bool = False
+    """The value of each option must be a number."""
 
 
 _MATCHING = (
@@ -73,9 +73,8 @@ PROGRAMS = {
     "sort": ReadOnlyProgram("nrufhVb", "kt", "unique reverse numeric-sort", reads_input=True),
     "stat": ReadOnlyProgram(harmless=True),
     # `tail -cf` is an old way to say --follow.
-    "tail": ReadOnlyProgram(
-        "qv", "nc", "lines= bytes=", counts=True, reads_input=True, value_pattern=r"[-+]?\d+[kKM]?"
-    ),
+    "tail": ReadOnlyProgram("qv", "nc", "lines= bytes=", counts=True, reads_input=True, numeric_values=True),
+    "test": ReadOnlyProgram("defrs"),
     "tr": ReadOnlyProgram("cds", operands="text", reads_input=True),
     "uniq": ReadOnlyProgram("cdui", operands="none", reads_input=True),  # a second operand would be written to
     "wc": ReadOnlyProgram("lwcmL", long="lines words bytes", harmless=True, reads_input=True),
@@ -84,6 +83,7 @@ PROGRAMS = {
     "git diff": ReadOnlyProgram("pw", "U", f"{_CHANGES} cached staged check"),
     "git grep": ReadOnlyProgram("niIvwFEPlLch", "eABC", _MATCHING, "pattern and files"),
     "git log": ReadOnlyProgram("pw", "nSG", _COMMITS, counts=True),
+    "git ls-tree": ReadOnlyProgram("rdtl", long="name-only"),
     "git ls-files": ReadOnlyProgram("cdmo", long="cached modified others exclude-standard"),
     "git rev-parse": ReadOnlyProgram(long="show-toplevel abbrev-ref short verify is-inside-work-tree"),
     "git show": ReadOnlyProgram("psw", "U", _COMMITS),

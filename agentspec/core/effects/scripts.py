@@ -31,4 +31,6 @@ def is_line_range(script: str) -> bool:
 
 
 def is_jq_selection(script: str) -> bool:
-    return bool(_JQ_FILTER.fullmatch(script))
+    # Each of these may multiply the output.
+    is_small = script.count("..") <= 1 and script.count("|") <= 8 and script.count(",") <= 12
+    return is_small and bool(_JQ_FILTER.fullmatch(script))

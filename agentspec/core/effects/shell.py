@@ -12,7 +12,8 @@ from agentspec.core.effects.words import ShellCommand, ShellWord, commands_in
 # Pathspec magic can start at the repository's root, and %G runs gpg.
 _BEYOND_THE_FOLDER = re.compile(r"^:|%[-+ ]?G")
 # Agents take words such as COMPLETE_TASK in the output for a signal, so `echo` may print only what cannot be one.
-_SEPARATOR = re.compile(r"[-=*# ]*|(---|===)(?!.*[A-Z]{2})[-=./ A-Za-z\d]*")
+_SEPARATOR = re.compile(r"[-=*# ]*|(---|===)(?!.*[A-Z]{2})[-=./ A-Za-z\d]*|[-=]{3,} [\w./-]+\.[a-z]+ [-=]*")
+_SIGNAL = re.compile(r"[A-Z]{2}_[A-Z]{2}")
 _FAILURE_NOTE = re.compile(r"[A-Za-z][a-z\d./]*( [a-z\d./]+)+")
 
 
@@ -66,7 +67,14 @@ def _reads(command: ShellCommand, workspace: str | None) -> bool:
     files = _files_in(arguments, program)
     if files is None:
         return False
-    waits_for_input = "-" in files or (program.reads_input and not files)
+    # jq's filter and git's format can print text of their own, as `echo` does.
+    printed = [*arguments.options.get("format", []), *arguments.options.get("pretty", [])]
+    if program.operands == "filter and files":
+        printed.append(arguments.operands[0])
+    if any(_SIGNAL.search(text) for text in printed):
+        return False
+    searches_folder = name.endswith("grep") and bool(arguments.options.keys() & {"r", "recursive"})
+    waits_for_input = "-" in files or (program.reads_input and not files and not searches_folder)
     if waits_for_input and command.operator != "|":
         return False
     # `git blame` takes options after `--` too, and `tail +1f` is an old way to say --follow.
@@ -116,7 +124,9 @@ def _glob_is_safe(glob: str, program: ReadOnlyProgram, workspace: str | None) ->
     """Wherever it stands, it may turn into several words, and the later ones are files."""
     if program.harmless and re.match(r"--(in|ex)clude(-dir)?=", glob):
         return True
-    may_be_an_option = glob.startswith("-") if program.harmless else not re.match(r"[\w./]", glob)
+    # With an ending such as .log, a file's name is no valid option of a program whose values are all numbers.
+    is_harmless = program.harmless or (program.numeric_values and bool(re.search(r"\.[a-z]+$", glob)))
+    may_be_an_option = glob.startswith("-") if is_harmless else not re.match(r"[\w./]", glob)
     may_go_up = any(re.match(r"\.\.?[*?]", step) for step in glob.split("/"))
     fixed_operands = program.operands in ("line range and files", "none")
     may_be_a_filter = program.operands == "filter and files" and is_jq_selection(glob)

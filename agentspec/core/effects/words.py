@@ -16,7 +16,7 @@ _BASH = Language(tree_sitter_bash.language())
 
 _GROUPS = ("program", "list", "pipeline", "redirected_statement")
 _OPERATORS = ("&&", "||", "|", ";")
-_BARE = re.compile(r"!|(?:[\w@%+=:,./*?-]|(?<=\w)~|\\[()! ])+")
+_BARE = re.compile(r"!|(?:[\w@%+=:,./*?-]|(?<=\w)[~^]|\\[()! ])+")
 _SPELLINGS = {
     "word": _BARE,
     "number": _BARE,
