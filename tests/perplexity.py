@@ -50,13 +50,13 @@ def main():
     options = parser.parse_args()
     checkpoint = find_checkpoint(options.model)
     fetch_weights(checkpoint)
-    prompter = PromptBuilder(checkpoint)
+    prompt_builder = PromptBuilder(checkpoint)
     for file in options.files:
         lines = file.read_text().splitlines()
         episodes = map(json.loads, lines[:: max(1, len(lines) // options.episodes)][: options.episodes])
         requests = [chat.CODEC.read_request({"model": options.model, "messages": one["messages"]}) for one in episodes]
         # The ends of the episodes, because their openings repeat one system prompt.
-        texts = [prompter.prompt(request).tokens[-options.tokens :] for request in requests]
+        texts = [prompt_builder.prompt(request).tokens[-options.tokens :] for request in requests]
         full, packed = perplexities(checkpoint, texts)
         figures = f"transformers {full:.4f}, tuned int8 {packed:.4f}, {packed / full - 1:+.2%}"
         print(f"{file}: {sum(map(len, texts))} tokens, {figures}")

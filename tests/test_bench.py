@@ -75,14 +75,12 @@ def test_a_replay_through_the_decorator_finds_a_pattern(tmp_path):
     assert (hits, differing, early_writes) == ("6 (75.0%)", "0", "0")
 
 
-@pytest.mark.slow
 def test_the_fork_benchmark_runs_both_sides(tmp_path):
     cases = saved(tmp_path, {"tools": TOOLS, "messages": [{"role": "user", "content": "Say hello."}]})
     result = bench("fork", cases, "--model", SMALL_MODEL, "--tool-ms", "1", "--no-reasoning")
     assert (rows(result)[-1][0], "Its replies differed in 0." in result.stdout) == ("all", True)
 
 
-@pytest.mark.slow
 def test_the_engine_benchmark_measures_beside_a_peer(tmp_path):
     """On a tiny model. No time is asserted."""
     model = tmp_path / "model"
@@ -104,7 +102,6 @@ def test_the_engine_benchmark_measures_beside_a_peer(tmp_path):
     assert float(table["Tokens a step"][0]) > 1
 
 
-@pytest.mark.slow
 def test_an_engine_peer_that_does_not_answer_is_named(tmp_path):
     episodes = saved(
         tmp_path, {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}]}
@@ -139,7 +136,6 @@ def test_a_bad_line_is_named(tmp_path):
     assert "line 2: weak_correct is required" in bench("router", saved(tmp_path, PAIRS[0], {"prompt": "x"})).stderr
 
 
-@pytest.mark.slow
 def test_the_live_benchmark_marks_both_models_and_both_judges(tmp_path):
     """With one tool and a plain request, even this model calls it. Only the first case accepts that call."""
     case = {"tools": TOOLS[:1], "messages": [{"role": "user", "content": "Call the look tool now."}]}

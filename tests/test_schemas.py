@@ -39,7 +39,7 @@ def test_real_shapes_are_within_them(schema):
         (defined(to, 1000), "500 levels deep"),
         (ANCHORED, "500 levels deep"),
         (doubling(40), "10,000 definitions"),
-        ({"anyOf": [{"$ref": "#"}]}, "without end"),
+        (defined(to, 2, last=to(0)), "without end"),
     ],
 )
 def test_an_excess_is_named(schema, words):

@@ -64,7 +64,7 @@ class BackgroundLoopHandle:
         self._key = self.config.model_dump_json() + os.fspath(Path(self.config.state_dir).expanduser())
 
     @property
-    def home(self) -> BackgroundLoop:
+    def background(self) -> BackgroundLoop:
         """The background loop. It starts on first use, and again after a fork."""
         key = (os.getpid(), self._key)
         if key not in _loops:

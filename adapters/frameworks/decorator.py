@@ -44,7 +44,7 @@ def accelerate(
 
     def decorate(loop: Loop) -> Loop:
         name = getattr(loop, "__name__", "")
-        wrapper = _wrap_loop(loop, lambda: AgentSession(loop_handle.home, descriptions, name))
+        wrapper = _wrap_loop(loop, lambda: AgentSession(loop_handle.background, descriptions, name))
         return cast(Loop, functools.wraps(loop)(wrapper))
 
     return decorate

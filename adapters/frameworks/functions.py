@@ -155,7 +155,7 @@ class DeclaredFunction:
 def writing(name: str) -> Iterator[None]:
     """Count the block as a write, and refuse to run it inside a guess."""
     refuse_if_guessing(name)
-    with current_writes().under_way():
+    with current_writes().writing():
         yield
 
 

@@ -118,7 +118,7 @@ class Prefetch(AgentMiddleware[Any, Any]):
         with self._lock:
             session = self._sessions.pop(invocation, None)
             if session is None:
-                session = AgentSession(self._loop_handle.home)
+                session = AgentSession(self._loop_handle.background)
                 session.run.sees_every_call()
             self._sessions[invocation] = session
             if len(self._sessions) > _MAX_OPEN_RUNS:

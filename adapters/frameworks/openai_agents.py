@@ -33,15 +33,15 @@ class PrefetchRunner:
         self._loop_handle = BackgroundLoopHandle(config)
 
     async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
-        with closing(AgentSession(self._loop_handle.home)) as session, session.entered():
+        with closing(AgentSession(self._loop_handle.background)) as session, session.entered():
             return await Runner.run(starting_agent, input, **self._with_hooks(session, options))
 
     def run_sync(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
-        with closing(AgentSession(self._loop_handle.home)) as session, session.entered():
+        with closing(AgentSession(self._loop_handle.background)) as session, session.entered():
             return Runner.run_sync(starting_agent, input, **self._with_hooks(session, options))
 
     def run_streamed(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResultStreaming:
-        session = AgentSession(self._loop_handle.home)
+        session = AgentSession(self._loop_handle.background)
         with session.entered():
             result = Runner.run_streamed(starting_agent, input, **self._with_hooks(session, options))
         if result.run_loop_task:

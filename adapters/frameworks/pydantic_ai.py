@@ -46,7 +46,7 @@ class Prefetch(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> "Prefetch":
         run_copy = copy.copy(self)
-        run_copy._session = AgentSession(self._loop_handle.home)
+        run_copy._session = AgentSession(self._loop_handle.background)
         run_copy._session.run.sees_every_call()
         return run_copy
 

@@ -45,7 +45,7 @@ class PartSequencer:
     """Turns parts that an upstream may interleave into events for one part at a time."""
 
     def __init__(self) -> None:
-        self.lanes: dict[Hashable, OpenPart] = {}
+        self.parts_by_key: dict[Hashable, OpenPart] = {}
         """The latest part under each of the upstream's indexes or ids."""
         self._unended: deque[OpenPart] = deque()
         self._events: list[Event] = []
@@ -54,7 +54,7 @@ class PartSequencer:
     def open(self, key: Hashable, part: ReplyPart) -> OpenPart:
         """Begin a part under the upstream's `key`. Any text that `part` has already counts as written."""
         open_part = OpenPart(filled(part, ""))
-        self.lanes[key] = open_part
+        self.parts_by_key[key] = open_part
         self._unended.append(open_part)
         self._advance()
         self.write(open_part, text_of(part))

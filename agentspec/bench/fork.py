@@ -79,7 +79,7 @@ def measure_fork(path: Path, model: str, count: int, tool_seconds: float, *, rea
         with started("agentspec", [sys.executable, "-m", "agentspec", "serve", "--port", "{port}"], folder) as proxy:
             agent = _ForkBenchAgent(proxy.port, folder / "agent.toml", tool_seconds)
             pairs = asyncio.run(agent.compare(chosen))
-            BackgroundLoopHandle(folder / "agent.toml").home.flush()
+            BackgroundLoopHandle(folder / "agent.toml").background.flush()
             probes = asyncio.run(_probe_counts(folder / "agentspec.toml"))
     _print_results(pairs, probes)
 

@@ -136,7 +136,7 @@ def measure_prefetch(path: Path, ignored: Collection[str], seconds: float, at_on
             print(f"Replaying through the {name} loop", file=sys.stderr)
             replays = [EpisodeReplay(episode, ignored, seconds) for episode in episodes]
             runs.append(asyncio.run(_run(replays, chosen, at_once)))
-        BackgroundLoopHandle(config).home.flush()
+        BackgroundLoopHandle(config).background.flush()
     plain, decorated = runs
     lookups = sum(replay.lookups for replay in plain)
     if not lookups:

@@ -42,7 +42,7 @@ def measure_router(path: Path) -> None:
     )
     for chars in _SKIP_CHARS:
         router = CascadeRouter(CascadeSettings(weak="weak", strong="strong", skip=True, skip_chars=chars))
-        skips = [router.lane([Message("user", (Text(pair.prompt),))]) == "skip" for pair in pairs]
+        skips = [router.route([Message("user", (Text(pair.prompt),))]) == "skip" for pair in pairs]
         table.add_row(str(chars), *_compare_with_random(pairs, skips))
     table.add_row("weak alone", *_compare_with_random(pairs, [True] * len(pairs)))
     console = Console(highlight=False)

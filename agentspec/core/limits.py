@@ -1,7 +1,7 @@
 """The most that one request or reply may be. Each is far above real use; docs/production.md states them."""
 
-HEAD_BYTES = 2**18
-HEAD_SECONDS = 120
+HEADER_BYTES = 2**18
+HEADER_SECONDS = 120
 BODY_BYTES = 64 * 2**20
 BODY_SECONDS = 300
 NESTING = 200

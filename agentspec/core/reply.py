@@ -26,7 +26,7 @@ class Reply:
     cut_off: bool
     """The last part never ended."""
     logprobs: tuple[TokenLogprob, ...]
-    heads: tuple[ReplyInfo, ...]
+    infos: tuple[ReplyInfo, ...]
     passthrough: tuple[PassthroughEvent, ...]
 
 
@@ -34,7 +34,7 @@ def fold(events: Iterable[Event]) -> Reply:
     """Build the whole reply from its events, which must end with a Finish."""
     parts: list[ReplyPart] = []
     logprobs: list[TokenLogprob] = []
-    heads: list[ReplyInfo] = []
+    infos: list[ReplyInfo] = []
     passthrough: list[PassthroughEvent] = []
     unended: ReplyPart | None = None
     pieces: list[str] = []
@@ -51,14 +51,14 @@ def fold(events: Iterable[Event]) -> Reply:
             case Logprobs(tokens):
                 logprobs += tokens
             case ReplyInfo():
-                heads.append(event)
+                infos.append(event)
             case PassthroughEvent():
                 passthrough.append(event)
             case Finish():
                 if unended is not None:
                     parts.append(filled(unended, "".join(pieces)))
                 return Reply(
-                    tuple(parts), event, unended is not None, tuple(logprobs), tuple(heads), tuple(passthrough)
+                    tuple(parts), event, unended is not None, tuple(logprobs), tuple(infos), tuple(passthrough)
                 )
     raise RuntimeError("a backend ended its stream without a Finish")
 

@@ -124,7 +124,7 @@ class Request(FromWire):
     """False where another model will answer if this one fails."""
     client_reads: Mapping[str, float | None] = field(default_factory=dict)
     """The tools that the client has declared read-only and would start on a guess, with the seconds that each takes."""
-    trunk: str | None = None
+    fork_id: str | None = None
     """Names a reply that may be forked, in its own request and in those of its probes."""
     probe: ProbePrefix | None = None
     span: Span = field(default_factory=Span, compare=False, repr=False)

@@ -45,7 +45,7 @@ def excess_in(schema: Json) -> str | None:
     for name in _leaves_first({name: set(one.combines) for name, one in definitions.items()}):
         combinations[name] = 1 + sum(times * combinations[other] for other, times in definitions[name].combines.items())
     if len(combinations) < len(definitions):
-        return "has a definition that applies itself to the same value without end"
+        return "has definitions that apply each other to the same value without end"
     if max(combinations.values()) > limits.SCHEMA_COMBINATIONS:
         return f"applies more than {limits.SCHEMA_COMBINATIONS:,} definitions to one value"
     return None
@@ -108,7 +108,7 @@ def _measured(start: Json, targets: dict[str, Any], starts: dict[int, Json]) -> 
                 definition.unresolved += 1
             elif isinstance(target, dict):
                 definition.leads_to.add(id(target))
-                if same_value:
+                if same_value and target is not start:  # the libraries see a direct loop themselves
                     definition.combines[id(target)] += 1
     return definition
 

@@ -84,7 +84,7 @@ class PassCostModel:
         ).tolist()
 
 
-def measured_curve(runner: ModelRunner, window: int) -> PassCostModel:
+def measure_cost_model(runner: ModelRunner, window: int) -> PassCostModel:
     """Fit a first cost model by timing a few passes. They write to the runner's slots, which must be unused."""
     wide = runner.prefill_chunk >= _WIDE_CHUNK
     picker = picker_of(runner)

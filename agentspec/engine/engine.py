@@ -57,11 +57,11 @@ class Engine:
         *,
         prefix_cache: bool = True,
         curve: PassCostModel | None = None,
-        shelves: Collection[BlobStore] = (),
+        blob_stores: Collection[BlobStore] = (),
         host_blocks: HostKvBlocks | None = None,
         picker: Picker | None = None,
     ) -> None:
-        """Set up the engine. Each pass is recorded in `curve`, and KV is saved to the blob stores in `shelves`."""
+        """Set up the engine. Each pass is recorded in `curve`, and KV is saved to `blob_stores`."""
         self._runner = runner
         self._picker = picker or picker_of(runner)
         self._drafter = drafter
@@ -75,9 +75,9 @@ class Engine:
         self._writer = None
         self._restorer = None
         # Stored KV would be of no use without the recurrent state that goes with it.
-        if prefix_cache and shelves and not self._recurrent:
-            self._writer = KvSpillWriter(runner, list(shelves))
-            self._restorer = KvRestorer(runner, self.curve, list(shelves))
+        if prefix_cache and blob_stores and not self._recurrent:
+            self._writer = KvSpillWriter(runner, list(blob_stores))
+            self._restorer = KvRestorer(runner, self.curve, list(blob_stores))
         self.reset()
 
     def reset(self) -> None:

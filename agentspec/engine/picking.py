@@ -55,10 +55,10 @@ def picker_of(runner: ModelRunner) -> Picker:
 def answers_on_host(
     runner: ModelRunner, chunks: list[SequenceChunk], requests: list[SamplingRequest]
 ) -> list[SamplingResult]:
-    return list(map(answer_on_host, requests, runner.forward(chunks)))
+    return list(map(sample_on_host, requests, runner.forward(chunks)))
 
 
-def answer_on_host(request: SamplingRequest, rows: Floats) -> SamplingResult:
+def sample_on_host(request: SamplingRequest, rows: Floats) -> SamplingResult:
     odds = [float(np.exp(row[token] - row.max())) for token, row in zip(request.scored, rows, strict=False)]
     picks = (
         request.sampler.pick(

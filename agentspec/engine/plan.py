@@ -51,7 +51,7 @@ class LoadPlan:
     checkpoint: Checkpoint
     footprint: ModelFootprint
     device: torch.device
-    why_there: str
+    device_reason: str
     precision: Precision
     runner: RunnerKind
     why_general: str

@@ -106,7 +106,7 @@ class RouteHandlers:
                 else:
                     reply_events.append(event)
         reply = fold(reply_events)
-        for info in reply.heads:
+        for info in reply.infos:
             exchange.headers |= info.headers
         exchange.headers.setdefault(PATH_HEADER, ReplyPath.DIRECT)
         body = dumps(writer.whole(reply))

@@ -28,7 +28,7 @@ class HeaderLimitProtocol(HttpToolsProtocol):
         super().data_received(data)
         if self._deadline:
             self._header_bytes += len(data)
-            if self._header_bytes > limits.HEAD_BYTES:
+            if self._header_bytes > limits.HEADER_BYTES:
                 self.transport.write(_TOO_LARGE)
                 self.transport.close()
 
@@ -42,7 +42,7 @@ class HeaderLimitProtocol(HttpToolsProtocol):
 
     def _start_deadline(self) -> None:
         self._cancel_deadline()
-        self._deadline = self.loop.call_later(limits.HEAD_SECONDS, self.transport.close)
+        self._deadline = self.loop.call_later(limits.HEADER_SECONDS, self.transport.close)
 
     def _cancel_deadline(self) -> None:
         if self._deadline:

@@ -45,7 +45,7 @@ class SizeLimitedBlobStore(ABC):
     def __init__(self, retention: Retention) -> None:
         self._max_bytes = retention.max_bytes
         self._lifetime = retention.seconds
-        self.sure_bytes = int(retention.max_bytes * _TRIMMED_TO)
+        self.guaranteed_bytes = int(retention.max_bytes * _TRIMMED_TO)
         self._stored_bytes = 0
         self._counted_at = float("-inf")
         self._put_lock = threading.Lock()
@@ -65,7 +65,7 @@ class SizeLimitedBlobStore(ABC):
         entries = sorted(self._entries())
         dropped = []
         stored_bytes = sum(entry.size for entry in entries)
-        limit = self.sure_bytes if stored_bytes + size > self._max_bytes else self._max_bytes
+        limit = self.guaranteed_bytes if stored_bytes + size > self._max_bytes else self._max_bytes
         for entry in entries:
             if stored_bytes + size > limit or entry.used < time.time() - self._lifetime:
                 dropped.append(entry.key)

@@ -22,7 +22,7 @@ class CascadeRouter:
         self._verify_words = _any_of(settings.verify_words)
         self._strong_words = _any_of(settings.strong_words)
 
-    def lane(self, messages: Sequence[Message]) -> CascadeRoute:
+    def route(self, messages: Sequence[Message]) -> CascadeRoute:
         """Return the route for the latest prompt. A short follow-up is routed like the prompt before it."""
         route: CascadeRoute = "verify"
         for prompt in self._prompt_reader.latest_first(messages):

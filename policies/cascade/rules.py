@@ -20,7 +20,7 @@ class CascadeRules:
     def classify(self, request: Request, window: ReviewWindow) -> TurnPlan:
         if request.tools:
             return TurnPlan(kind=None)
-        lane = self._router.lane(request.messages)
+        lane = self._router.route(request.messages)
         if lane == "strong":
             return TurnPlan(kind=None)
         if lane == "skip" and not may_want_action(request):

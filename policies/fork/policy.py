@@ -48,7 +48,7 @@ class ForkPolicy(Policy):
 
     async def _forked(self, request: Request) -> AsyncGenerator[Event]:
         await self._governor.refresh()
-        request = replace(request, trunk=secrets.token_hex(8))
+        request = replace(request, fork_id=secrets.token_hex(8))
         # The reply and its probes' guesses meet in this queue. None marks the end of the reply.
         queue: asyncio.Queue[Event | None] = asyncio.Queue()
         calls = ModelCalls(request.span)

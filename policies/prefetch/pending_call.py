@@ -13,7 +13,7 @@ from typing import Any
 from agentspec.policies.prefetch.context import ContextSnapshot
 from agentspec.policies.prefetch.tools import PreparedCall
 
-_current: ContextVar["PendingCall | None"] = ContextVar("agentspec_flight", default=None)
+_current: ContextVar["PendingCall | None"] = ContextVar("agentspec_pending_call", default=None)
 _thread_slots = threading.Semaphore(128)
 """Limits the threads of the whole process, because guesses that hang outlive their runs."""
 

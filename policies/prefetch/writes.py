@@ -38,7 +38,7 @@ class WriteTracker:
             self._open.pop(key, None)
 
     @contextmanager
-    def under_way(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         """Count a write as outstanding for the length of the block."""
         key = object()
         self.begin(key)

@@ -104,7 +104,7 @@ def test_scored_tokens_get_their_odds_across_a_boundary(hybrid):
 
 def test_no_kv_is_stored_without_its_state(hybrid, tmp_path):
     model, checkpoint = hybrid
-    engine = Engine(general_runner(checkpoint, 256), shelves=[DiskBlobStore(tmp_path, Retention(3600, 10**9))])
+    engine = Engine(general_runner(checkpoint, 256), blob_stores=[DiskBlobStore(tmp_path, Retention(3600, 10**9))])
     reused(model, engine, [*SYSTEM, *HEADER])
     engine.close()
     assert not any(path.is_file() for path in tmp_path.rglob("*"))

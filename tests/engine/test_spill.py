@@ -41,9 +41,9 @@ def open_shelf(request, tmp_path):
     return lambda retention=ROOMY: RedisBlobStore(url, retention)
 
 
-def engine_on(*shelves, runner=None, curve=None):
+def engine_on(*blob_stores, runner=None, curve=None):
     """By this curve computing is so slow that loading always wins."""
-    return Engine(runner or HashRunner(1000, 64, 50), curve=curve or SetCurve(60), shelves=shelves)
+    return Engine(runner or HashRunner(1000, 64, 50), curve=curve or SetCurve(60), blob_stores=blob_stores)
 
 
 def run(engine, prompt=PROMPT, scope="", max_tokens=5):
@@ -51,8 +51,8 @@ def run(engine, prompt=PROMPT, scope="", max_tokens=5):
     return sequence.reused, [(pick.token, pick.logprob) for step in progress for pick in step.picks]
 
 
-def one_life(*shelves, runner=None, **request):
-    engine = engine_on(*shelves, runner=runner)
+def one_life(*blob_stores, runner=None, **request):
+    engine = engine_on(*blob_stores, runner=runner)
     result = run(engine, **request)
     engine.close()
     return result
@@ -168,10 +168,10 @@ def test_blocks_expire(open_shelf):
 
 
 def test_a_block_that_the_disk_lacks_comes_from_redis(tmp_path, redis_server):
-    shelves = DiskBlobStore(tmp_path / "kv", ROOMY), RedisBlobStore(redis_server.url, ROOMY)
-    _, text = one_life(*shelves)
-    shelves[0].remove(keys_of()[1:3])
-    assert one_life(*shelves) == (4 * BLOCK, text)
+    blob_stores = DiskBlobStore(tmp_path / "kv", ROOMY), RedisBlobStore(redis_server.url, ROOMY)
+    _, text = one_life(*blob_stores)
+    blob_stores[0].remove(keys_of()[1:3])
+    assert one_life(*blob_stores) == (4 * BLOCK, text)
 
 
 def test_shelves_that_cannot_be_used_cost_one_warning_each(tmp_path, redis_server, caplog):

@@ -39,7 +39,7 @@ def start(upstream_server, tmp_path_factory):
     """Starts a proxy with a model for each protocol, named after it."""
     with ExitStack() as running:
 
-        def proxy(patience=None, models=None, top=None, **settings):
+        def proxy(timings=None, models=None, top=None, **settings):
             shared = {
                 "model": "up",
                 "base_url": upstream_server.url,
@@ -52,7 +52,7 @@ def start(upstream_server, tmp_path_factory):
             store = open_store(config)
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("TEST_KEY", KEY)
-                return running.enter_context(serving_here(build_catalog(config, store), store, patience))
+                return running.enter_context(serving_here(build_catalog(config, store), store, timings))
 
         yield proxy
 

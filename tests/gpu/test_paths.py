@@ -73,7 +73,7 @@ def test_a_trial_that_hangs_is_given_up(tmp_path, monkeypatch, said):
     hanging.write_text(f"#!/bin/sh\necho '{said}'\nexec sleep 60\n")
     hanging.chmod(0o700)
     monkeypatch.setattr(sys, "executable", str(hanging))
-    monkeypatch.setattr(paths, "_TRIAL_SECONDS", 1)
+    monkeypatch.setattr(paths, "_SELF_TEST_SECONDS", 1)
     assert off(check_paths(SMALL, DEVICE, "float32", ["fused"]))["fused"] == "its trial did not end within 1 s"
 
 

@@ -11,7 +11,7 @@ from agentspec.engine.arrays import no_ints
 from agentspec.engine.engine import Engine
 from agentspec.engine.gpu.sampling import DeviceSampling
 from agentspec.engine.grammar import Grammar
-from agentspec.engine.picking import SamplingRequest, answer_on_host
+from agentspec.engine.picking import SamplingRequest, sample_on_host
 from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from tests.gpu.support import DEVICE, gpu_runner
@@ -64,7 +64,7 @@ def test_any_mix_of_requests_gets_the_hosts_answers(seed):
     asks = [random_ask(chance) for _ in range(chance.choice([1, 3, 20]))]
     rows = [3 * chance.standard_normal((len(ask.scored) + ask.picks, SIZE), np.float32) for ask in asks]
     answers = DeviceSampling(torch.from_numpy(np.concatenate(rows)).to(DEVICE), asks).answers()
-    for got, wanted in zip(answers, map(answer_on_host, asks, rows), strict=True):
+    for got, wanted in zip(answers, map(sample_on_host, asks, rows), strict=True):
         assert got.odds == pytest.approx(wanted.odds, rel=1e-4)
         for pick, right in zip(got.picks, wanted.picks, strict=True):
             assert (pick.token, pick.logprob) == (right.token, pytest.approx(right.logprob, abs=1e-4))

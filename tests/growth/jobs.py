@@ -80,7 +80,7 @@ def text_readers(scale, run):
 
     def work():
         learn((*said, *turn_with(text)))
-        router.lane(said)
+        router.route(said)
         may_want_action(Request("m", said))
         may_be_action(text, REQUEST)
         matches_glob(text, "*")

@@ -105,8 +105,8 @@ async def test_the_prompt_is_counted_before_its_prefill(backend):
 async def test_a_model_thinks_for_a_messages_client_only_if_that_is_shown(
     backend, monkeypatch, tmp_path, fields, thinks
 ):
-    seen, render = [], backend._prompter.prompt
-    monkeypatch.setattr(backend._prompter, "prompt", lambda request: seen.append(request) or render(request))
+    seen, render = [], backend._prompt_builder.prompt
+    monkeypatch.setattr(backend._prompt_builder, "prompt", lambda request: seen.append(request) or render(request))
     request = messages.CODEC.read_request({"model": "m", "messages": [{"role": "user", "content": "hi"}]} | fields)
     async with aclosing(open_store(Config(state_dir=str(tmp_path)))) as store:
         await TranslatingBackend(backend, DestinationProfile("m", "local", frozenset()), store).count_tokens(request)
@@ -182,7 +182,7 @@ def test_a_schema_that_would_crash_its_compiler_is_refused(backend, schema, word
 async def test_a_probe_whose_fork_is_refused_ends_without_a_call(backend, monkeypatch):
     monkeypatch.setattr(backend.engine.scheduler, "_start_fork", lambda fork, parent: False)
     request = Request(
-        "m", (Message("user", (Text("Count."),)),), tools=(Tool("f", None, None),), trunk="t", max_tokens=40
+        "m", (Message("user", (Text("Count."),)),), tools=(Tool("f", None, None),), fork_id="t", max_tokens=40
     )
     async with aclosing(backend.stream(replace(request, tool_choice=ToolChoice("none")))) as reply, asyncio.timeout(60):
         while not isinstance(await anext(reply), PartStart):

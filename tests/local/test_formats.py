@@ -57,14 +57,14 @@ class Family:
     def __init__(self, form, folder):
         source = "{{ messages }}{# " + form.thought.write("") + " #}"
         special = sorted(set(markers_in(form.markup)) - {"<parameter=a>", "<function={name}>"})
-        self.prompter = byte_prompter(source, folder, special, tool_format=form.name)
-        self.form = self.prompter.form
-        self.constraints = GrammarCompiler(self.prompter, SIZE)
-        self.encode = self.prompter.vocabulary.encode
-        self.end = min(self.prompter.end_tokens)
+        self.prompt_builder = byte_prompter(source, folder, special, tool_format=form.name)
+        self.form = self.prompt_builder.form
+        self.constraints = GrammarCompiler(self.prompt_builder, SIZE)
+        self.encode = self.prompt_builder.vocabulary.encode
+        self.end = min(self.prompt_builder.end_tokens)
 
     def grammar(self, request):
-        return self.constraints.of(request, self.prompter.prompt(request))[0]
+        return self.constraints.of(request, self.prompt_builder.prompt(request))[0]
 
     def allows(self, text, request=AUTO):
         grammar = self.grammar(request)
@@ -130,7 +130,7 @@ def test_a_tool_with_an_unusual_schema_can_be_called(family, schema, value):
     request = Request("m", ASK, tools=(Tool("put", None, schema),))
     text = family.form.write([("put", {"a": value})])
     assert family.allows(text, request)
-    assert json.loads(transcribed(family.prompter, request, text).parts[0].arguments) == {"a": value}
+    assert json.loads(transcribed(family.prompt_builder, request, text).parts[0].arguments) == {"a": value}
 
 
 def test_no_call_comes_out_even_as_text_when_calls_are_forbidden(family):
@@ -139,7 +139,7 @@ def test_no_call_comes_out_even_as_text_when_calls_are_forbidden(family):
     if family.form.channels:
         assert family.allows(family.said("No."), request) and not family.allows(call, request)
     else:
-        assert transcribed(family.prompter, request, f"No.{call}").parts == (Text("No."),)
+        assert transcribed(family.prompt_builder, request, f"No.{call}").parts == (Text("No."),)
 
 
 def test_a_call_that_is_cut_off_never_ends(family):
@@ -170,9 +170,9 @@ def test_an_answer_or_a_required_call_may_follow_reasoning(family):
 def test_a_fork_goes_on_with_a_call(family, probe):
     form = family.form
     so_far = form.thought.opening + probe.reasoning if probe.reasoning else family.said(probe.text)
-    fork = family.prompter.forked(AUTO, probe, family.encode(so_far))
+    fork = family.prompt_builder.forked(AUTO, probe, family.encode(so_far))
     rest = form.write([("put-all", {})]).removeprefix(fork.begun)
-    first, call = parsed(form, [family.prompter.vocabulary.decode(fork.tokens) + rest])
+    first, call = parsed(form, [family.prompt_builder.vocabulary.decode(fork.tokens) + rest])
     assert (text_of(first), call) == (probe.reasoning or probe.text, ("put-all", "{}"))
     assert follows(family.constraints.of(AUTO, fork)[0], family.encode(rest))
 
@@ -193,7 +193,7 @@ def test_a_model_that_slips_still_writes_calls_that_fit(family, seed):
         grammar.advance(pick)
         written.append(pick)
     parser = ReplyParser(family.form, {tool.name: tool.parameters for tool in TOOLS})
-    events = parser.feed(family.prompter.vocabulary.decode(written)) + parser.close()
+    events = parser.feed(family.prompt_builder.vocabulary.decode(written)) + parser.close()
     for part in (event.part for event in events if isinstance(event, PartEnd)):
         if isinstance(part, ToolCall):
             jsonschema_rs.validate(SCHEMA if part.name == "put" else {"type": "object"}, json.loads(part.arguments))
@@ -243,7 +243,7 @@ def test_a_bare_call_is_held_to_its_schema_and_is_not_taken_from_an_answer(tmp_p
     assert (family.allows(fenced % 1), family.allows(fenced % 99)) == (True, False)
     assert family.allows("```python\nprint(1)\n```")
     answer = '{"name": "put", "arguments": {}}'
-    assert transcribed(family.prompter, replace(AUTO, output=OutputFormat(None)), answer).parts == (Text(answer),)
+    assert transcribed(family.prompt_builder, replace(AUTO, output=OutputFormat(None)), answer).parts == (Text(answer),)
 
 
 def test_what_a_notation_cannot_enforce_is_logged(tmp_path, caplog):

@@ -50,12 +50,12 @@ REQUESTS = {
 
 class Family:
     def __init__(self, name, template, folder):
-        self.name, self.prompter = name, prompter_with(template, folder)
-        self.constraints = GrammarCompiler(self.prompter, SIZE)
-        self.encode, self.end = self.prompter.vocabulary.encode_within, min(self.prompter.end_tokens)
+        self.name, self.prompt_builder = name, prompter_with(template, folder)
+        self.constraints = GrammarCompiler(self.prompt_builder, SIZE)
+        self.encode, self.end = self.prompt_builder.vocabulary.encode_within, min(self.prompt_builder.end_tokens)
 
     def grammar(self, request):
-        return self.constraints.of(request, self.prompter.prompt(request))[0]
+        return self.constraints.of(request, self.prompt_builder.prompt(request))[0]
 
     def allows(self, request, text):
         grammar = self.grammar(request)
@@ -84,7 +84,7 @@ def test_a_valid_call_is_allowed_with_its_keys_in_any_order(family, kind):
     for name, arguments in [("book", GOOD), ("book", '{\n  "city":"",\n  "nights":30\n}'), ("book_now", "{}")]:
         text = family.call(arguments, name)
         assert family.allows(REQUESTS[kind], text)
-        call = transcribed(family.prompter, REQUESTS[kind], text).parts[-1]
+        call = transcribed(family.prompt_builder, REQUESTS[kind], text).parts[-1]
         assert (call.name, call.arguments) == (name, arguments)
 
 
@@ -106,15 +106,15 @@ def test_an_invalid_call_is_not(family, arguments):
 
 def test_required_calls_come_without_prose(families):
     family, request = families["smollm2"], REQUESTS["required"]
-    rest = family.call().removeprefix(family.prompter.prompt(request).begun)
+    rest = family.call().removeprefix(family.prompt_builder.prompt(request).begun)
     assert (family.allows(request, rest + family.call()), family.allows(request, f"{rest} Done.")) == (True, False)
 
 
 def test_no_tool_can_be_made_up(family):
     text, request = family.call("{}", "cancel"), REQUESTS["auto"]
-    if family.prompter.form.unannounced:
-        assert transcribed(family.prompter, request, text).parts == (Text(text),)
-        text = family.prompter.form.opening + text
+    if family.prompt_builder.form.unannounced:
+        assert transcribed(family.prompt_builder, request, text).parts == (Text(text),)
+        text = family.prompt_builder.form.opening + text
     assert not family.allows(request, text)
 
 
@@ -165,11 +165,11 @@ def mistyped(family, request, text, seed):
 def test_every_finished_reply_fits(family, kind, seed, meant):
     request, call = REQUESTS[kind], family.call()
     text = [call, call + call, f"Well. {call}", family.call("{}", "book_now"), '{"ok": false, "name": null}'][meant]
-    if begun := family.prompter.prompt(request).begun:
+    if begun := family.prompt_builder.prompt(request).begun:
         text = call[call.index(begun) + len(begun) :]
     if (written := mistyped(family, request, text, seed)) is None:
         return
-    reply = transcribed(family.prompter, request, written)
+    reply = transcribed(family.prompt_builder, request, written)
     calls = [part for part in reply.parts if isinstance(part, ToolCall)]
     for call in calls:
         schema = {"book": BOOKING, "book_now": {"const": {}}}[call.name]
@@ -228,7 +228,7 @@ def test_schemas_as_frameworks_write_them(families, schema, good, bad):
 def test_an_answer_may_begin_like_a_call(family, separators):
     for value in ({"name": "Ada"}, {"type": "cat"}, {"name": "book", "parameters": {"bad": 1}}):
         request, text = replace(REQUESTS["auto"], output=OutputFormat(None)), json.dumps(value, separators=separators)
-        is_text = transcribed(family.prompter, request, text).parts == (Text(text),)
+        is_text = transcribed(family.prompt_builder, request, text).parts == (Text(text),)
         assert family.allows(request, text) == is_text
         assert is_text or (family.name, value["name"]) == ("llama3", "book")
 
@@ -239,7 +239,7 @@ def test_an_answer_may_begin_like_a_call(family, separators):
 def test_what_the_grammar_leaves_free_is_not_read_as_a_call(families, start):
     family, text = families["llama3"], f'{{{start}, "parameters": {{"bad": 1}}}}'
     assert family.allows(REQUESTS["auto"], text)
-    assert transcribed(family.prompter, REQUESTS["auto"], text).parts == (Text(text),)
+    assert transcribed(family.prompt_builder, REQUESTS["auto"], text).parts == (Text(text),)
 
 
 @pytest.mark.parametrize(
@@ -270,9 +270,12 @@ def test_a_sentencepiece_model_is_held_to_a_schema_too(families):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer.add_special_tokens(["</s>"])
     family = copy(families["mistral"])
-    family.prompter, family.end = copy(family.prompter), len(pieces)
-    family.prompter.vocabulary, family.prompter.end_tokens = Vocabulary("m", tokenizer), {family.end}
-    family.constraints, family.encode = GrammarCompiler(family.prompter, 270), family.prompter.vocabulary.encode_within
+    family.prompt_builder, family.end = copy(family.prompt_builder), len(pieces)
+    family.prompt_builder.vocabulary, family.prompt_builder.end_tokens = Vocabulary("m", tokenizer), {family.end}
+    family.constraints, family.encode = (
+        GrammarCompiler(family.prompt_builder, 270),
+        family.prompt_builder.vocabulary.encode_within,
+    )
 
     assert family.allows(REQUESTS["answer"], ' {"ok": true}')
     assert not family.allows(REQUESTS["answer"], '{" ok": true}')
@@ -283,7 +286,7 @@ def test_a_sentencepiece_model_is_held_to_a_schema_too(families):
 def test_the_schemas_draft_the_fixed_text_of_the_tool_that_is_being_called(families):
     family, request = families["smollm2"], REQUESTS["auto"]
     sequence = Sequence([1], TokenSampler(), 99)
-    sequence.grammar, sequence.fixed_text = family.constraints.of(request, family.prompter.prompt(request))
+    sequence.grammar, sequence.fixed_text = family.constraints.of(request, family.prompt_builder.prompt(request))
     for token in family.encode('<tool_call>[{"name": "book", "arguments": {"city": "Oslo", "n'):
         sequence.append(token)
     assert SchemaLookup().guess(sequence, sequence.tokens).token == family.encode("ights")[0]

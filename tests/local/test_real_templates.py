@@ -59,16 +59,16 @@ AWKWARD = (
 )
 
 
-def written_by_template(prompter, request, reply):
+def written_by_template(prompt_builder, request, reply):
     """The tokens by which the template says that a model gives this reply."""
-    prompt = prompter.render(request)
-    whole = prompter.render(request, reply)
-    form = prompter.form
+    prompt = prompt_builder.render(request)
+    whole = prompt_builder.render(request, reply)
+    form = prompt_builder.form
     start = len(shared_start(prompt, whole))
     if not form.channels:
         start = whole.rindex(form.opening if form.lead_in else '{"name"')
-    tokens = prompter.vocabulary.encode(whole[start:])
-    return tokens[: next((at for at, token in enumerate(tokens) if token in prompter.end_tokens), None)]
+    tokens = prompt_builder.vocabulary.encode(whole[start:])
+    return tokens[: next((at for at, token in enumerate(tokens) if token in prompt_builder.end_tokens), None)]
 
 
 def test_the_package_has_its_templates():
@@ -77,23 +77,23 @@ def test_the_package_has_its_templates():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_template_loses_nothing_and_its_calls_are_read_back(name, caplog):
-    prompter = real_prompter.__wrapped__(name)
+    prompt_builder = real_prompter.__wrapped__(name)
     assert "not known" not in caplog.text
 
     for tools in (TOOLS, ()):
-        text = prompter.render(Request("m", AWKWARD, tools=tools))
+        text = prompt_builder.render(Request("m", AWKWARD, tools=tools))
         assert sorted(set(re.findall(r"Word\d\d", text))) == [f"Word{number:02}" for number in range(1, 18)]
         assert ("DescribedRead" in text and "DescribedOther" in text) == bool(tools)
 
     request = Request("m", (said("user", "Read it."),), tools=TOOLS, reasoning_effort="none")
-    tokens = written_by_template(prompter, request, Message("assistant", (call(1, json.dumps(ARGUMENTS)),)))
-    reply = transcribed(prompter, request, tokens)
+    tokens = written_by_template(prompt_builder, request, Message("assistant", (call(1, json.dumps(ARGUMENTS)),)))
+    reply = transcribed(prompt_builder, request, tokens)
     assert [(part.name, json.loads(part.arguments)) for part in reply.parts] == [("read_file", ARGUMENTS)]
     assert reply.finish.reason == "tool_calls"
 
-    constraints = GrammarCompiler(prompter, 512)
+    constraints = GrammarCompiler(prompt_builder, 512)
     required = replace(request, tool_choice=ToolChoice("required", "read_file"))
-    prompt = prompter.prompt(required)
-    rest = prompter.form.write([("read_file", ARGUMENTS)]).removeprefix(prompt.begun)
+    prompt = prompt_builder.prompt(required)
+    rest = prompt_builder.form.write([("read_file", ARGUMENTS)]).removeprefix(prompt.begun)
     grammar, _ = constraints.of(required, prompt)
-    assert follows(grammar, prompter.vocabulary.encode(rest)) and grammar.allows([min(prompter.end_tokens)])
+    assert follows(grammar, prompt_builder.vocabulary.encode(rest)) and grammar.allows([min(prompt_builder.end_tokens)])

@@ -27,8 +27,8 @@ def qwen():
     return real_prompter("qwen3")
 
 
-def prompt_text(prompter, request):
-    return prompter.vocabulary.decode(prompter.prompt(request).tokens)
+def prompt_text(prompt_builder, request):
+    return prompt_builder.vocabulary.decode(prompt_builder.prompt(request).tokens)
 
 
 @pytest.mark.parametrize(
@@ -43,9 +43,9 @@ def prompt_text(prompter, request):
 )
 @pytest.mark.parametrize("template", ["qwen3_5_think", "deepseek_r1_distill", "glm5_3"])
 def test_thinking_is_turned_off_whether_or_not_the_template_has_a_switch(template, settings, thinks):
-    prompter, request = real_prompter(template), replace(PLAIN, **settings)
-    assert prompt_text(prompter, request).rstrip().endswith("<think>" if thinks else "</think>")
-    parts = transcribed(prompter, request, "Hm.</think>Yes." if thinks else "Yes.").parts
+    prompt_builder, request = real_prompter(template), replace(PLAIN, **settings)
+    assert prompt_text(prompt_builder, request).rstrip().endswith("<think>" if thinks else "</think>")
+    parts = transcribed(prompt_builder, request, "Hm.</think>Yes." if thinks else "Yes.").parts
     assert parts == ((Reasoning("Hm."), Text("Yes.")) if thinks else (Text("Yes."),))
 
 
@@ -62,25 +62,25 @@ def test_thinking_is_turned_off_whether_or_not_the_template_has_a_switch(templat
     ],
 )
 def test_an_effort_becomes_the_nearest_that_the_template_takes(template, settings, shown):
-    prompter = real_prompter(template)
-    text = prompt_text(prompter, replace(PLAIN, **settings))
-    assert shown in text and text != prompt_text(prompter, PLAIN)
+    prompt_builder = real_prompter(template)
+    text = prompt_text(prompt_builder, replace(PLAIN, **settings))
+    assert shown in text and text != prompt_text(prompt_builder, PLAIN)
 
 
 def test_template_options_are_text_and_cannot_replace_the_template(tmp_path):
-    prompter = byte_prompter("{{ persona }}{{ messages }}", tmp_path)
+    prompt_builder = byte_prompter("{{ persona }}{{ messages }}", tmp_path)
     request = replace(PLAIN, template_options={"persona": "Ada<eos>"})
-    assert prompt_text(prompter, request).startswith("Ada<eos>")
-    assert not prompter.end_tokens & set(prompter.prompt(request).tokens)
+    assert prompt_text(prompt_builder, request).startswith("Ada<eos>")
+    assert not prompt_builder.end_tokens & set(prompt_builder.prompt(request).tokens)
     for name in ("chat_template", "messages", "tools", "add_generation_prompt"):
         with pytest.raises(InvalidRequestError, match=f"cannot set {name}"):
-            prompter.prompt(replace(PLAIN, template_options={name: "x"}))
+            prompt_builder.prompt(replace(PLAIN, template_options={name: "x"}))
 
 
-def brooded(prompter, request, answer):
+def brooded(prompt_builder, request, answer):
     """The tokens of a model that would think for ever, and gives this answer once it has been made to stop."""
-    form, vocabulary, prompt = prompter.form, prompter.vocabulary, prompter.prompt(request)
-    grammar, _ = GrammarCompiler(prompter, SIZE).of(request, prompt)
+    form, vocabulary, prompt = prompt_builder.form, prompt_builder.vocabulary, prompt_builder.prompt(request)
+    grammar, _ = GrammarCompiler(prompt_builder, SIZE).of(request, prompt)
     wishes = vocabulary.encode(("" if prompt.thinking else form.thought.opening) + "猫 " * 100)
     written = []
     while not vocabulary.decode(written).endswith(form.thought.closing):
@@ -97,9 +97,9 @@ def brooded(prompter, request, answer):
 @pytest.mark.parametrize("output", [None, OutputFormat(None)])
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "gptoss", "gemma4", "mistral_medium_3_5"])
 def test_a_budget_ends_the_reasoning_and_leaves_the_answer(template, output):
-    prompter = real_prompter(template)
+    prompt_builder = real_prompter(template)
     request = replace(WITH_TOOLS, reasoning_budget=40, output=output)
-    reply = transcribed(prompter, request, brooded(prompter, request, "{}"))
+    reply = transcribed(prompt_builder, request, brooded(prompt_builder, request, "{}"))
     reasoning, answer = reply.parts
     assert set(reasoning.text) == {"猫", " "} and answer == Text("{}")
     assert 40 <= reply.finish.usage.reasoning_tokens <= 42  # a character of three tokens is not split
@@ -107,8 +107,8 @@ def test_a_budget_ends_the_reasoning_and_leaves_the_answer(template, output):
 
 @pytest.mark.parametrize("template", ["gptoss", "deepseek_r1_distill_v2"])
 def test_a_model_that_cannot_be_told_not_to_think_is_stopped_as_it_begins(template):
-    prompter, request = real_prompter(template), replace(PLAIN, reasoning_effort="none")
-    assert transcribed(prompter, request, brooded(prompter, request, "Four.")).parts == (Text("Four."),)
+    prompt_builder, request = real_prompter(template), replace(PLAIN, reasoning_effort="none")
+    assert transcribed(prompt_builder, request, brooded(prompt_builder, request, "Four.")).parts == (Text("Four."),)
 
 
 @pytest.mark.parametrize("start", ["", "<think>Hm.</think>"])
@@ -160,9 +160,9 @@ def test_calls_inside_reasoning_count_only_if_the_model_ends_its_reply_on_them(q
 
 
 def test_so_it_is_in_other_formats_and_reasoning_streams_on_after_a_call():
-    prompter = real_prompter("qwen3_5_think")
-    call = prompter.form.write([("ls", {})])
-    assert transcribed(prompter, WITH_TOOLS, f"Now.\n{call}").parts[1].name == "ls"
+    prompt_builder = real_prompter("qwen3_5_think")
+    call = prompt_builder.form.write([("ls", {})])
+    assert transcribed(prompt_builder, WITH_TOOLS, f"Now.\n{call}").parts[1].name == "ls"
     parser = ReplyParser(format_named("function_tags"), {"ls": None}, thinking=True)
     assert parser.feed(f"{call} or not")[-1] == PartDelta(f"{call} or not")
 
@@ -173,17 +173,17 @@ def prefilled(text, request=PLAIN):
 
 @pytest.mark.parametrize("template", ["smollm2", "qwen3", "qwen3_5_think", "gptoss"])
 def test_a_prefill_is_continued_and_not_repeated(template):
-    prompter = real_prompter(template)
-    text = prompt_text(prompter, prefilled("One,"))
+    prompt_builder = real_prompter(template)
+    text = prompt_text(prompt_builder, prefilled("One,"))
     assert text.endswith("One,") and text.count("<think>") == text.count("</think>")
-    assert transcribed(prompter, prefilled("One,"), " two.").parts == (Text(" two."),)
+    assert transcribed(prompt_builder, prefilled("One,"), " two.").parts == (Text(" two."),)
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
 def test_a_prefill_may_open_the_reasoning(template):
-    prompter, request = real_prompter(template), prefilled("<think>First")
-    assert prompt_text(prompter, request).endswith("assistant\n<think>First")
-    assert transcribed(prompter, request, " this.</think>Yes.").parts == (Reasoning(" this."), Text("Yes."))
+    prompt_builder, request = real_prompter(template), prefilled("<think>First")
+    assert prompt_text(prompt_builder, request).endswith("assistant\n<think>First")
+    assert transcribed(prompt_builder, request, " this.</think>Yes.").parts == (Reasoning(" this."), Text("Yes."))
 
 
 def test_a_schema_takes_hold_after_the_prefill(qwen):

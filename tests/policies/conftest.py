@@ -88,7 +88,7 @@ def start(models, tmp_path):
             strong_model="strong",
             top=None,
             more=None,
-            patience=None,
+            timings=None,
             **settings,
         ):
             entries = {
@@ -100,7 +100,7 @@ def start(models, tmp_path):
             entries["agent"] = defaults | ({"read_only": ["cat"]} if kind == "review" else {}) | settings
             config = Config(**{"state_dir": str(tmp_path)} | (top or {}), models=entries | (more or {}))
             store = open_store(config)
-            return running.enter_context(serving_here(build_catalog(config, store), store, patience))
+            return running.enter_context(serving_here(build_catalog(config, store), store, timings))
 
         yield proxy
 

@@ -148,7 +148,7 @@ REPLY = Message("assistant", (Text("Shall I?"),))
 )
 def test_the_router_judges_what_the_user_asked(messages, lane):
     settings = CascadeSettings(weak="w", strong="s", skip=True, strong_words=["c++"], boilerplate=["mine"])
-    assert CascadeRouter(settings).lane(messages) == lane
+    assert CascadeRouter(settings).route(messages) == lane
 
 
 @pytest.mark.parametrize(

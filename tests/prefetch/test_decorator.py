@@ -404,7 +404,7 @@ threading.Thread(target=late).start()
     model.hold = "before"
     agent()("Find A-2.")
     assert log.entries == [("get_order", "A-2", "early")]
-    BackgroundLoopHandle(config).home.flush()
+    BackgroundLoopHandle(config).background.flush()
     report = [COMMAND[0], "report", "--json", "--config", config]
     (route,) = eventually(lambda: json.loads(subprocess.check_output(report)))[0]["routes"]
     assert (route["route"], route["tool"], route["agreement"]["value"]) == ("patterns", "get_order", 1)

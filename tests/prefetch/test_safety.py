@@ -100,7 +100,7 @@ class World:
                 one.done.set_exception(OSError()) if action == "fail" and one.is_guess else one.done.set_result(None)
             case "write":
                 self.open_writes.append(ExitStack())
-                self.open_writes[-1].enter_context(self.shared.under_way())
+                self.open_writes[-1].enter_context(self.shared.writing())
                 self.writes_seen += 1
             case "written" if self.open_writes:
                 self.open_writes.pop().close()
@@ -195,7 +195,7 @@ def test_on_real_threads_no_read_is_older_than_a_finished_write(seed):
                 at_least = state[0]
                 stale.extend([at_least] if shared.read(call.invocation, call.invoke, WaitLimit()) < at_least else [])
             else:
-                with writes.under_way(), lock:
+                with writes.writing(), lock:
                     state[0] += 1
 
     lock, usual = threading.Lock(), sys.getswitchinterval()
@@ -218,7 +218,7 @@ async def test_guesses_have_a_budget_and_a_real_call_needs_none():
 
 
 def test_a_guess_that_waits_for_the_callers_lock_is_given_up():
-    lock, patience, own = (
+    lock, wait_limit, own = (
         threading.RLock(),
         WaitLimit(),
         PrefetchRun(PrefetchSettings(fresh_seconds=0.5), WriteTracker(), lambda *_: None),
@@ -230,4 +230,4 @@ def test_a_guess_that_waits_for_the_callers_lock_is_given_up():
 
     with lock:
         assert own.start(PreparedCall(invocation((0, 1)), tool, is_async=False), ORIGIN, CallContext.here())
-        assert (own.read(invocation((0, 1)), tool, patience), patience.gets_stuck) == ("result", True)
+        assert (own.read(invocation((0, 1)), tool, wait_limit), wait_limit.gets_stuck) == ("result", True)

@@ -53,10 +53,10 @@ def test_every_package_is_listed():
     [
         ("wheel", False, False, True),
         ("git", False, False, False),
-        pytest.param("sdist", False, False, False, marks=pytest.mark.slow),
-        pytest.param("wheel", True, True, True, marks=pytest.mark.slow),
-        pytest.param("sdist", True, False, False, marks=pytest.mark.slow),
-        pytest.param("git", True, True, False, marks=pytest.mark.slow),
+        ("sdist", False, False, False),
+        pytest.param("wheel", True, True, True, marks=pytest.mark.installs_torch),
+        pytest.param("sdist", True, False, False, marks=pytest.mark.installs_torch),
+        pytest.param("git", True, True, False, marks=pytest.mark.installs_torch),
     ],
 )
 def test_it_installs_and_serves(tmp_path, repository, models, ask, http, monkeypatch, source, local, compiler, lowest):

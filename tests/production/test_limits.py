@@ -77,9 +77,9 @@ def test_stored_items_count_toward_the_body(proxy, upstream, ask):
 
 def test_headers_without_end_are_cut_off(tmp_path, upstream, ask):
     with serving(tmp_path, remote("m", upstream.url)) as served:
-        assert ask(served, "m", headers={"x-long": "x" * 60_000}, user="x" * 2 * limits.HEAD_BYTES).is_success
+        assert ask(served, "m", headers={"x-long": "x" * 60_000}, user="x" * 2 * limits.HEADER_BYTES).is_success
         with socket.create_connection(("127.0.0.1", int(served.url.rpartition(":")[2])), 30) as line:
-            line.sendall(b"GET /v1/models HTTP/1.1\r\nx-long: ".ljust(limits.HEAD_BYTES + 1, b"x"))
+            line.sendall(b"GET /v1/models HTTP/1.1\r\nx-long: ".ljust(limits.HEADER_BYTES + 1, b"x"))
             assert line.recv(100).startswith(b"HTTP/1.1 431")
 
 

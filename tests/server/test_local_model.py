@@ -24,6 +24,7 @@ CONFIG = f"""
 kind = "local"
 model = "{SMALL_MODEL}"
 device = "cpu"
+threads = 2
 
 [models.plain]
 kind = "local"

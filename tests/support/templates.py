@@ -100,14 +100,14 @@ def follows(grammar, tokens):
     return True
 
 
-def transcribed(prompter, request, text, ending="end_token"):
+def transcribed(prompt_builder, request, text, ending="end_token"):
     """The reply, had the model written this text, or these tokens, as one accepted block."""
-    prompt = prompter.prompt(request)
-    transcriber = ReplyDetokenizer(request, prompt, prompter)
-    tokens = prompter.vocabulary.encode(text) if isinstance(text, str) else text
+    prompt = prompt_builder.prompt(request)
+    transcriber = ReplyDetokenizer(request, prompt, prompt_builder)
+    tokens = prompt_builder.vocabulary.encode(text) if isinstance(text, str) else text
     picks = [SampledToken(token) for token in tokens]
     if ending == "end_token":
-        picks.append(SampledToken(min(prompter.end_tokens)))
+        picks.append(SampledToken(min(prompt_builder.end_tokens)))
     sequence = Sequence(prompt.tokens, TokenSampler(), len(picks))
     events = transcriber.read(StepOutput(sequence, picks, len(picks) - 1, len(picks) - 1, ending))
     return fold([*events, Finish(transcriber.reason, transcriber.usage)])

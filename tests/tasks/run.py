@@ -41,7 +41,7 @@ def run_row(row: Row, tasks: list[Task], results_folder: Path) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         agent_config = _write_configs(row, folder)
-        home = BackgroundLoopHandle(agent_config).home  # opened now, so that it is not timed
+        home = BackgroundLoopHandle(agent_config).background  # opened now, so that it is not timed
         results.starts.append({})
 
         def save() -> None:

@@ -177,7 +177,7 @@ def test_clients_cannot_make_series_without_end(start, models):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize(("model", "path"), [("agent", "accepted"), ("weak", "direct")])
 def test_a_path_that_missed_the_headers_is_in_the_last_event(start, models, protocol, model, path):
-    proxy = start(patience=StreamTimings(0.01, 5))
+    proxy = start(timings=StreamTimings(0.01, 5))
     body = {"model": model, "stream": True, "max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}
     body = {"model": model, "stream": True, "input": "Hi"} if protocol == "responses" else body
     begun = threading.Event()

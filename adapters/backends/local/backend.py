@@ -39,7 +39,7 @@ class LocalBackend:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        prompter: PromptBuilder,
+        prompt_builder: PromptBuilder,
         engine: Engine,
         history: ReplyHistory | None,
         max_queue: int,
@@ -52,12 +52,12 @@ class LocalBackend:
         self._open_requests = 0
         self.window = min(checkpoint.context_window, engine.memory.capacity)
         self._checkpoint = checkpoint
-        self._prompter = prompter
+        self._prompt_builder = prompt_builder
         self._history = history
         self._defaults = checkpoint.generation if checkpoint.generation.get("do_sample") else {}
-        self._constraints = GrammarCompiler(prompter, checkpoint.vocabulary_size)
+        self._constraints = GrammarCompiler(prompt_builder, checkpoint.vocabulary_size)
         self._thread = EngineThread(engine)
-        self._trunks: dict[str | None, tuple[Sequence, ReplyDetokenizer]] = {}
+        self._forkable_replies: dict[str | None, tuple[Sequence, ReplyDetokenizer]] = {}
 
     def stream(self, request: Request) -> AsyncGenerator[Event]:
         if request.probe:
@@ -87,11 +87,11 @@ class LocalBackend:
         prompt, sequence = await asyncio.to_thread(self._prepare, request)
         if self._history:
             sequence.earlier_replies = await self._history.of(request.caller)
-        detokenizer = ReplyDetokenizer(request, prompt, self._prompter)
+        detokenizer = ReplyDetokenizer(request, prompt, self._prompt_builder)
         # A long prefill outlasts the wait for a stream's headers, so the count goes ahead of it.
         yield ReplyInfo(prompt=Usage(sequence.prompt_length))
-        if request.trunk:
-            self._trunks[request.trunk] = (sequence, detokenizer)
+        if request.fork_id:
+            self._forkable_replies[request.fork_id] = (sequence, detokenizer)
         try:
             async with aclosing(self._run(sequence, request.span)) as steps:
                 while detokenizer.reason is None:
@@ -101,7 +101,7 @@ class LocalBackend:
                     for event in detokenizer.read(step):
                         yield event
         finally:
-            self._trunks.pop(request.trunk, None)
+            self._forkable_replies.pop(request.fork_id, None)
 
         if self._history:
             self._history.add(sequence, detokenizer.usage.output_tokens)
@@ -116,7 +116,7 @@ class LocalBackend:
         (prompt,) = completion.prompts
         if self._is_far_too_long(request):
             raise self._overflow(f"about {estimate_tokens(request)}")
-        vocabulary = self._prompter.vocabulary
+        vocabulary = self._prompt_builder.vocabulary
         tokens = await asyncio.to_thread(prompt_tokens, prompt, vocabulary, self._checkpoint.vocabulary_size)
         sequence = self._plain_sequence(request, tokens)
         detokenizer = CompletionDetokenizer(request, len(tokens), vocabulary)
@@ -135,16 +135,16 @@ class LocalBackend:
 
         Whatever that sequence writes becomes the reply's draft.
         """
-        parent, reply = self._trunks.get(request.trunk, (None, None))
+        parent, reply = self._forkable_replies.get(request.fork_id, (None, None))
         if parent and reply and not reply.calling:
             so_far = parent.tokens[: parent.prompt_length + reply.usage.output_tokens].tolist()
-            prompt = self._prompter.forked(request, probe, so_far)
+            prompt = self._prompt_builder.forked(request, probe, so_far)
             if len(prompt.tokens) < self.window:
                 fork = await asyncio.to_thread(self._sequence, request, prompt)
                 fork.earlier_replies = parent.earlier_replies
-                detokenizer = ReplyDetokenizer(request, prompt, self._prompter)
+                detokenizer = ReplyDetokenizer(request, prompt, self._prompt_builder)
                 fork.parent = parent
-                hint = self._prompter.vocabulary.encode(prompt.begun)
+                hint = self._prompt_builder.vocabulary.encode(prompt.begun)
                 async with aclosing(self._run(fork, request.span)) as steps:
                     async for step in steps:
                         hint = hint + [pick.token for pick in step.picks]
@@ -158,7 +158,7 @@ class LocalBackend:
     async def count_tokens(self, request: Request) -> int | None:
         if self._is_far_too_long(request):
             return None
-        return len((await asyncio.to_thread(self._prompter.prompt, request)).tokens)
+        return len((await asyncio.to_thread(self._prompt_builder.prompt, request)).tokens)
 
     async def context_window(self, model: str) -> int | None:
         return self.window
@@ -166,7 +166,7 @@ class LocalBackend:
     async def score(self, request: Request, reply: Message) -> ReplyScore | None:
         if self._is_far_too_long(request):
             return None
-        prompt, written = await asyncio.to_thread(self._prompter.with_reply, request, reply)
+        prompt, written = await asyncio.to_thread(self._prompt_builder.with_reply, request, reply)
         if not (prompt and written) or len(prompt) + len(written) >= self.window:
             return None
         sequence = Sequence(prompt + written, TokenSampler(), 1, scope=request.caller, scored=len(written))
@@ -209,7 +209,7 @@ class LocalBackend:
     def _prepare(self, request: Request) -> tuple[Prompt, Sequence]:
         if self._is_far_too_long(request):
             raise self._overflow(f"about {estimate_tokens(request)}")
-        prompt = self._prompter.prompt(request)
+        prompt = self._prompt_builder.prompt(request)
         return prompt, self._sequence(request, prompt)
 
     def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
@@ -224,7 +224,7 @@ class LocalBackend:
         if room < 1:
             raise self._overflow(str(len(tokens)))
         max_tokens = min(request.max_tokens or room, room)
-        return Sequence(tokens, self._sampler(request), max_tokens, self._prompter.end_tokens, request.caller)
+        return Sequence(tokens, self._sampler(request), max_tokens, self._prompt_builder.end_tokens, request.caller)
 
     def _overflow(self, length: str) -> ContextOverflowError:
         advice = "Shorten the messages or the tools"
@@ -245,7 +245,7 @@ class LocalBackend:
         if not 1 / _STRONGEST_PENALTY <= penalty <= _STRONGEST_PENALTY:
             bounds = f"between {1 / _STRONGEST_PENALTY} and {_STRONGEST_PENALTY}"
             raise InvalidRequestError(f"repetition_penalty must be {bounds}, and 1 is none.", "repetition_penalty")
-        banned_first, banned = self._prompter.banned(request)
+        banned_first, banned = self._prompt_builder.banned(request)
         return TokenSampler(
             temperature=_or_default(sampling.temperature, self._defaults.get("temperature", 1)),
             top_p=_or_default(sampling.top_p, self._defaults.get("top_p", 1)),

@@ -31,10 +31,10 @@ _VALUE = "\ufdd1"
 
 
 class GrammarCompiler:
-    def __init__(self, prompter: PromptBuilder, vocabulary_size: int) -> None:
-        self._prompter = prompter
-        end_tokens = prompter.end_tokens
-        spellings = _GrammarVocabulary(prompter.vocabulary, vocabulary_size, end_tokens)
+    def __init__(self, prompt_builder: PromptBuilder, vocabulary_size: int) -> None:
+        self._prompt_builder = prompt_builder
+        end_tokens = prompt_builder.end_tokens
+        spellings = _GrammarVocabulary(prompt_builder.vocabulary, vocabulary_size, end_tokens)
         self._tokenizer = LLTokenizer(TokenizerWrapper(spellings), eos_token=sorted(end_tokens))
         self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
 
@@ -47,9 +47,9 @@ class GrammarCompiler:
             for tool in request.tools
             if isinstance(tool, Tool) and choice.mode != "none" and choice.name in (None, tool.name)
         }
-        prompter = self._prompter
+        prompt_builder = self._prompt_builder
         # With channels even a free reply has headers, which could address a tool that it was not given.
-        if not tools and output is None and prompt.budget is None and not prompter.form.channels:
+        if not tools and output is None and prompt.budget is None and not prompt_builder.form.channels:
             return None
         if output is None:
             answer = None
@@ -57,7 +57,7 @@ class GrammarCompiler:
             answer = {"type": "object"}
         else:
             answer = output.schema
-        constraints = [tools, answer, prompt.must_call, prompter.can_think, prompt.thinking]
+        constraints = [tools, answer, prompt.must_call, prompt_builder.can_think, prompt.thinking]
         ways, fixed_text = self._compiled(request.caller, json.dumps(constraints), bool(output and output.strict))
         grammar = Grammar(*([matcher.deep_copy() for matcher in way] for way in ways))
         for token in self._tokenizer.greedy_tokenize(prompt.begun):
@@ -65,7 +65,7 @@ class GrammarCompiler:
                 raise InvalidRequestError("The last assistant message does not fit the request's schemas.", "messages")
             grammar.advance(token)
         if prompt.budget is not None:
-            grammar = ThinkingBudgetGrammar(grammar, prompt, prompter.form.thought, prompter.vocabulary)
+            grammar = ThinkingBudgetGrammar(grammar, prompt, prompt_builder.form.thought, prompt_builder.vocabulary)
         return grammar, fixed_text
 
     def _compile(self, caller: str, constraints_json: str, strict: bool) -> tuple[list[list[LLMatcher]], Ints]:
@@ -78,14 +78,16 @@ class GrammarCompiler:
             problem = "; ".join(builder.unenforced)
             if problem:
                 raise InvalidRequestError(f"A local model cannot be held to this schema: {problem}", "response_format")
-        ways = [list(map(self._matcher, way)) for way in reply_ways(constraints, self._prompter.form)]
-        pieces = _VALUE.join(_fixed_text(constraints, self._prompter.form)).split(_VALUE)
-        encode = self._prompter.vocabulary.encode_within
+        ways = [list(map(self._matcher, way)) for way in reply_ways(constraints, self._prompt_builder.form)]
+        pieces = _VALUE.join(_fixed_text(constraints, self._prompt_builder.form)).split(_VALUE)
+        encode = self._prompt_builder.vocabulary.encode_within
         return ways, np.array([token for piece in pieces for token in (*encode(piece), GAP)], np.int32)
 
     def _matcher(self, constraints: ReplyConstraints) -> LLMatcher:
         builder = GrammarBuilder()
-        matcher = LLMatcher(self._tokenizer, reply_grammar(constraints, self._prompter.form, builder), log_level=0)
+        matcher = LLMatcher(
+            self._tokenizer, reply_grammar(constraints, self._prompt_builder.form, builder), log_level=0
+        )
         if matcher.is_error():
             problem = matcher.get_error().splitlines()[0]
             raise InvalidRequestError(f"A local model cannot be held to these schemas: {problem}", "tools")

@@ -13,20 +13,20 @@ from agentspec.engine.engine import StepOutput
 
 
 class ReplyDetokenizer:
-    def __init__(self, request: Request, prompt: Prompt, prompter: PromptBuilder) -> None:
+    def __init__(self, request: Request, prompt: Prompt, prompt_builder: PromptBuilder) -> None:
         choice = request.tool_choice
         tools = {tool.name: tool.parameters for tool in request.tools if isinstance(tool, Tool)}
         stops = list(request.stop)
         if tools and choice.mode == "none":
             tools = {}
             if not request.output:
-                stops += prompter.form.openings
+                stops += prompt_builder.form.openings
         self.reason: FinishReason | None = None
         """Set once the reply is over."""
         self.usage = Usage(input_tokens=len(prompt.tokens))
-        self._vocabulary = prompter.vocabulary
+        self._vocabulary = prompt_builder.vocabulary
         self._parser = ReplyParser(
-            prompter.form,
+            prompt_builder.form,
             tools,
             thinking=prompt.thinking,
             single_call=choice.name is not None or not choice.parallel,

@@ -12,10 +12,10 @@ from agentspec.adapters.backends.local.backend import LocalBackend
 from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
 from agentspec.adapters.backends.local.planning import LocalModelPlan
 from agentspec.config import Config
-from agentspec.engine.costs import measured_curve
+from agentspec.engine.costs import measure_cost_model
 from agentspec.engine.drafting.base import DraftSource
 from agentspec.engine.drafting.controller import DraftController, lookups
-from agentspec.engine.drafting.small_model import LANES, DraftModelSource
+from agentspec.engine.drafting.small_model import KV_WINDOWS, DraftModelSource
 from agentspec.engine.engine import Engine
 from agentspec.engine.hub import fetch_weights
 from agentspec.engine.loading import load_runner
@@ -48,10 +48,10 @@ class LocalModelLoader:
     def load(self, planned: LocalModelPlan, on_fault: Callable[[str], object] = str) -> LocalBackend:
         settings = planned.settings
         plan = planned.plan
-        prompter = planned.prompter
+        prompt_builder = planned.prompt_builder
         sources = [*lookups(), *self.small_model(planned)]
         runner = self.runner(plan, settings.threads)
-        curve = measured_curve(runner, min(plan.window, runner.capacity))
+        curve = measure_cost_model(runner, min(plan.window, runner.capacity))
         drafter = DraftController(curve, sources) if settings.speculate else None
         host_blocks = runner.host_blocks(planned.host_bytes) if isinstance(runner, GpuRunner) else None
         engine = Engine(
@@ -59,17 +59,17 @@ class LocalModelLoader:
             drafter,
             prefix_cache=settings.prefix_cache,
             curve=curve,
-            shelves=self._blob_stores,
+            blob_stores=self._blob_stores,
             host_blocks=host_blocks,
         )
-        history = ReplyHistory(self._store, prompter.vocabulary.digest, plan.checkpoint.vocabulary_size)
+        history = ReplyHistory(self._store, prompt_builder.vocabulary.digest, plan.checkpoint.vocabulary_size)
         log.info(
             "Loaded on the %s runner: %s; context of %d tokens, KV for %d (%.2f GB); %s tool calls",
             *(plan.runner, runner.description, min(plan.window, runner.capacity), runner.capacity),
-            *(plan.kv_bytes / 1e9, prompter.form.name),
+            *(plan.kv_bytes / 1e9, prompt_builder.form.name),
         )
         return LocalBackend(
-            plan.checkpoint, prompter, engine, history if drafter else None, settings.max_queue, on_fault
+            plan.checkpoint, prompt_builder, engine, history if drafter else None, settings.max_queue, on_fault
         )
 
     def runner(self, plan: LoadPlan, threads: int | None = None) -> ModelRunner:
@@ -88,6 +88,6 @@ class LocalModelLoader:
             return []
         runner = self.runner(plan, planned.settings.threads)
         target = planned.plan.checkpoint
-        curve = measured_curve(runner, runner.capacity // LANES)
+        curve = measure_cost_model(runner, runner.capacity // KV_WINDOWS)
         log.info("Loaded, to draft for %s", target.name)
         return [DraftModelSource(runner, curve, target.vocabulary_size, plan.checkpoint.vocabulary_size)]

@@ -10,7 +10,7 @@ from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.config import LocalModelSettings
 from agentspec.core.errors import SetupError
 from agentspec.engine import machine
-from agentspec.engine.drafting.small_model import LANE_SLOTS, LANES
+from agentspec.engine.drafting.small_model import KV_WINDOW_SLOTS, KV_WINDOWS
 from agentspec.engine.footprint import footprint_of
 from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.plan import LoadOptions, LoadPlan, make_plans
@@ -23,7 +23,7 @@ _DEFAULT_HOST_BYTES = 1 << 33
 @dataclass(frozen=True, slots=True)
 class LocalModelPlan:
     settings: LocalModelSettings
-    prompter: PromptBuilder
+    prompt_builder: PromptBuilder
     plan: LoadPlan
     draft: LoadPlan | None
     host_bytes: int
@@ -77,4 +77,6 @@ def _draft_options(name: str, target: LoadOptions, vocabulary: Vocabulary) -> Lo
             f"draft_model {small.name} has another vocabulary than {target.checkpoint.name}. "
             "Choose a model of the same family."
         )
-    return replace(target, checkpoint=small, kv_bytes=None, kv_tokens=LANES * min(LANE_SLOTS, small.context_window))
+    return replace(
+        target, checkpoint=small, kv_bytes=None, kv_tokens=KV_WINDOWS * min(KV_WINDOW_SLOTS, small.context_window)
+    )

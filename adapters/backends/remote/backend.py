@@ -72,7 +72,7 @@ class RemoteBackend:
     async def _reply(self, request: Request) -> AsyncGenerator[Event]:
         started = time.perf_counter()
         request_body = self._request_body(request)
-        if request.trunk:
+        if request.fork_id:
             request_body = probes.streamed(request_body)
         corrections = RequestCorrections(request, request_body, self._system_messages)
         retries = RetryBackoff(self._settings.retries if request.retry else 0)

@@ -54,7 +54,7 @@ def _is_awaited_whole(request: Request) -> bool:
 
     A draft, which has no protocol of its own, is held until its end. A fork reads a reply as it comes.
     """
-    return request.trunk is None and (not request.stream or request.native is None)
+    return request.fork_id is None and (not request.stream or request.native is None)
 
 
 class ThinkTagSplitter:
@@ -156,7 +156,7 @@ class ThinkTagSplitter:
             self._write(INLINE_REASONING, self._held.rstrip())
         elif self._state != "gap" and self._held.strip() != CLOSING_TAG:
             self._write(Text(""), self._held)
-        if self._opened == "no" and self._part is not None and len(self._sequencer.lanes) == 1:
+        if self._opened == "no" and self._part is not None and len(self._sequencer.parts_by_key) == 1:
             before, closing, _ = self._part.text.partition(CLOSING_TAG)
             if closing and self._ends_reasoning(before):
                 _suggest_setting(self._model)
@@ -172,7 +172,7 @@ class ThinkTagSplitter:
         if not text:
             return
         if self._part is None:
-            self._part = self._sequencer.open(len(self._sequencer.lanes), kind)
+            self._part = self._sequencer.open(len(self._sequencer.parts_by_key), kind)
         self._sequencer.write(self._part, text)
 
     def _end_part(self) -> None:

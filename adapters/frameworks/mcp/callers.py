@@ -69,8 +69,8 @@ class McpPrefetcher:
     def writing(self, name: str) -> AbstractContextManager[None]:
         """Void the guesses that a write of this caller may outdate. All callers share the servers."""
         if self._prefetcher.settings.independent_runs:
-            return self._state_of(name).run.writes.under_way()
-        return self._server_writes.under_way()
+            return self._state_of(name).run.writes.writing()
+        return self._server_writes.writing()
 
     async def watched(self, backend: Backend, request: Request) -> AsyncGenerator[Event]:
         """Stream the model's reply, and start the caller's MCP reads early as it goes."""

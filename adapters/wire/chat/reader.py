@@ -76,7 +76,7 @@ class ChatReader:
         return self._finish()
 
     def _finish(self) -> list[Event]:
-        if self._reason in (None, "tool_calls") and not self._out.lanes:
+        if self._reason in (None, "tool_calls") and not self._out.parts_by_key:
             raise UpstreamError("The upstream's reply is empty.")
         native = WireJson(PROTOCOL, {"finish_reason": self._reason})
         finish = Finish(reason_of(self._reason), self._usage, native=native)
@@ -92,7 +92,7 @@ class ChatReader:
         if chunk.raw.get("usage"):
             earlier_input_tokens = self._usage.input_tokens
             self._usage = read_usage(chunk.child("usage"))
-            if self._usage.input_tokens != earlier_input_tokens and not self._out.lanes:
+            if self._usage.input_tokens != earlier_input_tokens and not self._out.parts_by_key:
                 self._out.add(ReplyInfo(prompt=self._usage))
         for choice in chunk.children("choices"):
             if choice.raw.get("index"):
@@ -169,7 +169,7 @@ class ChatReader:
         open_part = self._call_continued_by(call_id, index, name, arguments)
         if open_part is None:
             self._out.close_finished()
-            unique_id = call_id if call_id and call_id not in self._out.lanes else new_call_id()
+            unique_id = call_id if call_id and call_id not in self._out.parts_by_key else new_call_id()
             open_part = self._out.open(call_id, ToolCall(unique_id, name, "", freeform))
         elif isinstance(open_part.part, ToolCall) and not open_part.written.length and name != open_part.part.name:
             open_part.part = replace(open_part.part, name=open_part.part.name + name)
@@ -177,7 +177,7 @@ class ChatReader:
             raw = (open_part.part.raw(PROTOCOL) or {}) | unknown
             open_part.part = replace(open_part.part, native=WireJson(PROTOCOL, raw))
         self._last_call = open_part
-        self._out.lanes[index] = open_part
+        self._out.parts_by_key[index] = open_part
         repeats_whole_call = name and open_part.written.equals(arguments) and not open_part.has_unparsed_arguments
         if not repeats_whole_call:
             self._out.write(open_part, arguments)
@@ -187,8 +187,8 @@ class ChatReader:
 
         Servers repeat, omit and reuse both ids and indexes, so the name decides what those leave open.
         """
-        by_id = self._out.lanes.get(call_id) if call_id else None
-        by_index = self._last_call if index is None else self._out.lanes.get(index)
+        by_id = self._out.parts_by_key.get(call_id) if call_id else None
+        by_index = self._last_call if index is None else self._out.parts_by_key.get(index)
         if not name:
             if by_index and isinstance(by_index.part, ToolCall) and by_index.part.id == call_id:
                 return by_index
@@ -204,7 +204,7 @@ class ChatReader:
             if open_part.written.length:
                 return None
             # Only a server that gives each call an id can be sending the rest of a name.
-            if not open_part.part.name or open_part.part.id in self._out.lanes:
+            if not open_part.part.name or open_part.part.id in self._out.parts_by_key:
                 return open_part
             return None
         repeated = call_id and (open_part.part.freeform or not arguments or open_part.written.equals(arguments))

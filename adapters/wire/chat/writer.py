@@ -43,7 +43,7 @@ class ChatWriter:
         self._logprobs: list[TokenLogprob] = []
 
     def whole(self, reply: Reply) -> Json:
-        for info in reply.heads:
+        for info in reply.infos:
             self._update_reply_info(info)
         message: Json = {"role": "assistant", "content": None, "refusal": None}
         for part in reply.parts:

@@ -28,7 +28,7 @@ class CompletionsWriter:
         self._reply_info |= {"created": int(time.time()), "model": request.model}
 
     def whole(self, reply: Reply) -> Json:
-        for info in reply.heads:
+        for info in reply.infos:
             self._reply_info |= info.raw(PROTOCOL) or {}
         pieces: dict[int, list[Json]] = {}
         for piece in filter(None, (event.raw(PROTOCOL) for event in reply.passthrough)):

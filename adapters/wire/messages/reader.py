@@ -62,7 +62,7 @@ class MessagesReader:
                 if open_part:
                     self._out.close(open_part)
             case "message_start":
-                if self._out.lanes:
+                if self._out.parts_by_key:
                     raise UpstreamError("The upstream began a second message in the middle of its reply.")
                 self._begin(event.child("message"))
             case "message_delta":
@@ -94,7 +94,7 @@ class MessagesReader:
     def _finish(self) -> list[Event]:
         ending = JsonFields(self._ending["delta"])
         reason = ending.get("stop_reason", str)
-        if reason is None and not self._out.lanes:
+        if reason is None and not self._out.parts_by_key:
             raise UpstreamError("The upstream's reply is empty.")
         finish = Finish(
             reason_of(reason),
@@ -114,13 +114,13 @@ class MessagesReader:
 
     def _start_part(self, index: int | None, part: ReplyPart) -> OpenPart:
         # Anthropic writes one block at a time, so the last one is over even if its stop went missing.
-        if self._latest and (isinstance(self._latest.part, ToolCall) or index in self._out.lanes):
+        if self._latest and (isinstance(self._latest.part, ToolCall) or index in self._out.parts_by_key):
             self._out.close_finished()
         self._latest = self._out.open(index, part)
         return self._latest
 
     def _find_part(self, event: JsonFields) -> OpenPart | None:
-        return self._out.lanes.get(event.integer("index"), self._latest)
+        return self._out.parts_by_key.get(event.integer("index"), self._latest)
 
     def _read_delta(self, event: JsonFields) -> None:
         delta = event.child("delta")

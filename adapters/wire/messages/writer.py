@@ -39,7 +39,7 @@ class MessagesWriter:
         self._index = -1
 
     def whole(self, reply: Reply) -> Json:
-        for info in reply.heads:
+        for info in reply.infos:
             self._reply_info |= info.raw(PROTOCOL) or {}
         parts = reply.parts
         if reply.cut_off and isinstance(parts[-1], ToolCall):

@@ -86,7 +86,7 @@ class ResponsesReader:
         open_part = self._out.open(event.integer("output_index") if event else None, part)
         self._parts.append(open_part)
         for name in _ids_of(part, event):
-            self._out.lanes[name] = open_part
+            self._out.parts_by_key[name] = open_part
         return open_part
 
     def _find_part(self, event: JsonFields) -> OpenPart | None:
@@ -96,9 +96,9 @@ class ResponsesReader:
         """
         item_id = event.get("item_id", str)
         index = event.integer("output_index")
-        if item_id and item_id in self._out.lanes:
-            return self._out.lanes[item_id]
-        return self._out.lanes.get(index)
+        if item_id and item_id in self._out.parts_by_key:
+            return self._out.parts_by_key[item_id]
+        return self._out.parts_by_key.get(index)
 
     def _read_delta(self, event: JsonFields, kind: str) -> None:
         open_part = self._find_part(event)
@@ -161,7 +161,7 @@ class ResponsesReader:
 
     def _part_completed_by(self, part: ReplyPart, event: JsonFields | None, position: int) -> OpenPart | None:
         """Return the open part that a finished item stands for, or None if the item is new."""
-        by_id = (self._out.lanes.get(name) for name in _ids_of(part, None))
+        by_id = (self._out.parts_by_key.get(name) for name in _ids_of(part, None))
         by_position = None
         by_text: list[OpenPart] = []
         if event:

@@ -72,7 +72,7 @@ class ResponsesWriter:
         self._sequence = 0
 
     def whole(self, reply: Reply) -> Json:
-        for info in reply.heads:
+        for info in reply.infos:
             self._reply_info |= info.raw(PROTOCOL) or {}
         logprobs = list(reply.logprobs)
         for position, part in enumerate(reply.parts, 1):

@@ -31,8 +31,8 @@ class EngineBenchContext:
         return self.planned.plan
 
     @property
-    def prompter(self) -> PromptBuilder:
-        return self.planned.prompter
+    def prompt_builder(self) -> PromptBuilder:
+        return self.planned.prompt_builder
 
     @property
     def model(self) -> str:
@@ -52,11 +52,11 @@ class EngineBenchContext:
             for recording in recordings:
                 if len(found) < tokens:
                     text = "\n".join(message["content"] for message in recording.flat)
-                    found += self.prompter.vocabulary.encode_within(text)
+                    found += self.prompt_builder.vocabulary.encode_within(text)
         return found[:tokens]
 
     def decode(self, tokens: list[int]) -> str:
-        return b"".join(map(self.prompter.vocabulary.visible_spelling, tokens)).decode(errors="ignore")
+        return b"".join(map(self.prompt_builder.vocabulary.visible_spelling, tokens)).decode(errors="ignore")
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))

@@ -70,9 +70,10 @@ class DecodeBenchmark:
         context = self._context
         self._restart(*self._small_model())
         for question in _PROSE:
-            prompt = context.prompter.prompt(Request("m", (Message("user", (Text(question),)),))).tokens
+            prompt = context.prompt_builder.prompt(Request("m", (Message("user", (Text(question),)),))).tokens
             drafted, plain = (
-                Sequence(prompt, TokenSampler(), context.scaled(160), context.prompter.end_tokens) for _ in range(2)
+                Sequence(prompt, TokenSampler(), context.scaled(160), context.prompt_builder.end_tokens)
+                for _ in range(2)
             )
             self._decode(drafted, plain)
             if not np.array_equal(drafted.tokens, plain.tokens) and context.plan.runner == "tuned":
@@ -132,25 +133,27 @@ class DecodeBenchmark:
 
     async def _follow(self, recordings: list[RecordedEpisode]) -> None:
         context = self._context
-        prompter = self._context.prompter
+        prompt_builder = self._context.prompt_builder
         size = self._context.plan.checkpoint.vocabulary_size
-        constraints = GrammarCompiler(prompter, size)
+        constraints = GrammarCompiler(prompt_builder, size)
         async with (
             aclosing(open_store(Config(state_dir=str(context.new_folder())))) as store,
-            aclosing(ReplyHistory(store, prompter.vocabulary.digest, size)) as history,
+            aclosing(ReplyHistory(store, prompt_builder.vocabulary.digest, size)) as history,
         ):
             for recording in recordings:
                 for request, reply in islice(recording.turns(), context.turns):
-                    prompt, wanted = prompter.with_reply(request, reply)
+                    prompt, wanted = prompt_builder.with_reply(request, reply)
                     if len(prompt) + len(wanted) > context.plan.window:
                         break
                     drafted, plain = (
-                        Sequence(prompt, ScriptedSampler(token_at=wanted.__getitem__), len(wanted), prompter.end_tokens)
+                        Sequence(
+                            prompt, ScriptedSampler(token_at=wanted.__getitem__), len(wanted), prompt_builder.end_tokens
+                        )
                         for _ in range(2)
                     )
                     drafted.earlier_replies = await history.of("")
                     for sequence in (drafted, plain):
-                        constraint = constraints.of(request, prompter.prompt(request))
+                        constraint = constraints.of(request, prompt_builder.prompt(request))
                         if constraint and constraint[0].allows(wanted):  # a recorded call need not fit its schema
                             sequence.grammar, sequence.fixed_text = constraint
                     self._decode(drafted, plain)

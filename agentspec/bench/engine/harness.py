@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from agentspec.engine.arrays import Floats, Ints
-from agentspec.engine.costs import measured_curve
+from agentspec.engine.costs import measure_cost_model
 from agentspec.engine.drafting.base import TokenDrafter
 from agentspec.engine.engine import Engine, StepFailure, StepOutput
 from agentspec.engine.grammar import Grammar
@@ -60,7 +60,7 @@ class DecodeTotals:
 class EngineHarness:
     def __init__(self, runner: ModelRunner, window: int) -> None:
         self.runner = runner
-        self.curve = measured_curve(runner, window)
+        self.curve = measure_cost_model(runner, window)
         self.restart(None)
 
     def restart(self, drafter: TokenDrafter | None) -> None:

@@ -28,7 +28,7 @@ class RecordedEpisode:
             if reply.role == "assistant" and index:
                 yield replace(self.request, messages=messages[:index]), reply
 
-    def flat_turns(self, prompter: PromptBuilder, window: int) -> Iterator[Json]:
+    def flat_turns(self, prompt_builder: PromptBuilder, window: int) -> Iterator[Json]:
         """Yield a request for each turn, as long as they fit the context window.
 
         Each allows a token for every three characters of its recorded reply.
@@ -37,13 +37,13 @@ class RecordedEpisode:
             if reply["role"] == "assistant" and index:
                 limit = len(reply["content"]) // 3 + 1
                 body = {"messages": self.flat[:index], "temperature": 0, "max_tokens": limit}
-                if len(tokens_of(body, prompter)) + limit > window:
+                if len(tokens_of(body, prompt_builder)) + limit > window:
                     return
                 yield body
 
 
-def tokens_of(body: Json, prompter: PromptBuilder) -> list[int]:
-    return prompter.prompt(chat.CODEC.read_request(body | {"model": "any"})).tokens
+def tokens_of(body: Json, prompt_builder: PromptBuilder) -> list[int]:
+    return prompt_builder.prompt(chat.CODEC.read_request(body | {"model": "any"})).tokens
 
 
 def read_files(paths: list[Path]) -> dict[str, list[RecordedEpisode]]:

@@ -79,7 +79,7 @@ def late_turn(context: EngineBenchContext, loader: LocalModelLoader) -> Iterator
                 history = [*body["messages"], {"role": "assistant", "content": "Noted."}]
                 continue
             time.sleep(0.1)
-            new = len(tokens_of(body, context.prompter)) - reply.cached
+            new = len(tokens_of(body, context.prompt_builder)) - reply.cached
             served.append(reply.seconds)
             bare.append(harness.forward_seconds(reply.cached, new))
     ratio = median(ours / peer for ours, peer in zip(served, bare, strict=True))
@@ -113,7 +113,7 @@ def agents(context: EngineBenchContext) -> Iterator[ResultRow]:
 def restart(context: EngineBenchContext) -> Iterator[ResultRow]:
     length = min(context.scaled(_RESTART_TOKENS), context.plan.window // 2)
     body = _one_token([{"role": "user", "content": context.decode(context.sample_tokens(length))}])
-    measure = f"First token after {len(tokens_of(body, context.prompter)):,} tokens"
+    measure = f"First token after {len(tokens_of(body, context.prompt_builder)):,} tokens"
 
     def twice(folder: Path, source: str, top: str = "") -> Iterator[ResultRow]:
         with context.server(folder, top) as first:
@@ -163,7 +163,7 @@ def memory(context: EngineBenchContext) -> Iterator[ResultRow]:
 
 
 def _turns(context: EngineBenchContext, recording: RecordedEpisode, limit: int | None) -> list[Json]:
-    return list(islice(recording.flat_turns(context.prompter, context.plan.window), limit))
+    return list(islice(recording.flat_turns(context.prompt_builder, context.plan.window), limit))
 
 
 def _one_token(messages: list[Json]) -> Json:

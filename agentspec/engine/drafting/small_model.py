@@ -10,8 +10,8 @@ from agentspec.engine.drafting.base import DraftSource, TokenProposal
 from agentspec.engine.runners.base import ModelRunner, SequenceChunk
 from agentspec.engine.sequence import Sequence
 
-LANES = 4
-LANE_SLOTS = 512
+KV_WINDOWS = 4
+KV_WINDOW_SLOTS = 512
 _RECENT = 128
 """It starts from this many of the last tokens: reading a whole prompt would cost more than its guesses save."""
 _GUESSES_AHEAD = 32
@@ -34,8 +34,8 @@ class DraftModelSource(DraftSource):
         self._runner = runner
         self._cost_model = cost_model
         self._shared_vocabulary = min(vocabulary, own_vocabulary)
-        slots = np.arange(runner.capacity // LANES * LANES, dtype=np.int32)
-        self._windows = [_DraftKvWindow(row) for row in slots.reshape(LANES, -1)]
+        slots = np.arange(runner.capacity // KV_WINDOWS * KV_WINDOWS, dtype=np.int32)
+        self._windows = [_DraftKvWindow(row) for row in slots.reshape(KV_WINDOWS, -1)]
 
     def seconds(self, sequence: Sequence, tokens: Ints) -> float:
         _, start, kept = self._choose_window(sequence, tokens)

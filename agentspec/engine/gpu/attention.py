@@ -33,7 +33,7 @@ def attend_tiles(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    LANES: tl.constexpr,
+    KV_WINDOWS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -48,7 +48,7 @@ def attend_tiles(
     position = tl.load(tile + 3)
     if rows > 0:
         query_index = tl.arange(0, QUERIES)
-        lane = tl.arange(0, LANES)
+        lane = tl.arange(0, KV_WINDOWS)
         offset = query_index // (HEADS // KV_HEADS)
         head = kv_head * (HEADS // KV_HEADS) + query_index % (HEADS // KV_HEADS)
         row = first_row + offset
@@ -66,7 +66,7 @@ def attend_tiles(
         # Finite, so that a block in which a row sees no key gives 0 and not NaN.
         peak = tl.full([QUERIES], -1e30, tl.float32)
         total = tl.zeros([QUERIES], tl.float32)
-        mixed = tl.zeros([QUERIES, LANES], tl.float32)
+        mixed = tl.zeros([QUERIES, KV_WINDOWS], tl.float32)
         for block in range(start, end, KEYS):
             key_position = block + tl.arange(0, KEYS)
             present = key_position < end
@@ -99,14 +99,14 @@ def attend_tiles(
 
 @triton.jit
 def join_splits(
-    header, sums, measures, out, HEADS: tl.constexpr, DIM: tl.constexpr, LANES: tl.constexpr, SPLITS: tl.constexpr
+    header, sums, measures, out, HEADS: tl.constexpr, DIM: tl.constexpr, KV_WINDOWS: tl.constexpr, SPLITS: tl.constexpr
 ):
     """A row of padding becomes zeros."""
     row = tl.program_id(0)
     head = tl.program_id(1)
     splits = tl.load(header)
     split = tl.arange(0, SPLITS)
-    lane = tl.arange(0, LANES)
+    lane = tl.arange(0, KV_WINDOWS)
     live = split < tl.where(row < tl.load(header + 1), splits, 0)
     part = (row * splits + split) * HEADS + head
     peak = tl.load(measures + 2 * part, mask=live, other=-1e30)
@@ -128,7 +128,7 @@ def attend(
     parts = launch.parts if split else 1
     out = qkv.new_empty(launch.rows, heads * dim)
     sums, measures = (qkv.new_empty(parts, heads, size, dtype=torch.float32) for size in (dim, 2))
-    sizes = {"HEADS": heads, "DIM": dim, "LANES": lanes}
+    sizes = {"HEADS": heads, "DIM": dim, "KV_WINDOWS": lanes}
     attend_tiles[launch.programs, kv_heads](
         *(qkv, keys, values, batch.header, batch.tiles, batch.slots, out, sums, measures),
         math.log2(math.e) / math.sqrt(dim),

@@ -11,8 +11,8 @@ _GATE_LANES = 1024
 
 
 @triton.jit
-def add_and_norm_row(residual, change, weight, out, epsilon, WIDTH: tl.constexpr, LANES: tl.constexpr):
-    lane = tl.arange(0, LANES)
+def add_and_norm_row(residual, change, weight, out, epsilon, WIDTH: tl.constexpr, KV_WINDOWS: tl.constexpr):
+    lane = tl.arange(0, KV_WINDOWS)
     at = tl.program_id(0) * WIDTH + lane
     live = lane < WIDTH
     x = tl.load(residual + at, mask=live, other=0.0) + tl.load(change + at, mask=live, other=0.0).to(tl.float32)
@@ -35,12 +35,12 @@ def rotate_and_cache_row(
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     HEAD_LANES: tl.constexpr,
-    LANES: tl.constexpr,
+    KV_WINDOWS: tl.constexpr,
     NORMED: tl.constexpr,
 ):
     row = tl.program_id(0)
     head = tl.arange(0, HEAD_LANES)[:, None]
-    lane = tl.arange(0, LANES)[None, :]
+    lane = tl.arange(0, KV_WINDOWS)[None, :]
     is_query = (head < HEADS) & (lane < HALF)
     is_key = (head >= HEADS) & (head < HEADS + KV_HEADS) & (lane < HALF)
     within = head * 2 * HALF + lane
@@ -67,9 +67,9 @@ def rotate_and_cache_row(
 
 
 @triton.jit
-def gate_row(both, out, WIDTH: tl.constexpr, LANES: tl.constexpr):
+def gate_row(both, out, WIDTH: tl.constexpr, KV_WINDOWS: tl.constexpr):
     row = tl.program_id(0)
-    lane = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    lane = tl.program_id(1) * KV_WINDOWS + tl.arange(0, KV_WINDOWS)
     gate = tl.load(both + row * 2 * WIDTH + lane, mask=lane < WIDTH, other=0.0).to(tl.float32)
     up = tl.load(both + row * 2 * WIDTH + WIDTH + lane, mask=lane < WIDTH, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + lane, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=lane < WIDTH)
@@ -79,7 +79,7 @@ def add_and_norm(residual: torch.Tensor, change: torch.Tensor, weight: torch.Ten
     out = torch.empty_like(change)
     rows, width = change.shape
     lanes = triton.next_power_of_2(width)
-    add_and_norm_row[rows,](residual, change, weight, out, float(epsilon), WIDTH=width, LANES=lanes, num_warps=8)
+    add_and_norm_row[rows,](residual, change, weight, out, float(epsilon), WIDTH=width, KV_WINDOWS=lanes, num_warps=8)
     return out
 
 
@@ -96,7 +96,7 @@ def rotate_and_cache(
         KV_HEADS=kv_heads,
         HALF=dim // 2,
         HEAD_LANES=triton.next_power_of_2(heads + kv_heads),
-        LANES=triton.next_power_of_2(dim // 2),
+        KV_WINDOWS=triton.next_power_of_2(dim // 2),
         NORMED=rotation.norms is not None,
         num_warps=8,
     )
@@ -106,5 +106,5 @@ def gate(both: torch.Tensor) -> torch.Tensor:
     rows = len(both)
     width = both.shape[1] // 2
     out = both.new_empty(rows, width)
-    gate_row[rows, triton.cdiv(width, _GATE_LANES)](both, out, WIDTH=width, LANES=_GATE_LANES)
+    gate_row[rows, triton.cdiv(width, _GATE_LANES)](both, out, WIDTH=width, KV_WINDOWS=_GATE_LANES)
     return out

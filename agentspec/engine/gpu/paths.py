@@ -27,7 +27,7 @@ PATHS = {
     "sampling": "sampling on the device",
     "host_cache": "KV in pinned host memory",
 }
-_TRIAL_SECONDS = 300
+_SELF_TEST_SECONDS = 300
 
 
 class FastPathStatus(NamedTuple):
@@ -60,7 +60,7 @@ def _test_in_subprocess(config: self_tests.SelfTestConfig) -> dict[str, str | No
     command = [sys.executable, "-P", "-m", self_tests.__name__, json.dumps(asdict(config))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     try:
-        ended = subprocess.run(command, capture_output=True, env=environment, timeout=_TRIAL_SECONDS, check=False)
+        ended = subprocess.run(command, capture_output=True, env=environment, timeout=_SELF_TEST_SECONDS, check=False)
         output = ended.stdout
         errors = ended.stderr
         failure = f"its trial crashed with status {ended.returncode}"
@@ -68,7 +68,7 @@ def _test_in_subprocess(config: self_tests.SelfTestConfig) -> dict[str, str | No
     except subprocess.TimeoutExpired as expired:
         output = expired.stdout or b""
         errors = expired.stderr or b""
-        failure = f"its trial did not end within {_TRIAL_SECONDS} s"
+        failure = f"its trial did not end within {_SELF_TEST_SECONDS} s"
         orderly = False
     except OSError:
         return _test_in_process(config)

@@ -20,7 +20,7 @@ from agentspec.engine.gpu.reference import FastPathMismatchError, compare
 from agentspec.engine.gpu.sampling import DeviceSampling
 from agentspec.engine.gpu.transfer import using, wait_for
 from agentspec.engine.gpu.weights import random_weights
-from agentspec.engine.picking import SamplingRequest, answer_on_host
+from agentspec.engine.picking import SamplingRequest, sample_on_host
 from agentspec.engine.runners.base import SequenceChunk
 from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.spill.blocks import BLOCK
@@ -109,7 +109,7 @@ class _FastPathSelfTests:
         for got, request, rows in zip(
             DeviceSampling(logits, requests).answers(), requests, logits.split(4), strict=True
         ):
-            wanted = answer_on_host(request, rows.cpu().numpy())
+            wanted = sample_on_host(request, rows.cpu().numpy())
             for pick, right in zip(got.picks, wanted.picks, strict=True):
                 if pick.token != right.token or abs((pick.logprob or 0) - (right.logprob or 0)) > 1e-3:
                     raise FastPathMismatchError("it picks other tokens than the host does")

@@ -21,7 +21,7 @@ class BlobStore(Protocol):
     """Stores bytes by key, within a budget. It is called from several threads, and raises OSError if unusable."""
 
     name: str
-    sure_bytes: int
+    guaranteed_bytes: int
     """This much of what was used last is never dropped."""
 
     def get(self, key: str) -> bytes | None: ...

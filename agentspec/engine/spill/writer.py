@@ -110,7 +110,7 @@ class KvSpillWriter:
         for store in self._stores:
             try:
                 # A block is of use only after all those before it, so a store takes the first that fit.
-                fitting = store.sure_bytes // (BLOCK * self._runner.slot_bytes + CHECKSUM_BYTES)
+                fitting = store.guaranteed_bytes // (BLOCK * self._runner.slot_bytes + CHECKSUM_BYTES)
                 self._save_to(store, prefix, keys[:fitting])
                 self._failing.discard(store.name)
             except OSError as error:
