@@ -10,14 +10,14 @@ export FOLDER QUESTION EPISODES
 # Without cached bytecode, each process that a test starts would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-clients test-gpu test-slow fuzz soak docs programs lint install clean
+.PHONY: demo test test-clients test-gpu test-installs fuzz soak docs programs lint install clean
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py $${FOLDER:+--folder "$$FOLDER"} $${QUESTION:+--question "$$QUESTION"}
 
-# Each worker loads models of its own, so more than two would need much memory.
+# Four workers keep two cores busy while tests wait. Each loads models of its own, so more would need much memory.
 test: $(INSTALLED) programs
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # Real agents against a scripted upstream. Needs npm.
 test-clients: $(INSTALLED)
@@ -28,9 +28,9 @@ test-clients: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m tests.gpu $${EPISODES:+"$$EPISODES"}
 
-# What would take CI past 15 minutes: the longest runs of local models, and installs with torch, which download several GB.
-test-slow: $(INSTALLED) programs
-	$(BIN)/pytest -q -m slow
+# The installs that include torch, which download several GB.
+test-installs: $(INSTALLED) programs
+	$(BIN)/pytest -q -m installs_torch
 
 fuzz: $(INSTALLED)
 	$(BIN)/pip install --quiet atheris

@@ -18,10 +18,30 @@ gc.set_threshold(200_000)
 os.environ.pop("AGENTSPEC_API_KEYS", None)
 # Every HTTP client would read the system's certificates again, which takes longer than most tests.
 ssl.create_default_context = cache(ssl.create_default_context)
-torch.set_num_threads(1)  # the tests run in two processes, and torch's idle threads spin
+torch.set_num_threads(1)  # the tests run in several processes, and torch's idle threads spin
 os.environ["OMP_NUM_THREADS"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+LONGEST_FILES = ("test_bench", "test_local_model", "test_kernels", "test_tasks", "test_growth", "test_warm_restart")
+CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+
+def pytest_collection_modifyitems(items):
+    """Start the longest files first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_core(request):
+    """Hold a worker and its servers to one core. Otherwise their kernels' threads spin while they wait for another's.
+
+    The tests of the kernels and the runners keep every core, since they are about what threads do at once.
+    """
+    worker = os.environ.get("PYTEST_XDIST_WORKER")
+    if worker and CORES:
+        needs_all = request.path.stem in ("test_kernels", "test_runners") and request.path.parent.name == "engine"
+        os.sched_setaffinity(0, CORES if needs_all else [CORES[int(worker.removeprefix("gw")) % len(CORES)]])
 
 
 @pytest.fixture
