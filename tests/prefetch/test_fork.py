@@ -78,7 +78,7 @@ class Server:
         call.send(opening)
         for _ in self.guesses:
             call.send(opening | chunk(reasoning_content=SENTENCE))
-            self.probed.acquire(timeout=self.timings)
+            self.probed.acquire(timeout=self.patience)
             threading.Event().wait(0.05)
         if self.before_the_call() == "fail":
             return call.send({"error": {"message": "Out of memory."}}, b"")
