@@ -84,11 +84,15 @@ def reference_attention(qkv, layer, kv_heads, dim):
     queries, keys, values = np.split(heads, [-2 * kv_heads, -kv_heads], axis=1)
     turn = (layer.rotation[:, : dim // 2] + 1j * layer.rotation[:, dim // 2 :])[:, None]
     queries, keys = ((x[..., : dim // 2] + 1j * x[..., dim // 2 :]) * turn for x in (queries, keys))
-    keys, values = (x.repeat(queries.shape[1] // kv_heads, axis=1) for x in (keys, values))
-    scores = (queries.swapaxes(0, 1) @ keys.conj().transpose(1, 2, 0)).real / dim**0.5
+    queries, keys = (np.concatenate([x.real, x.imag], axis=-1) for x in (queries, keys))
     distance = np.arange(len(qkv))[:, None] - np.arange(len(qkv))
-    weights = np.exp(scores) * ((distance >= 0) & (distance < (layer.window or len(qkv))))
-    return (weights / weights.sum(-1, keepdims=True) @ values.swapaxes(0, 1)).swapaxes(0, 1).reshape(len(qkv), -1)
+    visible = (distance >= 0) & (distance < (layer.window or len(qkv)))
+    group, results = queries.shape[1] // kv_heads, []
+    for head in range(queries.shape[1]):  # one at a time, so that the scores stay in the cache
+        weights = queries[:, head] @ keys[:, head // group].T / dim**0.5
+        weights = np.exp(weights, out=np.zeros_like(weights), where=visible)
+        results.append(weights @ values[:, head // group] / weights.sum(-1, keepdims=True))
+    return np.concatenate(results, axis=1)
 
 
 @pytest.mark.parametrize(("half", "tolerance"), [(False, 1e-5), (True, 2e-3)])
