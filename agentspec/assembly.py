@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 
 from agentspec.adapters.backends.remote.backend import RemoteBackend
 from agentspec.adapters.fitting.backend import TranslatingBackend
-from agentspec.adapters.fitting.destination import DestinationProfile
+from agentspec.adapters.fitting.destination import UpstreamCapabilities
 from agentspec.adapters.wire import chat, messages, responses
 from agentspec.config import Config, LocalModelSettings, PolicySettings, RemoteModelSettings
 from agentspec.core.backend import Backend
@@ -20,12 +20,12 @@ from agentspec.core.errors import SetupError
 from agentspec.server.access import AccessControl
 from agentspec.server.app import create_app
 from agentspec.server.recorder import EpisodeRecorder
-from agentspec.server.tool_gateway import ToolGateway
+from agentspec.server.tool_gateway import McpGatewayInterface
 from agentspec.state.sqlite import SqliteStore
 from agentspec.state.sqlite_file import FILE_NAME
-from agentspec.state.store import Retention, Store
+from agentspec.state.store import RetentionPolicy, Store
 from agentspec.telemetry.exports import WorkerIdentity
-from agentspec.telemetry.metered import MeteredBackend
+from agentspec.telemetry.metered import TracedBackend
 from agentspec.telemetry.observer import TelemetryObserver
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ _LOCAL_UNSUPPORTED = frozenset({"image", "document", "document_url"})
 
 
 def open_store(config: Config) -> Store:
-    retention = Retention(config.state_days * 86_400, config.state_size)
+    retention = RetentionPolicy(config.state_days * 86_400, config.state_size)
     if config.redis_url is None:
         return SqliteStore(Path(config.state_dir).expanduser() / FILE_NAME, retention)
     from agentspec.state.redis import RedisStore  # slow to import
@@ -79,11 +79,11 @@ def _models_answering(name: str, config: Config) -> set[str]:
 
 
 def build_prefetcher(config: Config, store: Store, catalog: ModelCatalog, loop: AbstractEventLoop) -> "Prefetcher":
-    from agentspec.policies.call import PricedBackend
+    from agentspec.policies.call import BackendWithPrice
     from agentspec.policies.prefetch.prefetcher import Prefetcher  # prices are slow to import
 
     weak = config.prefetch.weak
-    weak_backend = None if weak is None else PricedBackend(catalog.find(weak), config.model_behind(weak))
+    weak_backend = None if weak is None else BackendWithPrice(catalog.find(weak), config.model_behind(weak))
     return Prefetcher(config.prefetch, store, loop, weak_backend)
 
 
@@ -91,7 +91,7 @@ def build_app(
     config: Config,
     access: AccessControl,
     record: Path | None,
-    build_tool_gateway: Callable[[Config, Store, ModelCatalog], ToolGateway] | None,
+    build_tool_gateway: Callable[[Config, Store, ModelCatalog], McpGatewayInterface] | None,
     worker: WorkerIdentity | None = None,
 ) -> ASGIApp:
     store = open_store(config)
@@ -133,10 +133,10 @@ def remote_backend(name: str, entry: RemoteModelSettings) -> RemoteBackend:
 
 def _build_remote(name: str, entry: RemoteModelSettings, store: Store) -> Backend:
     codec = _CODECS[entry.kind]
-    destination = DestinationProfile(
+    destination = UpstreamCapabilities(
         name, codec.name, codec.lacks, entry.url, entry.model, frozenset(entry.drop), entry.server
     )
-    return TranslatingBackend(MeteredBackend(remote_backend(name, entry), entry), destination, store)
+    return TranslatingBackend(TracedBackend(remote_backend(name, entry), entry), destination, store)
 
 
 def check_mcp_extra() -> None:
@@ -163,8 +163,8 @@ def _build_local(
     backends = dict[str, Backend]()
     for name, planned in plan_models(entries).items():
         entry = planned.settings
-        destination = DestinationProfile(
+        destination = UpstreamCapabilities(
             name, "local", _LOCAL_UNSUPPORTED, model=entry.model, drop=frozenset(entry.drop)
         )
-        backends[name] = TranslatingBackend(MeteredBackend(loader.load(planned, on_fault), entry), destination, store)
+        backends[name] = TranslatingBackend(TracedBackend(loader.load(planned, on_fault), entry), destination, store)
     return backends

@@ -18,7 +18,7 @@ _BASE_URL = "http://127.0.0.1:8000"
 
 
 @dataclass(frozen=True, slots=True)
-class ClientTemplate:
+class StarterClientSettings:
     """What `agentspec init` needs to know about one kind of client."""
 
     how_to_run: str = f"Set the client's base_url to {_BASE_URL}/v1. Any API key will do."
@@ -28,16 +28,16 @@ class ClientTemplate:
 
 
 CLIENTS = {
-    "claude-code": ClientTemplate(
+    "claude-code": StarterClientSettings(
         f"ANTHROPIC_BASE_URL={_BASE_URL} ANTHROPIC_API_KEY=unused claude", 13_000, has_preset=True
     ),
-    "codex": ClientTemplate(
+    "codex": StarterClientSettings(
         "AGENTSPEC_KEY=unused codex --model agent -c model_provider=agentspec -c web_search=disabled -c "
         f"""'model_providers.agentspec={{name="agentspec",base_url="{_BASE_URL}/v1",env_key="AGENTSPEC_KEY",wire_api="responses"}}'""",
         11_000,
         has_preset=True,
     ),
-    **dict.fromkeys(("langchain", "agents-sdk", "pydantic-ai", "other"), ClientTemplate()),
+    **dict.fromkeys(("langchain", "agents-sdk", "pydantic-ai", "other"), StarterClientSettings()),
 }
 
 _TEMPLATE = """\

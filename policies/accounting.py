@@ -36,7 +36,7 @@ Savings = dict[str, Saving]
 
 
 @dataclass(frozen=True, slots=True)
-class StrongBaseline:
+class StrongModelBaseline:
     """What is known of the strong model, from which to estimate the turns that it did not take."""
 
     latency: LatencyModel
@@ -55,7 +55,7 @@ def spent_on(calls: Sequence[CallRecord]) -> Amounts:
     return _known(seconds=_covered_seconds(calls), cost=cost)
 
 
-def turn_savings(record: TurnRecord, baseline: StrongBaseline) -> Savings:
+def turn_savings(record: TurnRecord, baseline: StrongModelBaseline) -> Savings:
     """Compare an answered turn with what the strong model alone would have taken."""
     alone = _strong_alone(record, baseline)
     route = record.outcome.route
@@ -75,7 +75,7 @@ def unanswered_savings(record: TurnRecord) -> Savings:
     return {measure: Saving(-amount, 0) for measure, amount in spent_on(extra_calls).items()}
 
 
-def projected_savings(rehearsal: TurnRecord, answer: CallRecord, baseline: StrongBaseline) -> Savings:
+def projected_savings(rehearsal: TurnRecord, answer: CallRecord, baseline: StrongModelBaseline) -> Savings:
     """Give what going live would have saved, on a turn that the strong model answered in shadow mode."""
     alone = spent_on([answer])
     route = rehearsal.outcome.route
@@ -132,7 +132,7 @@ def probe_worth(record: ProbeRecord) -> float:
     return probe_overlap(record) - record.delay
 
 
-def _strong_alone(record: TurnRecord, baseline: StrongBaseline) -> Amounts:
+def _strong_alone(record: TurnRecord, baseline: StrongModelBaseline) -> Amounts:
     strong = record.last_strong_call
     if strong and record.call("review") is None:
         return spent_on([strong])
@@ -145,7 +145,7 @@ def _strong_alone(record: TurnRecord, baseline: StrongBaseline) -> Amounts:
     return baseline.estimate(replace(prompt, output_tokens=written))
 
 
-def _strong_prompt(record: TurnRecord, baseline: StrongBaseline) -> Usage:
+def _strong_prompt(record: TurnRecord, baseline: StrongModelBaseline) -> Usage:
     """Give the prompt as the strong model alone would have been charged for it."""
     has_cache = baseline.latency.cached_share > _LEAST_CACHED_SHARE
     review = record.call("review")

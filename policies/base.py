@@ -10,7 +10,7 @@ from agentspec.core.request import EmbeddingRequest, Request
 
 
 class Policy(ABC):
-    """Hands everything but replies to its principal, the backend that has the last word."""
+    """Leaves counting tokens and embeddings to its principal, the backend that has the last word."""
 
     def __init__(self, principal: Backend) -> None:
         self._principal = principal

@@ -22,7 +22,7 @@ Clock = Callable[[], float]
 
 
 @dataclass(frozen=True, slots=True)
-class PricedBackend:
+class BackendWithPrice:
     """A backend with the settings that give its model's name and price."""
 
     backend: Backend
@@ -42,7 +42,7 @@ class ModelCall:
     """One call to a model while it is under way. The policy sets its `outcome`."""
 
     def __init__(
-        self, model: PricedBackend, role: Role, request: Request, parent: Span, likely_cached: int, clock: Clock
+        self, model: BackendWithPrice, role: Role, request: Request, parent: Span, likely_cached: int, clock: Clock
     ) -> None:
         self.role = role
         self.outcome = CallOutcome.CANCELLED
@@ -153,14 +153,14 @@ class ModelCalls:
         if self._tasks:
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def add(self, role: Role, model: PricedBackend, request: Request, likely_cached: int = 0) -> ModelCall:
+    def add(self, role: Role, model: BackendWithPrice, request: Request, likely_cached: int = 0) -> ModelCall:
         """Make a call that starts when it is streamed. `likely_cached` prices it if it is cut short."""
         call = ModelCall(model, role, request, self.span, likely_cached, self._clock)
         self._calls.append(call)
         return call
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run work beside the caller's own, until it ends or the turn does."""
+        """Run work beside the caller's own, until it ends or the turn does. Only the task's result shows its errors."""
         task = asyncio.create_task(work)
         self._tasks.append(task)
         return task

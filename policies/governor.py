@@ -8,8 +8,8 @@ from enum import StrEnum
 
 from agentspec.core.jsontext import Json
 from agentspec.policies.sampling import TurnSampler
-from agentspec.state.shared import SharedRecord
-from agentspec.telemetry.stops import GovernorStops
+from agentspec.state.shared import SyncedStoreEntry
+from agentspec.telemetry.stops import GovernorStatusPublisher
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _EARLY_DOUBT = 2
 """In standard errors, for a stop before the usual number of tries."""
 
 
-class Outlook(StrEnum):
+class GovernorAdvice(StrEnum):
     """What the governor advises for one turn."""
 
     PAYS = "pays"
@@ -52,7 +52,7 @@ class Governor:
     """Keeps fading sums of what each kind of turn saved, shared by all proxies on the store."""
 
     def __init__(
-        self, activity: str, record: SharedRecord, measure: str | None, fewest_tries: int = FEWEST_TRIES
+        self, activity: str, record: SyncedStoreEntry, measure: str | None, fewest_tries: int = FEWEST_TRIES
     ) -> None:
         """`measure` is what to save, "seconds" or "cost". With None the estimates are kept, and every turn is tried."""
         self._activity = activity
@@ -62,7 +62,7 @@ class Governor:
         self._retries = TurnSampler(_RETRY_SHARE)
         self._refused = Counter[str]()
         self._stopped: set[str] = set()
-        self._stops = GovernorStops(record.store, activity)
+        self._stops = GovernorStatusPublisher(record.store, activity)
 
     async def refresh(self) -> None:
         """Take in what other proxies have learned, and publish what this one has stopped."""
@@ -73,7 +73,7 @@ class Governor:
         await self._record.aclose()
         await self._stops.aclose()
 
-    def outlook(self, kind: str) -> Outlook:
+    def outlook(self, kind: str) -> GovernorAdvice:
         """Advise on one turn of this kind."""
         if self._measure is None:
             return self._allow(kind)
@@ -89,9 +89,9 @@ class Governor:
             self._stopped.add(kind)
         affordable_share = _RETRY_BUDGET * self._baseline(self._measure) / loss
         if self._retries.picks(at_most=max(affordable_share, _LEAST_RETRY_SHARE)):
-            return Outlook.RETRY
+            return GovernorAdvice.RETRY
         self._refused.update([kind, ALL_TURNS])
-        return Outlook.LOSING
+        return GovernorAdvice.LOSING
 
     def observe(self, kind: str, amounts: Mapping[str, float]) -> None:
         """Learn from one try. `amounts` has what it saved under the name of each measure, negative for a loss."""
@@ -109,10 +109,10 @@ class Governor:
         """Publish why a kind of turn cannot win, and so is not even tried."""
         self._stops.note(kind, {"measure": self._measure, "loss": 0, "tries": 0, "why": why})
 
-    def _allow(self, kind: str) -> Outlook:
+    def _allow(self, kind: str) -> GovernorAdvice:
         self._stopped.discard(kind)
         self._stops.note(kind, None)
-        return Outlook.PAYS
+        return GovernorAdvice.PAYS
 
     def _loss(self, kind: str, measure: str) -> float | None:
         """Give what a try loses on average, if it is clear that it loses."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from agentspec.core.events import Attempt, Role, Usage
+from agentspec.core.events import ModelAttempt, Role, Usage
 from agentspec.core.outcomes import CallOutcome, GuessOutcome, ProbeOutcome, ReplyPath, StrongTurnReason
 
 
@@ -38,8 +38,8 @@ class CallRecord:
         return without_added_tokens(self.usage, self.added_tokens)
 
     @property
-    def attempt(self) -> Attempt:
-        return Attempt(self.model, self.usage, self.seconds, self.role, self.outcome, self.cost)
+    def attempt(self) -> ModelAttempt:
+        return ModelAttempt(self.model, self.usage, self.seconds, self.role, self.outcome, self.cost)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,8 +50,6 @@ class TurnPlan:
     """The name under which the governor counts like turns together. None if such turns are never drafted."""
     may_go_unreviewed: bool = False
     reason_not_to_draft: StrongTurnReason | None = None
-    holds_reads: bool = False
-    """Reads must be reviewed too, because the weak model's have not yet earned trust."""
     is_retry: bool = False
     """Drafting loses on such turns, and is tried only to see whether that has changed."""
     unreviewed_steps: int = 0
@@ -60,7 +58,7 @@ class TurnPlan:
 
 
 @dataclass(frozen=True, slots=True)
-class DraftRoute:
+class DraftClassification:
     """What kind of draft it is, and so whether it needs a review."""
 
     name: str
@@ -77,7 +75,7 @@ class TurnOutcome:
 
     path: ReplyPath | None = None
     reason: StrongTurnReason | None = None
-    route: DraftRoute | None = None
+    route: DraftClassification | None = None
     """None if there was no usable draft."""
     agreed: bool | None = None
     """Whether the strong model agreed with the draft. None if it was not asked."""

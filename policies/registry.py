@@ -8,7 +8,7 @@ from agentspec.config import CascadeSettings, Config, DraftingSettings, ForkSett
 from agentspec.core.backend import Backend
 from agentspec.core.errors import SetupError
 from agentspec.core.events import Usage
-from agentspec.policies.call import PricedBackend
+from agentspec.policies.call import BackendWithPrice
 from agentspec.policies.cascade.rules import CascadeRules
 from agentspec.policies.cascade.tool_turns import CascadeWithToolTurns
 from agentspec.policies.drafting.plan import DraftingRules
@@ -38,9 +38,9 @@ class PolicyBuilder:
             self.backends[name] = _BUILDERS[entry.kind](name, entry, self)
         return self.backends[name]
 
-    def priced_backend(self, name: str) -> PricedBackend:
+    def priced_backend(self, name: str) -> BackendWithPrice:
         keeps_own_accounts = isinstance(self.config.models[name], DraftingSettings)
-        return PricedBackend(self.backend(name), self.config.model_behind(name), keeps_own_accounts)
+        return BackendWithPrice(self.backend(name), self.config.model_behind(name), keeps_own_accounts)
 
 
 def with_policies(config: Config, models: Mapping[str, Backend], store: Store) -> dict[str, Backend]:

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from agentspec.bench.calls import ToolCallCase
+from agentspec.bench.calls import ToolCallBenchCase
 from agentspec.core.events import Finish, Usage
 from agentspec.core.messages import ToolCall
 from agentspec.core.reply import fold, whole_part
@@ -161,4 +161,4 @@ def test_the_live_benchmark_marks_both_models_and_both_judges(tmp_path):
 def test_calls_are_marked_against_the_accepted_values(calls, right):
     accepted = [{"f": {"city": ["Oslo"], "days": [2]}}, {"f": {"city": ["New York", "NYC"], "unit": ["C", ""]}}]
     events = [event for arguments in calls for event in whole_part(ToolCall("1", "f", json.dumps(arguments)))]
-    assert ToolCallCase(None, accepted).is_met_by(fold([*events, Finish("tool_calls", Usage())])) == right
+    assert ToolCallBenchCase(None, accepted).is_met_by(fold([*events, Finish("tool_calls", Usage())])) == right

@@ -14,7 +14,7 @@ REMOTE = '[models.big]\nkind = "openai"\nbase_url = "http://127.0.0.1:1"\n'
 # Runs in the proxy's process. A file makes the next pass, or the scheduler itself, raise once.
 FAULTY_STEP = """
 import os
-from agentspec.engine.runners.tuned import TunedRunner
+from agentspec.engine.runners.tuned import TunedCpuRunner
 from agentspec.engine.scheduler import Scheduler
 
 def sabotage(owner, name):
@@ -26,7 +26,7 @@ def sabotage(owner, name):
         return usual(*arguments)
     setattr(owner, name, faulty)
 
-sabotage(TunedRunner, "forward")
+sabotage(TunedCpuRunner, "forward")
 sabotage(Scheduler, "schedule")
 """
 

@@ -5,10 +5,10 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from agentspec.adapters.fitting.choices import all_choices
-from agentspec.adapters.fitting.destination import DestinationProfile
+from agentspec.adapters.fitting.destination import UpstreamCapabilities
 from agentspec.adapters.fitting.features import translatable
 from agentspec.adapters.fitting.history import with_legal_ids, with_paired_results
-from agentspec.adapters.fitting.reasoning import ReasoningTracker
+from agentspec.adapters.fitting.reasoning import ReasoningOriginTracker
 from agentspec.adapters.fitting.tools import ToolTranslator
 from agentspec.adapters.wire import thinking
 from agentspec.core.backend import Backend, ReplyScore, context_window, count_tokens, embed, score
@@ -22,7 +22,7 @@ from agentspec.state.store import Store
 class TranslatingBackend:
     """Translates each request into one that the inner backend accepts, and translates its reply back."""
 
-    def __init__(self, inner: Backend, destination: DestinationProfile, store: Store) -> None:
+    def __init__(self, inner: Backend, destination: UpstreamCapabilities, store: Store) -> None:
         self._inner = inner
         self._destination = destination
         self._store = store
@@ -83,7 +83,7 @@ class TranslatingBackend:
     async def aclose(self) -> None:
         await self._inner.aclose()
 
-    async def _translate(self, request: Request) -> tuple[Request, ToolTranslator, ReasoningTracker]:
+    async def _translate(self, request: Request) -> tuple[Request, ToolTranslator, ReasoningOriginTracker]:
         """Return the request as the destination accepts it, and the two objects that translate its reply back."""
         destination = self._destination
         translated = destination.translates(request)
@@ -92,7 +92,7 @@ class TranslatingBackend:
         if destination.protocol == "local" and thinking.is_hidden(request):
             # Its client would wait for that reasoning and spend its token limit on it, and never see it.
             request = replace(request, reasoning_effort="none")
-        reasoning = ReasoningTracker(self._store, request, destination)
+        reasoning = ReasoningOriginTracker(self._store, request, destination)
         history = await reasoning.filter_history(request.messages)
         messages = tuple(with_legal_ids(history, destination.call_id_pattern(request)))
         if translated:

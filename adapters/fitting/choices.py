@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
-from agentspec.adapters.wire.completions.writer import ChoiceWriter
+from agentspec.adapters.wire.completions.writer import CompletionChoiceWriter
 from agentspec.core.backend import Backend
 from agentspec.core.events import Event, Finish, Usage
 from agentspec.core.request import CompletionPrompts, Request
@@ -27,7 +27,7 @@ async def all_choices(model: Backend, request: Request, completion: CompletionPr
             seed = request.sampling.seed + index % completion.copies
             single = replace(single, sampling=replace(request.sampling, seed=seed))
         prompt_length = len(prompt) if isinstance(prompt, str) else 0
-        writer = ChoiceWriter(index, prompt_length)
+        writer = CompletionChoiceWriter(index, prompt_length)
         async with slots, aclosing(model.stream(single)) as events:
             async for event in events:
                 if isinstance(event, Finish):

@@ -13,11 +13,11 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
-from agentspec.adapters.fitting.destination import DestinationProfile
+from agentspec.adapters.fitting.destination import UpstreamCapabilities
 from agentspec.core.jsontext import Json, dumps, object_or_none
 from agentspec.core.messages import Message, Part, Reasoning, ReplyPart, ToolCall, has_unique_id, joined_text
 from agentspec.core.request import Request
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 from agentspec.state.store import Store, StoreUnavailableError
 
 log = logging.getLogger(__name__)
@@ -27,10 +27,10 @@ _OUR_SEAL = "_agentspec"
 _WORD = re.compile(r"(\w+)(?:\.0+\b)?")
 
 
-class ReasoningTracker:
+class ReasoningOriginTracker:
     """Filters the reasoning in one request's history, and records who wrote the reasoning in its reply."""
 
-    def __init__(self, store: Store, request: Request, destination: DestinationProfile) -> None:
+    def __init__(self, store: Store, request: Request, destination: UpstreamCapabilities) -> None:
         self._store = store
         self._caller = request.caller
         self._protocol = destination.protocol
@@ -144,7 +144,7 @@ class ReasoningTracker:
                 if with_reasoning:
                     restored[after_last_call:after_last_call] = self._originals(record)
                 if record["call"]:
-                    part = replace(part, native=WireJson(self._protocol, record["call"]))
+                    part = replace(part, native=OriginalJson(self._protocol, record["call"]))
             restored.append(part)
             if isinstance(part, ToolCall):
                 after_last_call = len(restored)
@@ -153,7 +153,7 @@ class ReasoningTracker:
     def _originals(self, record: Json) -> list[Part]:
         originals: list[Part] = []
         for stored in record["reasoning"]:
-            native = WireJson(self._protocol, stored["raw"]) if stored["raw"] else None
+            native = OriginalJson(self._protocol, stored["raw"]) if stored["raw"] else None
             originals.append(Reasoning(stored["text"], stored["seal"], native=native))
         return originals
 

@@ -7,15 +7,15 @@ from agentspec.policies.prefetch.pending_call import is_inside_guess
 from agentspec.policies.prefetch.writes import WriteTracker
 
 if TYPE_CHECKING:
-    from agentspec.adapters.frameworks.session import AgentSession
+    from agentspec.adapters.frameworks.session import AgentPrefetchSession
 
 PROCESS_WRITES = WriteTracker()
 """Runs in one process may share any state, so by default a write in one voids the guesses of all."""
 
-active: ContextVar["AgentSession | None"] = ContextVar("agentspec_session", default=None)
+active: ContextVar["AgentPrefetchSession | None"] = ContextVar("agentspec_session", default=None)
 
 
-def current_session() -> "AgentSession | None":
+def current_session() -> "AgentPrefetchSession | None":
     """Return the open session, if any. Inside a guess return None: what a tool does there is not the agent's doing."""
     session = active.get()
     if session is None or session.run.closed or is_inside_guess():

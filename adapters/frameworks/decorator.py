@@ -9,14 +9,14 @@ from typing import Any, TypeVar, cast
 
 from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle, ConfigSource
 from agentspec.adapters.frameworks.functions import awaited_within
-from agentspec.adapters.frameworks.session import AgentSession
+from agentspec.adapters.frameworks.session import AgentPrefetchSession
 from agentspec.adapters.frameworks.tools import describe, names_in
 from agentspec.core.catalog import is_glob
 from agentspec.core.errors import suggestion
 from agentspec.telemetry.traces import made_current
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
-SessionFactory = Callable[[], AgentSession]
+SessionFactory = Callable[[], AgentPrefetchSession]
 
 
 def accelerate(
@@ -44,7 +44,7 @@ def accelerate(
 
     def decorate(loop: Loop) -> Loop:
         name = getattr(loop, "__name__", "")
-        wrapper = _wrap_loop(loop, lambda: AgentSession(loop_handle.background, descriptions, name))
+        wrapper = _wrap_loop(loop, lambda: AgentPrefetchSession(loop_handle.background, descriptions, name))
         return cast(Loop, functools.wraps(loop)(wrapper))
 
     return decorate
@@ -113,7 +113,7 @@ def _wrap_loop(loop: Callable[..., Any], open_session: SessionFactory) -> Callab
 
 
 @contextmanager
-def _inside(session: AgentSession) -> Iterator[None]:
+def _inside(session: AgentPrefetchSession) -> Iterator[None]:
     with session.entered(), made_current(session.span), ExitStack() as stack:
         if "langchain_core" in sys.modules:
             from agentspec.adapters.frameworks.langchain_models import observing_models

@@ -13,8 +13,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from agentspec.adapters.frameworks.current import current_session, current_writes
 from agentspec.core.jsontext import Json, dumps
 from agentspec.policies.prefetch.pending_call import refuse_if_guessing
-from agentspec.policies.prefetch.tools import PreparedCall, ToolInvocation
-from agentspec.policies.prefetch.wait_limit import WaitLimit
+from agentspec.policies.prefetch.tools import ToolInvocation, ValidatedToolCall
+from agentspec.policies.prefetch.wait_limit import PrefetchWaitLimit
 
 if TYPE_CHECKING:
     from agentspec.policies.prefetch.run import PrefetchRun
@@ -26,7 +26,7 @@ _MARK = "__agentspec__"
 _NOT_COMPARED = "run_manager"
 
 
-class DeclaredFunction:
+class ToolFunctionWrapper:
     """A tool function and the wrapper that takes its place."""
 
     def __init__(self, function: Callable[..., Any], name: str, *, read_only: bool | None) -> None:
@@ -37,7 +37,7 @@ class DeclaredFunction:
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         self.is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         self._hides_async = not self.is_async and inspect.iscoroutinefunction(inspect.unwrap(function))
-        self._wait_limit = WaitLimit()
+        self._wait_limit = PrefetchWaitLimit()
         self._signature: inspect.Signature | None = None
         with suppress(ValueError):  # some built-in functions have none
             self._signature = inspect.signature(function)
@@ -56,7 +56,7 @@ class DeclaredFunction:
             return False
         return self.read_only is not False
 
-    def prepared(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PreparedCall | None:
+    def prepared(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ValidatedToolCall | None:
         """Return the call ready to start as a guess, or None if it cannot start early."""
         if self.is_generator or self._wait_limit.gets_stuck:
             return None
@@ -65,7 +65,7 @@ class DeclaredFunction:
             return None
         # The function may change its arguments, and they are still to be compared.
         copied = copy.deepcopy(dict(kwargs))
-        return PreparedCall(invocation, lambda: self.function(*args, **copied), self.is_async or self._hides_async)
+        return ValidatedToolCall(invocation, lambda: self.function(*args, **copied), self.is_async or self._hides_async)
 
     def checked(self, arguments: Json) -> Json | None:
         """Return the arguments validated against the annotations, or None if they are invalid.
@@ -178,9 +178,9 @@ def warn_once(message: str) -> None:
     log.warning(message)
 
 
-def declaration_of(function: object) -> DeclaredFunction | None:
+def declaration_of(function: object) -> ToolFunctionWrapper | None:
     declared = getattr(function, _MARK, None)
-    return declared if isinstance(declared, DeclaredFunction) else None
+    return declared if isinstance(declared, ToolFunctionWrapper) else None
 
 
 def declare(function: Callable[..., Any], name: str, *, read_only: bool | None) -> Callable[..., Any]:
@@ -189,7 +189,7 @@ def declare(function: Callable[..., Any], name: str, *, read_only: bool | None) 
         if (earlier.name, earlier.read_only) == (name, read_only):
             return function
         function = earlier.function
-    return DeclaredFunction(function, name, read_only=read_only).wrapper
+    return ToolFunctionWrapper(function, name, read_only=read_only).wrapper
 
 
 def _as_annotated(value: Any, annotation: TypeAdapter[Any] | None) -> Any:

@@ -22,7 +22,7 @@ from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle, 
 from agentspec.adapters.frameworks.clients import hook_client
 from agentspec.adapters.frameworks.functions import writing
 from agentspec.adapters.frameworks.langchain_models import observing_models
-from agentspec.adapters.frameworks.session import AgentSession
+from agentspec.adapters.frameworks.session import AgentPrefetchSession
 from agentspec.adapters.frameworks.tools import describe, names_in, warn_of_misspellings
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Prefetch(AgentMiddleware[Any, Any]):
     def __init__(self, read_only: Iterable[str] = (), *, config: ConfigSource = None) -> None:
         self._read_only = names_in(read_only)
         self._loop_handle = BackgroundLoopHandle(config)
-        self._sessions: dict[object, AgentSession] = {}
+        self._sessions: dict[object, AgentPrefetchSession] = {}
         self._lock = threading.Lock()
         self._siblings: list[object] | None = None
         self._has_interrupts = False
@@ -110,7 +110,7 @@ class Prefetch(AgentMiddleware[Any, Any]):
                     self._sessions.pop(invocation, None)
                 session.close()
 
-    def _session_of(self, invocation: object) -> AgentSession:
+    def _session_of(self, invocation: object) -> AgentPrefetchSession:
         """Return the invocation's session, opening one if it has none.
 
         A run that is paused or ends in a tool gives no sign, so the one that has been idle longest makes room.
@@ -118,7 +118,7 @@ class Prefetch(AgentMiddleware[Any, Any]):
         with self._lock:
             session = self._sessions.pop(invocation, None)
             if session is None:
-                session = AgentSession(self._loop_handle.background)
+                session = AgentPrefetchSession(self._loop_handle.background)
                 session.run.sees_every_call()
             self._sessions[invocation] = session
             if len(self._sessions) > _MAX_OPEN_RUNS:

@@ -15,12 +15,12 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 
 from agentspec.adapters.frameworks.current import current_session
-from agentspec.adapters.frameworks.session import AgentSession
+from agentspec.adapters.frameworks.session import AgentPrefetchSession
 from agentspec.core.jsontext import Json, dumps
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult, new_call_id
 from agentspec.core.request import Request, Tool
-from agentspec.core.streamed_text import StreamedText
-from agentspec.policies.prefetch.pending_call import CallContext
+from agentspec.core.streamed_text import StreamedJsonBuffer
+from agentspec.policies.prefetch.pending_call import ToolCallContext
 from agentspec.policies.prefetch.turn import PrefetchTurn
 
 _handler: ContextVar["_PrefetchCallbackHandler | None"] = ContextVar("agentspec_langchain", default=None)
@@ -28,7 +28,7 @@ register_configure_hook(_handler, inheritable=True)
 
 
 @contextmanager
-def observing_models(session: AgentSession) -> Iterator[None]:
+def observing_models(session: AgentPrefetchSession) -> Iterator[None]:
     """Report the LangChain model and tool calls inside the block to the session."""
     token = _handler.set(_PrefetchCallbackHandler(session))
     try:
@@ -38,19 +38,19 @@ def observing_models(session: AgentSession) -> Iterator[None]:
 
 
 @dataclass(slots=True)
-class _StreamedCall:
+class _PartialToolCall:
     id: str = ""
     name: str = ""
-    arguments: StreamedText = field(default_factory=StreamedText)
+    arguments: StreamedJsonBuffer = field(default_factory=StreamedJsonBuffer)
 
 
 class _PrefetchCallbackHandler(BaseCallbackHandler):
     run_inline = True
 
-    def __init__(self, session: AgentSession) -> None:
+    def __init__(self, session: AgentPrefetchSession) -> None:
         self._session = session
         self._turns: dict[UUID, PrefetchTurn] = {}
-        self._chunks: dict[UUID, dict[object, _StreamedCall]] = defaultdict(dict)
+        self._chunks: dict[UUID, dict[object, _PartialToolCall]] = defaultdict(dict)
         self._running_writes: set[UUID] = set()
 
     def on_chat_model_start(
@@ -66,7 +66,7 @@ class _PrefetchCallbackHandler(BaseCallbackHandler):
         if turn is None:
             return
         for piece in getattr(getattr(chunk, "message", None), "tool_call_chunks", ()):
-            call = self._chunks[run_id].setdefault(piece.get("index", piece.get("id")), _StreamedCall())
+            call = self._chunks[run_id].setdefault(piece.get("index", piece.get("id")), _PartialToolCall())
             call.id += piece.get("id") or ""
             call.name += piece.get("name") or ""
             call.arguments.add(piece.get("args") or "")
@@ -126,12 +126,12 @@ class _PrefetchCallbackHandler(BaseCallbackHandler):
         return tuple(Tool(name, None, tool.schema) for name, tool in known.items())
 
 
-def _guess_context() -> CallContext:
+def _guess_context() -> ToolCallContext:
     """Return the context in which a guess runs.
 
     It keeps the user's own settings, but cannot reach the graph's state, stream or interrupts.
     """
-    here = CallContext.here()
+    here = ToolCallContext.here()
     settings = (var_child_runnable_config.get() or {}).get("configurable", {})
     user_settings = {
         name: value for name, value in settings.items() if not name.startswith(("__pregel", "checkpoint_"))

@@ -12,9 +12,9 @@ from langchain_core.tools import BaseTool, InjectedToolArg, StructuredTool, Tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from agentspec.adapters.frameworks.functions import declaration_of, declare
-from agentspec.adapters.frameworks.tools import ToolDescription
+from agentspec.adapters.frameworks.tools import RegisteredTool
 from agentspec.core.jsontext import Json
-from agentspec.policies.prefetch.tools import PreparedCall
+from agentspec.policies.prefetch.tools import ValidatedToolCall
 
 _INJECTED = re.compile("RunnableConfig|ToolRuntime|Injected")
 
@@ -34,7 +34,7 @@ def declare_tool(tool: BaseTool, *, read_only: bool | None) -> None:
         object.__setattr__(tool, "__class__", subclass)
 
 
-def describe_tool(tool: BaseTool) -> ToolDescription:
+def describe_tool(tool: BaseTool) -> RegisteredTool:
     bodies = _bodies(tool).values()
     declared = []
     for body in bodies:
@@ -44,15 +44,15 @@ def describe_tool(tool: BaseTool) -> ToolDescription:
     read_only = next((declaration.read_only for declaration, _ in declared), None)
     reads = [declaration for declaration, body in declared if declaration.may_start_as(body)]
     if not reads or any(_is_injected_into(declaration.function) for declaration in reads):
-        return ToolDescription(tool.name, read_only)
+        return RegisteredTool(tool.name, read_only)
     owner = [] if isinstance(tool, StructuredTool | Tool) else [tool]
 
-    def starter(arguments: Json, on_event_loop: bool) -> PreparedCall | None:
+    def starter(arguments: Json, on_event_loop: bool) -> ValidatedToolCall | None:
         args, kwargs = tool._to_args_and_kwargs(arguments, None)
         body = next((declaration for declaration in reads if declaration.is_async == on_event_loop), reads[0])
         return body.prepared([*owner, *args], kwargs)
 
-    return ToolDescription(tool.name, read_only, starter, convert_to_openai_tool(tool)["function"].get("parameters"))
+    return RegisteredTool(tool.name, read_only, starter, convert_to_openai_tool(tool)["function"].get("parameters"))
 
 
 def _bodies(tool: BaseTool) -> dict[str, Callable[..., Any]]:

@@ -12,14 +12,14 @@ from agents.models import _openai_shared, openai_provider
 from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle, ConfigSource
 from agentspec.adapters.frameworks.clients import hook_client
 from agentspec.adapters.frameworks.functions import declaration_of, declare
-from agentspec.adapters.frameworks.session import AgentSession
-from agentspec.adapters.frameworks.tools import ToolDescription, describe, names_in, warn_of_misspellings
+from agentspec.adapters.frameworks.session import AgentPrefetchSession
+from agentspec.adapters.frameworks.tools import RegisteredTool, describe, names_in, warn_of_misspellings
 from agentspec.adapters.wire import responses
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import ToolCall
 from agentspec.core.request import Request, Tool
-from agentspec.policies.prefetch.tools import PreparedCall
+from agentspec.policies.prefetch.tools import ValidatedToolCall
 from agentspec.policies.prefetch.turn import PrefetchTurn
 
 _MARK = "_agentspec_read_only"
@@ -33,22 +33,22 @@ class PrefetchRunner:
         self._loop_handle = BackgroundLoopHandle(config)
 
     async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
-        with closing(AgentSession(self._loop_handle.background)) as session, session.entered():
+        with closing(AgentPrefetchSession(self._loop_handle.background)) as session, session.entered():
             return await Runner.run(starting_agent, input, **self._with_hooks(session, options))
 
     def run_sync(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
-        with closing(AgentSession(self._loop_handle.background)) as session, session.entered():
+        with closing(AgentPrefetchSession(self._loop_handle.background)) as session, session.entered():
             return Runner.run_sync(starting_agent, input, **self._with_hooks(session, options))
 
     def run_streamed(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResultStreaming:
-        session = AgentSession(self._loop_handle.background)
+        session = AgentPrefetchSession(self._loop_handle.background)
         with session.entered():
             result = Runner.run_streamed(starting_agent, input, **self._with_hooks(session, options))
         if result.run_loop_task:
             result.run_loop_task.add_done_callback(lambda _: session.close())
         return result
 
-    def _with_hooks(self, session: AgentSession, options: Json) -> Json:
+    def _with_hooks(self, session: AgentPrefetchSession, options: Json) -> Json:
         hooks = _PrefetchHooks(session, self._read_only, options.get("hooks") or RunHooks(), options.get("run_config"))
         return options | {"hooks": hooks}
 
@@ -57,7 +57,7 @@ class _PrefetchHooks(RunHooks[Any]):
     """Reports each model call to the session, and passes every hook on to the user's own."""
 
     def __init__(
-        self, session: AgentSession, read_only: tuple[str, ...], user_hooks: RunHooks[Any], run_config: object
+        self, session: AgentPrefetchSession, read_only: tuple[str, ...], user_hooks: RunHooks[Any], run_config: object
     ) -> None:
         self._session = session
         self._read_only = read_only
@@ -123,22 +123,22 @@ def declare_tool(tool: FunctionTool, *, read_only: bool | None) -> None:
         tool.on_invoke_tool = invoker.__agents_bind_function_tool__(tool)  # type: ignore[attr-defined]
 
 
-def describe_tool(tool: FunctionTool) -> ToolDescription:
+def describe_tool(tool: FunctionTool) -> RegisteredTool:
     function = getattr(tool, "__wrapped__", None)
     declared = declaration_of(function)
     read_only = declared.read_only if declared else getattr(tool, _MARK, None)
     if declared is None or not declared.may_start_as(function):
-        return ToolDescription(tool.qualified_name, read_only)
+        return RegisteredTool(tool.qualified_name, read_only)
     schema = function_schema(
         declared.function, name_override=tool.name, use_docstring_info=False, strict_json_schema=False
     )
     if schema.takes_context or tool.needs_approval or tool.tool_input_guardrails or tool.is_enabled is not True:
-        return ToolDescription(tool.qualified_name, read_only)
+        return RegisteredTool(tool.qualified_name, read_only)
 
-    def starter(arguments: Json, on_event_loop: bool) -> PreparedCall | None:
+    def starter(arguments: Json, on_event_loop: bool) -> ValidatedToolCall | None:
         return declared.prepared(*schema.to_call_args(schema.params_pydantic_model(**arguments)))
 
-    return ToolDescription(tool.qualified_name, read_only, starter)
+    return RegisteredTool(tool.qualified_name, read_only, starter)
 
 
 def _request(system_prompt: str | None, items: Any) -> Request:

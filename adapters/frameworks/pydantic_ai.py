@@ -26,18 +26,18 @@ from pydantic_ai.toolsets import ApprovalRequiredToolset, FunctionToolset
 from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle, ConfigSource
 from agentspec.adapters.frameworks.clients import hook_client
 from agentspec.adapters.frameworks.functions import declaration_of, declare, writing
-from agentspec.adapters.frameworks.session import AgentSession
-from agentspec.adapters.frameworks.tools import ToolDescription, is_among, names_in, warn_of_misspellings
+from agentspec.adapters.frameworks.session import AgentPrefetchSession
+from agentspec.adapters.frameworks.tools import RegisteredTool, is_among, names_in, warn_of_misspellings
 from agentspec.core.jsontext import Json, dumps
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult
 from agentspec.core.request import Request, Tool
-from agentspec.policies.prefetch.tools import PreparedCall
+from agentspec.policies.prefetch.tools import ValidatedToolCall
 
 
 class Prefetch(AbstractCapability[Any]):
     """Starts read-only tools before the model asks: `Agent(..., capabilities=[Prefetch(read_only=["get_*"])])`."""
 
-    _session: AgentSession
+    _session: AgentPrefetchSession
     """Set only on the copy that serves one run."""
 
     def __init__(self, read_only: Iterable[str] = (), *, config: ConfigSource = None) -> None:
@@ -46,12 +46,12 @@ class Prefetch(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> "Prefetch":
         run_copy = copy.copy(self)
-        run_copy._session = AgentSession(self._loop_handle.background)
+        run_copy._session = AgentPrefetchSession(self._loop_handle.background)
         run_copy._session.run.sees_every_call()
         return run_copy
 
     def get_wrapper_model(self, model: Model) -> Model:
-        return _SessionBoundModel(model, self._session)
+        return _PrefetchingModelWrapper(model, self._session)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
         with closing(self._session):
@@ -87,7 +87,7 @@ class Prefetch(AbstractCapability[Any]):
         with session.entered(), scope:
             return await handler(args)
 
-    def _describe_tools(self, ctx: RunContext[Any]) -> Iterator[ToolDescription]:
+    def _describe_tools(self, ctx: RunContext[Any]) -> Iterator[RegisteredTool]:
         manager = ctx.tool_manager
         if manager is None:
             return
@@ -99,7 +99,7 @@ class Prefetch(AbstractCapability[Any]):
             schema = getattr(getattr(leaf, "call_func", None), "__self__", None)
             named = is_among(name, self._read_only)
             if not hasattr(schema, "function"):
-                yield ToolDescription(name, named)
+                yield RegisteredTool(name, named)
                 continue
             description = _described(name, schema)
             definition = offered.tool_def
@@ -116,13 +116,13 @@ class Prefetch(AbstractCapability[Any]):
                 yield replace(description, starter=None)
 
 
-class _SessionBoundModel(WrapperModel):
+class _PrefetchingModelWrapper(WrapperModel):
     """Enters the session while a stream opens.
 
     A stream is opened by the task that reads it, which is outside `wrap_model_request`.
     """
 
-    def __init__(self, model: Model, session: AgentSession) -> None:
+    def __init__(self, model: Model, session: AgentPrefetchSession) -> None:
         super().__init__(model)
         self._session = session
 
@@ -138,7 +138,7 @@ def declare_tool(tool: AgentTool[Any], *, read_only: bool | None) -> None:
     _declare(tool.function_schema, read_only=read_only)
 
 
-def describe_tool(tool: AgentTool[Any]) -> ToolDescription:
+def describe_tool(tool: AgentTool[Any]) -> RegisteredTool:
     description = _described(tool.name, tool.function_schema)
     if tool.requires_approval or tool.args_validator:
         return replace(description, starter=None)
@@ -149,17 +149,17 @@ def _declare(schema: Any, *, read_only: bool | None) -> None:
     schema.function = declare(schema.function, getattr(schema.function, "__name__", schema.name), read_only=read_only)
 
 
-def _described(name: str, schema: Any) -> ToolDescription:
+def _described(name: str, schema: Any) -> RegisteredTool:
     declared = declaration_of(schema.function)
     if declared is None:
-        return ToolDescription(name, None)
+        return RegisteredTool(name, None)
     if not declared.may_start_as(schema.function):
-        return ToolDescription(name, declared.read_only)
+        return RegisteredTool(name, declared.read_only)
 
-    def starter(arguments: Json, on_event_loop: bool) -> PreparedCall | None:
+    def starter(arguments: Json, on_event_loop: bool) -> ValidatedToolCall | None:
         return declared.prepared((), schema.validator.validate_json(dumps(arguments)))
 
-    return ToolDescription(name, declared.read_only, None if schema.takes_ctx else starter)
+    return RegisteredTool(name, declared.read_only, None if schema.takes_ctx else starter)
 
 
 def _unguarded(toolset: object) -> Iterator[FunctionToolset[Any]]:

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from agentspec.adapters.frameworks.background_loop import BackgroundLoop
 from agentspec.adapters.frameworks.current import PROCESS_WRITES, active
-from agentspec.adapters.frameworks.tools import ToolDescription
+from agentspec.adapters.frameworks.tools import RegisteredTool
 from agentspec.core.messages import Message, ToolResult
 from agentspec.core.request import Request, Tool
 from agentspec.core.spans import Span
-from agentspec.policies.prefetch.pending_call import CallContext
+from agentspec.policies.prefetch.pending_call import ToolCallContext
 from agentspec.policies.prefetch.run import PrefetchRun
 from agentspec.policies.prefetch.tools import AgentTools
 from agentspec.policies.prefetch.turn import PrefetchTurn
@@ -21,8 +21,8 @@ from agentspec.policies.prefetch.writes import WriteTracker
 from agentspec.policies.situation import last_calls
 
 
-class AgentSession:
-    def __init__(self, background: BackgroundLoop, tools: Iterable[ToolDescription] = (), name: str = "") -> None:
+class AgentPrefetchSession:
+    def __init__(self, background: BackgroundLoop, tools: Iterable[RegisteredTool] = (), name: str = "") -> None:
         self.background = background
         self.tools = {tool.name: tool for tool in tools}
         outer = active.get()
@@ -50,9 +50,9 @@ class AgentSession:
         finally:
             active.reset(token)
 
-    def begin(self, request: Request, call_context: CallContext | None = None) -> PrefetchTurn:
+    def begin(self, request: Request, call_context: ToolCallContext | None = None) -> PrefetchTurn:
         """Begin a turn that a framework reports."""
-        turn = self._begin(request, call_context or CallContext.here())
+        turn = self._begin(request, call_context or ToolCallContext.here())
         with self._lock:
             unfinished = [earlier for earlier in self._reported_turns if not earlier.outcome.done()]
             self._reported_turns = [*unfinished, turn]
@@ -69,7 +69,7 @@ class AgentSession:
                 if not turn.outcome.done() and _answered(turn.request) == answered:
                     self._reported_turns.remove(turn)
                     return turn, False
-        return self._begin(request, CallContext.here()), True
+        return self._begin(request, ToolCallContext.here()), True
 
     def is_read(self, name: str) -> bool:
         return name in self.tools and bool(self.tools[name].read_only)
@@ -80,7 +80,7 @@ class AgentSession:
             turn.end(finished=False)
         self.span.end()
 
-    def _begin(self, request: Request, call_context: CallContext) -> PrefetchTurn:
+    def _begin(self, request: Request, call_context: ToolCallContext) -> PrefetchTurn:
         offered = {tool.qualified_name for tool in request.tools if isinstance(tool, Tool)}
         tools = dict(self.tools)
         starters = {name: tool.starter for name, tool in tools.items() if tool.starter and name in offered}

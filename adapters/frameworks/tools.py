@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar, cast, overload
 from agentspec.adapters.frameworks.functions import declaration_of, declare, warn_once
 from agentspec.core.catalog import is_glob
 from agentspec.core.jsontext import Json
-from agentspec.policies.prefetch.tools import PreparedCall, Starter
+from agentspec.policies.prefetch.tools import Starter, ValidatedToolCall
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _FRAMEWORKS = {"langchain_core": "langchain_tools", "agents": "openai_agents", "
 
 
 @dataclass(frozen=True, slots=True)
-class ToolDescription:
+class RegisteredTool:
     name: str
     read_only: bool | None
     """None if it has not been declared either way."""
@@ -35,7 +35,7 @@ class FrameworkToolAdapter(Protocol):
     def declare_tool(self, tool: Any, *, read_only: bool | None) -> None:
         """Declare the tool in place, since the user's loop holds this very object."""
 
-    def describe_tool(self, tool: Any) -> ToolDescription: ...
+    def describe_tool(self, tool: Any) -> RegisteredTool: ...
 
 
 @overload
@@ -65,7 +65,7 @@ def tool(function: Any = None, /, *, name: str | None = None, read_only: bool = 
     return declare(function, name, read_only=read_only)
 
 
-def describe(tool_object: object, read_only: Iterable[str] = ()) -> ToolDescription:
+def describe(tool_object: object, read_only: Iterable[str] = ()) -> RegisteredTool:
     """Return what is known of a function, or of a framework's tool.
 
     `read_only` holds one agent's names and globs for a framework's tools. A tool's own declaration wins.
@@ -76,7 +76,7 @@ def describe(tool_object: object, read_only: Iterable[str] = ()) -> ToolDescript
         if description.read_only is not None:
             return description
         if not is_among(description.name, read_only):
-            return ToolDescription(description.name, None)
+            return RegisteredTool(description.name, None)
         if description.starter is None:  # or else an earlier turn has prepared it
             framework.declare_tool(tool_object, read_only=None)
             description = framework.describe_tool(tool_object)
@@ -85,18 +85,18 @@ def describe(tool_object: object, read_only: Iterable[str] = ()) -> ToolDescript
     if declared:
         owner = [tool_object.__self__] if inspect.ismethod(tool_object) and declared.function is not tool_object else []
 
-        def starter(arguments: Json, on_event_loop: bool) -> PreparedCall | None:
+        def starter(arguments: Json, on_event_loop: bool) -> ValidatedToolCall | None:
             checked = declared.checked(arguments)
             return None if checked is None else declared.prepared(owner, checked)
 
         may_start = declared.may_start_as(tool_object)
-        return ToolDescription(declared.name, declared.read_only, starter if may_start else None)
+        return RegisteredTool(declared.name, declared.read_only, starter if may_start else None)
     if not callable(tool_object):
         raise TypeError(f"tools must hold the functions or tools themselves, not {tool_object!r:.80}.")
     name = getattr(tool_object, "__name__", "")
     if is_among(name, read_only):
         raise TypeError(f"{name} is a plain function: declare it with @agentspec.tool(read_only=True).")
-    return ToolDescription(name, None)
+    return RegisteredTool(name, None)
 
 
 def names_in(read_only: Iterable[str]) -> tuple[str, ...]:

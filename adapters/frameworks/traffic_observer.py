@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from agentspec.adapters.frameworks.session import AgentSession
+from agentspec.adapters.frameworks.session import AgentPrefetchSession
 from agentspec.adapters.wire import guesses, sse
 from agentspec.adapters.wire.protocol import Codec
 from agentspec.core.errors import ApiError
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelTrafficObserver:
-    def __init__(self, session: AgentSession, codec: Codec, body: Callable[[], bytes]) -> None:
+    def __init__(self, session: AgentPrefetchSession, codec: Codec, body: Callable[[], bytes]) -> None:
         self.model: str | None = None
         self.streamed = False
         self._session = session

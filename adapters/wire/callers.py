@@ -9,7 +9,7 @@ from agentspec.core.request import Credential
 SCOPE_KEY = "agentspec.caller"
 
 
-class Caller(NamedTuple):
+class CallerIdentity(NamedTuple):
     """The sender of a request. Its name scopes everything that is cached or stored for it."""
 
     name: str
@@ -18,7 +18,7 @@ class Caller(NamedTuple):
     """What it sent that may be a provider's key."""
 
     @classmethod
-    def holding(cls, key: str, credential: Credential | None) -> "Caller":
+    def holding(cls, key: str, credential: Credential | None) -> "CallerIdentity":
         """Return the caller who holds `key`, named by a hash of it."""
         return cls(hashlib.sha256(key.encode()).hexdigest()[:32], credential)
 
@@ -38,7 +38,7 @@ def credentials_in(headers: Mapping[str, str]) -> list[Credential]:
     return credentials
 
 
-def caller_in(scope: Mapping[str, Any]) -> Caller:
+def caller_in(scope: Mapping[str, Any]) -> CallerIdentity:
     """Return the caller that the server recorded in the ASGI scope when it admitted the request."""
-    caller: Caller = scope[SCOPE_KEY]
+    caller: CallerIdentity = scope[SCOPE_KEY]
     return caller

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError
 from agentspec.core.jsontext import Json
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 STATUS_OF_KIND = {
     "invalid_request_error": 400,
@@ -89,7 +89,7 @@ def read_error(
         code=code if isinstance(code, str) else None,
         param=param if isinstance(param, str) else None,
         headers=headers,
-        native=WireJson(protocol, body) if well_formed else None,
+        native=OriginalJson(protocol, body) if well_formed else None,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from agentspec.adapters.wire import thinking
-from agentspec.adapters.wire.fields import JsonFields, others, present
+from agentspec.adapters.wire.fields import JsonFieldReader, others, present
 from agentspec.adapters.wire.servers import Server
 from agentspec.core.jsontext import Json
 from agentspec.core.request import Request
@@ -30,7 +30,7 @@ THINKING_SWITCHES = ("enable_thinking", "think")
 
 
 @dataclass(frozen=True, slots=True)
-class _ServerDialect:
+class _ServerFieldNames:
     penalty_field: str
     budget_field: str | None
     early_usage: bool
@@ -38,14 +38,14 @@ class _ServerDialect:
 
 
 _DIALECTS = {
-    "vllm": _ServerDialect("repetition_penalty", "thinking_token_budget", early_usage=True),
+    "vllm": _ServerFieldNames("repetition_penalty", "thinking_token_budget", early_usage=True),
     # SGLang's budget needs a logit processor, which a client has to send as pickled code.
-    "sglang": _ServerDialect("repetition_penalty", None, early_usage=True),
-    "llama.cpp": _ServerDialect("repeat_penalty", "thinking_budget_tokens", early_usage=False),
+    "sglang": _ServerFieldNames("repetition_penalty", None, early_usage=True),
+    "llama.cpp": _ServerFieldNames("repeat_penalty", "thinking_budget_tokens", early_usage=False),
 }
 
 
-def read_template_options(body: JsonFields) -> Json:
+def read_template_options(body: JsonFieldReader) -> Json:
     """Read the variables for the chat template.
 
     A thinking variable that is null is left out, so that it does not undo what the request says elsewhere.
@@ -55,11 +55,11 @@ def read_template_options(body: JsonFields) -> Json:
     return others(options, [name for name in thinking_variables if options.get(name) is None])
 
 
-def read_min_p(body: JsonFields) -> float | None:
+def read_min_p(body: JsonFieldReader) -> float | None:
     return body.number("min_p", 0, 1)
 
 
-def read_repetition_penalty(body: JsonFields) -> float | None:
+def read_repetition_penalty(body: JsonFieldReader) -> float | None:
     for name in _PENALTY_FIELDS:
         penalty: float | None = body.get(name, int, float)
         if penalty is None:
@@ -70,20 +70,20 @@ def read_repetition_penalty(body: JsonFields) -> float | None:
     return None
 
 
-def read_limit(body: JsonFields, name: str, lowest: int) -> int | None:
+def read_limit(body: JsonFieldReader, name: str, lowest: int) -> int | None:
     """Read a number of tokens, where -1 is no limit."""
     if body.raw.get(name) == NO_LIMIT:
         return None
     return body.integer(name, lowest)
 
 
-def read_reasoning_budget(body: JsonFields) -> int | None:
+def read_reasoning_budget(body: JsonFieldReader) -> int | None:
     budgets = [read_limit(body, name, 0) for name in BUDGET_FIELDS]
     budgets.append(read_limit(body.child("custom_params"), "thinking_budget", 0))
     return min((budget for budget in budgets if budget is not None), default=None)
 
 
-def read_switched_effort(body: JsonFields) -> str | None:
+def read_switched_effort(body: JsonFieldReader) -> str | None:
     """Read a thinking switch as the effort that it stands for. Ollama's may also name one."""
     for name in THINKING_SWITCHES:
         switch = body.raw.get(name)

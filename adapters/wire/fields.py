@@ -20,12 +20,14 @@ _ON_BY_DEFAULT = ("add_generation_prompt", "include_reasoning")
 """Switches of vLLM and llama.cpp for which false is the value that asks for something."""
 
 
-class JsonFields:
+class JsonFieldReader:
     """Reads the fields of a JSON object, and knows its place in the body for errors. null reads as absent."""
 
     __slots__ = ("_index", "_key", "_parent", "raw")
 
-    def __init__(self, raw: Any, key: str = "", parent: "JsonFields | None" = None, index: int | None = None) -> None:
+    def __init__(
+        self, raw: Any, key: str = "", parent: "JsonFieldReader | None" = None, index: int | None = None
+    ) -> None:
         self.raw: Json = raw
         self._key = key
         self._parent = parent
@@ -95,16 +97,16 @@ class JsonFields:
             raise self.error(key, "must hold only strings")
         return (value,) if type(value) is str else tuple(value)
 
-    def child(self, key: str) -> "JsonFields":
+    def child(self, key: str) -> "JsonFieldReader":
         """Return a field that is an object. An absent object reads as an empty one."""
-        return JsonFields(self.get(key, dict) or {}, key, self)
+        return JsonFieldReader(self.get(key, dict) or {}, key, self)
 
-    def children(self, key: str) -> list["JsonFields"]:
+    def children(self, key: str) -> list["JsonFieldReader"]:
         """Return the objects in a field that is an array. An absent array reads as an empty one."""
         items = self.get(key, list)
         if not items:
             return []
-        return [JsonFields(item, key, self, index) for index, item in enumerate(items)]
+        return [JsonFieldReader(item, key, self, index) for index, item in enumerate(items)]
 
     def error(self, key: str, problem: str) -> InvalidRequestError:
         return InvalidRequestError(f"{self._path_of(key)} {problem}.", self._path_of(key))

@@ -5,7 +5,7 @@ from typing import Any
 
 from agentspec.adapters.wire import thinking
 from agentspec.adapters.wire.errors import raw_error
-from agentspec.adapters.wire.fields import JsonFields, present
+from agentspec.adapters.wire.fields import JsonFieldReader, present
 from agentspec.adapters.wire.quirks import ModelQuirks
 from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError
 from agentspec.core.events import TokenLogprob
@@ -22,13 +22,13 @@ HARMLESS_FIELDS = frozenset(
 )
 
 
-def read_cache_mark(part: JsonFields) -> Json | None:
+def read_cache_mark(part: JsonFieldReader) -> Json | None:
     """Read OpenAI's own cache mark, or Anthropic's as other gateways accept it."""
     explicit = {"type": "ephemeral"} if part.raw.get("prompt_cache_breakpoint") else None
     return part.get("cache_control", dict) or explicit
 
 
-def read_tool_choice(body: JsonFields, *, nested: bool) -> ToolChoice | None:
+def read_tool_choice(body: JsonFieldReader, *, nested: bool) -> ToolChoice | None:
     """Read the tool choice, or return None for a form that no other protocol has.
 
     With `nested`, a tool's name is inside a field named after its type.
@@ -48,7 +48,7 @@ def read_tool_choice(body: JsonFields, *, nested: bool) -> ToolChoice | None:
     return ToolChoice("required", named.text("name"), parallel)
 
 
-def untranslatable_choice(body: JsonFields, choice: ToolChoice | None) -> list[str]:
+def untranslatable_choice(body: JsonFieldReader, choice: ToolChoice | None) -> list[str]:
     if choice:
         return []
     return [f"tool_choice.{body.raw['tool_choice']['type']}"]
@@ -77,7 +77,7 @@ def write_tool_choice(request: Request) -> Json:
     return fields
 
 
-def read_output_format(kind: JsonFields, details: JsonFields) -> OutputFormat | None:
+def read_output_format(kind: JsonFieldReader, details: JsonFieldReader) -> OutputFormat | None:
     if not kind.raw:
         return None
     match kind.choice("type", ("text", "json_object", "json_schema")):
@@ -152,7 +152,7 @@ def effort(request: Request, quirks: ModelQuirks) -> str | None:
     return requested
 
 
-def read_logprob(entry: JsonFields) -> TokenLogprob:
+def read_logprob(entry: JsonFieldReader) -> TokenLogprob:
     alternatives = tuple(map(read_logprob, entry.children("top_logprobs")))
     spelling = entry.get("bytes", list)
     utf8 = None if spelling is None else bytes(spelling)

@@ -8,17 +8,17 @@ from agentspec.core.errors import UpstreamError
 from agentspec.core.events import Event, Finish, PartDelta, PartEnd, PartStart, PassthroughEvent, filled, text_of
 from agentspec.core.jsontext import is_unfinished
 from agentspec.core.messages import ReplyPart, ToolCall
-from agentspec.core.streamed_text import StreamedText
-from agentspec.core.wire import WireJson
+from agentspec.core.streamed_text import StreamedJsonBuffer
+from agentspec.core.wire import OriginalJson
 
 
 @dataclass(eq=False, slots=True)
-class OpenPart:
+class UnfinishedReplyPart:
     """A part that an upstream is writing, perhaps alongside others."""
 
     part: ReplyPart
     """It may be amended until it has started, and again for its PartEnd."""
-    written: StreamedText = field(default_factory=StreamedText)
+    written: StreamedJsonBuffer = field(default_factory=StreamedJsonBuffer)
     buffered: list[Event] = field(default_factory=list)
     """Its events that wait for an earlier part to end."""
     started: bool = False
@@ -41,26 +41,26 @@ class OpenPart:
         return self.abandoned or (self.has_unparsed_arguments and bool(self.text.strip()) and is_unfinished(self.text))
 
 
-class PartSequencer:
+class ReplyPartSequencer:
     """Turns parts that an upstream may interleave into events for one part at a time."""
 
     def __init__(self) -> None:
-        self.parts_by_key: dict[Hashable, OpenPart] = {}
+        self.parts_by_key: dict[Hashable, UnfinishedReplyPart] = {}
         """The latest part under each of the upstream's indexes or ids."""
-        self._unended: deque[OpenPart] = deque()
+        self._unended: deque[UnfinishedReplyPart] = deque()
         self._events: list[Event] = []
         self._has_tool_call = False
 
-    def open(self, key: Hashable, part: ReplyPart) -> OpenPart:
+    def open(self, key: Hashable, part: ReplyPart) -> UnfinishedReplyPart:
         """Begin a part under the upstream's `key`. Any text that `part` has already counts as written."""
-        open_part = OpenPart(filled(part, ""))
+        open_part = UnfinishedReplyPart(filled(part, ""))
         self.parts_by_key[key] = open_part
         self._unended.append(open_part)
         self._advance()
         self.write(open_part, text_of(part))
         return open_part
 
-    def write(self, open_part: OpenPart, text: str, native: WireJson | None = None) -> None:
+    def write(self, open_part: UnfinishedReplyPart, text: str, native: OriginalJson | None = None) -> None:
         if open_part.closed and open_part not in self._unended:
             if text.strip():
                 raise UpstreamError("The upstream added to a part of its reply that was complete.")
@@ -68,7 +68,7 @@ class PartSequencer:
             open_part.written.add(text)
             self._emit(open_part, PartDelta(text, native=native))
 
-    def pass_through(self, open_part: OpenPart | None, native: WireJson) -> None:
+    def pass_through(self, open_part: UnfinishedReplyPart | None, native: OriginalJson) -> None:
         """Pass on an event that we do not interpret, in order with the part that it belongs to."""
         if open_part in self._unended and open_part is not None:
             self._emit(open_part, PassthroughEvent(native=native))
@@ -78,7 +78,7 @@ class PartSequencer:
     def add(self, event: Event) -> None:
         self._events.append(event)
 
-    def close(self, open_part: OpenPart) -> None:
+    def close(self, open_part: UnfinishedReplyPart) -> None:
         open_part.closed = True
         self._advance()
 
@@ -138,7 +138,7 @@ class PartSequencer:
         # Some servers report a call that ran out of tokens as finished.
         return open_part.has_unparsed_arguments and (interrupted or open_part.is_truncated)
 
-    def _emit(self, open_part: OpenPart, event: Event) -> None:
+    def _emit(self, open_part: UnfinishedReplyPart, event: Event) -> None:
         if open_part is self._unended[0]:
             if not open_part.started:
                 self._start(open_part)
@@ -146,7 +146,7 @@ class PartSequencer:
         else:
             open_part.buffered.append(event)
 
-    def _start(self, open_part: OpenPart) -> None:
+    def _start(self, open_part: UnfinishedReplyPart) -> None:
         """Emit a part's PartStart and its buffered events.
 
         This is put off until there is content, so that an upstream which fails first can be retried unseen.

@@ -1,6 +1,6 @@
 """Works out whether and how much a request wants its model to think, whichever way its client said so."""
 
-from agentspec.adapters.wire.fields import JsonFields
+from agentspec.adapters.wire.fields import JsonFieldReader
 from agentspec.core.request import Request
 
 OPENING_TAG = "<think>"
@@ -54,7 +54,7 @@ def is_hidden(request: Request) -> bool:
     body = request.raw("messages")
     if body is None or _template_switch(request):
         return False
-    return JsonFields(body).child("thinking").text("type", "disabled") == "disabled"
+    return JsonFieldReader(body).child("thinking").text("type", "disabled") == "disabled"
 
 
 def _template_switch(request: Request) -> bool | None:

@@ -1,9 +1,9 @@
 """The handling of tools that every protocol shares."""
 
-from agentspec.adapters.wire.fields import JsonFields
+from agentspec.adapters.wire.fields import JsonFieldReader
 from agentspec.core.messages import OpaquePart
 from agentspec.core.request import Tool, ToolChoice
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 # Searches, and tools that the provider defines but the client runs.
 _NO_PROVIDER_EFFECTS = (
@@ -12,12 +12,12 @@ _NO_PROVIDER_EFFECTS = (
 )
 
 
-def provider_tool(kind: str, native: WireJson, *, dispensable: bool = False) -> OpaquePart:
+def provider_tool(kind: str, native: OriginalJson, *, dispensable: bool = False) -> OpaquePart:
     """Return a tool that the provider defines, noting whether the provider may change something by running it."""
     return OpaquePart(kind, dispensable, acts=not kind.startswith(_NO_PROVIDER_EFFECTS), native=native)
 
 
-def checked_choice(body: JsonFields, choice: ToolChoice, tools: tuple[Tool | OpaquePart, ...]) -> ToolChoice:
+def checked_choice(body: JsonFieldReader, choice: ToolChoice, tools: tuple[Tool | OpaquePart, ...]) -> ToolChoice:
     """Return the tool choice, or raise if the request's tools cannot satisfy it."""
     if choice.mode == "required" and not tools:
         raise body.error("tool_choice", "requires a call, and there are no tools")

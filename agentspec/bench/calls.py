@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from agentspec.adapters.wire import chat
-from agentspec.adapters.wire.fields import JsonFields
+from agentspec.adapters.wire.fields import JsonFieldReader
 from agentspec.assembly import build_catalog, open_store
 from agentspec.bench.lines import evenly_spaced, read_lines
 from agentspec.config import Config, LocalModelSettings, ReviewSettings
@@ -30,7 +30,7 @@ _LABELS = {"weak": "weak alone", "strong": "strong alone", "verdict": "review by
 
 
 @dataclass(frozen=True, slots=True)
-class ToolCallCase:
+class ToolCallBenchCase:
     request: Request
     accepted: list[Json]
     """For each wanted call: its name, and for each argument the right values. "" means that it may be left out."""
@@ -60,7 +60,7 @@ def measure_calls(path: Path, weak: str, strong: str, count: int) -> None:
     Console().print(table)
 
 
-async def _tally(config: Config, cases: list[ToolCallCase]) -> dict[str, Counter[str]]:
+async def _tally(config: Config, cases: list[ToolCallBenchCase]) -> dict[str, Counter[str]]:
     store = open_store(config)
     catalog = build_catalog(config, store)
     tallies = {name: Counter[str]() for name in config.models}
@@ -79,7 +79,7 @@ async def _tally(config: Config, cases: list[ToolCallCase]) -> dict[str, Counter
     return tallies
 
 
-def _count_reply(tally: Counter[str], case: ToolCallCase, reply: Reply) -> None:
+def _count_reply(tally: Counter[str], case: ToolCallBenchCase, reply: Reply) -> None:
     verdict = next((attempt.outcome for attempt in reply.finish.attempts if attempt.role == "review"), None)
     right = case.is_met_by(reply)
     if right:
@@ -96,7 +96,7 @@ def _count_reply(tally: Counter[str], case: ToolCallCase, reply: Reply) -> None:
         tally["unusable verdicts"] += 1
 
 
-def _read_case(line: JsonFields) -> ToolCallCase:
+def _read_case(line: JsonFieldReader) -> ToolCallBenchCase:
     body = {name: line.need(name, list) for name in ("messages", "tools")}
     line.need("accepted", list)
     wanted = line.children("accepted")
@@ -106,7 +106,7 @@ def _read_case(line: JsonFields) -> ToolCallCase:
         for name in arguments.raw:
             arguments.need(name, list)
     request = chat.CODEC.read_request(body | {"model": "any", "temperature": 0, "max_tokens": _MAX_TOKENS})
-    return ToolCallCase(request, [call.raw for call in wanted])
+    return ToolCallBenchCase(request, [call.raw for call in wanted])
 
 
 def _call_matches(call: ToolCall, accepted: Json) -> bool:

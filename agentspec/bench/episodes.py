@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from agentspec.adapters.wire import chat
-from agentspec.adapters.wire.fields import JsonFields
+from agentspec.adapters.wire.fields import JsonFieldReader
 from agentspec.bench.lines import read_lines
 from agentspec.core.jsontext import Json, dumps, object_or_none
 
@@ -80,7 +80,7 @@ class _EpisodeAssembler:
         self._turns: dict[str, tuple[Episode, int, int]] = {}
         """By turn id: its episode, how many steps that had then, and how many messages came before its reply."""
 
-    def read(self, line: JsonFields) -> Episode | None:
+    def read(self, line: JsonFieldReader) -> Episode | None:
         """Return the episode that this line begins, or None if it continues an earlier line's episode."""
         messages = _checked_messages(line)
         if "follows" not in line.raw:
@@ -111,14 +111,14 @@ class _EpisodeAssembler:
         return episode if len(episode.steps) == 1 else None
 
 
-def _new_episode(line: JsonFields, opening: list[Json], steps: list[EpisodeStep]) -> Episode:
+def _new_episode(line: JsonFieldReader, opening: list[Json], steps: list[EpisodeStep]) -> Episode:
     name = line.get("id", str, int)
     tools = line.get("tools", list) or []
     reads = line.strings("read_only")
     return Episode(tools, reads, opening, steps, line.get("model", str), None if name is None else str(name))
 
 
-def _checked_messages(line: JsonFields) -> list[Json]:
+def _checked_messages(line: JsonFieldReader) -> list[Json]:
     chat.CODEC.read_request(line.raw | {"model": "any"})
     messages = line.children("messages")
     for message in messages:

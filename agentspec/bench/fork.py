@@ -19,7 +19,7 @@ from agentspec.adapters.frameworks.clients import wrap
 from agentspec.adapters.frameworks.decorator import accelerate
 from agentspec.adapters.frameworks.tools import tool
 from agentspec.adapters.wire import chat
-from agentspec.adapters.wire.fields import JsonFields
+from agentspec.adapters.wire.fields import JsonFieldReader
 from agentspec.assembly import open_store
 from agentspec.bench.lines import evenly_spaced, read_lines
 from agentspec.bench.processes import started
@@ -55,7 +55,7 @@ _ANSWER_TOKENS = 60
 
 
 @dataclass(slots=True)
-class ForkCaseResult:
+class ForkBenchResult:
     seconds: float
     waited: float
     replies: list[Any]
@@ -90,7 +90,7 @@ class _ForkBenchAgent:
     config: Path
     tool_seconds: float
 
-    async def compare(self, cases: list[Json]) -> list[tuple[ForkCaseResult, ForkCaseResult]]:
+    async def compare(self, cases: list[Json]) -> list[tuple[ForkBenchResult, ForkBenchResult]]:
         """Run each case without the fork and with it.
 
         Each side has its own key, and so its own prefix cache. The sides take turns to go first.
@@ -126,7 +126,7 @@ class _ForkBenchAgent:
 
         return tool(function, name=name, read_only=True)
 
-    async def _loop(self, client: Any, model: str, case: Json, tools: dict[str, Callable[..., Any]]) -> ForkCaseResult:
+    async def _loop(self, client: Any, model: str, case: Json, tools: dict[str, Callable[..., Any]]) -> ForkBenchResult:
         """Run one turn, its tool calls, and the beginning of the next turn."""
         began = time.perf_counter()
         history = list(case["messages"])
@@ -151,7 +151,7 @@ class _ForkBenchAgent:
         if first.tool_calls:
             replies.append(await turn(_ANSWER_TOKENS))
         contents = [(reply.content, [call.function for call in reply.tool_calls or ()]) for reply in replies]
-        return ForkCaseResult(
+        return ForkBenchResult(
             time.perf_counter() - began, waited, contents, bool(first.content), bool(first.tool_calls)
         )
 
@@ -165,7 +165,7 @@ async def _probe_counts(config: Path) -> dict[str, Counts]:
         await store.aclose()
 
 
-def _print_results(pairs: list[tuple[ForkCaseResult, ForkCaseResult]], probes: dict[str, Counts]) -> None:
+def _print_results(pairs: list[tuple[ForkBenchResult, ForkBenchResult]], probes: dict[str, Counts]) -> None:
     columns = {
         "turns": "forks",
         "named": "named a tool",
@@ -205,7 +205,7 @@ def _prompted_to_reason(case: Json) -> Json:
     return case | {"messages": [*_EXAMPLE, *earlier, last | {"content": last["content"] + _THINK}]}
 
 
-def _read_case(line: JsonFields) -> Json:
+def _read_case(line: JsonFieldReader) -> Json:
     body = {name: line.need(name, list) for name in ("messages", "tools")}
     chat.CODEC.read_request(body | {"model": "any"})  # for its checks
     for definition in line.children("tools"):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from agentspec.adapters.wire.fields import JsonFields
+from agentspec.adapters.wire.fields import JsonFieldReader
 from agentspec.config.text import read_text
 from agentspec.core.errors import InvalidRequestError, SetupError
 from agentspec.core.jsontext import is_unfinished, loads
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def read_lines(path: Path, read: Callable[[JsonFields], T]) -> list[T]:
+def read_lines(path: Path, read: Callable[[JsonFieldReader], T]) -> list[T]:
     text = read_text(path, "file")
     if text.lstrip().startswith("["):
         entries = [(f"entry {number}", entry) for number, entry in enumerate(_parsed(text, str(path)), 1)]
@@ -35,7 +35,7 @@ def read_lines(path: Path, read: Callable[[JsonFields], T]) -> list[T]:
     results = []
     for place, entry in entries:
         try:
-            results.append(read(JsonFields(entry, "" if isinstance(entry, dict) else "it")))
+            results.append(read(JsonFieldReader(entry, "" if isinstance(entry, dict) else "it")))
         except InvalidRequestError as error:
             raise SetupError(f"{path}, {place}: {error.message}") from None
     return results

@@ -32,7 +32,7 @@ _SOURCE_LINE = '    total = sum(order.price for order in orders if order.state =
 
 
 @dataclass(frozen=True, slots=True)
-class OverheadCase:
+class OverheadBenchCase:
     name: str
     request: Request
 
@@ -98,10 +98,10 @@ def _proxy_commands(
         yield "LiteLLM", command, folder, {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": _KEY}
 
 
-def _cases() -> list[OverheadCase]:
+def _cases() -> list[OverheadBenchCase]:
     small = _conversation(1)
-    stream = OverheadCase(f"{CHUNKS}-chunk stream", replace(small, stream=True))
-    return [OverheadCase("2 KB", small), OverheadCase("200 KB", _conversation(100)), stream]
+    stream = OverheadBenchCase(f"{CHUNKS}-chunk stream", replace(small, stream=True))
+    return [OverheadBenchCase("2 KB", small), OverheadBenchCase("200 KB", _conversation(100)), stream]
 
 
 def _conversation(turns: int) -> Request:
@@ -115,7 +115,7 @@ def _conversation(turns: int) -> Request:
 
 
 def _added_latency(
-    case: OverheadCase, codec: Codec, upstream: ServerProcess, proxies: list[ServerProcess], rounds: int
+    case: OverheadBenchCase, codec: Codec, upstream: ServerProcess, proxies: list[ServerProcess], rounds: int
 ) -> tuple[float, list[float]]:
     """Return the upstream's median latency, and the seconds that each proxy adds to it.
 

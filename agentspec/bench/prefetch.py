@@ -17,7 +17,7 @@ from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle
 from agentspec.adapters.frameworks.clients import wrap
 from agentspec.adapters.frameworks.decorator import accelerate
 from agentspec.adapters.frameworks.tools import tool
-from agentspec.adapters.wire.chat.writer import ChatWriter
+from agentspec.adapters.wire.chat.writer import ChatReplyWriter
 from agentspec.bench.episodes import Episode, read_episodes
 from agentspec.bench.sdk import async_client
 from agentspec.bench.simulation import answering
@@ -168,7 +168,7 @@ async def _run(replays: list[EpisodeReplay], config: Path | None, at_once: int) 
         events = list(whole_part(Text(reply.get("content") or "")))
         for call in calls:
             events += whole_part(call)
-        writer = ChatWriter(Request(body["model"], ()))
+        writer = ChatReplyWriter(Request(body["model"], ()))
         data = b"".join(map(writer.event, [*events, Finish("tool_calls" if calls else "stop", Usage())]))
         await asyncio.sleep(began + replay.seconds - time.perf_counter())
         replay.first_token_at = time.perf_counter()

@@ -15,7 +15,7 @@ from rich.table import Table
 
 from agentspec.bench.episodes import Episode, EpisodeStep, action_of, read_episodes, read_heavy_episodes
 from agentspec.bench.processes import started
-from agentspec.bench.simulation import PROFILES, SimulatedRequest, SimulatedUpstream, answering
+from agentspec.bench.simulation import PROFILES, SimulatedTurnState, SimulatedUpstream, answering
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json, dumps, loads
 
@@ -30,7 +30,7 @@ class ReviewBenchOptions:
 
 @dataclass(slots=True)
 class EpisodeResult:
-    requests: list[SimulatedRequest]
+    requests: list[SimulatedTurnState]
     seconds: float = 0
     drafts_used: int = 0
     wrong_reads: int = 0
@@ -135,7 +135,7 @@ class _ReviewBenchAgent:
         history = list(episode.opening)
         for expected in episode.steps:
             while True:
-                simulated = SimulatedRequest(episode, expected, rng)
+                simulated = SimulatedTurnState(episode, expected, rng)
                 result.requests.append(simulated)
                 reply, path = await self._timed_request(simulated, history, result)
                 if path in ("read", "accepted"):
@@ -155,7 +155,7 @@ class _ReviewBenchAgent:
         return result
 
     async def _timed_request(
-        self, simulated: SimulatedRequest, history: list[Json], result: EpisodeResult
+        self, simulated: SimulatedTurnState, history: list[Json], result: EpisodeResult
     ) -> tuple[Json, str | None]:
         body = {"model": self.model, "messages": history, "seed": len(self.simulation.requests)}
         self.simulation.requests.append(simulated)

@@ -8,7 +8,7 @@ from statistics import fmean, pvariance
 from rich.console import Console
 from rich.table import Table
 
-from agentspec.adapters.wire.fields import JsonFields
+from agentspec.adapters.wire.fields import JsonFieldReader
 from agentspec.bench.lines import read_lines
 from agentspec.bench.simulation import PROFILES
 from agentspec.config import CascadeSettings
@@ -28,7 +28,7 @@ class RecordedAnswer:
 
 
 @dataclass(frozen=True, slots=True)
-class AnswerPair:
+class WeakStrongAnswerPair:
     prompt: str
     weak: RecordedAnswer
     strong: RecordedAnswer
@@ -54,17 +54,17 @@ def measure_router(path: Path) -> None:
     )
 
 
-def _read_pair(line: JsonFields) -> AnswerPair:
+def _read_pair(line: JsonFieldReader) -> WeakStrongAnswerPair:
     prompt = line.text("prompt")
 
     def answer(model: str) -> RecordedAnswer:
         usage = Usage(estimate_text(prompt) + 1, estimate_text(line.text(model, "")))
         return RecordedAnswer(line.need(f"{model}_correct", bool), cost_at(PROFILES[model].price, usage))
 
-    return AnswerPair(prompt, answer("weak"), answer("strong"))
+    return WeakStrongAnswerPair(prompt, answer("weak"), answer("strong"))
 
 
-def _compare_with_random(pairs: list[AnswerPair], skips: list[bool]) -> list[str]:
+def _compare_with_random(pairs: list[WeakStrongAnswerPair], skips: list[bool]) -> list[str]:
     """Return a row's figures, with those of random routing.
 
     Random routing is given the same cost, not the same share: short prompts are also the cheap ones.

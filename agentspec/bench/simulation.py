@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from agentspec.adapters.wire import chat
-from agentspec.adapters.wire.chat.writer import ChatWriter
+from agentspec.adapters.wire.chat.writer import ChatReplyWriter
 from agentspec.bench.episodes import Episode, EpisodeStep, action_of
 from agentspec.config import Price
 from agentspec.core.estimate import estimate_text, estimate_tokens
@@ -43,7 +43,7 @@ _REVIEW = re.compile(r"^(?P<draft>\{.*\})\n.*\bOK-(?P<code>\d+)", re.MULTILINE)
 
 
 @dataclass(slots=True)
-class SimulatedRequest:
+class SimulatedTurnState:
     """One request by an agent.
 
     Its index is sent as the request's `seed`, by which the models look up the right step.
@@ -74,7 +74,7 @@ async def answering(handler: Callable[[web.Request], Awaitable[web.Response]]) -
 
 class SimulatedUpstream:
     def __init__(self, episodes: list[Episode], agreement: float, verdict_tokens: int) -> None:
-        self.requests: list[SimulatedRequest] = []
+        self.requests: list[SimulatedTurnState] = []
         self._agreement = agreement
         self._verdict_tokens = verdict_tokens
         self._steps = [step for episode in episodes for step in episode.steps]
@@ -95,11 +95,11 @@ class SimulatedUpstream:
         simulated.cost += cost_at(profile.price, usage)
         finish = Finish("tool_calls" if any(isinstance(part, ToolCall) for part in parts) else "stop", usage)
         events = [event for part in parts for event in whole_part(part)]
-        answer = dumps(ChatWriter(request).whole(fold([*events, finish])))
+        answer = dumps(ChatReplyWriter(request).whole(fold([*events, finish])))
         await asyncio.sleep(began + profile.first_token_seconds + output_tokens / profile.tokens_per_second - clock())
         return web.Response(body=answer, content_type="application/json")
 
-    def _weak_reply(self, simulated: SimulatedRequest) -> tuple[list[ReplyPart], int]:
+    def _weak_reply(self, simulated: SimulatedTurnState) -> tuple[list[ReplyPart], int]:
         """Draft the right step at the rate of agreement, and otherwise a wrong one.
 
         A wrong draft is any other recorded step, so it can be a read, a write or an answer, whichever was wanted.
@@ -111,7 +111,7 @@ class SimulatedUpstream:
             simulated.drafted = next((step for step in others if step.action != simulated.expected.action), made_up)
         return _parts_and_tokens(simulated.drafted)
 
-    def _strong_reply(self, simulated: SimulatedRequest, request: Request) -> tuple[list[ReplyPart], int]:
+    def _strong_reply(self, simulated: SimulatedTurnState, request: Request) -> tuple[list[ReplyPart], int]:
         """Write the right step, or judge a draft. As a judge it is never wrong."""
         parts, output_tokens = _parts_and_tokens(simulated.expected)
         simulated.endorsed = True

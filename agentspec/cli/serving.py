@@ -12,7 +12,7 @@ from agentspec.core.catalog import ModelCatalog
 from agentspec.server import request_log
 from agentspec.server.access import AccessControl
 from agentspec.server.listening_socket import ListeningSocket
-from agentspec.server.tool_gateway import ToolGateway
+from agentspec.server.tool_gateway import McpGatewayInterface
 from agentspec.server.workers import WorkerSupervisor
 from agentspec.state.store import Store
 from agentspec.telemetry.exports import ExportErrorLogFilter
@@ -46,7 +46,7 @@ def serve(arguments: argparse.Namespace) -> None:
         listener.serve(app)
 
 
-def _build_mcp_gateway(config: Config, store: Store, catalog: ModelCatalog) -> ToolGateway:
+def _build_mcp_gateway(config: Config, store: Store, catalog: ModelCatalog) -> McpGatewayInterface:
     from agentspec.adapters.frameworks.mcp.gateway import McpGateway  # needs the mcp extra
 
     return McpGateway(config.mcp, partial(build_prefetcher, config, store, catalog))

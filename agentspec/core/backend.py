@@ -34,7 +34,7 @@ class Embedder(Protocol):
 
 
 @runtime_checkable
-class WindowReporter(Protocol):
+class ContextWindowReporter(Protocol):
     async def context_window(self, model: str) -> int | None:
         """Return the most tokens of prompt and reply together, or None if this model cannot say."""
         ...
@@ -48,14 +48,14 @@ class ReplyScore:
 
 
 @runtime_checkable
-class Scorer(Protocol):
+class ReplyScorer(Protocol):
     async def score(self, request: Request, reply: Message) -> ReplyScore | None:
         """Return how likely the model is to give this reply, from one pass over it, or None if it cannot say."""
         ...
 
 
 async def score(backend: Backend, request: Request, reply: Message) -> ReplyScore | None:
-    return await backend.score(request, reply) if isinstance(backend, Scorer) else None
+    return await backend.score(request, reply) if isinstance(backend, ReplyScorer) else None
 
 
 async def count_tokens(backend: Backend, request: Request) -> int | None:
@@ -67,4 +67,4 @@ async def embed(backend: Backend, request: EmbeddingRequest) -> bytes | None:
 
 
 async def context_window(backend: Backend, model: str) -> int | None:
-    return await backend.context_window(model) if isinstance(backend, WindowReporter) else None
+    return await backend.context_window(model) if isinstance(backend, ContextWindowReporter) else None

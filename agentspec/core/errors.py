@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from agentspec.core import limits
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 CONTEXT_OVERFLOW = "context_length_exceeded"
 
@@ -29,7 +29,7 @@ class ApiError(Exception):
         code: str | None = None,
         param: str | None = None,
         headers: Mapping[str, str] | None = None,
-        native: WireJson | None = None,
+        native: OriginalJson | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message

@@ -11,7 +11,7 @@ from typing import Literal
 from agentspec.core.messages import OpaquePart, ReplyPart, ToolCall
 from agentspec.core.outcomes import CallOutcome, ReplyPath
 from agentspec.core.value import value
-from agentspec.core.wire import FromWire
+from agentspec.core.wire import WithOriginalJson
 
 PATH_HEADER = "x-agentspec-path"
 REASON_HEADER = "x-agentspec-reason"
@@ -21,7 +21,7 @@ Role = Literal["answer", "draft", "review"]
 
 
 @value
-class ReplyInfo(FromWire):
+class ReplyMetadata(WithOriginalJson):
     """What an upstream says about the reply as a whole. A later one adds to it."""
 
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class PartStart:
 
 
 @value
-class PartDelta(FromWire):
+class PartDelta(WithOriginalJson):
     text: str
 
 
@@ -46,7 +46,7 @@ class PartEnd:
 
 
 @value
-class PassthroughEvent(FromWire):
+class PassthroughEvent(WithOriginalJson):
     """An event that means nothing to us, for a client of the same protocol."""
 
     content: str | None = None
@@ -69,7 +69,7 @@ class Logprobs:
 
 
 @value
-class Usage(FromWire):
+class Usage(WithOriginalJson):
     input_tokens: int = 0
     """The whole prompt, cached or not."""
     output_tokens: int = 0
@@ -81,7 +81,7 @@ class Usage(FromWire):
 
 
 @value
-class Attempt:
+class ModelAttempt:
     """One model's work toward a reply."""
 
     model: str
@@ -94,12 +94,12 @@ class Attempt:
 
 
 @value
-class Finish(FromWire):
+class Finish(WithOriginalJson):
     """The last event of a reply: why it ended, and what it used."""
 
     reason: FinishReason
     usage: Usage
-    attempts: tuple[Attempt, ...] = ()
+    attempts: tuple[ModelAttempt, ...] = ()
     stop_sequence: str | None = None
     path: ReplyPath | None = None
     """How a policy came by the reply."""
@@ -117,7 +117,7 @@ class GuessedCall:
     call: ToolCall
 
 
-Event = ReplyInfo | PartStart | PartDelta | PartEnd | PassthroughEvent | Logprobs | GuessedCall | Finish
+Event = ReplyMetadata | PartStart | PartDelta | PartEnd | PassthroughEvent | Logprobs | GuessedCall | Finish
 
 
 def filled(part: ReplyPart, text: str) -> ReplyPart:

@@ -8,13 +8,13 @@ from typing import Literal, Self
 
 from agentspec.core.jsontext import Json
 from agentspec.core.value import value
-from agentspec.core.wire import FromWire
+from agentspec.core.wire import WithOriginalJson
 
 _SHORTEST_RANDOM_ID = 16
 
 
 @value
-class CacheMarked(FromWire):
+class WithCacheControl(WithOriginalJson):
     """The base of the parts and tools that can carry a prompt cache mark."""
 
     cache_mark: Json | None = field(default=None, compare=False, kw_only=True, repr=False)
@@ -22,7 +22,7 @@ class CacheMarked(FromWire):
 
 
 @value
-class Text(CacheMarked):
+class Text(WithCacheControl):
     text: str
 
 
@@ -32,27 +32,27 @@ class Refusal(Text):
 
 
 @value
-class Image(CacheMarked):
+class Image(WithCacheControl):
     url: str
     """A web address, or the image itself as a data URL."""
     detail: str | None = None
 
 
 @value
-class Document(CacheMarked):
+class Document(WithCacheControl):
     url: str
     name: str | None = None
 
 
 @value
-class Reasoning(CacheMarked):
+class Reasoning(WithCacheControl):
     text: str
     seal: str | None = None
     """The signature or id by which its issuer knows it."""
 
 
 @value
-class ToolCall(CacheMarked):
+class ToolCall(WithCacheControl):
     id: str
     name: str
     arguments: str
@@ -66,7 +66,7 @@ class ToolCall(CacheMarked):
 
 
 @value
-class OpaquePart(CacheMarked):
+class OpaquePart(WithCacheControl):
     """A part or tool that only its own protocol understands."""
 
     kind: str
@@ -80,7 +80,7 @@ Content = Text | Image | Document | OpaquePart
 
 
 @value
-class ToolResult(CacheMarked):
+class ToolResult(WithCacheControl):
     call_id: str
     content: tuple[Content, ...]
     is_error: bool = False
@@ -92,7 +92,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 
 @value
-class Message(FromWire):
+class Message(WithOriginalJson):
     role: Role
     parts: tuple[Part, ...]
     edited: bool = field(default=False, compare=False, repr=False)

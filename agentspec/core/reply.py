@@ -11,7 +11,7 @@ from agentspec.core.events import (
     PartEnd,
     PartStart,
     PassthroughEvent,
-    ReplyInfo,
+    ReplyMetadata,
     TokenLogprob,
     filled,
     text_of,
@@ -26,7 +26,7 @@ class Reply:
     cut_off: bool
     """The last part never ended."""
     logprobs: tuple[TokenLogprob, ...]
-    infos: tuple[ReplyInfo, ...]
+    infos: tuple[ReplyMetadata, ...]
     passthrough: tuple[PassthroughEvent, ...]
 
 
@@ -34,7 +34,7 @@ def fold(events: Iterable[Event]) -> Reply:
     """Build the whole reply from its events, which must end with a Finish."""
     parts: list[ReplyPart] = []
     logprobs: list[TokenLogprob] = []
-    infos: list[ReplyInfo] = []
+    infos: list[ReplyMetadata] = []
     passthrough: list[PassthroughEvent] = []
     unended: ReplyPart | None = None
     pieces: list[str] = []
@@ -50,7 +50,7 @@ def fold(events: Iterable[Event]) -> Reply:
                 unended = None
             case Logprobs(tokens):
                 logprobs += tokens
-            case ReplyInfo():
+            case ReplyMetadata():
                 infos.append(event)
             case PassthroughEvent():
                 passthrough.append(event)

@@ -5,14 +5,14 @@ from dataclasses import field
 from typing import Any, Literal
 
 from agentspec.core.jsontext import Json
-from agentspec.core.messages import CacheMarked, Message, OpaquePart
+from agentspec.core.messages import Message, OpaquePart, WithCacheControl
 from agentspec.core.spans import Span
 from agentspec.core.value import value
-from agentspec.core.wire import FromWire
+from agentspec.core.wire import WithOriginalJson
 
 
 @value
-class Tool(CacheMarked):
+class Tool(WithCacheControl):
     name: str
     description: str | None
     parameters: Json | None
@@ -59,7 +59,7 @@ class OutputFormat:
 
 
 @value
-class ProbePrefix:
+class ForkProbePrefix:
     """What a reply in progress has written. The model is to go on from there with a tool call, at once."""
 
     reasoning: str
@@ -95,7 +95,7 @@ class EmbeddingRequest:
 
 
 @value
-class Request(FromWire):
+class Request(WithOriginalJson):
     model: str
     messages: tuple[Message, ...]
     caller: str = ""
@@ -126,7 +126,7 @@ class Request(FromWire):
     """The tools that the client has declared read-only and would start on a guess, with the seconds that each takes."""
     fork_id: str | None = None
     """Names a reply that may be forked, in its own request and in those of its probes."""
-    probe: ProbePrefix | None = None
+    probe: ForkProbePrefix | None = None
     span: Span = field(default_factory=Span, compare=False, repr=False)
     """The parent of the spans of all work for this request."""
     reasoning_budget: int | None = None

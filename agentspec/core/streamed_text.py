@@ -7,7 +7,7 @@ from agentspec.core.jsontext import object_or_none
 _SIGNIFICANT = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
-class StreamedText:
+class StreamedJsonBuffer:
     """Each piece is scanned once, so it is cheap to ask after every piece whether the object is complete."""
 
     def __init__(self) -> None:

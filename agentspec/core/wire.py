@@ -7,7 +7,7 @@ from agentspec.core.value import value
 
 
 @value
-class WireJson:
+class OriginalJson:
     """An object as it was on the wire, kept so that a peer of the same protocol loses nothing."""
 
     protocol: str
@@ -15,10 +15,10 @@ class WireJson:
 
 
 @value
-class FromWire:
+class WithOriginalJson:
     """The base of the objects that keep, in `native`, the JSON that they were read from."""
 
-    native: WireJson | None = field(default=None, compare=False, kw_only=True, repr=False)
+    native: OriginalJson | None = field(default=None, compare=False, kw_only=True, repr=False)
 
     def raw(self, protocol: str) -> Json | None:
         """Return the JSON that this object was read from, if it came in this protocol."""

@@ -15,7 +15,7 @@ from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json, object_or_none
 from agentspec.engine.models import spec_of
 from agentspec.engine.models.rotation import ropes_of, short_window, yarn_window
-from agentspec.engine.models.spec import ModelSpec, NoSpecError
+from agentspec.engine.models.spec import ModelSpec, UnsupportedModelConfigError
 
 ELSEWHERE = 'Run it in another server, and name that as an upstream with kind = "openai".'
 
@@ -51,7 +51,7 @@ class Checkpoint:
         _check_options(name, whole, config)
         try:
             return cls(name, folder, config, whole, spec_of(whole))
-        except NoSpecError as trait:
+        except UnsupportedModelConfigError as trait:
             return cls(name, folder, config, whole, None, str(trait))
 
     @property

@@ -12,7 +12,7 @@ import numpy as np
 from agentspec.core.regression import nonnegative_fit
 from agentspec.engine.arrays import no_ints
 from agentspec.engine.picking import SamplingRequest, picker_of
-from agentspec.engine.runners.base import ModelRunner, SequenceChunk, StatefulRunner
+from agentspec.engine.runners.base import ModelRunner, RecurrentModelRunner, SequenceChunk
 
 _SAMPLES_PER_KIND = 5
 _KINDS_KEPT = 48
@@ -23,7 +23,7 @@ _WIDE_CHUNK = 1024
 """A runner that takes prompts in chunks this large has arithmetic to spare, and will be given long drafts."""
 
 
-class PassShape(NamedTuple):
+class ForwardPassShape(NamedTuple):
     """One sequence's share of a pass."""
 
     rows: float
@@ -31,7 +31,7 @@ class PassShape(NamedTuple):
     outputs: float
 
 
-class PassCostModel:
+class ForwardPassCostModel:
     """Predicts the seconds of a pass as a weighted sum of terms.
 
     No weight is negative, so a further row never costs less than the one before it.
@@ -42,7 +42,7 @@ class PassCostModel:
         self._samples: dict[tuple[int, ...], deque[tuple[float, list[float]]]] = {}
         self._unfitted = 0
 
-    def seconds(self, shapes: Iterable[PassShape]) -> float:
+    def seconds(self, shapes: Iterable[ForwardPassShape]) -> float:
         return float(sum(map(mul, self._weights, _terms(shapes))))
 
     @contextmanager
@@ -50,10 +50,12 @@ class PassCostModel:
         """Time the enclosed pass over these chunks, and record it."""
         started = time.perf_counter()
         yield
-        shapes = [PassShape(len(chunk.tokens), len(chunk.slots) - len(chunk.tokens), chunk.outputs) for chunk in chunks]
+        shapes = [
+            ForwardPassShape(len(chunk.tokens), len(chunk.slots) - len(chunk.tokens), chunk.outputs) for chunk in chunks
+        ]
         self.record(shapes, time.perf_counter() - started)
 
-    def record(self, shapes: list[PassShape], seconds: float) -> None:
+    def record(self, shapes: list[ForwardPassShape], seconds: float) -> None:
         rows = int(sum(shape.rows for shape in shapes))
         context = sum(shape.context for shape in shapes)
         row_bucket = rows if rows < 8 else 4 + rows.bit_length()
@@ -84,19 +86,19 @@ class PassCostModel:
         ).tolist()
 
 
-def measure_cost_model(runner: ModelRunner, window: int) -> PassCostModel:
+def measure_cost_model(runner: ModelRunner, window: int) -> ForwardPassCostModel:
     """Fit a first cost model by timing a few passes. They write to the runner's slots, which must be unused."""
     wide = runner.prefill_chunk >= _WIDE_CHUNK
     picker = picker_of(runner)
     long_context = min(_WIDE_PROBE_CONTEXT if wide else _PROBE_CONTEXT, window - 32)
-    if isinstance(runner, StatefulRunner):
+    if isinstance(runner, RecurrentModelRunner):
         long_context = 0  # it would have to read the whole context, to have a state there
     probes = [(1, 0), (4, 0), (16, 0), (2, 0), (8, 0), (1, long_context), (8, long_context), (1, 0), (4, 0)]
     if wide:
         probes += [(32, 0), (32, long_context), (min(128, window), 0), (min(512, window), 0)]
 
-    def measure(sizes: list[tuple[int, int]]) -> PassCostModel:
-        cost_model = PassCostModel()
+    def measure(sizes: list[tuple[int, int]]) -> ForwardPassCostModel:
+        cost_model = ForwardPassCostModel()
         for rows, context in sizes:
             # A CPU's slots take memory once they are touched, so there a few stand in for a long context.
             slots = np.arange(context + rows, dtype=np.int32) % (runner.capacity if wide else 64)
@@ -111,7 +113,7 @@ def measure_cost_model(runner: ModelRunner, window: int) -> PassCostModel:
     return measure(probes)
 
 
-def _terms(shapes: Iterable[PassShape]) -> list[float]:
+def _terms(shapes: Iterable[ForwardPassShape]) -> list[float]:
     """Return the features of a pass that its cost is a weighted sum of.
 
     The first rows of a pass hide behind the time to read the weights, and those of a sequence behind its KV.

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from agentspec.engine.costs import PassCostModel, PassShape
+from agentspec.engine.costs import ForwardPassCostModel, ForwardPassShape
 from agentspec.engine.drafting.base import TokenDrafter
-from agentspec.engine.memory import KvMemory
+from agentspec.engine.memory import KvSlotAllocator
 from agentspec.engine.picking import Picker, picker_of
-from agentspec.engine.runners.base import ModelRunner, SequenceChunk, StatefulRunner
+from agentspec.engine.runners.base import ModelRunner, RecurrentModelRunner, SequenceChunk
 from agentspec.engine.sampler import SampledToken
 from agentspec.engine.scheduler import MAX_RUNNING, ScheduledSequence, Scheduler
 from agentspec.engine.sequence import Ending, Sequence
-from agentspec.engine.spill.blocks import BlobStore
+from agentspec.engine.spill.blocks import KvBlobCache
 from agentspec.engine.spill.host import HostKvBlocks, HostKvCache
 from agentspec.engine.spill.restorer import KvRestorer
 from agentspec.engine.spill.writer import KvSpillWriter
@@ -56,8 +56,8 @@ class Engine:
         drafter: TokenDrafter | None = None,
         *,
         prefix_cache: bool = True,
-        curve: PassCostModel | None = None,
-        blob_stores: Collection[BlobStore] = (),
+        curve: ForwardPassCostModel | None = None,
+        blob_stores: Collection[KvBlobCache] = (),
         host_blocks: HostKvBlocks | None = None,
         picker: Picker | None = None,
     ) -> None:
@@ -69,9 +69,9 @@ class Engine:
         if host_blocks and prefix_cache:
             self._host_cache = HostKvCache(host_blocks)
         self._prefix_cache = prefix_cache
-        self.curve = curve or PassCostModel()
+        self.curve = curve or ForwardPassCostModel()
         self._short_window: int = getattr(runner, "short_window", None) or sys.maxsize
-        self._recurrent = runner if isinstance(runner, StatefulRunner) else None
+        self._recurrent = runner if isinstance(runner, RecurrentModelRunner) else None
         self._writer = None
         self._restorer = None
         # Stored KV would be of no use without the recurrent state that goes with it.
@@ -85,7 +85,7 @@ class Engine:
         if self._writer and self._restorer:
             self._writer.flush(0)
             self._restorer.end_all()
-        self.memory = KvMemory(
+        self.memory = KvSlotAllocator(
             self._runner.capacity,
             prefix_cache=self._prefix_cache,
             writer=self._writer,
@@ -169,7 +169,7 @@ class Engine:
             return {}
         limits = {sequence: self._draft_limit(sequence) for sequence in sampling}
         shapes = {
-            scheduled.sequence: PassShape(scheduled.count, scheduled.sequence.computed, scheduled.samples)
+            scheduled.sequence: ForwardPassShape(scheduled.count, scheduled.sequence.computed, scheduled.samples)
             for scheduled in batch
         }
         try:

@@ -5,7 +5,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 
-class Grammar:
+class GrammarMatcher:
     """Tracks which tokens may follow those picked so far."""
 
     def __init__(self, *ways: list[LLMatcher]) -> None:

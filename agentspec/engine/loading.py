@@ -6,7 +6,7 @@ from agentspec.core.errors import SetupError
 from agentspec.engine import machine, trust
 from agentspec.engine.arrays import Floats
 from agentspec.engine.gpu.weights import load_weights
-from agentspec.engine.plan import LoadPlan
+from agentspec.engine.plan import ModelLoadPlan
 from agentspec.engine.runners.base import ModelRunner
 from agentspec.engine.runners.gpu import GpuRunner
 from agentspec.engine.weights.cache import REFERENCE, PackedWeights, WeightCache
@@ -14,7 +14,7 @@ from agentspec.engine.weights.packed import Named, Track, packed_arrays
 
 
 def load_runner(
-    plan: LoadPlan, threads: int | None = None, track: Track = iter, cache: WeightCache | None = None
+    plan: ModelLoadPlan, threads: int | None = None, track: Track = iter, cache: WeightCache | None = None
 ) -> ModelRunner:
     threads = threads or machine.usable_cores()
     try:
@@ -31,8 +31,8 @@ def load_runner(
         ) from None
 
 
-def _load_tuned(plan: LoadPlan, threads: int, track: Track, cache: WeightCache | None) -> ModelRunner:
-    from agentspec.engine.runners.tuned import TunedRunner  # needs the compiled kernels
+def _load_tuned(plan: ModelLoadPlan, threads: int, track: Track, cache: WeightCache | None) -> ModelRunner:
+    from agentspec.engine.runners.tuned import TunedCpuRunner  # needs the compiled kernels
 
     checkpoint = plan.checkpoint
 
@@ -45,12 +45,12 @@ def _load_tuned(plan: LoadPlan, threads: int, track: Track, cache: WeightCache |
         weights = cache.load(checkpoint, plan.precision, plan.weight_bytes, pack)
     else:
         weights = PackedWeights.in_memory(pack())
-    runner = TunedRunner(checkpoint, weights, plan.capacity, threads=threads)
+    runner = TunedCpuRunner(checkpoint, weights, plan.capacity, threads=threads)
     trust.check_runner(checkpoint, runner, weights.arrays[REFERENCE], trust.allowed_error(plan.precision))
     return runner
 
 
-def _load_gpu(plan: LoadPlan, track: Track) -> ModelRunner:
+def _load_gpu(plan: ModelLoadPlan, track: Track) -> ModelRunner:
     checkpoint = plan.checkpoint
     paths = plan.check_paths()
     expected = _reference_logits(plan)
@@ -60,20 +60,20 @@ def _load_gpu(plan: LoadPlan, track: Track) -> ModelRunner:
     return runner
 
 
-def _reference_logits(plan: LoadPlan) -> Floats:
+def _reference_logits(plan: ModelLoadPlan) -> Floats:
     from agentspec.engine.reference import logits_from_disk  # slow to import
 
     with trust.refusing(plan.checkpoint):
         return trust.sampled(logits_from_disk(plan.checkpoint, trust.probe_tokens(plan.checkpoint), plan.device))
 
 
-def _load_general(plan: LoadPlan, threads: int) -> ModelRunner:
+def _load_general(plan: ModelLoadPlan, threads: int) -> ModelRunner:
     # Slow to import.
     from agentspec.engine.general.int8 import pack_in_place
     from agentspec.engine.general.loading import load_model
     from agentspec.engine.reference import plain_logits
-    from agentspec.engine.runners.general import GeneralRunner
-    from agentspec.engine.runners.recurrent import RecurrentRunner
+    from agentspec.engine.runners.general import TransformersRunner
+    from agentspec.engine.runners.recurrent import RecurrentTransformersRunner
 
     checkpoint = plan.checkpoint
     int8 = plan.precision == "int8"
@@ -93,11 +93,13 @@ def _load_general(plan: LoadPlan, threads: int) -> ModelRunner:
         allowed = trust.allowed_error("float32")
     runner: ModelRunner
     if plan.footprint.recurrent:
-        runner = RecurrentRunner(checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes, plan.state_bytes)
+        runner = RecurrentTransformersRunner(
+            checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes, plan.state_bytes
+        )
         ignored = runner.ignored_state()
         if ignored:
             raise ValueError(f"it does not go on from its {ignored} when it is given several tokens")
     else:
-        runner = GeneralRunner(checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes)
+        runner = TransformersRunner(checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes)
     trust.check_runner(checkpoint, runner, expected, allowed)
     return runner

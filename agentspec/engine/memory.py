@@ -6,9 +6,9 @@ import numpy as np
 
 from agentspec.engine.arrays import Ints, no_ints
 from agentspec.engine.radix import CachedPrefix, RadixCache
-from agentspec.engine.runners.base import StatefulRunner
+from agentspec.engine.runners.base import RecurrentModelRunner
 from agentspec.engine.sequence import Sequence
-from agentspec.engine.slots import FreeSlots
+from agentspec.engine.slots import FreeKvSlots
 from agentspec.engine.spill.blocks import BLOCK
 from agentspec.engine.spill.host import HostKvCache
 from agentspec.engine.spill.writer import KvSpillWriter
@@ -18,7 +18,7 @@ GROWTH = 32
 _MIN_TOKENS_FOR_STATE = 64
 
 
-class KvMemory:
+class KvSlotAllocator:
     """Allocates KV slots to sequences, and evicts from the prefix cache when too few are free."""
 
     def __init__(
@@ -28,11 +28,11 @@ class KvMemory:
         prefix_cache: bool = True,
         writer: KvSpillWriter | None = None,
         host: HostKvCache | None = None,
-        recurrent: StatefulRunner | None = None,
+        recurrent: RecurrentModelRunner | None = None,
     ) -> None:
         self.capacity = capacity
         self.prefix_cache = prefix_cache
-        self._free = FreeSlots(capacity)
+        self._free = FreeKvSlots(capacity)
         self._cache = RadixCache()
         self._writer = writer
         self._host_cache = host

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from agentspec.engine.arrays import Floats, Ints, no_ints
-from agentspec.engine.grammar import Grammar
+from agentspec.engine.grammar import GrammarMatcher
 from agentspec.engine.runners.base import ModelRunner, SequenceChunk
 from agentspec.engine.sampler import SampledToken, TokenSampler
 
@@ -25,7 +25,7 @@ class SamplingRequest:
     written: Ints = field(default_factory=no_ints)
     draft: list[int] = field(default_factory=list)
     """The draft up to its first end token, after which no row is used."""
-    grammar: Grammar | None = None
+    grammar: GrammarMatcher | None = None
     prompted: Ints | None = None
     """The prompt's distinct tokens, if the sampler penalises them."""
 

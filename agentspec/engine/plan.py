@@ -12,7 +12,7 @@ from agentspec.engine import devices
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.footprint import ModelFootprint, footprint_of
 from agentspec.engine.gpu.geometry import ModelDimensions, unsupported_trait
-from agentspec.engine.gpu.paths import PATHS, FastPathStatus, check_paths
+from agentspec.engine.gpu.paths import PATHS, GpuFastPathStatus, check_paths
 from agentspec.engine.kernels import kernels_built
 from agentspec.engine.runners.base import SMALLEST_CACHE
 
@@ -33,7 +33,7 @@ _GPU_SHARE = 0.85
 
 
 @dataclass(frozen=True, slots=True)
-class LoadOptions:
+class ModelLoadOptions:
     """How the user asked for a model to be loaded."""
 
     checkpoint: Checkpoint
@@ -45,7 +45,7 @@ class LoadOptions:
 
 
 @dataclass(frozen=True, slots=True)
-class LoadPlan:
+class ModelLoadPlan:
     """How a model will be loaded: its device, precision, runner and number of KV slots."""
 
     checkpoint: Checkpoint
@@ -117,17 +117,17 @@ class LoadPlan:
             return numbers * 17 // 16
         return numbers * self._number_bytes
 
-    def check_paths(self) -> dict[str, FastPathStatus]:
+    def check_paths(self) -> dict[str, GpuFastPathStatus]:
         return check_paths(self.geometry, self.device, self.precision, self.fast_paths)
 
 
 def make_plan(
     checkpoint: Checkpoint, device: str = "auto", precision: Precision = "auto", kv_bytes: int | None = None
-) -> LoadPlan:
-    return make_plans([LoadOptions(checkpoint, device, precision, kv_bytes)])[0]
+) -> ModelLoadPlan:
+    return make_plans([ModelLoadOptions(checkpoint, device, precision, kv_bytes)])[0]
 
 
-def make_plans(all_options: Sequence[LoadOptions]) -> list[LoadPlan]:
+def make_plans(all_options: Sequence[ModelLoadOptions]) -> list[ModelLoadPlan]:
     """Plan several models, sizing together those that share a memory.
 
     Those with a KV budget of their own come first, and the rest share what is left.
@@ -146,14 +146,14 @@ def make_plans(all_options: Sequence[LoadOptions]) -> list[LoadPlan]:
     return plans
 
 
-def _kv_budget(options: LoadOptions, plan: LoadPlan) -> int | None:
+def _kv_budget(options: ModelLoadOptions, plan: ModelLoadPlan) -> int | None:
     """Return the bytes of KV that the user asked for, if any."""
     if options.kv_tokens:
         return options.kv_tokens * plan.slot_bytes
     return options.kv_bytes
 
 
-def _placed(options: LoadOptions, choice: devices.DeviceChoice) -> LoadPlan:
+def _placed(options: ModelLoadOptions, choice: devices.DeviceChoice) -> ModelLoadPlan:
     """Choose a model's precision and runner on this device. The plan has no KV slots yet."""
     device = choice.device
     precision = _precision(options, device)
@@ -162,12 +162,12 @@ def _placed(options: LoadOptions, choice: devices.DeviceChoice) -> LoadPlan:
     if why_general:
         runner = "general"
     footprint = footprint_of(options.checkpoint)
-    return LoadPlan(
+    return ModelLoadPlan(
         options.checkpoint, footprint, device, choice.why, precision, runner, why_general, options.fast_paths
     )
 
 
-def _precision(options: LoadOptions, device: torch.device) -> Precision:
+def _precision(options: ModelLoadOptions, device: torch.device) -> Precision:
     if device.type != "cpu":
         if options.precision == "int8":
             raise SetupError(
@@ -201,11 +201,11 @@ def _why_general(checkpoint: Checkpoint, device: torch.device, precision: Precis
     return ""
 
 
-def _memory_of(plan: LoadPlan) -> torch.device:
+def _memory_of(plan: ModelLoadPlan) -> torch.device:
     return plan.device if plan.device.type == "cuda" else torch.device("cpu")
 
 
-def _capacity(plan: LoadPlan, kv_bytes: int | None, free: int, others: list[LoadPlan], shared: int) -> int:
+def _capacity(plan: ModelLoadPlan, kv_bytes: int | None, free: int, others: list[ModelLoadPlan], shared: int) -> int:
     """Choose the number of KV slots, or raise `SetupError` if the model does not fit.
 
     `shared` is the KV memory that has gone to those of the `others` that have no budget of their own.

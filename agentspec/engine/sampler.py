@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentspec.engine.arrays import Floats, Ints
-from agentspec.engine.grammar import Grammar
+from agentspec.engine.grammar import GrammarMatcher
 
 NOT_FINITE = "the model produced logits that are not finite"
 _MIN_TEMPERATURE = 1e-5
@@ -43,7 +43,12 @@ class TokenSampler:
     """Divides the positive logits of tokens in the prompt or the reply, and multiplies their negative ones."""
 
     def pick(
-        self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None, prompted: Ints | None = None
+        self,
+        logits: Floats,
+        position: int,
+        written: Ints,
+        grammar: GrammarMatcher | None = None,
+        prompted: Ints | None = None,
     ) -> SampledToken:
         """Sample the token at this position.
 

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from agentspec.engine.arrays import common_length
-from agentspec.engine.memory import GROWTH, KvMemory
+from agentspec.engine.memory import GROWTH, KvSlotAllocator
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.spill.restorer import KvRestorer
 
@@ -26,7 +26,11 @@ class ScheduledSequence:
 
 class Scheduler:
     def __init__(
-        self, memory: KvMemory, prefill_chunk: int, restorer: KvRestorer | None = None, max_running: int = MAX_RUNNING
+        self,
+        memory: KvSlotAllocator,
+        prefill_chunk: int,
+        restorer: KvRestorer | None = None,
+        max_running: int = MAX_RUNNING,
     ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from agentspec.engine.arrays import Ints, no_ints
-from agentspec.engine.grammar import Grammar
+from agentspec.engine.grammar import GrammarMatcher
 from agentspec.engine.picking import SamplingRequest
 from agentspec.engine.radix import CachedPrefix
 from agentspec.engine.sampler import TokenSampler
@@ -63,7 +63,7 @@ class Sequence:
         """The tokens that its schemas spell out. This and the earlier replies are for the drafter too."""
         self.drafting_seconds = 0.0
         """The estimated time that its draft sources have taken."""
-        self.grammar: Grammar | None = None
+        self.grammar: GrammarMatcher | None = None
         self.unscored = scored
         self.odds: list[float] = []
 

@@ -5,7 +5,7 @@ import numpy as np
 from agentspec.engine.arrays import Ints
 
 
-class FreeSlots:
+class FreeKvSlots:
     def __init__(self, capacity: int) -> None:
         self.count = capacity
         self._is_free = np.ones(capacity, np.bool_)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from agentspec.adapters.wire.callers import Caller, credentials_in
+from agentspec.adapters.wire.callers import CallerIdentity, credentials_in
 from agentspec.core.addresses import is_loopback
 from agentspec.core.errors import ApiError, SetupError
 from agentspec.core.request import Credential
@@ -42,7 +42,7 @@ class AccessControl:
             )
         return cls(frozenset(map(_digest, keys)), any_host=allow_no_keys)
 
-    def admit(self, headers: Headers, *, read_only: bool) -> Caller:
+    def admit(self, headers: Headers, *, read_only: bool) -> CallerIdentity:
         """Identify the caller, or raise ApiError. `read_only` means that the request changes and spends nothing."""
         # A client may send a real key in one header, and a stand-in in another.
         credentials = sorted(credentials_in(headers), key=lambda credential: -len(credential.key))
@@ -50,7 +50,7 @@ class AccessControl:
         keys = [headers.get(OWN_HEADER, ""), *(credential.key for credential in credentials)]
         if not self.digests:
             self._refuse_web_pages(headers)
-            return Caller.holding("\n".join(sorted(set(keys) - {""})), upstream_credential)
+            return CallerIdentity.holding("\n".join(sorted(set(keys) - {""})), upstream_credential)
         # A password may only read: a browser sends it again by itself, whichever page makes the request.
         keys.append(_password(headers) if read_only else "")
         key = next((key for key in keys if _digest(key) in self.digests), None)
@@ -62,7 +62,7 @@ class AccessControl:
                 code="invalid_api_key",
                 headers={"www-authenticate": 'Basic realm="agentspec"' if read_only else "Bearer"},
             )
-        return Caller.holding(key, upstream_credential)
+        return CallerIdentity.holding(key, upstream_credential)
 
     def _upstream_credential(self, credentials: list[Credential]) -> Credential | None:
         """Return the first credential that could be the client's own key for a provider."""

@@ -20,10 +20,10 @@ from agentspec.server.access import AccessControl
 from agentspec.server.exchange import ApiEndpoint
 from agentspec.server.handlers import RouteHandlers
 from agentspec.server.middleware import AdmissionMiddleware, error_response
-from agentspec.server.monitoring import Monitoring
+from agentspec.server.monitoring import MonitoringRoutes
 from agentspec.server.recorder import EpisodeRecorder
-from agentspec.server.streaming import StreamTimings
-from agentspec.server.tool_gateway import ToolGateway
+from agentspec.server.streaming import KeepAliveTimings
+from agentspec.server.tool_gateway import McpGatewayInterface
 from agentspec.state.store import Store
 from agentspec.telemetry.exports import WorkerIdentity
 from agentspec.telemetry.observer import TelemetryObserver
@@ -34,17 +34,17 @@ def create_app(
     store: Store,
     *,
     observer: TelemetryObserver | None = None,
-    patience: StreamTimings | None = None,
-    tools: ToolGateway | None = None,
+    timings: KeepAliveTimings | None = None,
+    tools: McpGatewayInterface | None = None,
     recorder: EpisodeRecorder | None = None,
     access: AccessControl | None = None,
     worker: WorkerIdentity | None = None,
 ) -> Starlette:
     """Build the app. With an `observer`, it is part of another application, and exports no telemetry itself."""
-    handlers = RouteHandlers(catalog, store, patience or StreamTimings(), tools, recorder)
+    handlers = RouteHandlers(catalog, store, timings or KeepAliveTimings(), tools, recorder)
     monitoring = None
     if observer is None:
-        monitoring = Monitoring(store, worker)
+        monitoring = MonitoringRoutes(store, worker)
         observer = monitoring.observer
 
     async def health(request: Request) -> Response:
@@ -109,7 +109,7 @@ def create_app(
     return app
 
 
-def _mcp_routes(tools: ToolGateway) -> list[Route]:
+def _mcp_routes(tools: McpGatewayInterface) -> list[Route]:
     async def status(request: Request) -> Response:
         return _json(tools.status())
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from agentspec.adapters.wire import guesses
-from agentspec.adapters.wire.fields import JsonFields
+from agentspec.adapters.wire.fields import JsonFieldReader
 from agentspec.adapters.wire.protocol import ReplyWriter
-from agentspec.adapters.wire.responses.writer import ResponsesWriter
+from agentspec.adapters.wire.responses.writer import ResponsesReplyWriter
 from agentspec.core.backend import count_tokens, embed
 from agentspec.core.catalog import ModelCatalog
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.estimate import estimate_tokens
-from agentspec.core.events import PATH_HEADER, REASON_HEADER, Event, Finish, GuessedCall, PartEnd, ReplyInfo
+from agentspec.core.events import PATH_HEADER, REASON_HEADER, Event, Finish, GuessedCall, PartEnd, ReplyMetadata
 from agentspec.core.jsontext import dumps
 from agentspec.core.messages import ReplyPart
 from agentspec.core.outcomes import ReplyPath
@@ -23,8 +23,8 @@ from agentspec.server.exchange import HttpExchange
 from agentspec.server.recorder import EpisodeRecorder
 from agentspec.server.request_limits import check_request
 from agentspec.server.stored_responses import StoredResponses
-from agentspec.server.streaming import KeepAliveStream, StreamTimings
-from agentspec.server.tool_gateway import ToolGateway
+from agentspec.server.streaming import KeepAliveStream, KeepAliveTimings
+from agentspec.server.tool_gateway import McpGatewayInterface
 from agentspec.state.store import Store
 
 BeforeEnd = Callable[[], Awaitable[None]] | None
@@ -38,8 +38,8 @@ class RouteHandlers:
         self,
         catalog: ModelCatalog,
         store: Store,
-        timings: StreamTimings,
-        tool_gateway: ToolGateway | None,
+        timings: KeepAliveTimings,
+        tool_gateway: McpGatewayInterface | None,
         recorder: EpisodeRecorder | None,
     ) -> None:
         self._recorder = recorder
@@ -55,7 +55,7 @@ class RouteHandlers:
     async def respond(self, exchange: HttpExchange, body: Any) -> None:
         stored = StoredResponses(self._store, exchange.caller.name)
         request = _decode_request(exchange, await stored.expanded(body))
-        writer = ResponsesWriter(request)
+        writer = ResponsesReplyWriter(request)
         await self._answer(exchange, request, writer, lambda: stored.save(writer.id, writer.output))
 
     async def count_tokens(self, exchange: HttpExchange, body: Any) -> None:
@@ -67,7 +67,7 @@ class RouteHandlers:
         await exchange.send_whole(dumps({"input_tokens": tokens}))
 
     async def embed(self, exchange: HttpExchange, body: Any) -> None:
-        name = JsonFields(body).text("model")
+        name = JsonFieldReader(body).text("model")
         request = EmbeddingRequest(body, name in self._catalog, exchange.caller.credential)
         answer = await embed(self._catalog.find(name), request)
         if answer is None:
@@ -126,7 +126,7 @@ class RouteHandlers:
             KeepAliveStream(exchange, writer, self._timings) as stream,
         ):
             async for event in events:
-                if isinstance(event, ReplyInfo):
+                if isinstance(event, ReplyMetadata):
                     exchange.headers |= event.headers
                     writer.event(event)
                     if PATH_HEADER in event.headers and not exchange.streaming:

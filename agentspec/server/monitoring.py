@@ -14,7 +14,7 @@ from agentspec.telemetry.exports import TelemetryExporters, WorkerIdentity
 from agentspec.telemetry.observer import TelemetryObserver
 
 
-class Monitoring:
+class MonitoringRoutes:
     def __init__(self, store: Store, worker: WorkerIdentity | None) -> None:
         self._exporters = TelemetryExporters(worker)
         dashboard = Dashboard(store)

@@ -4,7 +4,7 @@ import logging
 from itertools import accumulate
 from typing import Any
 
-from agentspec.adapters.wire.fields import JsonFields
+from agentspec.adapters.wire.fields import JsonFieldReader
 from agentspec.adapters.wire.responses.request import input_items
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import Json, dumps
@@ -32,7 +32,7 @@ class StoredResponses:
 
     async def expanded(self, raw: Any) -> Any:
         """Return the request body with its whole history in `input`."""
-        body = JsonFields(raw)
+        body = JsonFieldReader(raw)
         self._should_store = body.get("store", bool) is not False
         try:
             self._input = await self._resolve_references([item.raw for item in input_items(body)])

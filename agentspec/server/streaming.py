@@ -11,7 +11,7 @@ from agentspec.server.exchange import HttpExchange
 
 
 @dataclass(frozen=True, slots=True)
-class StreamTimings:
+class KeepAliveTimings:
     hold: float = 15
     """Seconds that the headers wait for the first content, so that an early error keeps its status."""
     keep_alive: float = 5
@@ -19,7 +19,7 @@ class StreamTimings:
 
 
 class KeepAliveStream:
-    def __init__(self, exchange: HttpExchange, writer: ReplyWriter, timings: StreamTimings) -> None:
+    def __init__(self, exchange: HttpExchange, writer: ReplyWriter, timings: KeepAliveTimings) -> None:
         self._exchange = exchange
         self._writer = writer
         self._timings = timings

@@ -16,7 +16,7 @@ from redis import Redis
 from redis.exceptions import RedisError
 from redis.exceptions import TimeoutError as RedisTimeoutError
 
-from agentspec.state.store import Retention
+from agentspec.state.store import RetentionPolicy
 
 _RECOUNT_SECONDS = 5
 _TRIMMED_TO = 0.9
@@ -33,7 +33,7 @@ class _BlobInfo(NamedTuple):
     size: int
 
 
-class SizeLimitedBlobStore(ABC):
+class SizeLimitedBlobCache(ABC):
     """A blob store that evicts expired and least recently used values to stay within its limit.
 
     Processes that share a store recount its size every few seconds, so together they can exceed the limit for that
@@ -42,7 +42,7 @@ class SizeLimitedBlobStore(ABC):
 
     name: str
 
-    def __init__(self, retention: Retention) -> None:
+    def __init__(self, retention: RetentionPolicy) -> None:
         self._max_bytes = retention.max_bytes
         self._lifetime = retention.seconds
         self.guaranteed_bytes = int(retention.max_bytes * _TRIMMED_TO)
@@ -90,10 +90,10 @@ def _use_times(keys: Sequence[str]) -> Iterator[tuple[str, float]]:
     return ((key, now - index * 1e-5) for index, key in enumerate(keys))
 
 
-class DiskBlobStore(SizeLimitedBlobStore):
+class DiskBlobCache(SizeLimitedBlobCache):
     """Keeps each value in a file, whose modification time is the time of its last use."""
 
-    def __init__(self, folder: Path, retention: Retention) -> None:
+    def __init__(self, folder: Path, retention: RetentionPolicy) -> None:
         super().__init__(retention)
         self.name = str(folder)
         self._folder = folder
@@ -140,12 +140,12 @@ class DiskBlobStore(SizeLimitedBlobStore):
                         yield _BlobInfo(file.stat().st_mtime, file.name, file.stat().st_size)
 
 
-class RedisBlobStore(SizeLimitedBlobStore):
+class RedisBlobCache(SizeLimitedBlobCache):
     """Keeps each value in a Redis string, and the times of their last uses in a sorted set."""
 
     name = "Redis"
 
-    def __init__(self, url: str, retention: Retention) -> None:
+    def __init__(self, url: str, retention: RetentionPolicy) -> None:
         super().__init__(retention)
         self._redis = Redis.from_url(
             url, socket_timeout=_REDIS_TIMEOUT, socket_connect_timeout=_REDIS_TIMEOUT, retry=None

@@ -9,7 +9,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import RedisError, ResponseError
 
-from agentspec.state.store import Retention, Store, StoreUnavailableError
+from agentspec.state.store import RetentionPolicy, Store, StoreUnavailableError
 
 _TIMEOUT = 1
 _REST_AFTER_FAILURE = 2
@@ -120,7 +120,7 @@ if (redis.call('GET', KEYS[first_entry]) or read_layout_1(KEYS[first_entry]) or 
 
 
 class RedisStore(Store):
-    def __init__(self, url: str, retention: Retention) -> None:
+    def __init__(self, url: str, retention: RetentionPolicy) -> None:
         self._lifetime = max(1, int(retention.seconds * 1000))
         self._max_bytes = retention.max_bytes
         # One retry replaces a pooled connection that a restart has closed.

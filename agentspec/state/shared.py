@@ -20,7 +20,7 @@ _MAX_UNSAVED = 10_000
 Edit = Callable[[Json], object]
 
 
-class SharedRecord:
+class SyncedStoreEntry:
     """A local copy of a stored entry, synchronized in the background.
 
     An edit applies to the copy at once. It is later replayed on the stored entry, where it joins other proxies' edits.

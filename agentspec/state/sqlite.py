@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import dumps
 from agentspec.state.sqlite_file import SqliteConnections, connect, error_code, inode_of, is_damage
-from agentspec.state.store import Retention, Store, StoreUnavailableError
+from agentspec.state.store import RetentionPolicy, Store, StoreUnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _TRANSIENT_ERRORS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_B
 
 
 class SqliteStore(Store):
-    def __init__(self, path: Path, retention: Retention) -> None:
+    def __init__(self, path: Path, retention: RetentionPolicy) -> None:
         self._path = path
         self._retention = retention
         self._connections: SqliteConnections | None = None

@@ -19,7 +19,7 @@ class StoreUnavailableError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Retention:
+class RetentionPolicy:
     seconds: float
     """An entry lives this long after it was last read or written."""
     max_bytes: int

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from agentspec.core.jsontext import Json
 from agentspec.core.spans import Span
-from agentspec.state.shared import EVERYONE, SharedRecord
+from agentspec.state.shared import EVERYONE, SyncedStoreEntry
 from agentspec.state.store import Store
 from agentspec.telemetry.conventions import encodable
 from agentspec.telemetry.ledger import LedgerKey, SavingsLedger
@@ -29,10 +29,10 @@ _SHOWN_FACTS = (
 _LONGEST_TEXT = 80
 
 
-class TrafficRecorder:
+class DashboardTrafficRecorder:
     def __init__(self, store: Store) -> None:
         self._traffic = SavingsLedger(store, TRAFFIC, _BATCH_SECONDS)
-        self._recent = SharedRecord(store, *_RECENT, batch_seconds=_BATCH_SECONDS)
+        self._recent = SyncedStoreEntry(store, *_RECENT, batch_seconds=_BATCH_SECONDS)
 
     def record(self, spans: Sequence[Span]) -> None:
         """Count spans that belong to one timeline, and save them as a piece of it."""

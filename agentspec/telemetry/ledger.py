@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from agentspec.core.jsontext import Json, dumps, loads
-from agentspec.state.shared import EVERYONE, SharedRecord
+from agentspec.state.shared import EVERYONE, SyncedStoreEntry
 from agentspec.state.store import Store
 
 PREFETCH = "(prefetch)"
@@ -42,8 +42,8 @@ def saving_counts(measure: str, saved: float, alone: float) -> Counts:
 
 class SavingsLedger:
     def __init__(self, store: Store, kind: str = _KIND, batch_seconds: float = 0.2) -> None:
-        self._new_day = partial(SharedRecord, store, kind, batch_seconds=batch_seconds)
-        self._days: dict[str, SharedRecord] = {}
+        self._new_day = partial(SyncedStoreEntry, store, kind, batch_seconds=batch_seconds)
+        self._days: dict[str, SyncedStoreEntry] = {}
 
     def add(self, row: LedgerKey, counts: Counts) -> None:
         def edit(day: Json) -> None:
@@ -67,7 +67,7 @@ class SavingsLedger:
         for day in self._days.values():
             await day.aclose()
 
-    def _today(self) -> SharedRecord:
+    def _today(self) -> SyncedStoreEntry:
         date = _date()
         if date not in self._days:
             # Yesterday's may still have something to save.

@@ -19,14 +19,14 @@ _PROVIDERS = {"responses": "openai", "local": "agentspec"}
 
 
 @dataclass(slots=True)
-class _MeteredCall:
+class _TracedModelCall:
     request: Request
     usage: Usage | None = None
     finish: str | None = None
     reply: list[Part] = field(default_factory=list)
 
 
-class MeteredBackend:
+class TracedBackend:
     def __init__(self, inner: Backend, entry: LocalModelSettings | RemoteModelSettings) -> None:
         self._inner = inner
         self._entry = entry
@@ -71,9 +71,9 @@ class MeteredBackend:
         await self._inner.aclose()
 
     @contextmanager
-    def _metered_call(self, request: Request) -> Iterator[_MeteredCall]:
+    def _metered_call(self, request: Request) -> Iterator[_TracedModelCall]:
         span = request.span.child("chat", self._entry.model or request.model)
-        call = _MeteredCall(replace(request, span=span))
+        call = _TracedModelCall(replace(request, span=span))
         span.later = lambda span: self._describe(span, call)
         try:
             yield call
@@ -83,7 +83,7 @@ class MeteredBackend:
         finally:
             span.end()
 
-    def _describe(self, span: Span, call: _MeteredCall) -> None:
+    def _describe(self, span: Span, call: _TracedModelCall) -> None:
         from agentspec.telemetry.prices import cost_of  # slow to import
 
         request = call.request

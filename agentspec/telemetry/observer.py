@@ -7,7 +7,7 @@ from opentelemetry.trace import INVALID_SPAN, TracerProvider
 
 from agentspec.core.spans import Span
 from agentspec.state.store import Store
-from agentspec.telemetry.activity import TrafficRecorder
+from agentspec.telemetry.activity import DashboardTrafficRecorder
 from agentspec.telemetry.metrics import MetricsRecorder
 from agentspec.telemetry.traces import TraceRecorder
 
@@ -23,7 +23,7 @@ class TelemetryObserver:
         """Record to the given providers, or else to the application's. No provider is installed."""
         self._traces = TraceRecorder(tracers)
         self._metrics = MetricsRecorder(meters)
-        self._activity = TrafficRecorder(store)
+        self._activity = DashboardTrafficRecorder(store)
 
     def opened(self, span: Span) -> None:
         try:

@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 from agentspec.core.jsontext import Json, dumps
-from agentspec.state.shared import EVERYONE, SharedRecord
+from agentspec.state.shared import EVERYONE, SyncedStoreEntry
 from agentspec.state.store import Store
 
 _ENTRY = ("stops", "all")
@@ -12,9 +12,9 @@ _RENEW_SECONDS = 60
 _SHOWN_SECONDS = 86_400
 
 
-class GovernorStops:
+class GovernorStatusPublisher:
     def __init__(self, store: Store, activity: str) -> None:
-        self._record = SharedRecord(store, *_ENTRY)
+        self._record = SyncedStoreEntry(store, *_ENTRY)
         self._activity = activity
         self._noted: dict[str, Json | None] = {}
 

@@ -6,8 +6,8 @@ from agentspec.core.request import Request
 from agentspec.policies.cascade.actions import may_be_action, may_want_action
 from agentspec.policies.cascade.router import CascadeRouter
 from agentspec.policies.drafting.draft import Draft
-from agentspec.policies.drafting.window import ReviewWindow
-from agentspec.policies.record import DraftRoute, TurnPlan
+from agentspec.policies.drafting.window import UnreviewedStepWindow
+from agentspec.policies.record import DraftClassification, TurnPlan
 
 
 class CascadeRules:
@@ -17,7 +17,7 @@ class CascadeRules:
     def __init__(self, settings: CascadeSettings) -> None:
         self._router = CascadeRouter(settings)
 
-    def classify(self, request: Request, window: ReviewWindow) -> TurnPlan:
+    def classify(self, request: Request, window: UnreviewedStepWindow) -> TurnPlan:
         if request.tools:
             return TurnPlan(kind=None)
         lane = self._router.route(request.messages)
@@ -27,7 +27,7 @@ class CascadeRules:
             return TurnPlan("skip", may_go_unreviewed=True)
         return TurnPlan("verify")
 
-    def route(self, request: Request, plan: TurnPlan, draft: Draft) -> DraftRoute:
+    def route(self, request: Request, plan: TurnPlan, draft: Draft) -> DraftClassification:
         if plan.may_go_unreviewed and not may_be_action(draft.text, request):
-            return DraftRoute("skip", unreviewed_path=ReplyPath.SKIPPED)
-        return DraftRoute("verify")
+            return DraftClassification("skip", unreviewed_path=ReplyPath.SKIPPED)
+        return DraftClassification("verify")

@@ -7,8 +7,8 @@ from agentspec.core.outcomes import CallOutcome, StrongTurnReason
 from agentspec.core.request import Request
 from agentspec.core.spans import Span
 from agentspec.policies import accounting
-from agentspec.policies.accounting import Savings, StrongBaseline
-from agentspec.policies.call import PricedBackend
+from agentspec.policies.accounting import Savings, StrongModelBaseline
+from agentspec.policies.call import BackendWithPrice, ModelCalls
 from agentspec.policies.drafting.governor import DraftGovernor
 from agentspec.policies.record import TurnRecord
 from agentspec.telemetry.ledger import Counts, LedgerKey, SavingsLedger, saving_counts
@@ -19,9 +19,9 @@ _UNKNOWN_PRICE = Price(input=15, output=75, cache_read=1.5)
 _BUDGET_USED = "budget_used"
 
 
-class TurnAccounts:
+class TurnSavingsRecorder:
     def __init__(
-        self, name: str, mode: str, strong: PricedBackend, governor: DraftGovernor, ledger: SavingsLedger
+        self, name: str, mode: str, strong: BackendWithPrice, governor: DraftGovernor, ledger: SavingsLedger
     ) -> None:
         self._name = name
         self._mode = mode
@@ -32,8 +32,9 @@ class TurnAccounts:
     async def budget_used(self) -> float:
         return await self._ledger.total_today(self._name, _BUDGET_USED)
 
-    def add(self, record: TurnRecord, request: Request, span: Span) -> None:
-        """Account for a client's turn, and end its span."""
+    def add(self, record: TurnRecord, request: Request, calls: ModelCalls) -> None:
+        """Account for a client's turn, and end its spans."""
+        calls.end_spans()
         if record.outcome.reason == StrongTurnReason.UNANSWERED:
             savings = accounting.unanswered_savings(record)
         else:
@@ -42,7 +43,7 @@ class TurnAccounts:
             if self._mode == "live":  # in shadow mode, the sampled checks stand for all turns
                 savings = accounting.turn_savings(record, self._baseline(request))
             self._governor.learn_turn(record, savings)
-        self._write(record, {"turns": 1}, savings, span)
+        self._write(record, {"turns": 1}, savings, calls.span)
 
     def add_undraftable(self, record: TurnRecord, request: Request) -> None:
         """Account for a sampled shadow turn that would have saved nothing. Left out, it would flatter the rest."""
@@ -69,9 +70,9 @@ class TurnAccounts:
             span.note(saved_cost=-known_cost)  # set against what its turn saved
         self._write(check, counts, savings, span)
 
-    def _baseline(self, request: Request) -> StrongBaseline:
+    def _baseline(self, request: Request) -> StrongModelBaseline:
         price = partial(self._strong.cost, request)
-        return StrongBaseline(self._governor.latency, price, self._governor.read_agreement)
+        return StrongModelBaseline(self._governor.latency, price, self._governor.read_agreement)
 
     def _write(self, record: TurnRecord, counts: Counts, savings: Savings, span: Span) -> None:
         outcome = record.outcome

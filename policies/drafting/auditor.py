@@ -12,9 +12,9 @@ from agentspec.core.outcomes import CallOutcome, StrongTurnReason
 from agentspec.core.request import Request
 from agentspec.core.spans import Span
 from agentspec.policies.call import ModelCalls
-from agentspec.policies.drafting.accounts import TurnAccounts
+from agentspec.policies.drafting.accounts import TurnSavingsRecorder
 from agentspec.policies.drafting.draft import Draft
-from agentspec.policies.drafting.turn import DraftedTurn, TurnParticipants
+from agentspec.policies.drafting.turn import DraftedTurn, DraftingComponents
 from agentspec.policies.record import TurnOutcome, TurnPlan, TurnRecord
 from agentspec.policies.sampling import TurnSampler
 
@@ -27,7 +27,7 @@ class DraftAuditor:
     """When live, it has unreviewed drafts judged. In shadow mode, it rehearses the turns that were not drafted."""
 
     def __init__(
-        self, name: str, settings: DraftingSettings, participants: TurnParticipants, accounts: TurnAccounts
+        self, name: str, settings: DraftingSettings, participants: DraftingComponents, accounts: TurnSavingsRecorder
     ) -> None:
         self._name = name
         self._settings = settings
@@ -66,7 +66,9 @@ class DraftAuditor:
             plan = replace(plan, cached_tokens=answer.usage.input_tokens)
 
         calls = ModelCalls(turn_span.child("audit", self._name))
-        check = _SampledCheck(self._participants, turn.request, plan, calls, TurnOutcome(route=original.outcome.route))
+        check = _SampledDraftCheck(
+            self._participants, turn.request, plan, calls, TurnOutcome(route=original.outcome.route)
+        )
         try:
             if turn.unreviewed_draft:
                 await check.judge(turn.unreviewed_draft)
@@ -80,9 +82,14 @@ class DraftAuditor:
             self._accounts.add_check(record, original, turn.request, calls.span)
 
 
-class _SampledCheck:
+class _SampledDraftCheck:
     def __init__(
-        self, participants: TurnParticipants, request: Request, plan: TurnPlan, calls: ModelCalls, outcome: TurnOutcome
+        self,
+        participants: DraftingComponents,
+        request: Request,
+        plan: TurnPlan,
+        calls: ModelCalls,
+        outcome: TurnOutcome,
     ) -> None:
         self.outcome = outcome
         self._participants = participants

@@ -11,7 +11,7 @@ from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError, InvalidRequestErro
 from agentspec.core.outcomes import CallOutcome, StrongTurnReason
 from agentspec.core.reply import collect
 from agentspec.core.request import Request
-from agentspec.policies.call import ModelCalls, PricedBackend
+from agentspec.policies.call import BackendWithPrice, ModelCalls
 from agentspec.policies.drafting.availability import WeakModelAvailability
 from agentspec.policies.drafting.draft import Draft, flaw_in
 
@@ -37,7 +37,7 @@ class DraftResult:
 
 
 class Drafter:
-    def __init__(self, weak: PricedBackend, settings: DraftingSettings) -> None:
+    def __init__(self, weak: BackendWithPrice, settings: DraftingSettings) -> None:
         self._weak = weak
         self._settings = settings
         self._availability = WeakModelAvailability()

@@ -6,11 +6,19 @@ from functools import partial
 from agentspec.core.jsontext import Json
 from agentspec.core.outcomes import CallOutcome, StrongTurnReason
 from agentspec.policies.accounting import Savings
-from agentspec.policies.governor import ALL_TURNS, FEWEST_TRIES, PRIOR_WEIGHT, Governor, Outlook, add_to, baseline_of
+from agentspec.policies.governor import (
+    ALL_TURNS,
+    FEWEST_TRIES,
+    PRIOR_WEIGHT,
+    Governor,
+    GovernorAdvice,
+    add_to,
+    baseline_of,
+)
 from agentspec.policies.latency import LatencyModel
 from agentspec.policies.record import CallRecord, TurnPlan, TurnRecord
 from agentspec.policies.sampling import TurnSampler
-from agentspec.state.shared import SharedRecord
+from agentspec.state.shared import SyncedStoreEntry
 
 _READ_DECAY = 0.9
 _TRUSTED_FROM = 2 / 3
@@ -20,7 +28,7 @@ _NOT_ABOUT_THE_KIND = (StrongTurnReason.TOO_LONG, StrongTurnReason.WEAK_REFUSED_
 
 
 class DraftGovernor(Governor):
-    def __init__(self, name: str, record: SharedRecord, measure: str | None, *, cautious: bool = False) -> None:
+    def __init__(self, name: str, record: SyncedStoreEntry, measure: str | None, *, cautious: bool = False) -> None:
         """If `cautious`, time the strong model before the first draft, and hold reads until they have earned trust."""
         super().__init__(f"Drafting in {name!r}", record, measure)
         self._is_cautious = cautious and measure is not None
@@ -35,11 +43,11 @@ class DraftGovernor(Governor):
         if self._is_cautious and not self.latency.known:
             return replace(plan, reason_not_to_draft=StrongTurnReason.TIMING)
         outlook = self.outlook(plan.kind)
-        if outlook == Outlook.LOSING:
+        if outlook == GovernorAdvice.LOSING:
             return replace(plan, reason_not_to_draft=StrongTurnReason.DRAFTING_LOSES)
-        if outlook == Outlook.PAYS and self._is_timing_due():
+        if outlook == GovernorAdvice.PAYS and self._is_timing_due():
             return replace(plan, reason_not_to_draft=StrongTurnReason.TIMING)
-        return replace(plan, is_retry=outlook == Outlook.RETRY, holds_reads=not self._trusts_reads())
+        return replace(plan, is_retry=outlook == GovernorAdvice.RETRY)
 
     @property
     def latency(self) -> LatencyModel:
@@ -54,6 +62,14 @@ class DraftGovernor(Governor):
         judged = verdicts.get("weight", 0) + reads.get("weight", 0)
         prior = (agreed + 1) / (judged + 1)
         return float((reads.get("sum", 0) + PRIOR_WEIGHT * prior) / (reads.get("weight", 0) + PRIOR_WEIGHT))
+
+    @property
+    def trusts_reads(self) -> bool:
+        """Whether a read may go out unreviewed."""
+        if not self._is_cautious:
+            return True
+        reads = self._record.value.get("reads", {})
+        return bool(reads.get("sum", 0) / (reads.get("weight", 0) + 1) >= _TRUSTED_FROM)
 
     def learn_latency(self, record: TurnRecord) -> None:
         # Scores count too. The answer after one finds its prompt cached, so only the score shows the prefill's speed.
@@ -80,12 +96,6 @@ class DraftGovernor(Governor):
         self._drafted += 1
         timings = self._later_timings if self.latency.known else self._first_timings
         return self._drafted > FEWEST_TRIES and timings.picks()
-
-    def _trusts_reads(self) -> bool:
-        if not self._is_cautious:
-            return True
-        reads = self._record.value.get("reads", {})
-        return bool(reads.get("sum", 0) / (reads.get("weight", 0) + 1) >= _TRUSTED_FROM)
 
 
 def _add_strong_call(call: CallRecord, estimates: Json) -> None:

@@ -8,8 +8,8 @@ from agentspec.core.outcomes import ReplyPath, StrongTurnReason
 from agentspec.core.request import Request
 from agentspec.policies.drafting.draft import Draft
 from agentspec.policies.drafting.judge import Judge
-from agentspec.policies.drafting.window import ReviewWindow
-from agentspec.policies.record import DraftRoute, TurnPlan
+from agentspec.policies.drafting.window import UnreviewedStepWindow
+from agentspec.policies.record import DraftClassification, TurnPlan
 
 
 class DraftingRules(Protocol):
@@ -19,11 +19,11 @@ class DraftingRules(Protocol):
     """The path of a reply that the strong model wrote in place of a draft."""
     max_unreviewed_steps: int
 
-    def classify(self, request: Request, window: ReviewWindow) -> TurnPlan:
+    def classify(self, request: Request, window: UnreviewedStepWindow) -> TurnPlan:
         """Give the kind of turn, and whether its draft may go out unreviewed."""
         ...
 
-    def route(self, request: Request, plan: TurnPlan, draft: Draft) -> DraftRoute:
+    def route(self, request: Request, plan: TurnPlan, draft: Draft) -> DraftClassification:
         """Say whether a draft goes out at once, or is held for the judge."""
         ...
 
@@ -34,7 +34,7 @@ class TurnPlanner:
     judge: Judge
     is_shadow: bool
 
-    def plan(self, request: Request, window: ReviewWindow, weak_obstacle: StrongTurnReason | None) -> TurnPlan:
+    def plan(self, request: Request, window: UnreviewedStepWindow, weak_obstacle: StrongTurnReason | None) -> TurnPlan:
         """`weak_obstacle` is why the weak model cannot take this request just now, if it cannot."""
         plan = self.rules.classify(request, window)
         return replace(

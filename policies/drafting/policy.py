@@ -9,19 +9,18 @@ from agentspec.core.events import Event
 from agentspec.core.outcomes import CallOutcome
 from agentspec.core.request import Request
 from agentspec.policies.base import Policy
-from agentspec.policies.call import ModelCalls, PricedBackend
-from agentspec.policies.drafting.accounts import TurnAccounts
+from agentspec.policies.call import BackendWithPrice, ModelCalls
+from agentspec.policies.drafting.accounts import TurnSavingsRecorder
 from agentspec.policies.drafting.auditor import DraftAuditor
 from agentspec.policies.drafting.drafter import Drafter
 from agentspec.policies.drafting.governor import DraftGovernor
 from agentspec.policies.drafting.judge import Judge
 from agentspec.policies.drafting.plan import DraftingRules, TurnPlanner
 from agentspec.policies.drafting.score_judge import ScoreJudge
-from agentspec.policies.drafting.turn import DraftedTurn, TurnParticipants
+from agentspec.policies.drafting.turn import DraftedTurn, DraftingComponents
 from agentspec.policies.drafting.verdict_judge import VerdictJudge
-from agentspec.policies.drafting.window import AuthorLog, ReviewWindow
-from agentspec.policies.record import TurnRecord
-from agentspec.state.shared import SharedRecord
+from agentspec.policies.drafting.window import ReplyAuthorLog, UnreviewedStepWindow
+from agentspec.state.shared import SyncedStoreEntry
 from agentspec.state.store import Store
 from agentspec.telemetry.ledger import SavingsLedger
 
@@ -35,8 +34,8 @@ class DraftingPolicy(Policy):
         name: str,
         settings: DraftingSettings,
         rules: DraftingRules,
-        weak: PricedBackend,
-        strong: PricedBackend,
+        weak: BackendWithPrice,
+        strong: BackendWithPrice,
         store: Store,
         ledger: SavingsLedger,
     ) -> None:
@@ -46,40 +45,37 @@ class DraftingPolicy(Policy):
         self._ledger = ledger
         judge = _judge_for(settings, strong)
         self._drafter = Drafter(weak, settings)
-        self._participants = TurnParticipants(rules, self._drafter, judge, strong)
         self._planner = TurnPlanner(rules, judge, is_shadow=not self._is_live)
-        self._authors = AuthorLog(store, rules.max_unreviewed_steps + _EXTRA_LOOK_BACK)
+        self._authors = ReplyAuthorLog(store, rules.max_unreviewed_steps + _EXTRA_LOOK_BACK)
         self._governor = _governor_for(name, settings, weak, strong, store)
-        self._accounts = TurnAccounts(name, settings.mode, strong, self._governor, ledger)
+        self._participants = DraftingComponents(rules, self._drafter, judge, strong, self._governor)
+        self._accounts = TurnSavingsRecorder(name, settings.mode, strong, self._governor, ledger)
         self._auditor = DraftAuditor(name, settings, self._participants, self._accounts)
 
     async def stream(self, request: Request) -> AsyncGenerator[Event]:
+        # Decide whether to draft.
         await self._governor.refresh()
         window = await self._authors.window(request)
+        plan = self._planner.plan(request, window, self._drafter.obstacle(request))
+        plan = self._governor.govern(plan)
         if self._is_live:
             request = replace(request, unseen_turns=window.steps + 1)
 
-        # Decide.
-        plan = self._planner.plan(request, window, self._drafter.obstacle(request))
-        plan = self._governor.govern(plan)
-
-        # Run.
+        # Run the draft, its review and the strong model's answer, as far as each is needed.
         calls = ModelCalls(request.span.child("turn", self._name))
         turn = DraftedTurn(self._participants, request, plan, calls)
         try:
             async with calls, aclosing(turn.run()) as events:
                 async for event in events:
                     yield event
-            record = turn.record()
-            await self._note_author(turn, record, window)
+            await self._note_author(turn, window)
         except BaseException:
-            record = turn.unanswered_record()
+            self._accounts.add(turn.unanswered_record(), request, calls)
             raise
 
-        # Record.
-        finally:
-            calls.end_spans()
-            self._accounts.add(record, request, calls.span)
+        # Record what happened.
+        record = turn.record()
+        self._accounts.add(record, request, calls)
         self._auditor.consider(turn, record, calls.span)
         yield turn.finish(record)
 
@@ -88,8 +84,9 @@ class DraftingPolicy(Policy):
         await self._governor.aclose()
         await self._ledger.aclose()
 
-    async def _note_author(self, turn: DraftedTurn, record: TurnRecord, window: ReviewWindow) -> None:
+    async def _note_author(self, turn: DraftedTurn, window: UnreviewedStepWindow) -> None:
         """Record who wrote the reply. This must finish before the client can send its next turn."""
+        record = turn.record()
         answer = record.call("answer")
         if answer and answer.inner_path:
             return  # The strong side is a policy too. It has noted who wrote the reply, and that may be its weak model.
@@ -102,17 +99,17 @@ class DraftingPolicy(Policy):
         await self._authors.note(turn.request.caller, window, turn.reply, author.model, strong_saw)
 
 
-def _judge_for(settings: DraftingSettings, strong: PricedBackend) -> Judge:
+def _judge_for(settings: DraftingSettings, strong: BackendWithPrice) -> Judge:
     if settings.judge == "score":
         return ScoreJudge(strong, settings.min_odds)
     return VerdictJudge(strong)
 
 
 def _governor_for(
-    name: str, settings: DraftingSettings, weak: PricedBackend, strong: PricedBackend, store: Store
+    name: str, settings: DraftingSettings, weak: BackendWithPrice, strong: BackendWithPrice, store: Store
 ) -> DraftGovernor:
     # The key names the models, because estimates for other models would mislead.
-    estimates = SharedRecord(store, "estimates", f"{name} {weak.entry.model} {strong.entry.model} {settings.judge}")
+    estimates = SyncedStoreEntry(store, "estimates", f"{name} {weak.entry.model} {strong.entry.model} {settings.judge}")
     measure = {"latency": "seconds", "cost": "cost"}[settings.optimize]
     # A model that scores is local. It checks a read for the price of that read's tokens, and a check after
     # the reply would use the same processors. But a wasted draft costs it about a whole turn.

@@ -7,7 +7,7 @@ from agentspec.core.events import Event
 from agentspec.core.messages import Message
 from agentspec.core.outcomes import CallOutcome
 from agentspec.core.request import Request
-from agentspec.policies.call import ModelCalls, PricedBackend
+from agentspec.policies.call import BackendWithPrice, ModelCalls
 from agentspec.policies.drafting.draft import Draft
 from agentspec.policies.record import TurnPlan
 
@@ -15,7 +15,7 @@ _NO_REPLACEMENT: tuple[Event, ...] = ()
 
 
 class ScoreJudge:
-    def __init__(self, strong: PricedBackend, min_odds: float) -> None:
+    def __init__(self, strong: BackendWithPrice, min_odds: float) -> None:
         self._strong = strong
         self._min_odds = min_odds
 

@@ -4,31 +4,33 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from agentspec.core.events import PATH_HEADER, REASON_HEADER, Event, Finish, PartEnd, ReplyInfo, Role
+from agentspec.core.events import PATH_HEADER, REASON_HEADER, Event, Finish, PartEnd, ReplyMetadata, Role
 from agentspec.core.messages import ReplyPart
 from agentspec.core.outcomes import CallOutcome, ReplyPath, StrongTurnReason
 from agentspec.core.reply import whole_part
 from agentspec.core.request import Request
-from agentspec.policies.call import ModelCall, ModelCalls, PricedBackend
+from agentspec.policies.call import BackendWithPrice, ModelCall, ModelCalls
 from agentspec.policies.drafting.draft import Draft
 from agentspec.policies.drafting.drafter import Drafter
+from agentspec.policies.drafting.governor import DraftGovernor
 from agentspec.policies.drafting.judge import Judge, reply_usage
 from agentspec.policies.drafting.plan import DraftingRules
 from agentspec.policies.record import TurnOutcome, TurnPlan, TurnRecord
 
 
 @dataclass(frozen=True, slots=True)
-class TurnParticipants:
+class DraftingComponents:
     """Who takes part in every turn of one policy."""
 
     rules: DraftingRules
     drafter: Drafter
     judge: Judge
-    strong: PricedBackend
+    strong: BackendWithPrice
+    governor: DraftGovernor
 
 
 class DraftedTurn:
-    def __init__(self, participants: TurnParticipants, request: Request, plan: TurnPlan, calls: ModelCalls) -> None:
+    def __init__(self, participants: DraftingComponents, request: Request, plan: TurnPlan, calls: ModelCalls) -> None:
         self.request = request
         self.reply: list[ReplyPart] = []
         self.unreviewed_draft: Draft | None = None
@@ -56,6 +58,10 @@ class DraftedTurn:
         return TurnRecord(self._plan, self._calls.finished(), self._outcome)
 
     def unanswered_record(self) -> TurnRecord:
+        """Record a turn that failed or was abandoned. No verdict is counted for it, so its draft is only unused."""
+        draft = self._calls.find("draft")
+        if draft and draft.outcome == CallOutcome.REJECTED:
+            draft.outcome = CallOutcome.UNUSED
         outcome = TurnOutcome(self._outcome.path, StrongTurnReason.UNANSWERED)
         return replace(self.record(), outcome=outcome)
 
@@ -86,7 +92,7 @@ class DraftedTurn:
         rules = self._participants.rules
         judge = self._participants.judge
         route = rules.route(self.request, self._plan, draft)
-        if route.only_reads and self._plan.holds_reads:
+        if route.only_reads and not self._participants.governor.trusts_reads:  # trust may be lost during a draft
             route = replace(route, unreviewed_path=None)
         self._outcome = replace(self._outcome, route=route)
 
@@ -134,18 +140,18 @@ class DraftedTurn:
         """Yield a draft as the reply. Its prompt is counted as `last_reader` counted it."""
         prompt = last_reader.record().prompt
         yield self._announce(path)
-        yield ReplyInfo(prompt=prompt)
+        yield ReplyMetadata(prompt=prompt)
         for part in draft.parts:
             yield from whole_part(part)
         usage = reply_usage(prompt, self._call("draft").usage)
         yield Finish("tool_calls" if draft.calls else "stop", usage, stop_sequence=draft.finish.stop_sequence)
 
-    def _announce(self, path: ReplyPath) -> ReplyInfo:
+    def _announce(self, path: ReplyPath) -> ReplyMetadata:
         self._outcome = replace(self._outcome, path=path)
         headers: dict[str, str] = {PATH_HEADER: path}
         if self._outcome.reason:
             headers[REASON_HEADER] = self._outcome.reason
-        return ReplyInfo(headers)
+        return ReplyMetadata(headers)
 
     def _call(self, role: Role) -> ModelCall:
         call = self._calls.find(role)

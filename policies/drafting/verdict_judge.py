@@ -9,12 +9,12 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 
 from agentspec.core.errors import ApiError
-from agentspec.core.events import Event, Finish, ReplyInfo
+from agentspec.core.events import Event, Finish, ReplyMetadata
 from agentspec.core.jsontext import Json, dumps, loads
 from agentspec.core.messages import ToolCall
 from agentspec.core.outcomes import CallOutcome
 from agentspec.core.request import Request
-from agentspec.policies.call import ModelCalls, PricedBackend
+from agentspec.policies.call import BackendWithPrice, ModelCalls
 from agentspec.policies.drafting.draft import Draft
 from agentspec.policies.drafting.judge import reply_usage
 from agentspec.policies.drafting.verdict_reader import VerdictReader
@@ -29,7 +29,7 @@ yourself without mentioning this."""
 
 
 class VerdictJudge:
-    def __init__(self, strong: PricedBackend) -> None:
+    def __init__(self, strong: BackendWithPrice) -> None:
         self._strong = strong
 
     def can_judge(self, request: Request) -> bool:
@@ -42,7 +42,7 @@ class VerdictJudge:
         question = _question(draft, plan.unreviewed_steps, code)
         review = calls.add("review", self._strong, replace(request, postscript=question), plan.cached_tokens)
         reader = VerdictReader(code, draft, request)
-        prompt_info: ReplyInfo | None = None
+        prompt_info: ReplyMetadata | None = None
         try:
             async with review.streamed() as events:
                 async for event in events:
@@ -50,8 +50,8 @@ class VerdictJudge:
                     review.outcome = reader.verdict or review.outcome
                     if reader.verdict == CallOutcome.UNUSABLE:
                         return
-                    if isinstance(event, ReplyInfo) and event.prompt:
-                        prompt_info = ReplyInfo(prompt=without_added_tokens(event.prompt, review.added_tokens))
+                    if isinstance(event, ReplyMetadata) and event.prompt:
+                        prompt_info = ReplyMetadata(prompt=without_added_tokens(event.prompt, review.added_tokens))
                     # Any event would announce a replacement, so the count of the prompt waits for one.
                     if replacement_events and prompt_info:
                         yield prompt_info

@@ -25,7 +25,7 @@ _SLICE = 2**16
 
 
 @dataclass(frozen=True, slots=True)
-class ReviewWindow:
+class UnreviewedStepWindow:
     steps: int = 0
     """The last replies that the strong model is not known to have written or accepted."""
     cached_tokens: int = 0
@@ -35,14 +35,14 @@ class ReviewWindow:
     """False if the store could not say. There may then be more steps, which the client has trimmed away."""
 
 
-class AuthorLog:
+class ReplyAuthorLog:
     def __init__(self, store: Store, depth: int) -> None:
         """`depth`: how many replies to look back over."""
         self._store = store
         self._depth = depth
         self._is_recording = True
 
-    async def window(self, request: Request) -> ReviewWindow:
+    async def window(self, request: Request) -> UnreviewedStepWindow:
         chain = ""
         replies: list[tuple[str, list[Part]]] = []
         for by_assistant, parts in _turns(request.messages):
@@ -54,19 +54,21 @@ class AuthorLog:
             records = await self._records(request.caller, latest)
         except StoreUnavailableError as error:
             log.warning("Earlier steps count as unreviewed. %s", error)
-            return ReviewWindow(len(latest), 0, chain, is_known=False)
+            return UnreviewedStepWindow(len(latest), 0, chain, is_known=False)
 
         steps = 0
         for age, (reviewed, unreviewed) in enumerate(records):
             if reviewed is not None:
                 is_cached = time.time() - reviewed["at"] < _CACHE_SECONDS
-                return ReviewWindow(steps, reviewed["tokens"] if is_cached else 0, chain, self._is_recording or not age)
+                return UnreviewedStepWindow(
+                    steps, reviewed["tokens"] if is_cached else 0, chain, self._is_recording or not age
+                )
             # A reply's record also counts the steps before it, which the client may since have trimmed away.
             steps = max(steps, age + (unreviewed or {}).get("steps", 1))
-        return ReviewWindow(steps, 0, chain, self._is_recording or not latest)
+        return UnreviewedStepWindow(steps, 0, chain, self._is_recording or not latest)
 
     async def note(
-        self, caller: str, window: ReviewWindow, reply: Sequence[Part], author: str, strong_saw: int | None
+        self, caller: str, window: UnreviewedStepWindow, reply: Sequence[Part], author: str, strong_saw: int | None
     ) -> None:
         """`strong_saw`: the tokens of the strong model's prompt, if it wrote or accepted the reply."""
         record = {"author": author, "tokens": strong_saw, "at": time.time()}

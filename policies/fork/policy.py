@@ -15,10 +15,10 @@ from agentspec.core.request import Request
 from agentspec.policies import accounting
 from agentspec.policies.base import Policy
 from agentspec.policies.call import ModelCalls
-from agentspec.policies.fork.prober import Prober
-from agentspec.policies.fork.slowdown import ProbeSlowdown
+from agentspec.policies.fork.prober import ForkProber
+from agentspec.policies.fork.slowdown import ProbeSlowdownEstimator
 from agentspec.policies.governor import Governor
-from agentspec.state.shared import SharedRecord
+from agentspec.state.shared import SyncedStoreEntry
 from agentspec.state.store import Store
 from agentspec.telemetry.ledger import PROBE, LedgerKey, SavingsLedger
 
@@ -30,9 +30,9 @@ class ForkPolicy(Policy):
         self._settings = settings
         self._model = model
         self._ledger = ledger
-        estimates = SharedRecord(store, "estimates", f"{name} fork {settings.model}")
+        estimates = SyncedStoreEntry(store, "estimates", f"{name} fork {settings.model}")
         self._governor = Governor(f"Forking in {name!r}", estimates, "seconds" if settings.governor else None)
-        self._slowdown = ProbeSlowdown()
+        self._slowdown = ProbeSlowdownEstimator()
 
     def stream(self, request: Request) -> AsyncGenerator[Event]:
         if _has_use_for_guesses(request):
@@ -52,7 +52,9 @@ class ForkPolicy(Policy):
         # The reply and its probes' guesses meet in this queue. None marks the end of the reply.
         queue: asyncio.Queue[Event | None] = asyncio.Queue()
         calls = ModelCalls(request.span)
-        prober = Prober(self._settings, self._model, request, calls, self._governor, self._slowdown, queue.put_nowait)
+        prober = ForkProber(
+            self._settings, self._model, request, calls, self._governor, self._slowdown, queue.put_nowait
+        )
 
         async def read_reply() -> None:
             async with aclosing(self._model.stream(request)) as events:
@@ -73,7 +75,7 @@ class ForkPolicy(Policy):
             for probe in prober.probes:
                 probe.span.end(probe.ended, policy=self._name, outcome=ProbeOutcome.CANCELLED)
 
-    def _account_for(self, prober: Prober) -> None:
+    def _account_for(self, prober: ForkProber) -> None:
         for number, probe in enumerate(prober.probes, 1):
             record = prober.record_of(probe)
             overlap = accounting.probe_overlap(record)

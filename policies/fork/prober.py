@@ -16,11 +16,11 @@ from agentspec.core.estimate import estimate_text
 from agentspec.core.events import Event, Finish, GuessedCall, Logprobs, PartDelta, PartEnd, PartStart, TokenLogprob
 from agentspec.core.messages import Reasoning, ReplyPart, Text, ToolCall
 from agentspec.core.outcomes import ProbeOutcome
-from agentspec.core.request import ProbePrefix, Request, SamplingSettings
+from agentspec.core.request import ForkProbePrefix, Request, SamplingSettings
 from agentspec.core.spans import Span
 from agentspec.policies.call import ModelCalls
-from agentspec.policies.fork.slowdown import ProbeSlowdown
-from agentspec.policies.governor import Governor, Outlook
+from agentspec.policies.fork.slowdown import ProbeSlowdownEstimator
+from agentspec.policies.governor import Governor, GovernorAdvice
 from agentspec.policies.record import ProbeRecord
 from agentspec.policies.situation import situation_of
 from agentspec.policies.validation import calls_fit, meaning_of
@@ -32,7 +32,7 @@ _NAME = re.compile(r'\s*"([^"]*)"')
 
 
 @dataclass(slots=True)
-class RunningProbe:
+class RunningForkProbe:
     """What one probe has found and cost so far."""
 
     kind: str
@@ -46,7 +46,7 @@ class RunningProbe:
     """The seconds by which it held up the reply."""
 
 
-class Prober:
+class ForkProber:
     def __init__(
         self,
         settings: ForkSettings,
@@ -54,10 +54,10 @@ class Prober:
         request: Request,
         calls: ModelCalls,
         governor: Governor,
-        slowdown: ProbeSlowdown,
+        slowdown: ProbeSlowdownEstimator,
         pass_on: Callable[[GuessedCall], None],
     ) -> None:
-        self.probes: list[RunningProbe] = []
+        self.probes: list[RunningForkProbe] = []
         self.real_calls: list[ToolCall] = []
         """The tool calls of the reply itself."""
         self._settings = settings
@@ -98,7 +98,7 @@ class Prober:
                 self._last_event_at = time.monotonic()
                 self._stop()
 
-    def record_of(self, probe: RunningProbe) -> ProbeRecord:
+    def record_of(self, probe: RunningForkProbe) -> ProbeRecord:
         """Compare a probe with the finished reply."""
         if probe.call is None:
             return ProbeRecord(ProbeOutcome.WITHHELD, 0, None, probe.delay)
@@ -142,11 +142,11 @@ class Prober:
         self._chances += 1
         self._due_at_tokens = tokens + self._settings.probe_every
         kind = f"probe {self._chances} {situation_of(self._request.messages)}"
-        if self._are_tools_too_quick() or self._governor.outlook(kind) == Outlook.LOSING:
+        if self._are_tools_too_quick() or self._governor.outlook(kind) == GovernorAdvice.LOSING:
             return
-        probe = RunningProbe(kind, self._request.span.child("probe", self._settings.model))
+        probe = RunningForkProbe(kind, self._request.span.child("probe", self._settings.model))
         self.probes.append(probe)
-        self._task = self._calls.in_background(self._run(probe, ProbePrefix(self._reasoning, self._text)))
+        self._task = self._calls.in_background(self._run(probe, ForkProbePrefix(self._reasoning, self._text)))
 
     def _are_tools_too_quick(self) -> bool:
         """Say whether no probe can pay: a hit saves at most its tool's time, and a probe costs about one step."""
@@ -158,7 +158,7 @@ class Prober:
             self._governor.note_ruled_out("turns with quick tools", "Each read takes less than one step of the model.")
         return too_quick
 
-    async def _run(self, probe: RunningProbe, prefix: ProbePrefix) -> None:
+    async def _run(self, probe: RunningForkProbe, prefix: ForkProbePrefix) -> None:
         request = replace(
             self._request,
             sampling=SamplingSettings(temperature=0),
@@ -170,9 +170,7 @@ class Prober:
             span=probe.span,
         )
         try:
-            call = await self._read_call(probe, request)
-            if call:
-                self._offer(probe, call)
+            await self._read_call(probe, request)
         except ApiError as error:
             probe.delay += self._slowdown.FAILURE_SECONDS
             level = logging.DEBUG
@@ -184,8 +182,8 @@ class Prober:
         finally:
             probe.ended = time.time()
 
-    async def _read_call(self, probe: RunningProbe, request: Request) -> ToolCall | None:
-        """Return the probe's call. Give up at its name, if that is unsure or is not one of the client's reads."""
+    async def _read_call(self, probe: RunningForkProbe, request: Request) -> None:
+        """Offer the probe's call. Give up at its name, if that is unsure or is not one of the client's reads."""
         tokens: list[TokenLogprob] = []
         async with aclosing(self._model.stream(request)) as events:
             async for event in events:
@@ -196,12 +194,12 @@ class Prober:
                         probe.name = call.name
                         is_sure = _name_confidence(tokens) >= self._settings.min_confidence
                         if not (is_sure and call.qualified_name in request.client_reads):
-                            return None
+                            return
                     case PartEnd(ToolCall() as call):
-                        return call
-        return None
+                        self._offer(probe, call)
+                        return
 
-    def _offer(self, probe: RunningProbe, call: ToolCall) -> None:
+    def _offer(self, probe: RunningForkProbe, call: ToolCall) -> None:
         if any(earlier.call and meaning_of(earlier.call) == meaning_of(call) for earlier in self.probes):
             self._is_stopped = True  # the model has made up its mind
         elif calls_fit([call], self._request):

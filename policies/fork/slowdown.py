@@ -5,7 +5,7 @@ _SAME_STEP_SECONDS = 0.001
 _DECAY = 0.95
 
 
-class ProbeSlowdown:
+class ProbeSlowdownEstimator:
     FAILURE_SECONDS = 0.1
     """What a refused probe counts for, so that a server which refuses them all is left alone."""
 

@@ -32,7 +32,7 @@ _prompt_reader = UserPromptReader()
 Sighting = tuple[str, Any]  # where in a text a value was found, and the value
 
 
-class CandidateValue(NamedTuple):
+class CandidateArgumentValue(NamedTuple):
     value: Any
     is_new: bool
     """Whether it has arrived since the model last spoke."""
@@ -42,7 +42,7 @@ class ArgumentCandidates:
     """The candidate values in a conversation's recent results, calls and prompts."""
 
     def __init__(self, messages: Sequence[Message]) -> None:
-        self.by_source: dict[str, list[CandidateValue]] = defaultdict(list)
+        self.by_source: dict[str, list[CandidateArgumentValue]] = defaultdict(list)
         """Each source's values, from the latest message first, and within a message in its own order."""
         parts = [(index, part) for index, message in enumerate(messages) for part in message.parts]
         self.calls = [part for _, part in parts if isinstance(part, ToolCall)]
@@ -68,7 +68,7 @@ class ArgumentCandidates:
         for where, value in sightings:
             found = self.by_source[f"{origin}: {where}"]
             if len(found) < _MAX_VALUES:
-                found.append(CandidateValue(value, is_new))
+                found.append(CandidateArgumentValue(value, is_new))
 
 
 @lru_cache(maxsize=256)

@@ -27,12 +27,12 @@ _COMPARED_WHOLE = (str, bytes, int, float, type, ModuleType, FunctionType, loggi
 _COLLECTIONS = (dict, list, tuple, set, frozenset, deque, bytearray, array, MappingProxyType)
 
 
-class ContextSnapshot:
+class ContextVarSnapshot:
     def __init__(self, context: Context) -> None:
         recorded = {variable: _record_of(variable, value) for variable, value in context.items()}
         self._records = {variable: record for variable, record in recorded.items() if record}
 
-    def matches(self, other: "ContextSnapshot") -> bool:
+    def matches(self, other: "ContextVarSnapshot") -> bool:
         for variable in {*self._records, *other._records}:
             if not _are_same(self._records.get(variable), other._records.get(variable)):
                 _report_change(variable.name)

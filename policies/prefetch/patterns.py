@@ -14,10 +14,10 @@ from typing import Any
 from agentspec.core.jsontext import Json, dumps, loads, object_or_none
 from agentspec.core.messages import ToolCall, new_call_id
 from agentspec.core.request import Request, Tool
-from agentspec.policies.prefetch.candidates import ArgumentCandidates, CandidateValue
+from agentspec.policies.prefetch.candidates import ArgumentCandidates, CandidateArgumentValue
 from agentspec.policies.prefetch.tools import same
 from agentspec.policies.situation import situation_of
-from agentspec.state.shared import SharedRecord
+from agentspec.state.shared import SyncedStoreEntry
 
 _MIN_CHANCE = 1 / 3
 _DECAY = 0.98
@@ -34,7 +34,7 @@ _REMEMBERED = "remembered: "
 
 
 @dataclass(frozen=True, slots=True)
-class PatternPrediction:
+class PredictedToolCall:
     """A call that a pattern would make now."""
 
     tool: Tool
@@ -45,32 +45,32 @@ class PatternPrediction:
 
 
 @dataclass(frozen=True, slots=True)
-class TurnPredictions:
+class ToolCallPredictions:
     """What every known pattern predicts for one turn, and what the predictions were made from."""
 
     caller: str
     situation: str
     tools: Mapping[str, Tool]
     candidates: ArgumentCandidates
-    predictions: list[PatternPrediction]
+    predictions: list[PredictedToolCall]
 
 
-class PatternLearner:
+class ToolCallPatternLearner:
     """Learns patterns from the calls that the model makes, and predicts its next calls.
 
     The shared record maps a tool, a pattern and a circumstance to decaying counts: [tried, right].
     """
 
-    def __init__(self, record: SharedRecord) -> None:
+    def __init__(self, record: SyncedStoreEntry) -> None:
         self._record = record
         self._remembered: dict[str, Any] = {}
         """Values that a caller keeps using and no conversation shows. The store gets only a hash."""
 
-    def forecast(self, request: Request, names: Sequence[str]) -> TurnPredictions:
+    def forecast(self, request: Request, names: Sequence[str]) -> ToolCallPredictions:
         """Try every known pattern of the named tools on this request."""
         tools = {tool.qualified_name: tool for tool in request.tools if isinstance(tool, Tool)}
         tools = {name: tool for name, tool in tools.items() if name in names}
-        forecast = TurnPredictions(
+        forecast = ToolCallPredictions(
             request.caller, situation_of(request.messages), tools, ArgumentCandidates(request.messages), []
         )
         for name, tool in tools.items():
@@ -78,7 +78,7 @@ class PatternLearner:
                 forecast.predictions.extend(self._predict(forecast, tool, pattern))
         return forecast
 
-    def likely_calls(self, forecast: TurnPredictions) -> list[ToolCall]:
+    def likely_calls(self, forecast: ToolCallPredictions) -> list[ToolCall]:
         """Return the predicted calls that are likely enough to start, the likeliest first."""
         chances = [(self._chance(prediction, forecast.situation), prediction) for prediction in forecast.predictions]
         return [
@@ -92,7 +92,7 @@ class PatternLearner:
             if chance >= _MIN_CHANCE
         ]
 
-    def learn(self, forecast: TurnPredictions, calls: Sequence[ToolCall]) -> None:
+    def learn(self, forecast: ToolCallPredictions, calls: Sequence[ToolCall]) -> None:
         """Score the predictions against the calls that the model made, and add new patterns that explain them."""
         made = [(call.qualified_name, object_or_none(call.arguments)) for call in calls]
         predictions = list(forecast.predictions)
@@ -111,13 +111,13 @@ class PatternLearner:
             situation = forecast.situation  # the edit may be kept a while, and should not keep the conversation
             self._record.edit(lambda record: _count_outcomes(record, situation, outcomes))
 
-    def _chance(self, prediction: PatternPrediction, situation: str) -> float:
+    def _chance(self, prediction: PredictedToolCall, situation: str) -> float:
         counts = self._record.value[prediction.tool.qualified_name][prediction.pattern]
         tried_anywhere, right_anywhere = counts.get(f"{_ANYWHERE}, {prediction.rank_and_age}", (0, 0))
         tried, right = counts.get(f"{situation}, {prediction.rank_and_age}", (0, 0))
         return float((right + right_anywhere / (tried_anywhere + 1)) / (tried + 1))
 
-    def _predict(self, forecast: TurnPredictions, tool: Tool, pattern: str) -> list[PatternPrediction]:
+    def _predict(self, forecast: ToolCallPredictions, tool: Tool, pattern: str) -> list[PredictedToolCall]:
         """Return the calls that a pattern would make now.
 
         The values of the sources are taken in step, so that the fields of one record stay together.
@@ -126,31 +126,31 @@ class PatternLearner:
         if not all(columns.values()):
             return []
         earlier = [object_or_none(call.arguments) for call in forecast.candidates.calls if call.name == tool.name]
-        fresh: list[PatternPrediction] = []
-        repeated: list[PatternPrediction] = []
+        fresh: list[PredictedToolCall] = []
+        repeated: list[PredictedToolCall] = []
         for index in range(max(map(len, columns.values()), default=1)):
             row = {name: column[index if index < len(column) else 0] for name, column in columns.items()}
             arguments = {name: found.value for name, found in row.items()}
             age = "new" if any(found.is_new for found in row.values()) else "old"
             if arguments in earlier:
-                repeated = repeated or [PatternPrediction(tool, pattern, arguments, f"again, {age}")]
+                repeated = repeated or [PredictedToolCall(tool, pattern, arguments, f"again, {age}")]
             elif len(fresh) < _CALLS_PER_PATTERN and all(prediction.arguments != arguments for prediction in fresh):
-                fresh.append(PatternPrediction(tool, pattern, arguments, f"choice {len(fresh) + 1}, {age}"))
+                fresh.append(PredictedToolCall(tool, pattern, arguments, f"choice {len(fresh) + 1}, {age}"))
         return fresh + repeated
 
-    def _values(self, forecast: TurnPredictions, source: str) -> list[CandidateValue]:
+    def _values(self, forecast: ToolCallPredictions, source: str) -> list[CandidateArgumentValue]:
         if source.startswith(_CONSTANT):
-            return [CandidateValue(loads(source.removeprefix(_CONSTANT)), is_new=False)]
+            return [CandidateArgumentValue(loads(source.removeprefix(_CONSTANT)), is_new=False)]
         if source in self._remembered:
             value = self._remembered[source]
             if source != _remembered_as(forecast.caller, value):  # it is another caller's
                 return []
-            return [CandidateValue(value, is_new=False)]
+            return [CandidateArgumentValue(value, is_new=False)]
         return forecast.candidates.by_source.get(source, [])
 
     def _explanations(
-        self, forecast: TurnPredictions, name: str, arguments: Json, known: set[str]
-    ) -> Iterator[list[PatternPrediction]]:
+        self, forecast: ToolCallPredictions, name: str, arguments: Json, known: set[str]
+    ) -> Iterator[list[PredictedToolCall]]:
         """Yield the predictions of each new pattern that would have made this call."""
         tool = forecast.tools[name]
         names = sorted(arguments)
@@ -162,7 +162,7 @@ class PatternLearner:
                 if any(same(prediction.arguments, arguments) for prediction in predictions):
                     yield predictions
 
-    def _sources_of(self, forecast: TurnPredictions, tool: Tool, value: Any) -> list[str]:
+    def _sources_of(self, forecast: ToolCallPredictions, tool: Tool, value: Any) -> list[str]:
         """Return the best few sources that could have supplied this value."""
         ranked = []
         for source, found in forecast.candidates.by_source.items():

@@ -10,10 +10,10 @@ from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentspec.policies.prefetch.context import ContextSnapshot
-from agentspec.policies.prefetch.tools import PreparedCall
+from agentspec.policies.prefetch.context import ContextVarSnapshot
+from agentspec.policies.prefetch.tools import ValidatedToolCall
 
-_current: ContextVar["PendingCall | None"] = ContextVar("agentspec_pending_call", default=None)
+_current: ContextVar["PrefetchedToolCall | None"] = ContextVar("agentspec_pending_call", default=None)
 _thread_slots = threading.Semaphore(128)
 """Limits the threads of the whole process, because guesses that hang outlive their runs."""
 
@@ -23,30 +23,30 @@ class WriteDuringGuessError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class CallContext:
+class ToolCallContext:
     """The context variables and event loop that the agent had when it asked the model. A guess runs in them."""
 
     context: Context
     loop: asyncio.AbstractEventLoop | None
-    snapshot: ContextSnapshot = field(init=False)
+    snapshot: ContextVarSnapshot = field(init=False)
     """What the variables held at first. `context` shares its objects with the agent, so it changes with them."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "snapshot", ContextSnapshot(self.context))
+        object.__setattr__(self, "snapshot", ContextVarSnapshot(self.context))
 
     @property
     def is_unchanged(self) -> bool:
-        return self.snapshot.matches(ContextSnapshot(self.context))
+        return self.snapshot.matches(ContextVarSnapshot(self.context))
 
     @classmethod
-    def here(cls) -> "CallContext":
+    def here(cls) -> "ToolCallContext":
         return cls(copy_context(), _running_loop())
 
 
-class PendingCall:
+class PrefetchedToolCall:
     """A tool call that runs ahead of the model's request for it, and holds the result."""
 
-    def __init__(self, call: PreparedCall, call_context: CallContext, is_wanted: Callable[[], bool]) -> None:
+    def __init__(self, call: ValidatedToolCall, call_context: ToolCallContext, is_wanted: Callable[[], bool]) -> None:
         """Prepare the call without starting it. `is_wanted` is checked once more just before the tool runs."""
         self.call = call
         self.result = None
@@ -88,7 +88,7 @@ class PendingCall:
                 else:
                     self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
-    def is_usable_from(self, caller: CallContext) -> bool:
+    def is_usable_from(self, caller: ToolCallContext) -> bool:
         """Return whether a real call in this context may use the result.
 
         It may not if the agent has since moved to another loop, or changed what a context variable holds.

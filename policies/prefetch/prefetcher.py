@@ -17,16 +17,16 @@ from agentspec.core.messages import ToolCall
 from agentspec.core.outcomes import CallOutcome, GuessOutcome
 from agentspec.core.request import Request
 from agentspec.policies import accounting
-from agentspec.policies.call import ModelCalls, PricedBackend
-from agentspec.policies.governor import FEWEST_TRIES, Governor, Outlook
-from agentspec.policies.prefetch.patterns import PatternLearner
-from agentspec.policies.prefetch.pending_call import CallContext
-from agentspec.policies.prefetch.run import PrefetchRun, StartedGuess
+from agentspec.policies.call import BackendWithPrice, ModelCalls
+from agentspec.policies.governor import FEWEST_TRIES, Governor, GovernorAdvice
+from agentspec.policies.prefetch.patterns import ToolCallPatternLearner
+from agentspec.policies.prefetch.pending_call import ToolCallContext
+from agentspec.policies.prefetch.run import PrefetchRun, UnclaimedPrefetch
 from agentspec.policies.prefetch.tools import AgentTools
 from agentspec.policies.prefetch.turn import PrefetchTurn
 from agentspec.policies.prefetch.writes import WriteTracker
 from agentspec.policies.record import GuessRecord
-from agentspec.state.shared import SharedRecord
+from agentspec.state.shared import SyncedStoreEntry
 from agentspec.state.store import Store
 from agentspec.telemetry.ledger import PREFETCH, LedgerKey, SavingsLedger, saving_counts
 
@@ -47,21 +47,21 @@ class Prefetcher:
         settings: PrefetchSettings,
         store: Store,
         loop: asyncio.AbstractEventLoop,
-        weak: PricedBackend | None = None,
+        weak: BackendWithPrice | None = None,
     ) -> None:
         self.settings = settings
         self._loop = loop
         self._weak = weak
         self._tool_seconds: dict[str, float] = {}
-        self._record = SharedRecord(store, "patterns", "all")
-        self._patterns = PatternLearner(self._record)
+        self._record = SyncedStoreEntry(store, "patterns", "all")
+        self._patterns = ToolCallPatternLearner(self._record)
         self._ledger = SavingsLedger(store)
         measure = "seconds" if settings.governor else None
         self._governors: dict[str, Governor] = {}
         for source in settings.sources:
             if source == "weak" and not weak:
                 continue
-            record = SharedRecord(store, "estimates", f"guesses {source}")
+            record = SyncedStoreEntry(store, "estimates", f"guesses {source}")
             fewest = FEWEST_TRIES
             if source == "patterns":
                 # Patterns make several guesses a turn, so it takes that many more to have seen a few turns.
@@ -77,7 +77,7 @@ class Prefetcher:
         run: PrefetchRun,
         request: Request,
         agent_tools: AgentTools,
-        call_context: CallContext,
+        call_context: ToolCallContext,
         requester: Hashable = None,
     ) -> PrefetchTurn:
         """Start following a turn, and guessing its calls. The caller must end the turn.
@@ -87,7 +87,9 @@ class Prefetcher:
         turn = PrefetchTurn(run, request, agent_tools, call_context, requester)
         if agent_tools.starters and request.tool_choice.mode != "none":
             turn.sources = {
-                name for name, governor in self._governors.items() if governor.outlook(turn.situation) != Outlook.LOSING
+                name
+                for name, governor in self._governors.items()
+                if governor.outlook(turn.situation) != GovernorAdvice.LOSING
             }
             self._post(lambda: self._spawn(self._guess(run, turn)))
         return turn
@@ -145,7 +147,7 @@ class Prefetcher:
         else:
             turn.outcome.add_done_callback(lambda _: self._post(conclude))
 
-    async def _ask_weak(self, weak: PricedBackend, turn: PrefetchTurn) -> None:
+    async def _ask_weak(self, weak: BackendWithPrice, turn: PrefetchTurn) -> None:
         request = replace(as_if_translated(turn.request), stream=True, max_tokens=_WEAK_TOKENS)
         call = ModelCalls(turn.request.span).add("draft", weak, request)
         has_started_a_tool = False
@@ -166,7 +168,7 @@ class Prefetcher:
             if not has_started_a_tool:
                 self._governors["weak"].observe(turn.situation, {"seconds": accounting.waste_penalty(record.seconds)})
 
-    def _account_for(self, guess: StartedGuess, outcome: GuessOutcome) -> None:
+    def _account_for(self, guess: UnclaimedPrefetch, outcome: GuessOutcome) -> None:
         call = guess.pending
         origin = guess.origin
         head_start = None if guess.asked_at is None else guess.asked_at - call.began

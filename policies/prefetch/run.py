@@ -10,9 +10,9 @@ from typing import TypeVar, cast
 from agentspec.config import PrefetchSettings
 from agentspec.core.outcomes import GuessOutcome
 from agentspec.core.spans import Span
-from agentspec.policies.prefetch.pending_call import CallContext, PendingCall
-from agentspec.policies.prefetch.tools import PreparedCall, ToolInvocation
-from agentspec.policies.prefetch.wait_limit import WaitLimit
+from agentspec.policies.prefetch.pending_call import PrefetchedToolCall, ToolCallContext
+from agentspec.policies.prefetch.tools import ToolInvocation, ValidatedToolCall
+from agentspec.policies.prefetch.wait_limit import PrefetchWaitLimit
 from agentspec.policies.prefetch.writes import WriteTracker
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ _ANNOUNCED_SECONDS = 600
 
 
 @dataclass(frozen=True, slots=True)
-class GuessOrigin:
+class PrefetchOrigin:
     """Where a guess came from, kept to account for it afterwards."""
 
     source: str
@@ -32,15 +32,15 @@ class GuessOrigin:
 
 
 @dataclass(slots=True, eq=False)
-class StartedGuess:
-    pending: PendingCall
-    origin: GuessOrigin
+class UnclaimedPrefetch:
+    pending: PrefetchedToolCall
+    origin: PrefetchOrigin
     versions: tuple[int, ...]
     asked_at: float | None = None
     """When the real call came."""
 
 
-OnSettled = Callable[[StartedGuess, GuessOutcome], None]
+OnSettled = Callable[[UnclaimedPrefetch, GuessOutcome], None]
 """Called with what became of each guess: used, failed, voided, stale or unused."""
 
 
@@ -58,8 +58,8 @@ class PrefetchRun:
         self._on_settled = on_settled
         self._announced_writes = writes
         self._lock = threading.RLock()
-        self._waiting: list[StartedGuess] = []
-        self._pending_calls: list[PendingCall] = []
+        self._waiting: list[UnclaimedPrefetch] = []
+        self._pending_calls: list[PrefetchedToolCall] = []
         self._real_calls: list[ToolInvocation] = []
         self._announced: dict[str | None, Hashable] = {}
 
@@ -71,7 +71,7 @@ class PrefetchRun:
         self._announced_writes = WriteTracker()
         self._watched_writes += (self._announced_writes,)
 
-    def start(self, call: PreparedCall, origin: GuessOrigin, call_context: CallContext) -> bool:
+    def start(self, call: ValidatedToolCall, origin: PrefetchOrigin, call_context: ToolCallContext) -> bool:
         """Start a guess if the rules allow it, and return whether it started."""
         with self._lock:
             self.sweep()
@@ -86,13 +86,13 @@ class PrefetchRun:
                 or any(map(call.invocation.is_same_as, taken))
             ):
                 return False
-            pending = PendingCall(call, call_context, lambda: self._versions() == versions)
-            self._waiting.append(StartedGuess(pending, origin, versions))
+            pending = PrefetchedToolCall(call, call_context, lambda: self._versions() == versions)
+            self._waiting.append(UnclaimedPrefetch(pending, origin, versions))
             self._pending_calls.append(pending)
             pending.launch()
             return True
 
-    def read(self, invocation: ToolInvocation, call: Callable[[], T], wait_limit: WaitLimit) -> T:
+    def read(self, invocation: ToolInvocation, call: Callable[[], T], wait_limit: PrefetchWaitLimit) -> T:
         """Return the result of a real call: from a guess if one is usable, and otherwise from `call`."""
         with self._real_call(invocation) as guess:
             if guess is None:
@@ -168,9 +168,9 @@ class PrefetchRun:
             self._announced_writes.end((self, call_id))
 
     @contextmanager
-    def _real_call(self, invocation: ToolInvocation) -> Iterator[StartedGuess | None]:
+    def _real_call(self, invocation: ToolInvocation) -> Iterator[UnclaimedPrefetch | None]:
         """Register a real call for the length of the block, and yield the guess that matches it, if any."""
-        here = CallContext.here()
+        here = ToolCallContext.here()
         with self._lock:
             self.sweep()
             matching = (waiting for waiting in self._waiting if waiting.pending.call.invocation.is_same_as(invocation))
@@ -187,20 +187,20 @@ class PrefetchRun:
             if guess and guess.pending.ended is None:  # the real call was cancelled
                 guess.pending.cancel()
 
-    def _settle(self, guess: StartedGuess) -> bool:
+    def _settle(self, guess: UnclaimedPrefetch) -> bool:
         """Report the outcome of a guess that a real call has claimed, and return whether its result may be used."""
         failure = self._failure_of(guess)
         self._on_settled(guess, failure or GuessOutcome.USED)
         return failure is None
 
-    def _failure_of(self, guess: StartedGuess) -> GuessOutcome | None:
+    def _failure_of(self, guess: UnclaimedPrefetch) -> GuessOutcome | None:
         if guess.versions != self._versions():
             return GuessOutcome.VOIDED
         if guess.pending.failed:
             return GuessOutcome.FAILED
         return None
 
-    def _staleness(self, guess: StartedGuess) -> GuessOutcome | None:
+    def _staleness(self, guess: UnclaimedPrefetch) -> GuessOutcome | None:
         age = time.monotonic() - guess.pending.began
         return GuessOutcome.STALE if age > self._settings.fresh_seconds else None
 

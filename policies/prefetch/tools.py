@@ -24,7 +24,7 @@ class ToolInvocation:
 
 
 @dataclass(frozen=True, slots=True)
-class PreparedCall:
+class ValidatedToolCall:
     """A call whose arguments have been checked."""
 
     invocation: ToolInvocation
@@ -32,7 +32,7 @@ class PreparedCall:
     is_async: bool
 
 
-Starter = Callable[[Json, bool], PreparedCall | None]
+Starter = Callable[[Json, bool], ValidatedToolCall | None]
 """Prepares a call from its arguments and whether the agent is on an event loop. Returns None for invalid arguments."""
 
 

@@ -10,9 +10,9 @@ from agentspec.core.events import Event, Finish, GuessedCall, PartDelta, PartEnd
 from agentspec.core.jsontext import Json, object_or_none
 from agentspec.core.messages import OpaquePart, ToolCall, ToolResult
 from agentspec.core.request import Request
-from agentspec.core.streamed_text import StreamedText
-from agentspec.policies.prefetch.pending_call import CallContext
-from agentspec.policies.prefetch.run import GuessOrigin, PrefetchRun
+from agentspec.core.streamed_text import StreamedJsonBuffer
+from agentspec.policies.prefetch.pending_call import ToolCallContext
+from agentspec.policies.prefetch.run import PrefetchOrigin, PrefetchRun
 from agentspec.policies.prefetch.tools import AgentTools, same
 from agentspec.policies.situation import last_calls, situation_of
 from agentspec.policies.validation import calls_fit
@@ -28,7 +28,7 @@ class PrefetchTurn:
         run: PrefetchRun,
         request: Request,
         agent_tools: AgentTools,
-        call_context: CallContext,
+        call_context: ToolCallContext,
         requester: Hashable,
     ) -> None:
         self.request = request
@@ -47,7 +47,7 @@ class PrefetchTurn:
         self._calls: dict[str, ToolCall] = {}
         self._started: list[tuple[str, Json]] = []
         self._streaming_call: ToolCall | None = None
-        self._arguments = StreamedText()
+        self._arguments = StreamedJsonBuffer()
 
         results = (
             part.call_id for message in request.messages for part in message.parts if isinstance(part, ToolResult)
@@ -72,7 +72,7 @@ class PrefetchTurn:
                 self.offer("fork", call)
             case PartStart(part):
                 self._streaming_call = part if isinstance(part, ToolCall) and not part.freeform else None
-                self._arguments = StreamedText()
+                self._arguments = StreamedJsonBuffer()
             case PartDelta(text) if self._streaming_call:
                 # Chat Completions does not say when a call is complete.
                 self._arguments.add(text)
@@ -125,7 +125,7 @@ class PrefetchTurn:
         except Exception:  # from the tool's own validators
             log.debug("A guess at %s was not valid", call.name, exc_info=True)
             return False
-        origin = GuessOrigin(source, call.name, self.situation, self.request.span)
+        origin = PrefetchOrigin(source, call.name, self.situation, self.request.span)
         started = prepared is not None and self._run.start(prepared, origin, self._call_context)
         if started:
             self._started.append((call.qualified_name, arguments))

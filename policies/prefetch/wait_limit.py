@@ -10,7 +10,7 @@ _MIN_SECONDS = 5
 _TIMES_THE_LONGEST = 5
 
 
-class WaitLimit:
+class PrefetchWaitLimit:
     """The wait limit for one tool, learned from how long its real calls take."""
 
     def __init__(self) -> None:

@@ -6,10 +6,10 @@ from itertools import product
 import numpy as np
 import pytest
 
-from agentspec.engine.costs import PassCostModel, PassShape
+from agentspec.engine.costs import ForwardPassCostModel, ForwardPassShape
 from agentspec.engine.drafting.base import DraftSource, TokenProposal
 from agentspec.engine.drafting.calibration import AcceptanceCalibration, evidence
-from agentspec.engine.drafting.lookup import GAP, EarlierReplyLookup, PromptLookup
+from agentspec.engine.drafting.lookup import GAP, EarlierReplyDraftSource, PromptLookup
 from agentspec.engine.drafting.small_model import DraftModelSource
 from agentspec.engine.engine import Engine
 from agentspec.engine.runners.base import SequenceChunk
@@ -44,8 +44,8 @@ def test_a_lookup_is_surer_of_a_longer_match():
 
 
 def test_a_lookup_does_not_run_from_one_reply_into_the_next():
-    assert guess(EarlierReplyLookup(), [0, 1], earlier=[1, 2, GAP, 3]).token == 2
-    assert guess(EarlierReplyLookup(), [1, 2], earlier=[1, 2, GAP, 3]) is None
+    assert guess(EarlierReplyDraftSource(), [0, 1], earlier=[1, 2, GAP, 3]).token == 2
+    assert guess(EarlierReplyDraftSource(), [1, 2], earlier=[1, 2, GAP, 3]) is None
 
 
 def test_calibration_learns_how_often_each_claim_comes_true():
@@ -62,12 +62,12 @@ def test_the_cost_curve_recovers_a_machine_from_noisy_passes_and_stalls():
     def seconds(rows, context):
         return 0.02 + 0.003 * max(0, rows - 4) + context * (1e-6 + 2e-7 * rows)
 
-    curve, chance = PassCostModel(), random.Random(0)
+    curve, chance = ForwardPassCostModel(), random.Random(0)
     for lap, rows, context in product(range(5), (1, 2, 4, 6, 12, 48, 192), (0, 1000, 4000)):
         stall = 20 if (lap + rows) % 5 == 0 else 1
-        curve.record([PassShape(rows, context, 1)], seconds(rows, context) * chance.uniform(0.95, 1.05) * stall)
+        curve.record([ForwardPassShape(rows, context, 1)], seconds(rows, context) * chance.uniform(0.95, 1.05) * stall)
     for rows, context in product((1, 5, 30), (500, 6000)):
-        assert curve.seconds([PassShape(rows, context, 1)]) == pytest.approx(seconds(rows, context), rel=0.15)
+        assert curve.seconds([ForwardPassShape(rows, context, 1)]) == pytest.approx(seconds(rows, context), rel=0.15)
 
 
 class Oracle(DraftSource):
@@ -89,7 +89,9 @@ def speed_up(drafter, row, streams=1, tokens=2000, token_at=lambda position, dra
     """A simulation: a pass costs 1, and `row` for each of its rows. Also gives the mean length of a draft."""
     sequences, seconds, lengths = [Sequence(TEXT[:1], TokenSampler(), 2900) for _ in range(streams)], 0, []
     while sequences[0].length < tokens:
-        drafts = drafter.drafts(dict.fromkeys(sequences, 31), {one: PassShape(1, one.length, 1) for one in sequences})
+        drafts = drafter.drafts(
+            dict.fromkeys(sequences, 31), {one: ForwardPassShape(1, one.length, 1) for one in sequences}
+        )
         seconds += 1 + row * sum(1 + len(draft) for draft in drafts.values())
         for sequence, draft in drafts.items():
             start = sequence.length

@@ -9,8 +9,8 @@ from agentspec.core.errors import SetupError
 from agentspec.engine import machine, plan
 from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.loading import load_runner
-from agentspec.engine.plan import LoadOptions, make_plan, make_plans
-from agentspec.engine.runners.general import GeneralRunner
+from agentspec.engine.plan import ModelLoadOptions, make_plan, make_plans
+from agentspec.engine.runners.general import TransformersRunner
 from tests.support.models import save_tiny_model
 
 
@@ -86,7 +86,12 @@ def test_the_kv_budget_sets_the_capacity(checkpoint, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 3 * 10**9)
     make_plan(checkpoint, "cpu", kv_bytes=2 * 10**9)
     with pytest.raises(SetupError, match="Lower kv_memory"):
-        make_plans([LoadOptions(checkpoint, "cpu", kv_bytes=2 * 10**9), LoadOptions(checkpoint, "cpu", kv_bytes=10**9)])
+        make_plans(
+            [
+                ModelLoadOptions(checkpoint, "cpu", kv_bytes=2 * 10**9),
+                ModelLoadOptions(checkpoint, "cpu", kv_bytes=10**9),
+            ]
+        )
 
 
 def test_a_device_that_is_not_there_is_named(checkpoint):
@@ -96,5 +101,5 @@ def test_a_device_that_is_not_there_is_named(checkpoint):
 
 def test_without_the_kernels_torch_runs_and_the_log_says_so(checkpoint, monkeypatch, caplog):
     monkeypatch.setattr(plan, "kernels_built", lambda: False)
-    assert isinstance(load_runner(make_plan(checkpoint, "cpu")), GeneralRunner)
+    assert isinstance(load_runner(make_plan(checkpoint, "cpu")), TransformersRunner)
     assert "C kernels were not built" in caplog.text

@@ -9,7 +9,7 @@ from agentspec.bench.engine.gpu import SHAPE_8B
 from agentspec.core.errors import SetupError
 from agentspec.engine import devices
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.plan import LoadOptions, make_plans
+from agentspec.engine.plan import ModelLoadOptions, make_plans
 
 GB = 10**9
 
@@ -40,7 +40,11 @@ def total(plans):
 
 def test_models_on_one_card_get_as_many_tokens_each_and_fill_most_of_it(cards, model):
     plans = make_plans(
-        [LoadOptions(model()), LoadOptions(model(num_hidden_layers=8), "cuda"), LoadOptions(model(), "cuda:1")]
+        [
+            ModelLoadOptions(model()),
+            ModelLoadOptions(model(num_hidden_layers=8), "cuda"),
+            ModelLoadOptions(model(), "cuda:1"),
+        ]
     )
     assert {(plan.runner, plan.precision) for plan in plans} == {("gpu", "bfloat16")}
     assert plans[0].capacity == pytest.approx(plans[1].capacity, rel=0.01)
@@ -52,10 +56,10 @@ def test_what_a_set_budget_or_a_short_window_leaves_goes_to_the_rest(cards, mode
     small = model(num_hidden_layers=8, max_position_embeddings=512)
     plans = make_plans(
         [
-            LoadOptions(model()),
-            LoadOptions(small),
-            LoadOptions(small, kv_bytes=10 * GB),
-            LoadOptions(small, kv_tokens=2048),
+            ModelLoadOptions(model()),
+            ModelLoadOptions(small),
+            ModelLoadOptions(small, kv_bytes=10 * GB),
+            ModelLoadOptions(small, kv_tokens=2048),
         ]
     )
     assert [plan.capacity for plan in plans[1:]] == [32 * 512, 10 * GB // 32_768, 2048]
@@ -64,17 +68,17 @@ def test_what_a_set_budget_or_a_short_window_leaves_goes_to_the_rest(cards, mode
 
 def test_models_that_fit_only_alone_are_refused_before_any_is_loaded(cards, model):
     with pytest.raises(SetupError, match=r"cuda:1 has 24\.0 GB free, of which other models need 17\.7 GB.*vLLM"):
-        make_plans([LoadOptions(model(), "cuda:1")] * 2)
+        make_plans([ModelLoadOptions(model(), "cuda:1")] * 2)
 
 
 def test_tied_embeddings_count_once(cards, model):
-    apart, tied = (make_plans([LoadOptions(model(tie_word_embeddings=tie))])[0] for tie in (False, True))
+    apart, tied = (make_plans([ModelLoadOptions(model(tie_word_embeddings=tie))])[0] for tie in (False, True))
     assert (apart.weight_bytes - tied.weight_bytes, apart.step_bytes) == (2 * 128_256 * 4096, tied.step_bytes)
 
 
 def test_a_card_before_ampere_gets_float16(cards, model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    assert make_plans([LoadOptions(model())])[0].precision == "float16"
+    assert make_plans([ModelLoadOptions(model())])[0].precision == "float16"
 
 
 def test_a_card_that_torch_cannot_run_on_is_passed_over_unless_it_is_named(cards, monkeypatch, caplog):

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from agentspec.engine.engine import Engine
-from agentspec.engine.general.states import SavedStates
+from agentspec.engine.general.states import RecurrentStateCache
 from agentspec.engine.hub import find_checkpoint
-from agentspec.engine.plan import LoadPlan
+from agentspec.engine.plan import ModelLoadPlan
 from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
-from agentspec.state.blob_store import DiskBlobStore
-from agentspec.state.store import Retention
+from agentspec.state.blob_store import DiskBlobCache
+from agentspec.state.store import RetentionPolicy
 from tests.support.architectures import END, generated, random_model, sometimes_wrong
 from tests.support.models import finish, general_runner, prompt, written
 
@@ -64,13 +64,13 @@ def test_drafts_batching_preemption_and_lost_states_change_no_token(hybrid):
     sequences = [Sequence(tokens, TokenSampler(), 40, {END}) for tokens in prompts]
     runner = general_runner(checkpoint, 256)
     runner.prefill_chunk = 32
-    runner._states = SavedStates(budget=12, state_bytes=1)
+    runner._states = RecurrentStateCache(budget=12, state_bytes=1)
     finish(Engine(runner, sometimes_wrong(lambda sequence: wanted[sequence.prompt_length])), *sequences)
     assert [written(sequence) for sequence in sequences] == list(wanted.values())
 
 
 def test_no_more_sequences_run_than_there_is_memory_for_states(hybrid, monkeypatch):
-    monkeypatch.setattr(LoadPlan, "state_bytes", 0)
+    monkeypatch.setattr(ModelLoadPlan, "state_bytes", 0)
     engine = Engine(general_runner(hybrid[1], 256))
     sequences = [Sequence(message(seed), TokenSampler(), 3) for seed in range(3)]
     order = [sequences.index(step.sequence) for step in finish(engine, *sequences)]
@@ -104,7 +104,9 @@ def test_scored_tokens_get_their_odds_across_a_boundary(hybrid):
 
 def test_no_kv_is_stored_without_its_state(hybrid, tmp_path):
     model, checkpoint = hybrid
-    engine = Engine(general_runner(checkpoint, 256), blob_stores=[DiskBlobStore(tmp_path, Retention(3600, 10**9))])
+    engine = Engine(
+        general_runner(checkpoint, 256), blob_stores=[DiskBlobCache(tmp_path, RetentionPolicy(3600, 10**9))]
+    )
     reused(model, engine, [*SYSTEM, *HEADER])
     engine.close()
     assert not any(path.is_file() for path in tmp_path.rglob("*"))

@@ -12,7 +12,7 @@ from agentspec.engine import devices, plan
 from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.loading import load_runner
 from agentspec.engine.models import FAMILIES, llama
-from agentspec.engine.plan import LoadOptions, make_plan
+from agentspec.engine.plan import ModelLoadOptions, make_plan
 from agentspec.engine.runners.base import SequenceChunk
 from agentspec.engine.weights.cache import WeightCache
 from tests.support.models import (
@@ -56,7 +56,7 @@ def test_an_option_that_no_spec_states_sends_the_model_to_the_general_runner(tmp
 def test_a_card_takes_the_specs_that_it_can(tmp_path, architecture):
     _, checkpoint = save_tiny_model(tmp_path, architecture)
     placed = plan._placed(
-        LoadOptions(checkpoint, precision="float16"), devices.DeviceChoice(torch.device("cuda:0"), "simulated")
+        ModelLoadOptions(checkpoint, precision="float16"), devices.DeviceChoice(torch.device("cuda:0"), "simulated")
     )
     assert placed.runner == ("gpu" if architecture in GPU_ARCHITECTURES else "general")
     assert bool(placed.why_general) == (placed.runner == "general")

@@ -14,8 +14,8 @@ from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, block_keys
 from agentspec.engine.spill.writer import KvSpillWriter
-from agentspec.state.blob_store import DiskBlobStore, RedisBlobStore
-from agentspec.state.store import Retention
+from agentspec.state.blob_store import DiskBlobCache, RedisBlobCache
+from agentspec.state.store import RetentionPolicy
 from tests.support.models import (
     ARCHITECTURES,
     HashRunner,
@@ -28,7 +28,7 @@ from tests.support.models import (
 )
 from tests.support.proxy import eventually
 
-ROOMY = Retention(3600, 10**9)
+ROOMY = RetentionPolicy(3600, 10**9)
 PROMPT = np.random.default_rng(0).integers(3, 203, 4 * BLOCK + 10).tolist()
 STORED_BYTES = BLOCK * HashRunner.slot_bytes + CHECKSUM_BYTES
 
@@ -36,9 +36,9 @@ STORED_BYTES = BLOCK * HashRunner.slot_bytes + CHECKSUM_BYTES
 @pytest.fixture(params=["disk", "redis"])
 def open_shelf(request, tmp_path):
     if request.param == "disk":
-        return lambda retention=ROOMY: DiskBlobStore(tmp_path / "kv", retention)
+        return lambda retention=ROOMY: DiskBlobCache(tmp_path / "kv", retention)
     url = request.getfixturevalue("redis_server").url
-    return lambda retention=ROOMY: RedisBlobStore(url, retention)
+    return lambda retention=ROOMY: RedisBlobCache(url, retention)
 
 
 def engine_on(*blob_stores, runner=None, curve=None):
@@ -78,7 +78,7 @@ def test_restored_kv_gives_the_same_logits(tmp_path, architecture, kind):
             runner = general_runner(checkpoint, 700)
         else:
             runner = tuned_runner(checkpoint, 700, int8=kind == "int8")
-        engine = engine_on(DiskBlobStore(tmp_path / "kv", ROOMY), runner=runner)
+        engine = engine_on(DiskBlobCache(tmp_path / "kv", ROOMY), runner=runner)
         # The blocks then land on other slots than they left, and the first of them is partly in memory.
         if request:
             run(engine, **request)
@@ -146,7 +146,7 @@ def test_many_bad_blocks_are_replaced_at_once(open_shelf):
 
 
 def test_the_budget_holds_and_the_least_recently_used_go_first(open_shelf):
-    tight, prompts = Retention(3600, 10 * STORED_BYTES), [[number, *PROMPT] for number in range(3)]
+    tight, prompts = RetentionPolicy(3600, 10 * STORED_BYTES), [[number, *PROMPT] for number in range(3)]
     for prompt in (prompts[0], prompts[1], prompts[0], prompts[2]):
         one_life(open_shelf(tight), prompt=prompt)
     kept = [[open_shelf().get(key) is not None for key in keys_of(prompt)] for prompt in prompts]
@@ -155,12 +155,12 @@ def test_the_budget_holds_and_the_least_recently_used_go_first(open_shelf):
 
 
 def test_a_prompt_larger_than_the_budget_keeps_its_beginning(open_shelf):
-    one_life(open_shelf(Retention(3600, 3 * STORED_BYTES)))
+    one_life(open_shelf(RetentionPolicy(3600, 3 * STORED_BYTES)))
     assert one_life(open_shelf())[0] == 2 * BLOCK
 
 
 def test_blocks_expire(open_shelf):
-    shelf = open_shelf(Retention(0.05, 10**9))
+    shelf = open_shelf(RetentionPolicy(0.05, 10**9))
     shelf.put("key", b"value")
     eventually(lambda: shelf.get("key") is None)
     shelf.remove_expired()
@@ -168,7 +168,7 @@ def test_blocks_expire(open_shelf):
 
 
 def test_a_block_that_the_disk_lacks_comes_from_redis(tmp_path, redis_server):
-    blob_stores = DiskBlobStore(tmp_path / "kv", ROOMY), RedisBlobStore(redis_server.url, ROOMY)
+    blob_stores = DiskBlobCache(tmp_path / "kv", ROOMY), RedisBlobCache(redis_server.url, ROOMY)
     _, text = one_life(*blob_stores)
     blob_stores[0].remove(keys_of()[1:3])
     assert one_life(*blob_stores) == (4 * BLOCK, text)
@@ -177,13 +177,13 @@ def test_a_block_that_the_disk_lacks_comes_from_redis(tmp_path, redis_server):
 def test_shelves_that_cannot_be_used_cost_one_warning_each(tmp_path, redis_server, caplog):
     (tmp_path / "file").touch()
     redis_server.stop()
-    engine = engine_on(DiskBlobStore(tmp_path / "file" / "kv", ROOMY), RedisBlobStore(redis_server.url, ROOMY))
+    engine = engine_on(DiskBlobCache(tmp_path / "file" / "kv", ROOMY), RedisBlobCache(redis_server.url, ROOMY))
     assert [run(engine, scope=scope) for scope in "ab"] == [one_life()] * 2
     engine.close()
     assert [record.levelno for record in caplog.records] == [logging.WARNING] * 2
 
 
-class Stalled(DiskBlobStore):
+class Stalled(DiskBlobCache):
     """Holds up reads or writes until it is let go."""
 
     def __init__(self, folder, stalls):
@@ -205,7 +205,7 @@ class Stalled(DiskBlobStore):
 
 
 def test_a_shelf_slower_than_computing_is_given_up_and_then_left_alone(tmp_path):
-    _, text = one_life(DiskBlobStore(tmp_path, ROOMY))
+    _, text = one_life(DiskBlobCache(tmp_path, ROOMY))
     engine = engine_on(shelf := Stalled(tmp_path, "get"), curve=SetCurve(0.3, 0))
     assert (run(engine), run(engine, scope="next")[0], shelf.calls) == ((0, text), 0, 1)
     shelf.let_go.set()
@@ -213,7 +213,7 @@ def test_a_shelf_slower_than_computing_is_given_up_and_then_left_alone(tmp_path)
 
 
 def test_other_streams_go_on_while_a_prompt_waits_for_its_blocks(tmp_path):
-    _, text = one_life(DiskBlobStore(tmp_path, ROOMY))
+    _, text = one_life(DiskBlobCache(tmp_path, ROOMY))
     engine = engine_on(shelf := Stalled(tmp_path, "get"))
     engine.add(waiting := Sequence(PROMPT, TokenSampler(), 5))
     engine.add(stream := Sequence([1], TokenSampler(), 20))
@@ -237,7 +237,7 @@ def test_a_stalled_write_is_waited_for_once_and_saves_no_overwritten_slot(tmp_pa
     assert (sum(map(bool, waits)), waits[-1]) == (1, 0)
     shelf.let_go.set()
     engine.close()
-    assert one_life(DiskBlobStore(tmp_path, ROOMY)) == (BLOCK, text)
+    assert one_life(DiskBlobCache(tmp_path, ROOMY)) == (BLOCK, text)
 
 
 requests = st.tuples(st.sampled_from([0, 40, 64, 130, 200]), st.integers(0, 1), st.integers(1, 70), st.integers(0, 6))
@@ -248,7 +248,7 @@ requests = st.tuples(st.sampled_from([0, 40, 64, 130, 200]), st.integers(0, 1), 
 def test_under_eviction_and_preemption_every_text_is_the_same(tmp_path_factory, requests):
     folder = tmp_path_factory.mktemp("kv")
     for _ in range(2):
-        engine, sequences = engine_on(DiskBlobStore(folder, ROOMY), runner=HashRunner(380, 64, 50)), []
+        engine, sequences = engine_on(DiskBlobCache(folder, ROOMY), runner=HashRunner(380, 64, 50)), []
         for shared, own, max_tokens, steps in requests:
             sequences.append(Sequence(PROMPT[:shared] + [own] * 90, TokenSampler(), max_tokens))
             engine.add(sequences[-1])

@@ -13,7 +13,7 @@ from agentspec.adapters.backends.local.formats import FORMATS
 from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.adapters.backends.remote.backend import parsed
 from agentspec.adapters.fitting.backend import TranslatingBackend
-from agentspec.adapters.fitting.destination import DestinationProfile
+from agentspec.adapters.fitting.destination import UpstreamCapabilities
 from agentspec.adapters.wire import chat, messages, responses, sse
 from agentspec.adapters.wire.protocol import TargetModel
 from agentspec.core.effects.shell import only_reads
@@ -24,10 +24,10 @@ from agentspec.core.events import Finish, Usage, text_of
 from agentspec.core.jsontext import dumps, loads
 from agentspec.core.reply import fold
 from agentspec.core.request import Request
-from agentspec.engine.spill.blocks import sealed, unsealed
+from agentspec.engine.spill.blocks import verified_data, with_checksum
 
 CODECS = (chat.CODEC, responses.CODEC, messages.CODEC)
-BLOCK = sealed("key", np.arange(64, dtype=np.uint8))
+BLOCK = with_checksum("key", np.arange(64, dtype=np.uint8))
 
 
 class Writing:
@@ -56,7 +56,7 @@ def request(data):
             read = client.read_request(body)
             client.reply_writer(read)
             estimate_tokens(read)
-            to = DestinationProfile("m", upstream.name, upstream.lacks)
+            to = UpstreamCapabilities("m", upstream.name, upstream.lacks)
             TranslatingBackend(Writing(upstream), to, NoStore()).count_tokens(read).send(None)
 
 
@@ -123,9 +123,9 @@ def shell(data):
 
 
 def kv_block(data):
-    found = unsealed("key", data, 64)
+    found = verified_data("key", data, 64)
     assert (found is not None) == (data == BLOCK)
-    assert unsealed("another", data, 64) is None
+    assert verified_data("another", data, 64) is None
 
 
 TARGETS = {target.__name__: target for target in (request, reply, framing, tool_text, shell, kv_block)}

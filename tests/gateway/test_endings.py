@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from agentspec.adapters.wire.sequencer import PartSequencer
+from agentspec.adapters.wire.sequencer import ReplyPartSequencer
 from agentspec.core.events import Finish, PartEnd, Usage
 from agentspec.core.messages import ToolCall
 from tests.gateway.conftest import each_upstream
@@ -70,7 +70,7 @@ def test_a_later_choice_is_waited_for(post, upstream):
 
 
 def test_a_call_that_stops_short_is_not_closed_though_a_later_one_is_whole():
-    sequencer = PartSequencer()
+    sequencer = ReplyPartSequencer()
     sequencer.open(0, ToolCall("a", "rm", '{"p": "a'))
     sequencer.open(1, ToolCall("b", "ls", "{}"))
     assert not any(isinstance(event, PartEnd) for event in sequencer.finish(Finish("length", Usage())))

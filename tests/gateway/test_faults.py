@@ -8,7 +8,7 @@ from email.utils import formatdate
 import httpx
 import pytest
 
-from agentspec.server.streaming import StreamTimings
+from agentspec.server.streaming import KeepAliveTimings
 from tests.gateway.conftest import PATHS, each_client, each_mode, each_upstream, events_of
 from tests.support.agents import API_ERRORS
 from tests.support.providers import Say
@@ -170,7 +170,7 @@ def test_what_retrying_cannot_mend_goes_to_the_client(retrying, post, upstream, 
 
 @pytest.fixture(scope="module")
 def impatient(start):
-    return start(StreamTimings(hold=0.1, keep_alive=0.05))
+    return start(KeepAliveTimings(hold=0.1, keep_alive=0.05))
 
 
 @pytest.mark.parametrize(

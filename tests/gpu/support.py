@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from agentspec.engine.gpu.capture import CudaGraphCapture
-from agentspec.engine.gpu.paths import PATHS, FastPathStatus
+from agentspec.engine.gpu.paths import PATHS, GpuFastPathStatus
 from agentspec.engine.gpu.weights import load_weights
 from agentspec.engine.runners.gpu import GpuRunner
 
@@ -84,7 +84,7 @@ def new_capture():
 
 
 def verdicts(*on):
-    return {name: FastPathStatus(name in on, "the test says so") for name in PATHS}
+    return {name: GpuFastPathStatus(name in on, "the test says so") for name in PATHS}
 
 
 def gpu_runner(checkpoint, capacity, *on, dtype=torch.float32, capture=new_capture):

@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from agentspec.engine.arrays import no_ints
 from agentspec.engine.engine import Engine
 from agentspec.engine.gpu.sampling import DeviceSampling
-from agentspec.engine.grammar import Grammar
+from agentspec.engine.grammar import GrammarMatcher
 from agentspec.engine.picking import SamplingRequest, sample_on_host
 from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
@@ -30,7 +30,7 @@ class Bytes:
 
 def grammar(*patterns):
     tokenizer = LLTokenizer(TokenizerWrapper(Bytes()))
-    return Grammar(*([LLMatcher(tokenizer, LLMatcher.grammar_from_regex(pattern))] for pattern in patterns))
+    return GrammarMatcher(*([LLMatcher(tokenizer, LLMatcher.grammar_from_regex(pattern))] for pattern in patterns))
 
 
 def random_ask(chance):

@@ -27,8 +27,8 @@ from agentspec.policies.cascade.actions import may_be_action, may_want_action
 from agentspec.policies.cascade.router import CascadeRouter
 from agentspec.policies.drafting.draft import Draft
 from agentspec.policies.drafting.verdict_reader import VerdictReader
-from agentspec.policies.prefetch.patterns import PatternLearner
-from agentspec.policies.prefetch.pending_call import CallContext
+from agentspec.policies.prefetch.patterns import ToolCallPatternLearner
+from agentspec.policies.prefetch.pending_call import ToolCallContext
 from agentspec.policies.prefetch.run import PrefetchRun
 from agentspec.policies.prefetch.tools import AgentTools
 from agentspec.policies.prefetch.turn import PrefetchTurn
@@ -62,7 +62,7 @@ class Unshared:
 
 
 def learn(history):
-    patterns = PatternLearner(Unshared())
+    patterns = ToolCallPatternLearner(Unshared())
     for _ in range(2):
         forecast = patterns.forecast(Request("m", history, tools=REQUEST.tools), ["get"])
         patterns.learn(forecast, [ToolCall("b", "get", '{"id": "A-1"}')])
@@ -100,7 +100,7 @@ def shell_reader(scale):
 
 def streamed_arguments(scale):
     run = PrefetchRun(PrefetchSettings(), WriteTracker(), print)
-    turn = PrefetchTurn(run, REQUEST, AgentTools(lambda call: True), CallContext.here(), None)
+    turn = PrefetchTurn(run, REQUEST, AgentTools(lambda call: True), ToolCallContext.here(), None)
     return lambda: list(map(turn.see, [PartStart(ToolCall("a", "get", "")), *map(PartDelta, rows(scale))]))
 
 

@@ -10,10 +10,10 @@ import torch
 
 from agentspec.adapters.backends.local.loading import LocalModelLoader
 from agentspec.adapters.backends.local.planning import plan_models
-from agentspec.adapters.backends.local.prompt import Prompt
+from agentspec.adapters.backends.local.prompt import TokenizedPrompt
 from agentspec.adapters.fitting.backend import TranslatingBackend
 from agentspec.adapters.fitting.choices import all_choices
-from agentspec.adapters.fitting.destination import DestinationProfile
+from agentspec.adapters.fitting.destination import UpstreamCapabilities
 from agentspec.adapters.wire import messages
 from agentspec.adapters.wire.thinking import wants_thinking
 from agentspec.assembly import open_store
@@ -25,15 +25,15 @@ from agentspec.core.messages import Message, Reasoning, Text
 from agentspec.core.reply import collect
 from agentspec.core.request import (
     CompletionPrompts,
+    ForkProbePrefix,
     OutputFormat,
-    ProbePrefix,
     Request,
     SamplingSettings,
     Tool,
     ToolChoice,
 )
 from agentspec.engine.gpu import transfer
-from agentspec.engine.runners.tuned import TunedRunner
+from agentspec.engine.runners.tuned import TunedCpuRunner
 from tests.policies.conftest import post
 from tests.support.models import SMALL_MODEL
 from tests.support.proxy import eventually, serving_here
@@ -109,7 +109,7 @@ async def test_a_model_thinks_for_a_messages_client_only_if_that_is_shown(
     monkeypatch.setattr(backend._prompt_builder, "prompt", lambda request: seen.append(request) or render(request))
     request = messages.CODEC.read_request({"model": "m", "messages": [{"role": "user", "content": "hi"}]} | fields)
     async with aclosing(open_store(Config(state_dir=str(tmp_path)))) as store:
-        await TranslatingBackend(backend, DestinationProfile("m", "local", frozenset()), store).count_tokens(request)
+        await TranslatingBackend(backend, UpstreamCapabilities("m", "local", frozenset()), store).count_tokens(request)
     assert wants_thinking(seen[0]) is thinks
     assert (b"thinking" in messages.CODEC.reply_writer(request).event(PartStart(Reasoning("")))) is thinks
 
@@ -117,7 +117,7 @@ async def test_a_model_thinks_for_a_messages_client_only_if_that_is_shown(
 async def test_an_error_inside_the_engine_fails_one_request(backend, monkeypatch):
     request = Request("m", (Message("user", (Text("Hello"),)),), max_tokens=1)
     with monkeypatch.context() as patch, pytest.raises(ApiError, match="engine failed: division by zero"):
-        patch.setattr(TunedRunner, "forward", lambda self, spans: 1 / 0)
+        patch.setattr(TunedCpuRunner, "forward", lambda self, spans: 1 / 0)
         await collect(backend.stream(request))
     assert (await collect(backend.stream(request))).finish.usage.output_tokens == 1
 
@@ -131,7 +131,7 @@ def test_a_lost_card_fails_the_health_check(backend, monkeypatch, tmp_path):
             fail()
 
     monkeypatch.setattr(ModelCatalog, "aclose", lambda self: asyncio.sleep(0))
-    monkeypatch.setattr(TunedRunner, "forward", forward)
+    monkeypatch.setattr(TunedCpuRunner, "forward", forward)
     monkeypatch.setattr(backend, "_on_fault", (faults := set()).add)
     with serving_here(
         ModelCatalog({"agent": backend}, faults=faults), open_store(Config(state_dir=str(tmp_path)))
@@ -147,7 +147,7 @@ async def test_a_prefill_is_continued_for_a_messages_client(backend, tmp_path):
     request = messages.CODEC.read_request({"model": "m", "max_tokens": 6, "temperature": 0, "messages": turns})
     async with aclosing(open_store(Config(state_dir=str(tmp_path)))) as store:
         reply = await collect(
-            TranslatingBackend(backend, DestinationProfile("m", "local", frozenset()), store).stream(request)
+            TranslatingBackend(backend, UpstreamCapabilities("m", "local", frozenset()), store).stream(request)
         )
     assert reply.parts == (Text(" 5, 6,"),)
 
@@ -176,7 +176,7 @@ async def test_a_budget_cuts_reasoning_at_the_same_token_with_drafts_and_without
 def test_a_schema_that_would_crash_its_compiler_is_refused(backend, schema, words):
     for request in (Request("m", (), tools=(Tool("f", None, schema),)), Request("m", (), output=OutputFormat(schema))):
         with pytest.raises(ApiError, match=words):
-            backend._constraints.of(request, Prompt([1], ""))
+            backend._constraints.of(request, TokenizedPrompt([1], ""))
 
 
 async def test_a_probe_whose_fork_is_refused_ends_without_a_call(backend, monkeypatch):
@@ -187,5 +187,5 @@ async def test_a_probe_whose_fork_is_refused_ends_without_a_call(backend, monkey
     async with aclosing(backend.stream(replace(request, tool_choice=ToolChoice("none")))) as reply, asyncio.timeout(60):
         while not isinstance(await anext(reply), PartStart):
             pass
-        probed = await collect(backend.stream(replace(request, probe=ProbePrefix("", ""))))
+        probed = await collect(backend.stream(replace(request, probe=ForkProbePrefix("", ""))))
     assert not probed.parts

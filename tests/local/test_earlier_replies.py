@@ -2,7 +2,7 @@ from contextlib import aclosing
 
 import pytest
 
-from agentspec.adapters.backends.local.earlier_replies import KEPT_TOKENS, ReplyHistory
+from agentspec.adapters.backends.local.earlier_replies import KEPT_TOKENS, DraftingReplyCache
 from agentspec.assembly import open_store
 from agentspec.config import Config
 from agentspec.engine.drafting.lookup import GAP
@@ -18,7 +18,7 @@ async def store(request, tmp_path):
 
 
 async def save(store, *replies):
-    async with aclosing(ReplyHistory(store, "vocabulary", 100)) as history:
+    async with aclosing(DraftingReplyCache(store, "vocabulary", 100)) as history:
         for reply in replies:
             sequence = Sequence([9, 8, 7, 6, 5], TokenSampler(), len(reply), scope="ann")
             for token in reply:
@@ -27,7 +27,7 @@ async def save(store, *replies):
 
 
 async def read(store, caller="ann", vocabulary="vocabulary", size=100):
-    async with aclosing(ReplyHistory(store, vocabulary, size)) as history:
+    async with aclosing(DraftingReplyCache(store, vocabulary, size)) as history:
         return (await history.of(caller)).tolist()
 
 

@@ -17,7 +17,7 @@ from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.config.models import ToolFormatName
 from agentspec.core.events import PartDelta, PartEnd, PartStart, text_of
 from agentspec.core.messages import Reasoning, Text, ToolCall
-from agentspec.core.request import OutputFormat, ProbePrefix, Request, Tool, ToolChoice
+from agentspec.core.request import ForkProbePrefix, OutputFormat, Request, Tool, ToolChoice
 from agentspec.engine.arrays import no_ints
 from agentspec.engine.sampler import TokenSampler
 from tests.support.templates import ASK, byte_prompter, follows, transcribed
@@ -166,7 +166,7 @@ def test_an_answer_or_a_required_call_may_follow_reasoning(family):
     assert not family.allows(thought + family.said("No."), required)
 
 
-@pytest.mark.parametrize("probe", [ProbePrefix("Hm", ""), ProbePrefix("", "Well")])
+@pytest.mark.parametrize("probe", [ForkProbePrefix("Hm", ""), ForkProbePrefix("", "Well")])
 def test_a_fork_goes_on_with_a_call(family, probe):
     form = family.form
     so_far = form.thought.opening + probe.reasoning if probe.reasoning else family.said(probe.text)

@@ -17,7 +17,7 @@ from agentspec.core.errors import InvalidRequestError
 from agentspec.core.messages import Reasoning, Text, ToolCall
 from agentspec.core.request import OutputFormat, Request, Tool, ToolChoice
 from agentspec.engine.arrays import no_ints
-from agentspec.engine.drafting.lookup import SchemaLookup
+from agentspec.engine.drafting.lookup import SchemaDraftSource
 from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from tests.support.templates import ASK, TEMPLATES, WRITTEN, prompter_with, transcribed
@@ -289,4 +289,4 @@ def test_the_schemas_draft_the_fixed_text_of_the_tool_that_is_being_called(famil
     sequence.grammar, sequence.fixed_text = family.constraints.of(request, family.prompt_builder.prompt(request))
     for token in family.encode('<tool_call>[{"name": "book", "arguments": {"city": "Oslo", "n'):
         sequence.append(token)
-    assert SchemaLookup().guess(sequence, sequence.tokens).token == family.encode("ights")[0]
+    assert SchemaDraftSource().guess(sequence, sequence.tokens).token == family.encode("ights")[0]

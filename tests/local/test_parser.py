@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from agentspec.adapters.backends.local.formats import FORMATS, format_named
 from agentspec.adapters.backends.local.parser import ReplyParser
-from agentspec.adapters.backends.local.stops import StopScanner
+from agentspec.adapters.backends.local.stops import StopStringScanner
 from agentspec.core.events import Finish, PartDelta, PartEnd, PartStart, Usage
 from agentspec.core.messages import Reasoning, ToolCall
 from agentspec.core.reply import fold
@@ -116,7 +116,7 @@ def test_parallel_calls_can_be_turned_off():
 
 @given(st.lists(st.text("ab", max_size=4), max_size=8), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
 def test_stop_strings_cut_at_the_first_one_to_be_complete(pieces, stops):
-    scanner, text = StopScanner(stops), "".join(pieces)
+    scanner, text = StopStringScanner(stops), "".join(pieces)
     got = "".join(map(scanner.feed, pieces)) + scanner.flush()
     ends = [(end, end - len(stop)) for end in range(len(text) + 1) for stop in stops if text[:end].endswith(stop)]
     assert got == (text[: min(ends)[1]] if ends else text)

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from agentspec.adapters.backends.local.clock import ConversationClock
+from agentspec.adapters.backends.local.clock import TemplateDateProvider
 from agentspec.adapters.backends.local.constraints import GrammarCompiler
 from agentspec.core.errors import SetupError
 from agentspec.core.messages import Message, Reasoning, Text, ToolCall, ToolResult
@@ -114,7 +114,7 @@ def test_a_template_is_told_the_day_and_not_the_time(tmp_path):
 def test_a_conversation_keeps_its_day_past_midnight_until_it_pauses():
     start = datetime(2030, 1, 1, 23, 50)
     times = iter(start + timedelta(minutes=minutes) for minutes in (0, 20, 21, 200))
-    clock = ConversationClock(lambda: next(times))
+    clock = TemplateDateProvider(lambda: next(times))
     assert [clock.day_of(name).day for name in ("old", "old", "new", "old")] == [1, 1, 2, 2]
 
 

@@ -13,12 +13,12 @@ from agentspec.core.reply import collect
 from agentspec.core.request import Request
 from agentspec.core.spans import Span
 from agentspec.policies import accounting
-from agentspec.policies.call import ModelCalls, PricedBackend
+from agentspec.policies.call import BackendWithPrice, ModelCalls
 from agentspec.policies.latency import LatencyModel
-from agentspec.policies.record import CallRecord, DraftRoute, GuessRecord, TurnOutcome, TurnPlan, TurnRecord
+from agentspec.policies.record import CallRecord, DraftClassification, GuessRecord, TurnOutcome, TurnPlan, TurnRecord
 
 PLAN = TurnPlan("after the user")
-READ = DraftRoute("read", "cat", ReplyPath.READ, only_reads=True)
+READ = DraftClassification("read", "cat", ReplyPath.READ, only_reads=True)
 
 
 def baseline(read_agreement=1):
@@ -27,7 +27,7 @@ def baseline(read_agreement=1):
     for tokens in (10, 100, 300):
         latency.learn(Usage(0, tokens), 1 + tokens / 50, full_turn=True)
     latency.learn(Usage(1000, 0), 1, full_turn=False)
-    return accounting.StrongBaseline(
+    return accounting.StrongModelBaseline(
         latency, lambda usage: usage.input_tokens + 5 * usage.output_tokens, read_agreement
     )
 
@@ -44,7 +44,7 @@ DRAFT = call("draft", CallOutcome.ACCEPTED, 0, 0.5, 150)
 ACCEPTED = TurnRecord(
     PLAN,
     (DRAFT, call("review", CallOutcome.ACCEPTED, 0.5, 1.6, 1025, written=5)),
-    TurnOutcome(ReplyPath.ACCEPTED, route=DraftRoute("write", "rm"), agreed=True),
+    TurnOutcome(ReplyPath.ACCEPTED, route=DraftClassification("write", "rm"), agreed=True),
 )
 
 
@@ -99,7 +99,7 @@ async def test_calls_share_a_clock_and_one_that_is_left_running_is_cancelled_and
     quick, never = asyncio.Event(), asyncio.Event()
 
     async def ask(role, ends):
-        async with calls.add(role, PricedBackend(Model(ends), entry), request).streamed() as events:
+        async with calls.add(role, BackendWithPrice(Model(ends), entry), request).streamed() as events:
             await collect(events)
 
     async with ModelCalls(Span(), clock=lambda: next(ticks)) as calls:

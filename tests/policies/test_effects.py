@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from agentspec.core.effects.presets import ReadClassifier
+from agentspec.core.effects.presets import ReadOnlyCallClassifier
 from agentspec.core.effects.rules import ReadOnlyRule
 from agentspec.core.effects.shell import only_reads
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult
@@ -238,7 +238,7 @@ def test_rules(made, is_read):
         ReadOnlyRule("http", {"method": ["GET", "HEAD"], "url": ["https://wiki/*"]}, others=[]),
         ReadOnlyRule("fetch", {"url": ["https://*.wiki/*", "http://localhost:*"]}),
     ]
-    assert ReadClassifier(rules, workspace="/work").cover([made], []) == is_read
+    assert ReadOnlyCallClassifier(rules, workspace="/work").cover([made], []) == is_read
 
 
 CLAUDE_CODE = [Message("system", (Text("# Environment\n - Primary working directory: /work/my app\n"),))]
@@ -273,4 +273,4 @@ FORGED = [
     ],
 )
 def test_presets(messages, made, is_read):
-    assert ReadClassifier([], ["claude-code", "codex"]).cover([made], messages) == is_read
+    assert ReadOnlyCallClassifier([], ["claude-code", "codex"]).cover([made], messages) == is_read

@@ -8,10 +8,10 @@ from types import MappingProxyType, SimpleNamespace
 import pytest
 
 from agentspec.config import PrefetchSettings
-from agentspec.policies.prefetch.pending_call import CallContext
-from agentspec.policies.prefetch.run import GuessOrigin, PrefetchRun
-from agentspec.policies.prefetch.tools import PreparedCall, ToolInvocation
-from agentspec.policies.prefetch.wait_limit import WaitLimit
+from agentspec.policies.prefetch.pending_call import ToolCallContext
+from agentspec.policies.prefetch.run import PrefetchOrigin, PrefetchRun
+from agentspec.policies.prefetch.tools import ToolInvocation, ValidatedToolCall
+from agentspec.policies.prefetch.wait_limit import PrefetchWaitLimit
 from agentspec.policies.prefetch.writes import WriteTracker
 from tests.support.proxy import eventually
 
@@ -32,11 +32,11 @@ def result_after(value, change, tool=lambda: "guessed"):
     def agent():
         SCOPE.set(value)
         run, ran = PrefetchRun(PrefetchSettings(), WriteTracker(), lambda *settled: None), threading.Event()
-        guess = PreparedCall(CALL, lambda: (tool(), ran.set())[0], is_async=False)
-        run.start(guess, GuessOrigin("stream", "get", ""), CallContext.here())
+        guess = ValidatedToolCall(CALL, lambda: (tool(), ran.set())[0], is_async=False)
+        run.start(guess, PrefetchOrigin("stream", "get", ""), ToolCallContext.here())
         assert ran.wait(30)
         change(value)
-        return run.read(CALL, lambda: "real", WaitLimit())
+        return run.read(CALL, lambda: "real", PrefetchWaitLimit())
 
     return contextvars.Context().run(agent)
 
@@ -63,7 +63,7 @@ def test_a_change_of_any_kind_voids_the_guess(value, change):
 def test_a_value_too_large_to_compare_never_counts_as_unchanged():
     context = contextvars.Context()
     context.run(SCOPE.set, list(range(20_000)))
-    assert not context.run(CallContext.here).is_unchanged
+    assert not context.run(ToolCallContext.here).is_unchanged
 
 
 def test_a_value_that_stays_or_is_copied_does_not():
@@ -76,15 +76,17 @@ def test_a_value_that_stays_or_is_copied_does_not():
 def test_a_change_before_the_guess_runs_counts_though_it_is_undone():
     def agent():
         SCOPE.set(scope := {"user": "ada"})
-        asked_in, outcomes = CallContext.here(), []
+        asked_in, outcomes = ToolCallContext.here(), []
         run = PrefetchRun(PrefetchSettings(), WriteTracker(), lambda guess, outcome: outcomes.append(outcome))
         scope["user"] = "bob"
         run.start(
-            PreparedCall(CALL, lambda: SCOPE.get()["user"], is_async=False), GuessOrigin("stream", "get", ""), asked_in
+            ValidatedToolCall(CALL, lambda: SCOPE.get()["user"], is_async=False),
+            PrefetchOrigin("stream", "get", ""),
+            asked_in,
         )
         eventually(lambda: run.sweep() or outcomes)
         scope["user"] = "ada"
-        return run.read(CALL, lambda: SCOPE.get()["user"], WaitLimit())
+        return run.read(CALL, lambda: SCOPE.get()["user"], PrefetchWaitLimit())
 
     assert contextvars.Context().run(agent) == "ada"
 

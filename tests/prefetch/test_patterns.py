@@ -4,7 +4,7 @@ import pytest
 
 from agentspec.core.messages import Message, Text, ToolCall, ToolResult
 from agentspec.core.request import Request, Tool
-from agentspec.policies.prefetch.patterns import PatternLearner
+from agentspec.policies.prefetch.patterns import ToolCallPatternLearner
 
 TOOLS = (Tool("get", None, {"properties": {"order": {"enum": ["newest", "oldest"]}}}),)
 
@@ -19,7 +19,7 @@ class Record:
 
 @pytest.fixture
 def patterns():
-    return PatternLearner(Record())
+    return ToolCallPatternLearner(Record())
 
 
 def turn(patterns, history, *made, caller=""):

@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 
 from agentspec.config import PrefetchSettings
 from agentspec.policies.prefetch import pending_call, run
-from agentspec.policies.prefetch.pending_call import CallContext
-from agentspec.policies.prefetch.run import GuessOrigin, PrefetchRun
-from agentspec.policies.prefetch.tools import PreparedCall, ToolInvocation
-from agentspec.policies.prefetch.wait_limit import WaitLimit
+from agentspec.policies.prefetch.pending_call import ToolCallContext
+from agentspec.policies.prefetch.run import PrefetchOrigin, PrefetchRun
+from agentspec.policies.prefetch.tools import ToolInvocation, ValidatedToolCall
+from agentspec.policies.prefetch.wait_limit import PrefetchWaitLimit
 from agentspec.policies.prefetch.writes import WriteTracker
 
 FRESH, BUDGET = 30, 3
-ORIGIN, TOOLS = GuessOrigin("patterns", "tool", "anywhere"), (object(), object())
+ORIGIN, TOOLS = PrefetchOrigin("patterns", "tool", "anywhere"), (object(), object())
 # The same call twice, so that guesses often hit, and others that only look like it.
 CALLS = [(0, 1), (0, 1), (0, 1), (0, 1.0), (0, True), (1, 1)]
 
@@ -89,8 +89,8 @@ class World:
         own, unfinished = self.runs[caller], [one for one in self.executions if not one.done.done()]
         match action:
             case "guess":
-                prepared = PreparedCall(invocation(call), lambda: self.tool(caller, call, True), is_async=True)
-                own.start(prepared, ORIGIN, CallContext.here())
+                prepared = ValidatedToolCall(invocation(call), lambda: self.tool(caller, call, True), is_async=True)
+                own.start(prepared, ORIGIN, ToolCallContext.here())
             case "call":
                 await settle()
                 self.real_calls.append(asyncio.create_task(self.real(caller, call)))
@@ -185,15 +185,17 @@ def test_any_interleaving_keeps_the_rules(steps):
 def test_on_real_threads_no_read_is_older_than_a_finished_write(seed):
     writes, state, stale, outcomes = WriteTracker(), [0], [], []
     shared = PrefetchRun(PrefetchSettings(), writes, lambda guess, outcome: outcomes.append(outcome))
-    call = PreparedCall(invocation((0, 1)), lambda: state[0], is_async=False)
+    call = ValidatedToolCall(invocation((0, 1)), lambda: state[0], is_async=False)
 
     def act(chance):
         for _ in range(400):
             if (dice := chance.random()) < 0.45:
-                shared.start(call, ORIGIN, CallContext.here())
+                shared.start(call, ORIGIN, ToolCallContext.here())
             elif dice < 0.9:
                 at_least = state[0]
-                stale.extend([at_least] if shared.read(call.invocation, call.invoke, WaitLimit()) < at_least else [])
+                stale.extend(
+                    [at_least] if shared.read(call.invocation, call.invoke, PrefetchWaitLimit()) < at_least else []
+                )
             else:
                 with writes.writing(), lock:
                     state[0] += 1
@@ -220,7 +222,7 @@ async def test_guesses_have_a_budget_and_a_real_call_needs_none():
 def test_a_guess_that_waits_for_the_callers_lock_is_given_up():
     lock, wait_limit, own = (
         threading.RLock(),
-        WaitLimit(),
+        PrefetchWaitLimit(),
         PrefetchRun(PrefetchSettings(fresh_seconds=0.5), WriteTracker(), lambda *_: None),
     )
 
@@ -229,5 +231,5 @@ def test_a_guess_that_waits_for_the_callers_lock_is_given_up():
             return "result"
 
     with lock:
-        assert own.start(PreparedCall(invocation((0, 1)), tool, is_async=False), ORIGIN, CallContext.here())
+        assert own.start(ValidatedToolCall(invocation((0, 1)), tool, is_async=False), ORIGIN, ToolCallContext.here())
         assert (own.read(invocation((0, 1)), tool, wait_limit), wait_limit.gets_stuck) == ("result", True)

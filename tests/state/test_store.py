@@ -9,14 +9,14 @@ import pytest
 import redis
 
 from agentspec.core.errors import SetupError
-from agentspec.state.blob_store import RedisBlobStore
+from agentspec.state.blob_store import RedisBlobCache
 from agentspec.state.redis import RedisStore
-from agentspec.state.shared import EVERYONE, SharedRecord
+from agentspec.state.shared import EVERYONE, SyncedStoreEntry
 from agentspec.state.sqlite import SqliteStore
-from agentspec.state.store import Retention, StoreUnavailableError
+from agentspec.state.store import RetentionPolicy, StoreUnavailableError
 from agentspec.telemetry.ledger import LedgerKey, SavingsLedger, read_ledger
 
-ROOMY = Retention(3600, 10**8)
+ROOMY = RetentionPolicy(3600, 10**8)
 # The name that format 1 gives to caller "ada", kind "note" and key "k".
 NAME_IN_FORMAT_1 = "note:46a37575079eda25f1a26b06f2042b9855561dba"
 
@@ -56,7 +56,7 @@ async def test_two_proxies_share_it_and_lose_no_write(open_store):
 
 
 async def test_entries_expire_unless_they_are_used(open_store):
-    store = open_store(Retention(1.5, 10**6))
+    store = open_store(RetentionPolicy(1.5, 10**6))
     await store.put("ada", "note", {"idle": {}, "used": {}})
     for _ in range(8):
         await asyncio.sleep(0.2)
@@ -65,7 +65,7 @@ async def test_entries_expire_unless_they_are_used(open_store):
 
 
 async def test_past_its_size_the_least_recently_used_go(open_store):
-    store, page = open_store(Retention(3600, 3500)), {"text": "x" * 1000}
+    store, page = open_store(RetentionPolicy(3600, 3500)), {"text": "x" * 1000}
     for key in "abbbc":
         await store.put("ada", "note", {key: page})
     await store.get("ada", "note", ["a"])
@@ -103,7 +103,7 @@ async def test_redis_in_its_first_layout_opens_and_expires_by_itself(redis_serve
 
 
 async def test_losing_any_key_of_redis_costs_only_what_it_held(redis_server):
-    store, page = RedisStore(redis_server.url, Retention(3600, 3500)), {"text": "x" * 1000}
+    store, page = RedisStore(redis_server.url, RetentionPolicy(3600, 3500)), {"text": "x" * 1000}
     with redis.Redis.from_url(redis_server.url) as client:
         for lost in range(5):
             client.flushall()
@@ -118,7 +118,7 @@ async def test_losing_any_key_of_redis_costs_only_what_it_held(redis_server):
 
 
 async def test_a_full_redis_refuses_writes_and_is_still_read(redis_server):
-    store, shelf = RedisStore(redis_server.url, ROOMY), RedisBlobStore(redis_server.url, ROOMY)
+    store, shelf = RedisStore(redis_server.url, ROOMY), RedisBlobCache(redis_server.url, ROOMY)
     await store.put("ada", "note", {"k": {"n": 1}})
     shelf.put("block", b"kv")
     with redis.Redis.from_url(redis_server.url) as client:
@@ -184,7 +184,7 @@ async def test_updates_from_many_writers_all_count(open_store):
 
 
 async def test_an_expired_entry_is_updated_from_empty(open_store):
-    store = open_store(Retention(0.05, 10**8))
+    store = open_store(RetentionPolicy(0.05, 10**8))
     await store.put("ada", "note", {"k": {"old": 1}})
     await asyncio.sleep(0.1)
     assert await store.update("ada", "note", "k", lambda value: value.update(new=1)) == {"new": 1}
@@ -192,7 +192,7 @@ async def test_an_expired_entry_is_updated_from_empty(open_store):
 
 async def test_a_shared_record_keeps_its_edits_through_an_outage(redis_server):
     store = RedisStore(redis_server.url, ROOMY)
-    record = SharedRecord(store, "note", "k")
+    record = SyncedStoreEntry(store, "note", "k")
     redis_server.stop()
     record.edit(lambda value: value.update(n=1))
     await record.refresh()

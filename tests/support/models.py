@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from agentspec.engine.costs import PassCostModel
+from agentspec.engine.costs import ForwardPassCostModel
 from agentspec.engine.drafting.controller import DraftController, lookups
 from agentspec.engine.engine import StepFailure
 from agentspec.engine.hub import find_checkpoint
@@ -86,10 +86,10 @@ def save_tiny_model(folder, architecture="llama", shape=SHAPE, **saving):
 
 
 def tuned_runner(checkpoint, capacity, int8=True, threads=2, **options):
-    from agentspec.engine.runners.tuned import TunedRunner  # the GPU tests need no compiler
+    from agentspec.engine.runners.tuned import TunedCpuRunner  # the GPU tests need no compiler
 
     weights = PackedWeights.in_memory(packed_arrays(checkpoint, int8, iter))
-    return TunedRunner(checkpoint, weights, capacity, threads=threads, **options)
+    return TunedCpuRunner(checkpoint, weights, capacity, threads=threads, **options)
 
 
 def general_runner(checkpoint, capacity, precision="float32", device="cpu"):
@@ -165,7 +165,7 @@ class Scripted:
         pass
 
 
-class SetCurve(PassCostModel):
+class SetCurve(ForwardPassCostModel):
     """Costs that do not depend on the test machine."""
 
     def __init__(self, base=1.0, row=0.1):

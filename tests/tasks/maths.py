@@ -6,7 +6,7 @@ import operator
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentspec.adapters.wire.fields import JsonFields
+from agentspec.adapters.wire.fields import JsonFieldReader
 from agentspec.bench.lines import evenly_spaced, read_lines
 from agentspec.core.errors import InvalidRequestError
 from tests.tasks.task import Tools, numbers_in
@@ -70,7 +70,7 @@ def maths_tasks(path: Path, count: int) -> list[MathsTask]:
     return [MathsTask(f"maths {number}", *problem) for number, problem in evenly_spaced(numbered, count)]
 
 
-def _read_problem(line: JsonFields) -> tuple[str, float]:
+def _read_problem(line: JsonFieldReader) -> tuple[str, float]:
     numbers = numbers_in(line.text("answer"))
     if len(numbers) != 1:
         raise InvalidRequestError("answer must be one number.")

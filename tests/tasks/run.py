@@ -38,14 +38,15 @@ def run_row(row: Row, tasks: list[Task], results_folder: Path) -> None:
     remaining = tasks[len(results.tasks) :]
     if not remaining:
         return
-    with tempfile.TemporaryDirectory() as name:
+    # The decorator's background loop outlives the row, and may still save its state there.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)
         agent_config = _write_configs(row, folder)
-        home = BackgroundLoopHandle(agent_config).background  # opened now, so that it is not timed
+        background = BackgroundLoopHandle(agent_config).background  # opened now, so that it is not timed
         results.starts.append({})
 
         def save() -> None:
-            home.flush()
+            background.flush()
             results.starts[-1] = asyncio.run(_governors(agent_config))
             results.save(results_folder)
 

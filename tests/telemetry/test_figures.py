@@ -18,7 +18,7 @@ from agentspec.assembly import open_store
 from agentspec.bench.processes import started
 from agentspec.config import Config
 from agentspec.core.spans import Span
-from agentspec.server.streaming import StreamTimings
+from agentspec.server.streaming import KeepAliveTimings
 from agentspec.telemetry.exports import TelemetryExporters
 from agentspec.telemetry.ledger import read_ledger, summed
 from agentspec.telemetry.metrics import MetricsRecorder
@@ -112,7 +112,7 @@ def test_all_three_show_the_net_saving(start, models, tmp_path, look, skipped, f
 
 
 def test_a_check_counts_against_its_turn_when_the_store_is_slower_than_the_judge(start, monkeypatch):
-    monkeypatch.setattr("agentspec.policies.drafting.window.AuthorLog.note", lambda *arguments: asyncio.sleep(0.5))
+    monkeypatch.setattr("agentspec.policies.drafting.window.ReplyAuthorLog.note", lambda *arguments: asyncio.sleep(0.5))
     post(proxy := start("cascade", skip=True, sample=1))
     figures(proxy, lambda data: _entered(data["live"]) == (1, True))
     assert metric(proxy, "agentspec_wasted_dollars_total") == pytest.approx(STRONG)
@@ -177,7 +177,7 @@ def test_clients_cannot_make_series_without_end(start, models):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize(("model", "path"), [("agent", "accepted"), ("weak", "direct")])
 def test_a_path_that_missed_the_headers_is_in_the_last_event(start, models, protocol, model, path):
-    proxy = start(timings=StreamTimings(0.01, 5))
+    proxy = start(timings=KeepAliveTimings(0.01, 5))
     body = {"model": model, "stream": True, "max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}
     body = {"model": model, "stream": True, "input": "Hi"} if protocol == "responses" else body
     begun = threading.Event()

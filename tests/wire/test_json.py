@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from agentspec.adapters.wire import chat
 from agentspec.core.jsontext import dumps, loads, object_or_none
-from agentspec.core.streamed_text import StreamedText
+from agentspec.core.streamed_text import StreamedJsonBuffer
 
 numbers = st.from_regex(r"-?(0|[1-9][0-9]{0,25})(\.[0-9]{1,25})?([eE][-+]?[0-9]{1,3})?", fullmatch=True)
 
@@ -31,7 +31,7 @@ objects = st.recursive(st.text('{}"\\a', max_size=4), lambda inner: st.dictionar
 
 @given(objects, st.sampled_from(["", " ", "}", "{}"]), st.integers(1, 5))
 def test_an_object_is_seen_at_the_piece_that_completes_it(value, after, size):
-    text, streamed = json.dumps(value) + after, StreamedText()
+    text, streamed = json.dumps(value) + after, StreamedJsonBuffer()
     for start in range(0, len(text), size):
         streamed.add(text[start : start + size])
         assert streamed.is_object == (object_or_none(text[: start + size]) is not None)

@@ -7,7 +7,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentspec.adapters.fitting.destination import DestinationProfile
+from agentspec.adapters.fitting.destination import UpstreamCapabilities
 from agentspec.adapters.fitting.history import with_legal_ids, with_paired_results
 from agentspec.adapters.wire import chat, messages, responses, sse
 from agentspec.adapters.wire.protocol import TargetModel
@@ -16,7 +16,7 @@ from agentspec.core.events import Finish, text_of
 from agentspec.core.messages import Image, Message, Text, ToolCall, ToolResult
 from agentspec.core.reply import fold
 from agentspec.core.request import OutputFormat, Request, SamplingSettings, Tool, ToolChoice
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 from tests.support.agents import PIXEL_URL, SCHEMA
 from tests.support.providers import Say, check_request
 from tests.support.upstream import sse as frame
@@ -58,7 +58,7 @@ def meaning(events):
 
 def writer(protocol):
     asked = {"thinking": {"type": "adaptive"}, "stream_options": {"include_usage": True}}
-    return CODECS[protocol].reply_writer(Request("m", (), native=WireJson(protocol, asked)))
+    return CODECS[protocol].reply_writer(Request("m", (), native=OriginalJson(protocol, asked)))
 
 
 @given(protocols, says)
@@ -136,7 +136,7 @@ odd_messages = st.one_of(
     ),
     st.builds(Message, st.just("tool"), st.tuples(st.builds(ToolResult, odd_ids, st.just((Text("RESULT"),))))),
 )
-ID_RULES = {name: DestinationProfile("m", name, frozenset()).call_id_pattern(Request("m", ())) for name in CODECS}
+ID_RULES = {name: UpstreamCapabilities("m", name, frozenset()).call_id_pattern(Request("m", ())) for name in CODECS}
 
 
 @given(protocols, st.lists(odd_messages, min_size=1, max_size=9), st.integers(0, 9))

@@ -9,7 +9,7 @@ from typing import Any
 
 from agentspec.adapters.backends.local.enforceable import SPACE, lists_keys
 from agentspec.adapters.backends.local.formats import ToolCallFormat
-from agentspec.adapters.backends.local.notations import BARE_WORD, KeywordNotation, TagNotation
+from agentspec.adapters.backends.local.notations import BARE_WORD, KeywordArgumentSyntax, XmlArgumentSyntax
 from agentspec.adapters.backends.local.schemas import MOST_KEYS, GrammarBuilder, literal, spaced
 from agentspec.adapters.backends.local.value_types import branches
 from agentspec.core.jsontext import Json
@@ -26,10 +26,10 @@ def json_arguments(parameters: Json | None, builder: GrammarBuilder) -> str:
 def arguments_and_tail(parameters: Json | None, form: ToolCallFormat, builder: GrammarBuilder) -> str:
     """Return the rule for all that follows a call's head."""
     tail = builder.terminal(spaced(form.tail)) if form.tail else ""
-    if isinstance(form.notation, TagNotation):
-        return _TagGrammar(form.notation, builder, parameters).arguments(tail)
-    if isinstance(form.notation, KeywordNotation):
-        return _KeywordGrammar(form.notation, builder, parameters).arguments(tail)
+    if isinstance(form.notation, XmlArgumentSyntax):
+        return _XmlArgumentsGrammar(form.notation, builder, parameters).arguments(tail)
+    if isinstance(form.notation, KeywordArgumentSyntax):
+        return _KeywordArgumentsGrammar(form.notation, builder, parameters).arguments(tail)
     return builder.add(f"SPACE {json_arguments(parameters, builder)} {tail}")
 
 
@@ -44,7 +44,7 @@ def _takes_nothing(schema: Json) -> bool:
     return schema.get("properties") == {} and not any(map(schema.get, ("required", "anyOf", "oneOf", "allOf", "$ref")))
 
 
-class _NotationGrammar:
+class _ToolArgumentsGrammar:
     def __init__(self, builder: GrammarBuilder, parameters: Json | None) -> None:
         self._builder = builder
         self._root = builder.enter(_as_object(parameters))
@@ -93,8 +93,8 @@ class _NotationGrammar:
         return [literal(str(value)) for values in constants for value in values]
 
 
-class _TagGrammar(_NotationGrammar):
-    def __init__(self, tags: TagNotation, builder: GrammarBuilder, parameters: Json | None) -> None:
+class _XmlArgumentsGrammar(_ToolArgumentsGrammar):
+    def __init__(self, tags: XmlArgumentSyntax, builder: GrammarBuilder, parameters: Json | None) -> None:
         super().__init__(builder, parameters)
         self._tags = tags
 
@@ -128,8 +128,8 @@ class _TagGrammar(_NotationGrammar):
         return self._builder.terminal(f"{spaced(self._tags.before_key)} {key} {glued}")
 
 
-class _KeywordGrammar(_NotationGrammar):
-    def __init__(self, keywords: KeywordNotation, builder: GrammarBuilder, parameters: Json | None) -> None:
+class _KeywordArgumentsGrammar(_ToolArgumentsGrammar):
+    def __init__(self, keywords: KeywordArgumentSyntax, builder: GrammarBuilder, parameters: Json | None) -> None:
         super().__init__(builder, parameters)
         self._keywords = keywords
         self._value_rules: dict[str, str] = {}

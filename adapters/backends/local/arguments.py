@@ -3,8 +3,14 @@
 import re
 from collections.abc import Callable
 
-from agentspec.adapters.backends.local.cursor import Paused, StreamCursor
-from agentspec.adapters.backends.local.notations import BARE_WORD, KeywordNotation, Notation, TagNotation, to_json
+from agentspec.adapters.backends.local.cursor import Paused, TextStreamCursor
+from agentspec.adapters.backends.local.notations import (
+    BARE_WORD,
+    KeywordArgumentSyntax,
+    Notation,
+    XmlArgumentSyntax,
+    to_json,
+)
 from agentspec.adapters.backends.local.value_types import type_of, types_of_parameter
 from agentspec.core.jsontext import Json, loads
 
@@ -16,7 +22,7 @@ _ESCAPES = {"'": "'", "x": "\\u00"} | {letter: f"\\{letter}" for letter in '"\\/
 _MAX_DEPTH = 64
 
 
-def read_json(cursor: StreamCursor, write: Write | None = None, closing: str = "") -> Paused[str | None]:
+def read_json(cursor: TextStreamCursor, write: Write | None = None, closing: str = "") -> Paused[str | None]:
     """Return the text of a JSON value, found by its brackets and quotes alone. None if the reply ends inside it."""
     start = cursor.at
     depth = 0
@@ -43,23 +49,23 @@ def read_json(cursor: StreamCursor, write: Write | None = None, closing: str = "
 
 
 def read_arguments(
-    cursor: StreamCursor, write: Write, notation: Notation, schema: Json | None, tail: str
+    cursor: TextStreamCursor, write: Write, notation: Notation, schema: Json | None, tail: str
 ) -> Paused[bool]:
     """Read the arguments and the `tail` that ends them. Return whether they are whole."""
-    if isinstance(notation, TagNotation):
-        return (yield from _TagReader(cursor, write, notation, schema).members(tail))
-    if isinstance(notation, KeywordNotation):
-        return (yield from _LiteralReader(cursor, write, notation.quote).members(notation.assign, tail))
+    if isinstance(notation, XmlArgumentSyntax):
+        return (yield from _XmlArgumentsParser(cursor, write, notation, schema).members(tail))
+    if isinstance(notation, KeywordArgumentSyntax):
+        return (yield from _LiteralArgumentsParser(cursor, write, notation.quote).members(notation.assign, tail))
     if not (yield from cursor.take("{")):
         return False
     cursor.at -= 1
     return (yield from read_json(cursor, write)) is not None
 
 
-class _LiteralReader:
+class _LiteralArgumentsParser:
     """Reads JSON, Python's literals, and strings between a quote of the format's own."""
 
-    def __init__(self, cursor: StreamCursor, write: Write, quote: str | None = None) -> None:
+    def __init__(self, cursor: TextStreamCursor, write: Write, quote: str | None = None) -> None:
         self._cursor = cursor
         self._write = write
         self._quote = quote
@@ -134,10 +140,10 @@ class _LiteralReader:
         return True
 
 
-class _TagReader:
+class _XmlArgumentsParser:
     """Reads arguments whose keys and values stand between tags."""
 
-    def __init__(self, cursor: StreamCursor, write: Write, tags: TagNotation, schema: Json | None) -> None:
+    def __init__(self, cursor: TextStreamCursor, write: Write, tags: XmlArgumentSyntax, schema: Json | None) -> None:
         self._cursor = cursor
         self._write = write
         self._tags = tags
@@ -186,7 +192,7 @@ class _TagReader:
         cursor = self._cursor
         start = cursor.at
         pieces: list[str] = []
-        if (yield from _LiteralReader(cursor, pieces.append).value()):
+        if (yield from _LiteralArgumentsParser(cursor, pieces.append).value()):
             yield from cursor.skip_space()
             literal = "".join(pieces)
             if (yield from cursor.looking_at(self._tags.value_end)) and _fits(literal, types):

@@ -11,15 +11,15 @@ from typing import TypeVar
 from agentspec.adapters.backends.local.completion import CompletionDetokenizer, prompt_tokens
 from agentspec.adapters.backends.local.constraints import GrammarCompiler
 from agentspec.adapters.backends.local.detokenizer import ReplyDetokenizer
-from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
-from agentspec.adapters.backends.local.phases import PrefillDecodeSpans
-from agentspec.adapters.backends.local.prompt import Prompt, PromptBuilder
+from agentspec.adapters.backends.local.earlier_replies import DraftingReplyCache
+from agentspec.adapters.backends.local.phases import PrefillDecodeTracer
+from agentspec.adapters.backends.local.prompt import PromptBuilder, TokenizedPrompt
 from agentspec.core.backend import ReplyScore
 from agentspec.core.errors import ApiError, ContextOverflowError, DeviceLostError, InvalidRequestError, QueueFullError
 from agentspec.core.estimate import estimate_tokens
-from agentspec.core.events import Attempt, Event, Finish, ReplyInfo, Usage
+from agentspec.core.events import Event, Finish, ModelAttempt, ReplyMetadata, Usage
 from agentspec.core.messages import Message
-from agentspec.core.request import CompletionPrompts, ProbePrefix, Request
+from agentspec.core.request import CompletionPrompts, ForkProbePrefix, Request
 from agentspec.core.spans import Span
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.engine import Engine, ForkDroppedError, StepFailure, StepOutput
@@ -41,7 +41,7 @@ class LocalBackend:
         checkpoint: Checkpoint,
         prompt_builder: PromptBuilder,
         engine: Engine,
-        history: ReplyHistory | None,
+        history: DraftingReplyCache | None,
         max_queue: int,
         on_fault: Callable[[str], object],
     ) -> None:
@@ -89,7 +89,7 @@ class LocalBackend:
             sequence.earlier_replies = await self._history.of(request.caller)
         detokenizer = ReplyDetokenizer(request, prompt, self._prompt_builder)
         # A long prefill outlasts the wait for a stream's headers, so the count goes ahead of it.
-        yield ReplyInfo(prompt=Usage(sequence.prompt_length))
+        yield ReplyMetadata(prompt=Usage(sequence.prompt_length))
         if request.fork_id:
             self._forkable_replies[request.fork_id] = (sequence, detokenizer)
         try:
@@ -97,7 +97,7 @@ class LocalBackend:
                 while detokenizer.reason is None:
                     step = await anext(steps)
                     if sequence.reused and not detokenizer.usage.output_tokens:
-                        yield ReplyInfo(prompt=Usage(sequence.prompt_length, cached_tokens=sequence.reused))
+                        yield ReplyMetadata(prompt=Usage(sequence.prompt_length, cached_tokens=sequence.reused))
                     for event in detokenizer.read(step):
                         yield event
         finally:
@@ -108,7 +108,7 @@ class LocalBackend:
         if request.tool_choice.mode == "required" and detokenizer.reason == "stop":
             problem = "did not write the tool call that tool_choice requires. A larger model is more likely to"
             raise ApiError(f"{self._checkpoint.name} {problem}.", 500)
-        attempt = Attempt(self._checkpoint.name, detokenizer.usage, time.perf_counter() - started)
+        attempt = ModelAttempt(self._checkpoint.name, detokenizer.usage, time.perf_counter() - started)
         yield Finish(detokenizer.reason, detokenizer.usage, (attempt,), detokenizer.stop_sequence)
 
     async def _complete(self, request: Request, completion: CompletionPrompts) -> AsyncGenerator[Event]:
@@ -127,10 +127,10 @@ class LocalBackend:
             while detokenizer.reason is None:
                 for event in detokenizer.read(await anext(steps)):
                     yield event
-        attempt = Attempt(self._checkpoint.name, detokenizer.usage, time.perf_counter() - started)
+        attempt = ModelAttempt(self._checkpoint.name, detokenizer.usage, time.perf_counter() - started)
         yield Finish(detokenizer.reason, detokenizer.usage, (attempt,))
 
-    async def _probe(self, request: Request, probe: ProbePrefix) -> AsyncGenerator[Event]:
+    async def _probe(self, request: Request, probe: ForkProbePrefix) -> AsyncGenerator[Event]:
         """Guess a reply's tool call with a second sequence that shares the reply's KV.
 
         Whatever that sequence writes becomes the reply's draft.
@@ -184,7 +184,7 @@ class LocalBackend:
         """Hand a sequence to the engine, and yield the output of each step until the caller stops reading."""
         loop = asyncio.get_running_loop()
         results: asyncio.Queue[StepOutput | StepFailure] = asyncio.Queue()
-        phases = PrefillDecodeSpans(span, sequence, self.engine.curve)
+        phases = PrefillDecodeTracer(span, sequence, self.engine.curve)
         self._thread.add(sequence, lambda result: loop.call_soon_threadsafe(results.put_nowait, result))
         try:
             while True:
@@ -206,13 +206,13 @@ class LocalBackend:
         """Return whether a request is too long to be worth tokenizing, which takes many times its size in memory."""
         return estimate_tokens(request) > _MAX_WINDOWS_TO_TOKENIZE * self.window
 
-    def _prepare(self, request: Request) -> tuple[Prompt, Sequence]:
+    def _prepare(self, request: Request) -> tuple[TokenizedPrompt, Sequence]:
         if self._is_far_too_long(request):
             raise self._overflow(f"about {estimate_tokens(request)}")
         prompt = self._prompt_builder.prompt(request)
         return prompt, self._sequence(request, prompt)
 
-    def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
+    def _sequence(self, request: Request, prompt: TokenizedPrompt) -> Sequence:
         sequence = self._plain_sequence(request, prompt.tokens)
         constraint = self._constraints.of(request, prompt)
         if constraint:

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentspec.adapters.backends.local.formats import ReasoningMarkers
-from agentspec.adapters.backends.local.prompt import Prompt
+from agentspec.adapters.backends.local.prompt import TokenizedPrompt
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
-from agentspec.engine.grammar import Grammar
+from agentspec.engine.grammar import GrammarMatcher
 
 _TAIL_BYTES = 64
 
 
 @dataclass(frozen=True, slots=True)
-class _BudgetState:
+class _ThinkingBudgetState:
     phase: Literal["before", "reasoning", "after"]
     tail: bytes = b""
     """The last bytes of this phase's text."""
@@ -25,10 +25,12 @@ class _BudgetState:
     """The tokens that must come next."""
 
 
-class ThinkingBudgetGrammar(Grammar):
+class ThinkingBudgetGrammar(GrammarMatcher):
     """A grammar that allows only the closing marker once the budget is spent. The markers count toward it."""
 
-    def __init__(self, grammar: Grammar, prompt: Prompt, markers: ReasoningMarkers, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, grammar: GrammarMatcher, prompt: TokenizedPrompt, markers: ReasoningMarkers, vocabulary: Vocabulary
+    ) -> None:
         super().__init__(*grammar.ways)
         self._vocabulary = vocabulary
         self._opening = markers.opening.strip().encode()
@@ -37,7 +39,7 @@ class ThinkingBudgetGrammar(Grammar):
         if prompt.budget:
             self._ending = markers.padding + markers.closing
         self._allowance = (prompt.budget or 0) - len(vocabulary.encode_within(self._ending))
-        start = _BudgetState("reasoning" if prompt.thinking else "before")
+        start = _ThinkingBudgetState("reasoning" if prompt.thinking else "before")
         self._state = self._read(start, prompt.begun.encode(errors="replace"))
 
     def allows(self, tokens: list[int]) -> bool:
@@ -64,23 +66,23 @@ class ThinkingBudgetGrammar(Grammar):
         super().advance(token)
         self._state = self._state_after(self._state, token)
 
-    def _state_after(self, state: _BudgetState, token: int) -> _BudgetState:
+    def _state_after(self, state: _ThinkingBudgetState, token: int) -> _ThinkingBudgetState:
         if state.phase == "after":
             return state
         state = replace(state, spent=state.spent + 1, forced=state.forced[1:])
         return self._read(state, self._vocabulary.visible_spelling(token))
 
-    def _read(self, state: _BudgetState, written: bytes) -> _BudgetState:
+    def _read(self, state: _ThinkingBudgetState, written: bytes) -> _ThinkingBudgetState:
         text = state.tail + written
         if state.phase == "before":
             text = text.lstrip()
             if not text.startswith(self._opening):
                 if self._opening.startswith(text):
                     return replace(state, tail=text)
-                return _BudgetState("after")
+                return _ThinkingBudgetState("after")
             text = text.removeprefix(self._opening)
         if self._closing in text:
-            return _BudgetState("after")
+            return _ThinkingBudgetState("after")
         state = replace(state, phase="reasoning", tail=text[-_TAIL_BYTES:])
         if state.forced or state.spent < self._allowance or _splits_a_character(state.tail):
             return state

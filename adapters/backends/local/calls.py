@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from agentspec.adapters.backends.local.arguments import read_arguments, read_json
-from agentspec.adapters.backends.local.cursor import Paused, StreamCursor
+from agentspec.adapters.backends.local.cursor import Paused, TextStreamCursor
 from agentspec.adapters.backends.local.formats import FENCE, NAME, ToolCallFormat
-from agentspec.adapters.backends.local.notations import JsonNotation, to_json
-from agentspec.adapters.backends.local.parts import PartWriter
+from agentspec.adapters.backends.local.notations import JsonArgumentSyntax, to_json
+from agentspec.adapters.backends.local.parts import PartEventEmitter
 from agentspec.core.jsontext import Json, is_unfinished, loads
 from agentspec.core.messages import ToolCall, new_call_id
 
@@ -17,11 +17,11 @@ Schemas = Mapping[str, Json | None]
 """The parameters of each tool, by its name."""
 
 
-class CallReader(ABC):
+class ToolCallParser(ABC):
     """Reads tool calls in one format. A method that finds no call returns False, and has consumed nothing."""
 
     def __init__(
-        self, cursor: StreamCursor, writer: PartWriter, form: ToolCallFormat, tools: Schemas, single: bool
+        self, cursor: TextStreamCursor, writer: PartEventEmitter, form: ToolCallFormat, tools: Schemas, single: bool
     ) -> None:
         self.count = 0
         self.inside = False
@@ -75,7 +75,7 @@ class CallReader(ABC):
             cursor.at = len(cursor.text)
 
 
-class NamedCallReader(CallReader):
+class MarkupToolCallParser(ToolCallParser):
     """Reads calls in formats that give a tool's name in markup, and then its arguments."""
 
     def _take_opening(self) -> Paused[bool]:
@@ -108,7 +108,7 @@ class NamedCallReader(CallReader):
             self.abandoned = True
             return True
         self._writer.end()
-        if isinstance(form.notation, JsonNotation) and not self.done:
+        if isinstance(form.notation, JsonArgumentSyntax) and not self.done:
             yield from self._take_ending(form.tail)
         return True
 
@@ -125,7 +125,7 @@ class NamedCallReader(CallReader):
         return None
 
 
-class ObjectCallReader(CallReader):
+class JsonToolCallParser(ToolCallParser):
     """Reads calls in formats in which a call is a JSON object. Small models vary these a good deal."""
 
     def bare(self) -> Paused[bool]:
@@ -239,9 +239,9 @@ class ObjectCallReader(CallReader):
 
 
 def call_reader(
-    cursor: StreamCursor, writer: PartWriter, form: ToolCallFormat, tools: Schemas, single: bool = False
-) -> CallReader:
-    kind = ObjectCallReader if form.whole_objects else NamedCallReader
+    cursor: TextStreamCursor, writer: PartEventEmitter, form: ToolCallFormat, tools: Schemas, single: bool = False
+) -> ToolCallParser:
+    kind = JsonToolCallParser if form.whole_objects else MarkupToolCallParser
     return kind(cursor, writer, form, tools, single)
 
 

@@ -33,7 +33,7 @@ def date_fields(source: str, day: datetime) -> dict[str, str]:
     return {code: day.strftime(code) for code in set(re.findall(r"%-?[a-zA-Z]", source))}
 
 
-class ConversationClock:
+class TemplateDateProvider:
     """Remembers the date that each conversation was told, so that it stays the same across midnight."""
 
     def __init__(self, now: Callable[[], datetime] = datetime.now) -> None:

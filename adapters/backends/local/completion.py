@@ -4,7 +4,7 @@ import codecs
 from dataclasses import replace
 
 from agentspec.adapters.backends.local.logprobs import logprobs_of
-from agentspec.adapters.backends.local.stops import StopScanner
+from agentspec.adapters.backends.local.stops import StopStringScanner
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.events import Event, FinishReason, PartDelta, PartEnd, PartStart, Usage
@@ -32,7 +32,7 @@ class CompletionDetokenizer:
         """Set once the reply is over."""
         self.usage = Usage(input_tokens=prompt_length)
         self._vocabulary = vocabulary
-        self._stops = StopScanner(request.stop)
+        self._stops = StopStringScanner(request.stop)
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._written: list[str] = []
 

@@ -11,8 +11,8 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from agentspec.adapters.backends.local.budget import ThinkingBudgetGrammar
 from agentspec.adapters.backends.local.formats import ToolCallFormat
-from agentspec.adapters.backends.local.notations import JsonNotation, to_json
-from agentspec.adapters.backends.local.prompt import Prompt, PromptBuilder
+from agentspec.adapters.backends.local.notations import JsonArgumentSyntax, to_json
+from agentspec.adapters.backends.local.prompt import PromptBuilder, TokenizedPrompt
 from agentspec.adapters.backends.local.reply_grammar import ReplyConstraints, reply_grammar, reply_ways
 from agentspec.adapters.backends.local.schemas import GrammarBuilder
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
@@ -21,7 +21,7 @@ from agentspec.core.request import Request, Tool
 from agentspec.core.schemas import excess_in
 from agentspec.engine.arrays import Ints
 from agentspec.engine.drafting.lookup import GAP
-from agentspec.engine.grammar import Grammar
+from agentspec.engine.grammar import GrammarMatcher
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class GrammarCompiler:
         self._tokenizer = LLTokenizer(TokenizerWrapper(spellings), eos_token=sorted(end_tokens))
         self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
 
-    def of(self, request: Request, prompt: Prompt) -> tuple[Grammar, Ints] | None:
+    def of(self, request: Request, prompt: TokenizedPrompt) -> tuple[GrammarMatcher, Ints] | None:
         """Return the request's grammar and its fixed text, or None if the reply is unconstrained."""
         choice = request.tool_choice
         output = request.output
@@ -59,7 +59,7 @@ class GrammarCompiler:
             answer = output.schema
         constraints = [tools, answer, prompt.must_call, prompt_builder.can_think, prompt.thinking]
         ways, fixed_text = self._compiled(request.caller, json.dumps(constraints), bool(output and output.strict))
-        grammar = Grammar(*([matcher.deep_copy() for matcher in way] for way in ways))
+        grammar = GrammarMatcher(*([matcher.deep_copy() for matcher in way] for way in ways))
         for token in self._tokenizer.greedy_tokenize(prompt.begun):
             if not grammar.allows([token]):
                 raise InvalidRequestError("The last assistant message does not fit the request's schemas.", "messages")
@@ -125,7 +125,7 @@ def _check_limits(constraints: ReplyConstraints) -> None:
 def _fixed_text(constraints: ReplyConstraints, form: ToolCallFormat) -> Iterator[str]:
     for name, parameters in constraints.tools.items():
         arguments = _outline(parameters, 4)
-        if not isinstance(form.notation, JsonNotation):
+        if not isinstance(form.notation, JsonArgumentSyntax):
             properties = (parameters or {}).get("properties")
             keys = properties if isinstance(properties, dict) else ()
             arguments = form.notation.write(dict.fromkeys(keys, _VALUE))

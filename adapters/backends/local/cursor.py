@@ -12,7 +12,7 @@ T = TypeVar("T")
 Paused = Generator[None, None, T]
 
 
-class StreamCursor:
+class TextStreamCursor:
     def __init__(self) -> None:
         self.text = ""
         self.at = 0

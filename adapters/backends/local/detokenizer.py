@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from agentspec.adapters.backends.local.logprobs import logprobs_of
 from agentspec.adapters.backends.local.parser import ReplyParser
-from agentspec.adapters.backends.local.prompt import Prompt, PromptBuilder
+from agentspec.adapters.backends.local.prompt import PromptBuilder, TokenizedPrompt
 from agentspec.core.events import Event, FinishReason, Usage
 from agentspec.core.request import Request, Tool
 from agentspec.engine.engine import StepOutput
 
 
 class ReplyDetokenizer:
-    def __init__(self, request: Request, prompt: Prompt, prompt_builder: PromptBuilder) -> None:
+    def __init__(self, request: Request, prompt: TokenizedPrompt, prompt_builder: PromptBuilder) -> None:
         choice = request.tool_choice
         tools = {tool.name: tool.parameters for tool in request.tools if isinstance(tool, Tool)}
         stops = list(request.stop)

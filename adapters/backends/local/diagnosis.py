@@ -9,7 +9,7 @@ from agentspec.core.errors import SetupError
 from agentspec.core.findings import DoctorFinding
 from agentspec.engine import devices, machine
 from agentspec.engine.gpu.paths import PATHS
-from agentspec.engine.plan import LoadPlan
+from agentspec.engine.plan import ModelLoadPlan
 
 
 def examine_device() -> Iterator[DoctorFinding]:
@@ -39,7 +39,7 @@ def examine_models(entries: Mapping[str, LocalModelSettings]) -> Iterator[Doctor
             yield from _examine(f"models.{name} draft", planned.draft)
 
 
-def _examine(subject: str, plan: LoadPlan) -> Iterator[DoctorFinding]:
+def _examine(subject: str, plan: ModelLoadPlan) -> Iterator[DoctorFinding]:
     place = f"{plan.checkpoint.name} in {plan.precision} on {plan.device} ({plan.device_reason})"
     sizes = (
         f"{plan.weight_bytes / 1e9:.1f} GB of weights, KV for {plan.capacity:,} tokens ({plan.kv_bytes / 1e9:.1f} GB)"

@@ -10,7 +10,7 @@ from agentspec.core.jsontext import Json
 from agentspec.engine.arrays import Ints, no_ints
 from agentspec.engine.drafting.lookup import GAP
 from agentspec.engine.sequence import Sequence
-from agentspec.state.shared import SharedRecord
+from agentspec.state.shared import SyncedStoreEntry
 from agentspec.state.store import Store
 
 KEPT_TOKENS = 32_768
@@ -20,12 +20,12 @@ _LEAD_IN = 4
 _CALLERS_IN_MEMORY = 64
 
 
-class ReplyHistory:
+class DraftingReplyCache:
     def __init__(self, store: Store, vocabulary_digest: str, vocabulary_size: int) -> None:
         self._store = store
         self._key = vocabulary_digest
         self._size = vocabulary_size
-        self._records: OrderedDict[str, SharedRecord] = OrderedDict()
+        self._records: OrderedDict[str, SyncedStoreEntry] = OrderedDict()
 
     async def of(self, caller: str) -> Ints:
         """Return the tokens of a caller's latest replies, with a gap after each."""
@@ -46,9 +46,9 @@ class ReplyHistory:
     async def aclose(self) -> None:
         await asyncio.gather(*(record.aclose() for record in self._records.values()))
 
-    def _record(self, caller: str) -> SharedRecord:
+    def _record(self, caller: str) -> SyncedStoreEntry:
         if caller not in self._records:
-            self._records[caller] = SharedRecord(self._store, "drafts", self._key, caller)
+            self._records[caller] = SyncedStoreEntry(self._store, "drafts", self._key, caller)
         self._records.move_to_end(caller)
         if len(self._records) > _CALLERS_IN_MEMORY:
             self._records.popitem(last=False)

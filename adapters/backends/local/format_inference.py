@@ -4,7 +4,13 @@ import re
 from itertools import takewhile
 
 from agentspec.adapters.backends.local.formats import NAME, ToolCallFormat
-from agentspec.adapters.backends.local.notations import JsonNotation, Notation, TagNotation, markers_in, to_json
+from agentspec.adapters.backends.local.notations import (
+    JsonArgumentSyntax,
+    Notation,
+    XmlArgumentSyntax,
+    markers_in,
+    to_json,
+)
 
 TOOL = "lookup"
 ARGUMENTS = {"key": "ProbeCall", "more": "ProbeOther"}
@@ -18,7 +24,7 @@ def inferred_format(one_call: str, two_calls: str) -> ToolCallFormat | None:
 
     Return None unless it begins with a marker, has its arguments as JSON or between tags, and gives these very texts.
     """
-    notation = JsonNotation() if to_json(ARGUMENTS) in one_call else _tags(one_call)
+    notation = JsonArgumentSyntax() if to_json(ARGUMENTS) in one_call else _tags(one_call)
     if notation is None or TOOL not in one_call:
         return None
     arguments = notation.write(ARGUMENTS)
@@ -68,7 +74,7 @@ def _layout(before: str, between: str, after: str, notation: Notation) -> ToolCa
     )
 
 
-def _tags(text: str) -> TagNotation | None:
+def _tags(text: str) -> XmlArgumentSyntax | None:
     (first_key, first_value), (second_key, _) = ARGUMENTS.items()
     found = re.search(rf"(<[^<]*>|<[^<>]*){first_key}([^\w].*?){first_value}(.+?)\1{second_key}", text, re.DOTALL)
     if found is None:
@@ -77,7 +83,7 @@ def _tags(text: str) -> TagNotation | None:
     padding = "\n" if after_key.endswith("\n") and after_value.startswith("\n") else ""
     if not (after_key.strip() and after_value.strip()):
         return None
-    return TagNotation(before_key, after_key.removesuffix(padding), after_value.removeprefix(padding), padding)
+    return XmlArgumentSyntax(before_key, after_key.removesuffix(padding), after_value.removeprefix(padding), padding)
 
 
 def _common_start(first: str, second: str) -> str:

@@ -6,9 +6,15 @@ White space in a row is what the family's template writes. A reply may have more
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from agentspec.adapters.backends.local.notations import JsonNotation, KeywordNotation, Notation, TagNotation, to_json
+from agentspec.adapters.backends.local.notations import (
+    JsonArgumentSyntax,
+    KeywordArgumentSyntax,
+    Notation,
+    XmlArgumentSyntax,
+    to_json,
+)
 from agentspec.core.jsontext import Json
-from agentspec.core.request import ProbePrefix
+from agentspec.core.request import ForkProbePrefix
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -44,7 +50,7 @@ REASONING_MARKERS = (
 
 
 @dataclass(frozen=True, slots=True)
-class ChannelMarkers:
+class HarmonyChannelMarkers:
     """The markers of a reply that is a series of messages.
 
     The header of each message says whether it is reasoning, text or a call.
@@ -76,13 +82,13 @@ class ToolCallFormat:
     """The text between the calls of a list. If None, each call has a `lead_in` and a `lead_out` of its own."""
     gap: str = ""
     """The text between calls that are not in a list."""
-    notation: Notation = field(default_factory=JsonNotation)
+    notation: Notation = field(default_factory=JsonArgumentSyntax)
     short_lead_in: str | None = None
     """What is left of `lead_in` when the model forgets the marker."""
     unannounced: bool = False
     """The model writes its calls without the marker, even beside an answer in JSON."""
     thought: ReasoningMarkers = REASONING_MARKERS[0]
-    channels: ChannelMarkers | None = None
+    channels: HarmonyChannelMarkers | None = None
 
     @property
     def whole_objects(self) -> bool:
@@ -136,7 +142,7 @@ class ToolCallFormat:
 
 
 _OBJECT = ('{"name": "{name}", "arguments": ',)
-_PYTHON = KeywordNotation("=", ", ")
+_PYTHON = KeywordArgumentSyntax("=", ", ")
 _DEEPSEEK = "<｜tool▁calls▁begin｜>"  # noqa: RUF001
 _DEEPSEEK_CALL = "<｜tool▁call▁begin｜>"  # noqa: RUF001
 _DEEPSEEK_SEP = "<｜tool▁sep｜>"  # noqa: RUF001
@@ -159,7 +165,7 @@ FORMATS = (
         lead_in="<tool_call>\n<function=",
         short_lead_in="<function=",
         heads=("{name}>\n",),
-        notation=TagNotation("<parameter=", ">", "</parameter>\n", padding="\n"),
+        notation=XmlArgumentSyntax("<parameter=", ">", "</parameter>\n", padding="\n"),
         tail="</function>",
         lead_out="\n</tool_call>",
         gap="\n",
@@ -170,7 +176,7 @@ FORMATS = (
         opening="<tool_call>",
         lead_in="<tool_call>",
         heads=("{name}\n",),
-        notation=TagNotation("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+        notation=XmlArgumentSyntax("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
         tail="</tool_call>",
         gap="\n",
     ),
@@ -200,7 +206,7 @@ FORMATS = (
         opening="<|tool_call>",
         lead_in="<|tool_call>call:",
         heads=("{name}{",),
-        notation=KeywordNotation(":", ",", quote='<|"|>'),
+        notation=KeywordArgumentSyntax(":", ",", quote='<|"|>'),
         tail="}",
         lead_out="<tool_call|>",
         thought=REASONING_MARKERS[2],
@@ -253,7 +259,7 @@ FORMATS = (
         opening=f"<{_DSML} calls>",
         lead_in=f"<{_DSML} calls>",
         heads=(f'\n<{_DSML} invoke name="{NAME}">\n',),
-        notation=TagNotation(
+        notation=XmlArgumentSyntax(
             f'<{_DSML} parameter name="',
             '" string="true">',
             f"</{_DSML} parameter>\n",
@@ -271,7 +277,7 @@ FORMATS = (
         heads=_HARMONY_HEADS,
         gap="<|end|><|start|>assistant",
         thought=ReasoningMarkers("<|channel|>analysis<|message|>", "<|end|>", after="<|start|>assistant"),
-        channels=ChannelMarkers(
+        channels=HarmonyChannelMarkers(
             "<|start|>assistant",
             "<|end|>",
             (
@@ -290,7 +296,7 @@ FORMATS = (
         tail="}",
         gap="<|end_message|><|message_model|>",
         thought=ReasoningMarkers("<|content_thinking|>", "<|end_message|>", after="<|message_model|>"),
-        channels=ChannelMarkers("<|message_model|>", "<|end_message|>", ("<|content_text|>",)),
+        channels=HarmonyChannelMarkers("<|message_model|>", "<|end_message|>", ("<|content_text|>",)),
     ),
     ToolCallFormat(
         "muse",
@@ -298,11 +304,11 @@ FORMATS = (
         opening="",
         lead_in="",
         heads=(' to={name}<|message|><atem:function_calls>\n<atem:invoke name="{name}">\n',),
-        notation=TagNotation('<atem:parameter name="', '">', "</atem:parameter>\n"),
+        notation=XmlArgumentSyntax('<atem:parameter name="', '">', "</atem:parameter>\n"),
         tail="</atem:invoke>\n</atem:function_calls>",
         gap="<|eom|><|start|>assistant",
         thought=ReasoningMarkers(" to=self<|message|>", "<|eom|>", after="<|start|>assistant"),
-        channels=ChannelMarkers("<|start|>assistant", "<|eom|>", (" to=user<|message|>",)),
+        channels=HarmonyChannelMarkers("<|start|>assistant", "<|eom|>", (" to=user<|message|>",)),
     ),
     # Also for every template that knows no tools.
     ToolCallFormat(
@@ -315,7 +321,7 @@ def format_named(name: str) -> ToolCallFormat:
     return next(row for row in FORMATS if row.name == name)
 
 
-def before_a_call(probe: ProbePrefix, form: ToolCallFormat) -> str:
+def before_a_call(probe: ForkProbePrefix, form: ToolCallFormat) -> str:
     """Return what ends the reasoning or the text of a reply in progress."""
     if probe.reasoning and not probe.text:
         return form.thought.ending

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import track
 
 from agentspec.adapters.backends.local.backend import LocalBackend
-from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
+from agentspec.adapters.backends.local.earlier_replies import DraftingReplyCache
 from agentspec.adapters.backends.local.planning import LocalModelPlan
 from agentspec.config import Config
 from agentspec.engine.costs import measure_cost_model
@@ -19,13 +19,13 @@ from agentspec.engine.drafting.small_model import KV_WINDOWS, DraftModelSource
 from agentspec.engine.engine import Engine
 from agentspec.engine.hub import fetch_weights
 from agentspec.engine.loading import load_runner
-from agentspec.engine.plan import LoadPlan
+from agentspec.engine.plan import ModelLoadPlan
 from agentspec.engine.runners.base import ModelRunner
 from agentspec.engine.runners.gpu import GpuRunner
-from agentspec.engine.spill.blocks import BlobStore
+from agentspec.engine.spill.blocks import KvBlobCache
 from agentspec.engine.weights.cache import WeightCache
-from agentspec.state.blob_store import DiskBlobStore, RedisBlobStore
-from agentspec.state.store import Retention, Store
+from agentspec.state.blob_store import DiskBlobCache, RedisBlobCache
+from agentspec.state.store import RetentionPolicy, Store
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +36,14 @@ class LocalModelLoader:
         lifetime = config.state_days * 86_400
         self._store = store
         self._weights = WeightCache(folder / "weights", lifetime)
-        disk = DiskBlobStore(folder / "kv", Retention(lifetime, config.kv_disk_size))
+        disk = DiskBlobCache(folder / "kv", RetentionPolicy(lifetime, config.kv_disk_size))
         with suppress(OSError):
             disk.remove_expired()
-        self._blob_stores: list[BlobStore] = []
+        self._blob_stores: list[KvBlobCache] = []
         if config.kv_disk_size:
             self._blob_stores.append(disk)
         if config.redis_url and config.kv_redis_size:
-            self._blob_stores.append(RedisBlobStore(config.redis_url, Retention(lifetime, config.kv_redis_size)))
+            self._blob_stores.append(RedisBlobCache(config.redis_url, RetentionPolicy(lifetime, config.kv_redis_size)))
 
     def load(self, planned: LocalModelPlan, on_fault: Callable[[str], object] = str) -> LocalBackend:
         settings = planned.settings
@@ -62,7 +62,7 @@ class LocalModelLoader:
             blob_stores=self._blob_stores,
             host_blocks=host_blocks,
         )
-        history = ReplyHistory(self._store, prompt_builder.vocabulary.digest, plan.checkpoint.vocabulary_size)
+        history = DraftingReplyCache(self._store, prompt_builder.vocabulary.digest, plan.checkpoint.vocabulary_size)
         log.info(
             "Loaded on the %s runner: %s; context of %d tokens, KV for %d (%.2f GB); %s tool calls",
             *(plan.runner, runner.description, min(plan.window, runner.capacity), runner.capacity),
@@ -72,7 +72,7 @@ class LocalModelLoader:
             plan.checkpoint, prompt_builder, engine, history if drafter else None, settings.max_queue, on_fault
         )
 
-    def runner(self, plan: LoadPlan, threads: int | None = None) -> ModelRunner:
+    def runner(self, plan: ModelLoadPlan, threads: int | None = None) -> ModelRunner:
         def with_progress(layers: range) -> Iterable[int]:
             task = "Packing weights" if plan.runner == "tuned" else "Reading weights"
             return track(layers, task, console=Console(stderr=True), transient=True)

@@ -9,13 +9,13 @@ from agentspec.core.jsontext import Json
 
 
 @dataclass(frozen=True, slots=True)
-class JsonNotation:
+class JsonArgumentSyntax:
     def write(self, arguments: Json) -> str:
         return to_json(arguments)
 
 
 @dataclass(frozen=True, slots=True)
-class TagNotation:
+class XmlArgumentSyntax:
     """Each key and value between tags. A string has no quotes, so only the tool's schema tells 1 from "1"."""
 
     before_key: str
@@ -42,7 +42,7 @@ class TagNotation:
 
 
 @dataclass(frozen=True, slots=True)
-class KeywordNotation:
+class KeywordArgumentSyntax:
     """Bare keys with literal values, as in a Python call."""
 
     assign: str
@@ -63,7 +63,7 @@ class KeywordNotation:
         return to_json(value)
 
 
-Notation = JsonNotation | TagNotation | KeywordNotation
+Notation = JsonArgumentSyntax | XmlArgumentSyntax | KeywordArgumentSyntax
 
 BARE_WORD = r"""[^\s,:=()\[\]{}<>"']"""
 """A character of a bare key, a number or a constant."""

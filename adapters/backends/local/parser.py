@@ -6,10 +6,10 @@ transformers has a reply parser too, but it gives a call's arguments only once t
 from collections.abc import Iterable
 
 from agentspec.adapters.backends.local.calls import Schemas, call_reader
-from agentspec.adapters.backends.local.cursor import Paused, StreamCursor
-from agentspec.adapters.backends.local.formats import ChannelMarkers, ToolCallFormat
-from agentspec.adapters.backends.local.parts import PartWriter
-from agentspec.adapters.backends.local.stops import StopScanner
+from agentspec.adapters.backends.local.cursor import Paused, TextStreamCursor
+from agentspec.adapters.backends.local.formats import HarmonyChannelMarkers, ToolCallFormat
+from agentspec.adapters.backends.local.parts import PartEventEmitter
+from agentspec.adapters.backends.local.stops import StopStringScanner
 from agentspec.core.events import Event, PartEnd
 from agentspec.core.jsontext import object_or_none
 from agentspec.core.messages import Reasoning, Text, ToolCall
@@ -43,12 +43,12 @@ class ReplyParser:
         self._form = form
         self._tools = tools
         self._json_answer = json_answer
-        self._stops = StopScanner(stops)
+        self._stops = StopStringScanner(stops)
         self._begun_length = len(begun)
         self._finished = False
-        self._cursor = StreamCursor()
+        self._cursor = TextStreamCursor()
         self._cursor.text = begun
-        self._writer = PartWriter()
+        self._writer = PartEventEmitter()
         self._calls = call_reader(self._cursor, self._writer, form, tools, single_call)
         self._steps = self._reply(thinking)
 
@@ -122,7 +122,7 @@ class ReplyParser:
             self._write_text(start)
             answering = True
 
-    def _messages(self, channels: ChannelMarkers, thinking: bool) -> Paused[None]:
+    def _messages(self, channels: HarmonyChannelMarkers, thinking: bool) -> Paused[None]:
         cursor = self._cursor
         while not self._is_over and (yield from cursor.peek()):
             cursor.ran_out = False
@@ -197,7 +197,7 @@ class ReplyParser:
             return False
         cursor = self._cursor
         start = cursor.at
-        trial = PartWriter()
+        trial = PartEventEmitter()
         calls = call_reader(cursor, trial, self._form, self._tools)
         while not calls.done and (yield from calls.announced()):
             pass

@@ -4,7 +4,7 @@ from agentspec.core.events import Event, PartDelta, PartEnd, PartStart, filled
 from agentspec.core.messages import ReplyPart
 
 
-class PartWriter:
+class PartEventEmitter:
     def __init__(self) -> None:
         self.open: ReplyPart | None = None
         self._pieces: list[str] = []

@@ -13,7 +13,7 @@ from agentspec.engine import machine
 from agentspec.engine.drafting.small_model import KV_WINDOW_SLOTS, KV_WINDOWS
 from agentspec.engine.footprint import footprint_of
 from agentspec.engine.hub import find_checkpoint
-from agentspec.engine.plan import LoadOptions, LoadPlan, make_plans
+from agentspec.engine.plan import ModelLoadOptions, ModelLoadPlan, make_plans
 
 log = logging.getLogger(__name__)
 
@@ -24,19 +24,21 @@ _DEFAULT_HOST_BYTES = 1 << 33
 class LocalModelPlan:
     settings: LocalModelSettings
     prompt_builder: PromptBuilder
-    plan: LoadPlan
-    draft: LoadPlan | None
+    plan: ModelLoadPlan
+    draft: ModelLoadPlan | None
     host_bytes: int
     """The host memory for KV that the GPU evicts."""
 
 
 def plan_models(entries: Mapping[str, LocalModelSettings]) -> dict[str, LocalModelPlan]:
     prompt_builders = {}
-    load_options = dict[tuple[str, str], LoadOptions]()
+    load_options = dict[tuple[str, str], ModelLoadOptions]()
     for name, entry in entries.items():
         checkpoint = find_checkpoint(entry.model)
         prompt_builders[name] = PromptBuilder(checkpoint, entry.tool_format)
-        options = LoadOptions(checkpoint, entry.device, entry.precision, entry.kv_memory, fast_paths=entry.fast_paths)
+        options = ModelLoadOptions(
+            checkpoint, entry.device, entry.precision, entry.kv_memory, fast_paths=entry.fast_paths
+        )
         load_options[name, "main"] = options
         if entry.speculate and entry.draft_model:
             load_options[name, "draft"] = _draft_options(entry.draft_model, options, prompt_builders[name].vocabulary)
@@ -49,7 +51,7 @@ def plan_models(entries: Mapping[str, LocalModelSettings]) -> dict[str, LocalMod
     return planned
 
 
-def _host_budget(entry: LocalModelSettings, plan: LoadPlan) -> int:
+def _host_budget(entry: LocalModelSettings, plan: ModelLoadPlan) -> int:
     """Return the bytes of host memory for evicted KV.
 
     Pinned memory cannot be swapped, so this never takes much of what is free.
@@ -65,7 +67,7 @@ def _host_budget(entry: LocalModelSettings, plan: LoadPlan) -> int:
     return configured
 
 
-def _draft_options(name: str, target: LoadOptions, vocabulary: Vocabulary) -> LoadOptions:
+def _draft_options(name: str, target: ModelLoadOptions, vocabulary: Vocabulary) -> ModelLoadOptions:
     try:
         small = find_checkpoint(name)
     except SetupError as error:

@@ -17,7 +17,7 @@ from agentspec.adapters.backends.local.formats import (
 )
 from agentspec.adapters.backends.local.notations import to_json
 from agentspec.adapters.backends.local.parser import ReplyParser
-from agentspec.adapters.backends.local.template import ChatTemplate, TemplateRefusalError, shared_start
+from agentspec.adapters.backends.local.template import ChatTemplate, TemplateRenderError, shared_start
 from agentspec.adapters.backends.local.turns import TemplateCapabilities, fitted_turns, plain_turns, template_tools
 from agentspec.core.events import PartEnd
 from agentspec.core.jsontext import Json, object_or_none
@@ -60,7 +60,7 @@ _WRITTEN_THOUGHT = re.compile(r"(<[^<>]+>)(\n?)ProbeThought\s*(<[^<>]+>)(\s*)Pro
 
 class TemplateInspector:
     def __init__(self, template: ChatTemplate) -> None:
-        """Find how the template takes messages. Raise TemplateRefusalError unless it shows a plain conversation."""
+        """Find how the template takes messages. Raise TemplateRenderError unless it shows a plain conversation."""
         self.template = template
         plain = [_QUESTION, _ANSWER, _FOLLOW_UP]
         for tools, as_parts in product([True, False], [False, True]):
@@ -70,7 +70,7 @@ class TemplateInspector:
                 break
         else:
             template.render(plain_turns(plain))  # for its own error, if it has one
-            raise TemplateRefusalError("it leaves messages out")
+            raise TemplateRenderError("it leaves messages out")
         if "ProbeCall" not in self._call_text() or "'key': " in self._call_text():
             as_text = replace(self._capabilities, arguments_as_text=True)
             if "ProbeCall" in self.render([_QUESTION, _CALLING, _RESULT], capabilities=as_text):
@@ -86,7 +86,7 @@ class TemplateInspector:
     ) -> str:
         """Return the text for a conversation that has a tool, or "" if the template refuses it."""
         turns = fitted_turns(plain_turns(messages or [_QUESTION]), _TOOLS, capabilities or self._capabilities, FALLBACK)
-        with suppress(TemplateRefusalError):
+        with suppress(TemplateRenderError):
             return self.template.render(turns, _TOOLS if self._takes_tools else None, options, for_reply=for_reply)
         return ""
 

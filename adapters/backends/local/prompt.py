@@ -3,24 +3,24 @@
 import logging
 from dataclasses import dataclass, replace
 
-from agentspec.adapters.backends.local.clock import ConversationClock
+from agentspec.adapters.backends.local.clock import TemplateDateProvider
 from agentspec.adapters.backends.local.formats import ToolCallFormat, before_a_call, format_named
 from agentspec.adapters.backends.local.probing import FALLBACK, TemplateInspector
 from agentspec.adapters.backends.local.renderer import TemplateRenderer
-from agentspec.adapters.backends.local.template import ChatTemplate, TemplateRefusalError, shared_start
+from agentspec.adapters.backends.local.template import ChatTemplate, TemplateRenderError, shared_start
 from agentspec.adapters.backends.local.tokenizer import check_round_trip, read_tokenizer, template_sources
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.adapters.wire.thinking import wants_thinking
 from agentspec.core.errors import SetupError
 from agentspec.core.messages import Message, ToolCall, joined_text
-from agentspec.core.request import ProbePrefix, Request, Tool
+from agentspec.core.request import ForkProbePrefix, Request, Tool
 from agentspec.engine.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class TokenizedPrompt:
     """The tokens of a prompt, and the state in which they leave the reply."""
 
     tokens: list[int]
@@ -43,7 +43,7 @@ class PromptBuilder:
             inspectors = {
                 source: TemplateInspector(ChatTemplate(source, tokenizer.special_tokens_map)) for source in sources
             }
-        except TemplateRefusalError as error:
+        except TemplateRenderError as error:
             raise SetupError(f"{checkpoint.name} has a chat template that fails on a plain chat: {error}") from error
         for_tools = inspectors[sources[1]]
         if tool_format:
@@ -77,9 +77,9 @@ class PromptBuilder:
         }
         self._without_tools = renderers[sources[0]]
         self._with_tools = renderers[sources[1]]
-        self._clock = ConversationClock()
+        self._clock = TemplateDateProvider()
 
-    def prompt(self, request: Request) -> Prompt:
+    def prompt(self, request: Request) -> TokenizedPrompt:
         prefill = _prefill(request)
         if prefill:
             return self._continued(replace(request, messages=request.messages[:-1]), prefill)
@@ -88,20 +88,20 @@ class PromptBuilder:
         must_call = request.tool_choice.mode == "required"
         if must_call and not (wanted and self.can_think):
             begun = self._forced_call(request)
-            return Prompt(self.vocabulary.encode(self._past_reasoning(text) + begun), begun, must_call=True)
+            return TokenizedPrompt(self.vocabulary.encode(self._past_reasoning(text) + begun), begun, must_call=True)
         if wanted is False and self._is_thinking(text):
             text += self.form.thought.ending
         budget = self._budget(request, text)
-        return Prompt(self.vocabulary.encode(text), "", self._is_thinking(text), must_call, budget)
+        return TokenizedPrompt(self.vocabulary.encode(text), "", self._is_thinking(text), must_call, budget)
 
-    def forked(self, request: Request, probe: ProbePrefix, so_far: list[int]) -> Prompt:
+    def forked(self, request: Request, probe: ForkProbePrefix, so_far: list[int]) -> TokenizedPrompt:
         """Return the prompt for a fork's probe. `so_far` has the tokens of a prompt and of its reply in progress."""
         bridge = before_a_call(probe, self.form)
         if self._is_thinking(self.vocabulary.decode(so_far[-16:])):
             bridge = self.form.thought.ending
         begun = self.form.call_start
         tokens = so_far + self.vocabulary.encode_within(bridge) + self.vocabulary.encode_within(begun)
-        return Prompt(tokens, begun, must_call=True)
+        return TokenizedPrompt(tokens, begun, must_call=True)
 
     def with_reply(self, request: Request, reply: Message) -> tuple[list[int], list[int]]:
         """Return the tokens of a prompt, and those by which the model would give this reply at once and stop."""
@@ -133,7 +133,7 @@ class PromptBuilder:
         anywhere = opening if len(opening) == 1 else []
         return first, anywhere
 
-    def _continued(self, request: Request, prefill: Message) -> Prompt:
+    def _continued(self, request: Request, prefill: Message) -> TokenizedPrompt:
         """Return the prompt for a reply whose start the client has written."""
         thought = self.form.thought
         text = self.render(request)
@@ -146,7 +146,7 @@ class PromptBuilder:
         header = self.form.channels.text_headers[0] if self.form.channels else ""
         tokens = self.vocabulary.encode(text + header + self.vocabulary.as_plain_text(begun, keep_markup=True))
         must_call = request.tool_choice.mode == "required"
-        return Prompt(tokens, header + begun, must_call=must_call, budget=request.reasoning_budget or None)
+        return TokenizedPrompt(tokens, header + begun, must_call=must_call, budget=request.reasoning_budget or None)
 
     def _budget(self, request: Request, text: str) -> int | None:
         if self._is_past_reasoning(text) and not self.form.channels:

@@ -9,8 +9,8 @@ from typing import Any
 from agentspec.adapters.backends.local.formats import ToolCallFormat
 from agentspec.adapters.backends.local.notations import to_json
 from agentspec.adapters.backends.local.probing import TemplateInspector
-from agentspec.adapters.backends.local.template import RESERVED, TemplateRefusalError
-from agentspec.adapters.backends.local.thinking import ThinkingControls
+from agentspec.adapters.backends.local.template import RESERVED, TemplateRenderError
+from agentspec.adapters.backends.local.thinking import TemplateThinkingOptions
 from agentspec.adapters.backends.local.turns import (
     TemplateCapabilities,
     fitted_turns,
@@ -35,7 +35,7 @@ class TemplateRenderer:
         self._template = inspector.template
         self._form = form
         self._vocabulary = vocabulary
-        self._thinking = ThinkingControls(inspector)
+        self._thinking = TemplateThinkingOptions(inspector)
         self._defaults = inspector.keeping_reasoning()
         self.capabilities = inspector.capabilities(form, self._thinking.options(True))
 
@@ -94,7 +94,7 @@ class TemplateRenderer:
             shown = described if capabilities.tools else None
             try:
                 text = self._template.render(fitted, shown, options, for_reply=for_reply, day=day)
-            except TemplateRefusalError as error:
+            except TemplateRenderError as error:
                 refusals.append(str(error))
                 continue
             if not shown or _shows_tools(text, shown):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from agentspec.adapters.backends.local.argument_grammar import arguments_and_tail, json_arguments
 from agentspec.adapters.backends.local.enforceable import SPACE
-from agentspec.adapters.backends.local.formats import FENCE, ChannelMarkers, ToolCallFormat
+from agentspec.adapters.backends.local.formats import FENCE, HarmonyChannelMarkers, ToolCallFormat
 from agentspec.adapters.backends.local.schemas import PUNCTUATION, GrammarBuilder, literal, quoted, spaced
 from agentspec.core.jsontext import Json
 
@@ -82,7 +82,7 @@ def _plain_reply(constraints: ReplyConstraints, form: ToolCallFormat, builder: G
 
 
 def _messages(
-    constraints: ReplyConstraints, form: ToolCallFormat, channels: ChannelMarkers, builder: GrammarBuilder
+    constraints: ReplyConstraints, form: ToolCallFormat, channels: HarmonyChannelMarkers, builder: GrammarBuilder
 ) -> list[str]:
     """Return the rules for a reply in channels: at most one message of reasoning, then those of text and calls."""
     start = literal(channels.start)

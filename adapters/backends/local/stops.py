@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 
-class StopScanner:
+class StopStringScanner:
     def __init__(self, stops: Iterable[str]) -> None:
         self.found: str | None = None
         self._stops = [stop for stop in stops if stop]

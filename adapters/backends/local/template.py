@@ -15,7 +15,7 @@ RESERVED = {*inspect.signature(render_jinja_template).parameters, "messages", "d
 """Names that a request cannot give a template as variables."""
 
 
-class TemplateRefusalError(Exception):
+class TemplateRenderError(Exception):
     """Raised when a template raises an error."""
 
 
@@ -50,5 +50,5 @@ class ChatTemplate:
                 **variables,
             )
         except Exception as error:  # a template is a program, and can fail in any way
-            raise TemplateRefusalError(str(error) or type(error).__name__) from error
+            raise TemplateRenderError(str(error) or type(error).__name__) from error
         return str(rendered[0][0])

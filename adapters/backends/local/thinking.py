@@ -8,7 +8,7 @@ from agentspec.adapters.wire.thinking import OFF_EFFORTS, TEMPLATE_EFFORTS, TEMP
 _EFFORTS = (*OFF_EFFORTS, "low", "medium", "high", "xhigh", "max")
 
 
-class ThinkingControls:
+class TemplateThinkingOptions:
     """Finds and sets the variables by which one template controls thinking."""
 
     def __init__(self, inspector: TemplateInspector) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from agentspec.adapters.backends.local.formats import format_named
 from agentspec.adapters.backends.remote import probes
-from agentspec.adapters.backends.remote.corrections import RequestCorrections
+from agentspec.adapters.backends.remote.corrections import RejectedRequestFixer
 from agentspec.adapters.backends.remote.keys import UpstreamKey
 from agentspec.adapters.backends.remote.limits import UpstreamRateLimiter
 from agentspec.adapters.backends.remote.retries import RetryBackoff
@@ -24,9 +24,18 @@ from agentspec.adapters.wire.protocol import Codec, ReplyReader, TargetModel
 from agentspec.adapters.wire.servers import Server, server_of
 from agentspec.config import RemoteModelSettings
 from agentspec.core.errors import ApiError, InvalidRequestError, UpstreamError
-from agentspec.core.events import Attempt, Event, Finish, PartDelta, PartEnd, PassthroughEvent, ReplyInfo, Usage
+from agentspec.core.events import (
+    Event,
+    Finish,
+    ModelAttempt,
+    PartDelta,
+    PartEnd,
+    PassthroughEvent,
+    ReplyMetadata,
+    Usage,
+)
 from agentspec.core.jsontext import Json, dumps, loads, object_or_none
-from agentspec.core.request import EmbeddingRequest, ProbePrefix, Request
+from agentspec.core.request import EmbeddingRequest, ForkProbePrefix, Request
 
 _NOT_FOR_COUNTING = ("max_tokens", "stream", "stop_sequences", "temperature", "top_p", "top_k", "metadata")
 _HEADERS = {"content-type": "application/json", "user-agent": "agentspec"}
@@ -74,7 +83,7 @@ class RemoteBackend:
         request_body = self._request_body(request)
         if request.fork_id:
             request_body = probes.streamed(request_body)
-        corrections = RequestCorrections(request, request_body, self._system_messages)
+        corrections = RejectedRequestFixer(request, request_body, self._system_messages)
         retries = RetryBackoff(self._settings.retries if request.retry else 0)
         while True:
             # Nothing goes out before the first content, so until then a failure can be retried unseen.
@@ -94,7 +103,9 @@ class RemoteBackend:
                             corrections.remember()
                         for event in events:
                             if isinstance(event, Finish):
-                                attempt = Attempt(request_body["model"], event.usage, time.perf_counter() - started)
+                                attempt = ModelAttempt(
+                                    request_body["model"], event.usage, time.perf_counter() - started
+                                )
                                 event = replace(event, attempts=(attempt,))
                             yield event
                 return
@@ -104,7 +115,7 @@ class RemoteBackend:
                 if not (self._codec.name == "chat" and corrections.correct(error)):
                     await retries.wait_or_raise(error)
 
-    async def _probe(self, request: Request, probe: ProbePrefix) -> AsyncGenerator[Event]:
+    async def _probe(self, request: Request, probe: ForkProbePrefix) -> AsyncGenerator[Event]:
         """Ask the upstream to continue a reply with a tool call.
 
         The probe is skipped unless there is spare capacity, since a real request may need it.
@@ -112,7 +123,7 @@ class RemoteBackend:
         events: list[Event] = []
         if self._limiter.has_room:
             form = format_named(self._settings.tool_format)
-            request_body = RequestCorrections(request, self._request_body(request), self._system_messages).body
+            request_body = RejectedRequestFixer(request, self._request_body(request), self._system_messages).body
             body = dumps(probes.continuing(request_body, request, probe, form))
             async with aclosing(self._attempt(request, body)) as batches:
                 events = probes.read([event async for batch in batches for event in batch], request, form)
@@ -211,7 +222,7 @@ class RemoteBackend:
         try:
             async with self._send(codec.path, body, key, request) as response:
                 same_protocol = request.raw(codec.name) is not None
-                yield [ReplyInfo(response.headers if same_protocol else {})]
+                yield [ReplyMetadata(response.headers if same_protocol else {})]
                 async with aclosing(self._read(response, reader, key, request)) as batches:
                     async for events in batches:
                         if events and isinstance(events[-1], Finish):

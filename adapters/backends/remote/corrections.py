@@ -24,7 +24,7 @@ _LIMIT_PAST_WINDOW = re.compile(r"cannot be greater than max_model_len")
 _MOST_REMEMBERED = 256
 
 
-class RequestCorrections:
+class RejectedRequestFixer:
     """Holds the body of one request, and corrects it after each refusal.
 
     `system_limits` outlives the request, and says how many system messages each of the upstream's models takes.

@@ -9,7 +9,7 @@ from agentspec.adapters.wire.fields import others
 from agentspec.core.errors import UpstreamError
 from agentspec.core.events import Event, Logprobs
 from agentspec.core.jsontext import Json
-from agentspec.core.request import ProbePrefix, Request, Tool
+from agentspec.core.request import ForkProbePrefix, Request, Tool
 
 _NOT_FOR_A_PROBE = (
     *("stream_options", "max_completion_tokens", "n", "stop", "presence_penalty", "frequency_penalty"),
@@ -32,7 +32,7 @@ def streamed(body: Json) -> Json:
     return body | {"stream": True, "stream_options": {"include_usage": True}}
 
 
-def continuing(body: Json, request: Request, probe: ProbePrefix, form: ToolCallFormat) -> Json:
+def continuing(body: Json, request: Request, probe: ForkProbePrefix, form: ToolCallFormat) -> Json:
     """Return the body of a probe, which continues the reply so far with the start of a tool call.
 
     The tools stay as they are, so that the server's prefix cache hits. The probe is not streamed, because llama.cpp

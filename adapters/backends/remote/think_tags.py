@@ -7,7 +7,7 @@ from typing import Literal
 
 from agentspec.adapters.wire import thinking
 from agentspec.adapters.wire.chat.request import INLINE_REASONING, PROTOCOL
-from agentspec.adapters.wire.sequencer import OpenPart, PartSequencer
+from agentspec.adapters.wire.sequencer import ReplyPartSequencer, UnfinishedReplyPart
 from agentspec.adapters.wire.servers import Server, is_closed
 from agentspec.adapters.wire.thinking import CLOSING_TAG, OPENING_TAG
 from agentspec.config.models import ThinkTags
@@ -67,8 +67,8 @@ class ThinkTagSplitter:
         self._state: Literal["waiting", "opening", "unsure", "reasoning", "gap", "text", "done"] = "waiting"
         self._held = ""
         self._searched = 0
-        self._sequencer = PartSequencer()
-        self._part: OpenPart | None = None
+        self._sequencer = ReplyPartSequencer()
+        self._part: UnfinishedReplyPart | None = None
 
     def split(self, events: list[Event]) -> list[Event]:
         if self._is_done:

@@ -9,20 +9,20 @@ from functools import partial
 
 from mcp.shared.inbound import mcp_param_headers, x_mcp_header_map
 
-from agentspec.adapters.frameworks.mcp.directory import MergedListing, ProxiedEntry, safe_name
-from agentspec.adapters.frameworks.mcp.exchange import McpExchange
+from agentspec.adapters.frameworks.mcp.directory import MergedMcpListing, ProxiedMcpListEntry, safe_name
+from agentspec.adapters.frameworks.mcp.exchange import McpRequestChannel
 from agentspec.adapters.frameworks.mcp.meta import scope_of, stable_meta
 from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.core.backend import Backend
-from agentspec.core.effects.presets import PRESETS, ReadClassifier
+from agentspec.core.effects.presets import PRESETS, ReadOnlyCallClassifier
 from agentspec.core.events import Event, GuessedCall
 from agentspec.core.jsontext import Json, object_or_none
 from agentspec.core.messages import ToolCall
 from agentspec.core.request import Request, Tool
-from agentspec.policies.prefetch.pending_call import CallContext
+from agentspec.policies.prefetch.pending_call import ToolCallContext
 from agentspec.policies.prefetch.prefetcher import Prefetcher
 from agentspec.policies.prefetch.run import PrefetchRun
-from agentspec.policies.prefetch.tools import AgentTools, PreparedCall, ToolInvocation
+from agentspec.policies.prefetch.tools import AgentTools, ToolInvocation, ValidatedToolCall
 from agentspec.policies.prefetch.writes import WriteTracker
 from agentspec.policies.validation import is_valid
 
@@ -31,12 +31,12 @@ _COMPARED_CHARS = 200
 """How many characters of a description are compared, since clients cut long ones."""
 
 
-class _UnusableResultError(Exception):
+class _UnusableGuessError(Exception):
     pass
 
 
 @dataclass(slots=True)
-class _CallerState:
+class _McpCallerPrefetchState:
     run: PrefetchRun
     listing_meta: Json = field(default_factory=dict)
     call_metas: dict[McpUpstream, Json] = field(default_factory=dict)
@@ -47,17 +47,17 @@ class _CallerState:
 
 
 class McpPrefetcher:
-    def __init__(self, prefetcher: Prefetcher, tools: MergedListing) -> None:
+    def __init__(self, prefetcher: Prefetcher, tools: MergedMcpListing) -> None:
         self._prefetcher = prefetcher
         self._tools = tools
-        self._client_read_classifier = ReadClassifier((), PRESETS)
-        self._callers: dict[str, _CallerState] = {}
+        self._client_read_classifier = ReadOnlyCallClassifier((), PRESETS)
+        self._callers: dict[str, _McpCallerPrefetchState] = {}
         self._server_writes = WriteTracker()
 
     def note_listing(self, name: str, meta: Json) -> None:
         self._state_of(name).listing_meta = stable_meta(meta)
 
-    async def call(self, name: str, tool: ProxiedEntry, params: Json, exchange: McpExchange) -> Json:
+    async def call(self, name: str, tool: ProxiedMcpListEntry, params: Json, exchange: McpRequestChannel) -> Json:
         caller = self._state_of(name)
         caller.call_metas[tool.server] = stable_meta(params["_meta"])
         send = partial(_send, tool, params, exchange)
@@ -83,7 +83,7 @@ class McpPrefetcher:
         proxied = self._proxied_tools(caller, request)
         starters = {name: partial(_prepared, caller, tool) for name, tool in proxied.items()}
         agent_tools = AgentTools(partial(self._is_read, request, proxied), starters)
-        call_context = CallContext(Context(), asyncio.get_running_loop())
+        call_context = ToolCallContext(Context(), asyncio.get_running_loop())
         turn = self._prefetcher.begin(caller.run, request, agent_tools, call_context)
         reads = self._prefetcher.seconds_of(name for name, tool in proxied.items() if tool.server.is_read(tool.entry))
         try:
@@ -100,20 +100,20 @@ class McpPrefetcher:
         for caller in self._callers.values():
             caller.run.close()
 
-    def _state_of(self, name: str) -> _CallerState:
+    def _state_of(self, name: str) -> _McpCallerPrefetchState:
         """Return the caller's state, creating it on first use.
 
         Nothing is guessed for a caller who has never come to /mcp, and so could not use it.
         """
         caller = self._callers.pop(name, None)
         if caller is None:
-            caller = _CallerState(self._prefetcher.new_run(WriteTracker(), self._server_writes))
+            caller = _McpCallerPrefetchState(self._prefetcher.new_run(WriteTracker(), self._server_writes))
         self._callers[name] = caller
         if len(self._callers) > _MAX_CALLERS:
             self._callers.pop(next(iter(self._callers))).run.close()
         return caller
 
-    def _proxied_tools(self, caller: _CallerState, request: Request) -> dict[str, ProxiedEntry]:
+    def _proxied_tools(self, caller: _McpCallerPrefetchState, request: Request) -> dict[str, ProxiedMcpListEntry]:
         """Return the tools in a model's request that are behind /mcp, by the names that the model sees."""
         known = [*self._tools.known(caller.listing_meta).values(), *self._tools.known({}).values()]
         # A list that its server has since changed may call a tool read-only that no longer is.
@@ -121,7 +121,7 @@ class McpPrefetcher:
         found = {tool.qualified_name: _recognise(tool, current) for tool in request.tools if isinstance(tool, Tool)}
         return {name: tool for name, tool in found.items() if tool}
 
-    def _is_read(self, request: Request, proxied: dict[str, ProxiedEntry], call: ToolCall) -> bool:
+    def _is_read(self, request: Request, proxied: dict[str, ProxiedMcpListEntry], call: ToolCall) -> bool:
         tool = proxied.get(call.qualified_name)
         if tool:
             return tool.server.is_read(tool.entry, object_or_none(call.arguments))
@@ -130,7 +130,7 @@ class McpPrefetcher:
         return self._client_read_classifier.cover([call], request.messages)
 
 
-def _recognise(offered: Tool, tools: Iterable[ProxiedEntry]) -> ProxiedEntry | None:
+def _recognise(offered: Tool, tools: Iterable[ProxiedMcpListEntry]) -> ProxiedMcpListEntry | None:
     """Return the proxied tool that a tool in a model's request stands for, or None.
 
     Clients put their own name for the proxy in front, so the description has to agree as well.
@@ -147,13 +147,13 @@ def _recognise(offered: Tool, tools: Iterable[ProxiedEntry]) -> ProxiedEntry | N
     return None
 
 
-async def _send(tool: ProxiedEntry, params: Json, exchange: McpExchange) -> Json:
+async def _send(tool: ProxiedMcpListEntry, params: Json, exchange: McpRequestChannel) -> Json:
     upstream_params = params | {"name": tool.entry["name"]}
     headers = mcp_param_headers(x_mcp_header_map(tool.entry["inputSchema"]), params.get("arguments") or {})
     return await tool.server.request("tools/call", upstream_params, exchange, headers)
 
 
-def _invocation(tool: ProxiedEntry, params: Json) -> ToolInvocation:
+def _invocation(tool: ProxiedMcpListEntry, params: Json) -> ToolInvocation:
     normalized = {
         "name": tool.entry["name"],
         "arguments": params.get("arguments") or {},
@@ -162,16 +162,18 @@ def _invocation(tool: ProxiedEntry, params: Json) -> ToolInvocation:
     return ToolInvocation(tool.server, params | normalized)
 
 
-def _prepared(caller: _CallerState, tool: ProxiedEntry, arguments: Json, on_event_loop: bool) -> PreparedCall | None:
+def _prepared(
+    caller: _McpCallerPrefetchState, tool: ProxiedMcpListEntry, arguments: Json, on_event_loop: bool
+) -> ValidatedToolCall | None:
     params: Json = {"arguments": arguments, "_meta": caller.expected_meta(tool.server)}
 
     async def invoke() -> Json:
-        exchange = McpExchange(params["_meta"])
+        exchange = McpRequestChannel(params["_meta"])
         result = await _send(tool, params, exchange)
         if result.get("isError") or result.get("resultType", "complete") != "complete" or exchange.was_refused_input:
-            raise _UnusableResultError
+            raise _UnusableGuessError
         return result
 
     if not tool.source.is_current or not is_valid(arguments, tool.entry["inputSchema"]):
         return None
-    return PreparedCall(_invocation(tool, params), invoke, is_async=True)
+    return ValidatedToolCall(_invocation(tool, params), invoke, is_async=True)

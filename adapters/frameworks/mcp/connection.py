@@ -18,10 +18,10 @@ from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from mcp.shared.subscriptions import LISTEN_STREAM_METHODS, SUBSCRIPTION_ID_META_KEY
 from pydantic import ValidationError
 
-from agentspec.adapters.frameworks.mcp.exchange import McpExchange, McpNotification
-from agentspec.adapters.frameworks.mcp.handshake import McpServerProfile, enveloped, negotiate
+from agentspec.adapters.frameworks.mcp.exchange import McpNotification, McpRequestChannel
+from agentspec.adapters.frameworks.mcp.handshake import McpHandshakeResult, enveloped, negotiate
 from agentspec.adapters.frameworks.mcp.meta import is_at_least, without_envelope
-from agentspec.adapters.frameworks.mcp.open_calls import OpenCallTracker
+from agentspec.adapters.frameworks.mcp.open_calls import OpenMcpCallTracker
 from agentspec.adapters.frameworks.mcp.versions import created_task, is_modern
 from agentspec.config import McpServerSettings
 from agentspec.core.jsontext import Json
@@ -37,14 +37,14 @@ _MAX_FOLLOWERS = 1000
 
 
 @dataclass(frozen=True, slots=True)
-class _PendingRequest:
+class _AwaitedMcpReply:
     waiting: anyio.CancelScope
-    exchange: McpExchange | None
+    exchange: McpRequestChannel | None
     on_stream: OnNotification | None
 
 
 class McpConnection:
-    profile: McpServerProfile
+    profile: McpHandshakeResult
 
     def __init__(
         self, name: str, streams: tuple[Any, Any], on_change: OnNotification, list_roots: Callable[[], Awaitable[Json]]
@@ -61,8 +61,8 @@ class McpConnection:
             *streams, on_stream_exception=self._on_invalid_line
         )
         self._ids = count(_FIRST_ID)
-        self._requests: dict[object, _PendingRequest] = {}
-        self._calls = OpenCallTracker()
+        self._requests: dict[object, _AwaitedMcpReply] = {}
+        self._calls = OpenMcpCallTracker()
         self._followers: deque[tuple[object, OnNotification]] = deque(maxlen=_MAX_FOLLOWERS)
         """Whom to tell, after the call, that an elicitation or a task of this id has moved on."""
         self._log_level: str | None = None
@@ -86,7 +86,7 @@ class McpConnection:
         self,
         method: str,
         params: Json,
-        exchange: McpExchange | None = None,
+        exchange: McpRequestChannel | None = None,
         *,
         headers: Mapping[str, str] | None = None,
         on_stream: OnNotification | None = None,
@@ -106,7 +106,7 @@ class McpConnection:
             await self._lower_log_level(meta.get(types.LOG_LEVEL_META_KEY))
             meta = without_envelope(meta)
 
-        request = _PendingRequest(anyio.CancelScope(), exchange, on_stream)
+        request = _AwaitedMcpReply(anyio.CancelScope(), exchange, on_stream)
         self._requests[request_id] = request
         open_call = self._calls.opened(exchange) if exchange else nullcontext()
         try:
@@ -141,7 +141,7 @@ class McpConnection:
         with suppress(MCPError), anyio.move_on_after(_SET_LEVEL_SECONDS):
             await self.request("logging/setLevel", {"level": level})
 
-    def _note_error(self, error: MCPError, exchange: McpExchange | None) -> None:
+    def _note_error(self, error: MCPError, exchange: McpRequestChannel | None) -> None:
         ended = isinstance(error, ConnectionClosedError) and error.message == "Connection closed"
         if ended or isinstance(error, SessionNotFoundError):
             self.closed.set()
@@ -151,7 +151,7 @@ class McpConnection:
                     if isinstance(elicitation, dict):
                         self._follow(elicitation.get("elicitationId"), exchange)
 
-    def _follow(self, followed_id: object, exchange: McpExchange | None) -> None:
+    def _follow(self, followed_id: object, exchange: McpRequestChannel | None) -> None:
         if followed_id is not None and exchange and exchange.notify_later:
             self._followers.append((followed_id, exchange.notify_later))
 
@@ -208,7 +208,7 @@ class McpConnection:
                 if request:
                     request.waiting.cancel()
 
-    def _request_with(self, request_id: object) -> _PendingRequest | None:
+    def _request_with(self, request_id: object) -> _AwaitedMcpReply | None:
         """Return the pending request with this id. Some servers send a number back as a string."""
         if isinstance(request_id, str) and request_id.isdecimal():
             request_id = int(request_id)

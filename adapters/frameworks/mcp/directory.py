@@ -9,8 +9,8 @@ from functools import partial
 
 from agentspec.adapters.frameworks.mcp.connection import McpConnection
 from agentspec.adapters.frameworks.mcp.exchange import McpNotification
-from agentspec.adapters.frameworks.mcp.list_cache import ListCache
-from agentspec.adapters.frameworks.mcp.listing import TEMPLATES, TOOLS, ListingKind
+from agentspec.adapters.frameworks.mcp.list_cache import McpListingCache
+from agentspec.adapters.frameworks.mcp.listing import TEMPLATES, TOOLS, McpListingKind
 from agentspec.adapters.frameworks.mcp.meta import scope_of, stable_meta
 from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.adapters.frameworks.mcp.versions import fit_entry
@@ -21,33 +21,33 @@ _NO_META = scope_of({})
 
 
 @dataclass(frozen=True, slots=True)
-class ProxiedEntry:
+class ProxiedMcpListEntry:
     """A tool, prompt, resource or template of one server, as the gateway lists it."""
 
     name: str
     """The name or URI that clients see: the server's own, unless another server has it too."""
     entry: Json
-    source: ListCache
+    source: McpListingCache
 
     @property
     def server(self) -> McpUpstream:
         return self.source.server
 
 
-class MergedListing:
+class MergedMcpListing:
     """All the servers' entries of one kind, as one list.
 
     A server may list other things for another tenant, so lists are kept apart by their request's `_meta`.
     """
 
     def __init__(
-        self, kind: ListingKind, prefixes: dict[McpUpstream, str], publish: Callable[[McpNotification], None]
+        self, kind: McpListingKind, prefixes: dict[McpUpstream, str], publish: Callable[[McpNotification], None]
     ) -> None:
         self.kind = kind
         self._prefixes = prefixes
         self._publish_change = partial(publish, McpNotification(kind.changed, {}))
         self._publish = publish
-        self._scopes: dict[str, list[ListCache]] = {}
+        self._scopes: dict[str, list[McpListingCache]] = {}
         self._clashing_names: set[str] = set()
         """A name that was ever shared keeps its prefix, so that a call never goes to the wrong server."""
         self._first_owners: dict[str, McpUpstream] = {}
@@ -75,7 +75,7 @@ class MergedListing:
     async def refresh(self, meta: Json) -> None:
         await asyncio.gather(*(cache.refresh(meta) for cache in self._caches(meta)))
 
-    async def find(self, name: str, meta: Json) -> ProxiedEntry | None:
+    async def find(self, name: str, meta: Json) -> ProxiedMcpListEntry | None:
         """Return the entry of this name, asking only the servers that have to be asked."""
         for scope in (meta, {}):
             found = self._look_up(name, scope)
@@ -87,7 +87,7 @@ class MergedListing:
         await self.refresh(stable_meta(meta))
         return self._look_up(name, meta)
 
-    def known(self, meta: Json) -> dict[str, ProxiedEntry]:
+    def known(self, meta: Json) -> dict[str, ProxiedMcpListEntry]:
         """Return the entries as they were last listed under this `_meta`, without asking any server."""
         return self._named(self._scopes.get(scope_of(meta), []))
 
@@ -103,40 +103,40 @@ class MergedListing:
             for cache in self._caches_of(server):
                 cache.close()
 
-    def _look_up(self, name: str, meta: Json) -> ProxiedEntry | None:
+    def _look_up(self, name: str, meta: Json) -> ProxiedMcpListEntry | None:
         known = self.known(meta)
         if name not in known and name in self._first_owners:
             return known.get(self._prefixes[self._first_owners[name]] + name)
         return known.get(name)
 
-    def _named(self, caches: Sequence[ListCache]) -> dict[str, ProxiedEntry]:
+    def _named(self, caches: Sequence[McpListingCache]) -> dict[str, ProxiedMcpListEntry]:
         counts = Counter(shape for cache in caches for shape in set(map(self._shape, cache.listing.entries)))
         self._clashing_names |= {shape for shape, count in counts.items() if count > 1}
-        named: dict[str, ProxiedEntry] = {}
+        named: dict[str, ProxiedMcpListEntry] = {}
         for cache in caches:
             for name, entry in cache.listing.entries.items():
                 if self._shape(name) in self._clashing_names:
                     name = self._prefixes[cache.server] + name
                     while name in counts or name in named:  # some server may have used the prefix itself
                         name += "_"
-                named[name] = ProxiedEntry(name, entry, cache)
+                named[name] = ProxiedMcpListEntry(name, entry, cache)
         return named
 
     def _shape(self, name: str) -> str:
         """Return the form in which names are compared. Two templates clash if only their variables' names differ."""
         return re.sub(r"\{(\W?)[^{}]*\}", r"{\1}", name) if self.kind is TEMPLATES else name
 
-    def _caches(self, meta: Json) -> list[ListCache]:
+    def _caches(self, meta: Json) -> list[McpListingCache]:
         scope = scope_of(meta)
         caches = self._scopes.pop(scope, None)
         if caches is None:
-            caches = [ListCache(server, self.kind, self._publish_change) for server in self._prefixes]
+            caches = [McpListingCache(server, self.kind, self._publish_change) for server in self._prefixes]
         self._scopes[scope] = caches
         if len(self._scopes) > _MAX_SCOPES:
             del self._scopes[next(old for old in self._scopes if old != _NO_META)]
         return caches
 
-    def _caches_of(self, server: McpUpstream) -> Iterator[ListCache]:
+    def _caches_of(self, server: McpUpstream) -> Iterator[McpListingCache]:
         return (cache for caches in self._scopes.values() for cache in caches if cache.server is server)
 
     def _on_change(self, server: McpUpstream, change: McpNotification) -> None:

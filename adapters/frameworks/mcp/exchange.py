@@ -20,7 +20,7 @@ class McpNotification:
 
 
 @dataclass(frozen=True, slots=True)
-class InputRequest:
+class McpInputRequest:
     """A server's request to the client: sampling, elicitation or roots."""
 
     method: str
@@ -29,7 +29,7 @@ class InputRequest:
 
 
 @dataclass(eq=False)
-class McpExchange:
+class McpRequestChannel:
     """Queues the notifications and input requests that a server sends during one client request."""
 
     meta: Json
@@ -40,7 +40,7 @@ class McpExchange:
     notify_later: Callable[[McpNotification], None] | None = None
     """Reaches the client after the result, if it has a session."""
     was_refused_input: bool = False
-    events: asyncio.Queue[McpNotification | InputRequest | None] = field(default_factory=asyncio.Queue)
+    events: asyncio.Queue[McpNotification | McpInputRequest | None] = field(default_factory=asyncio.Queue)
     """None only wakes the reader."""
 
     def notify(self, method: str, params: Json) -> None:
@@ -58,6 +58,6 @@ class McpExchange:
             raise MCPError(types.METHOD_NOT_FOUND, "Method not found", method)
         if _CAPABILITY_FOR[method] not in self.meta.get(types.CLIENT_CAPABILITIES_META_KEY, {}):
             raise MCPError(types.INVALID_REQUEST, f"The client does not support {_CAPABILITY_FOR[method]}.")
-        request = InputRequest(method, params, asyncio.get_running_loop().create_future())
+        request = McpInputRequest(method, params, asyncio.get_running_loop().create_future())
         self.events.put_nowait(request)
         return await request.answer

@@ -15,14 +15,14 @@ from starlette.types import Receive, Scope, Send
 
 from agentspec.adapters.frameworks.mcp import tasks
 from agentspec.adapters.frameworks.mcp.callers import McpPrefetcher
-from agentspec.adapters.frameworks.mcp.directory import MergedListing, name_prefixes
+from agentspec.adapters.frameworks.mcp.directory import MergedMcpListing, name_prefixes
 from agentspec.adapters.frameworks.mcp.handshake import IDENTITY
 from agentspec.adapters.frameworks.mcp.listing import PROMPTS, TOOLS
 from agentspec.adapters.frameworks.mcp.methods import Handler, McpMethodHandlers
 from agentspec.adapters.frameworks.mcp.relay import Context, request_of
-from agentspec.adapters.frameworks.mcp.resources import ResourceRouter
+from agentspec.adapters.frameworks.mcp.resources import McpResourceRouter
 from agentspec.adapters.frameworks.mcp.sessions import McpSession, McpSessionManager, session_in
-from agentspec.adapters.frameworks.mcp.subscriptions import SubscriptionManager
+from agentspec.adapters.frameworks.mcp.subscriptions import McpSubscriptionManager
 from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.adapters.frameworks.mcp.versions import fit_result
 from agentspec.config import McpServerSettings
@@ -48,10 +48,10 @@ class McpGateway:
     ) -> None:
         self._new_prefetcher = prefetcher
         self._servers = [McpUpstream(name, settings) for name, settings in servers.items()]
-        self._subscriptions = SubscriptionManager(self._servers)
-        self._tools = MergedListing(TOOLS, name_prefixes(self._servers), self._subscriptions.publish)
-        self._prompts = MergedListing(PROMPTS, name_prefixes(self._servers), self._subscriptions.publish)
-        self._resources = ResourceRouter(self._servers, self._subscriptions.publish)
+        self._subscriptions = McpSubscriptionManager(self._servers)
+        self._tools = MergedMcpListing(TOOLS, name_prefixes(self._servers), self._subscriptions.publish)
+        self._prompts = MergedMcpListing(PROMPTS, name_prefixes(self._servers), self._subscriptions.publish)
+        self._resources = McpResourceRouter(self._servers, self._subscriptions.publish)
         self._listings = (self._tools, self._prompts, self._resources.listed, self._resources.templates)
         # Without a way to look a schema up, the SDK lists all tools before each call.
         self._server: Server[Any] = Server(

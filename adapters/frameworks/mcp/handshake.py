@@ -21,7 +21,7 @@ _FEATURES: dict[str, Json] = {"elicitation": {"form": {}, "url": {}}, "sampling"
 
 
 @dataclass(frozen=True, slots=True)
-class McpServerProfile:
+class McpHandshakeResult:
     """What a server said of itself in the handshake."""
 
     version: str
@@ -31,7 +31,7 @@ class McpServerProfile:
     """Whether it crashed or stayed silent when it was sent a method that it does not know."""
 
     @classmethod
-    def read(cls, version: str, result: Json) -> "McpServerProfile":
+    def read(cls, version: str, result: Json) -> "McpHandshakeResult":
         """Parse a handshake's result. Malformed parts are left out, since the server can work without them."""
         declared = result.get("capabilities")
         if not isinstance(declared, dict):
@@ -47,7 +47,7 @@ def enveloped(meta: Json, version: str) -> Json:
     return defaults | meta | {types.PROTOCOL_VERSION_META_KEY: version}
 
 
-async def negotiate(dispatcher: Dispatcher[Any], settings: McpServerSettings, *, probe: bool) -> McpServerProfile:
+async def negotiate(dispatcher: Dispatcher[Any], settings: McpServerSettings, *, probe: bool) -> McpHandshakeResult:
     """Ask for the newest version first, if `probe` is set, and fall back to `initialize`."""
     if not probe:
         return replace(await _initialize(dispatcher, settings), fails_on_unknown_methods=not settings.handshake)
@@ -68,7 +68,7 @@ async def negotiate(dispatcher: Dispatcher[Any], settings: McpServerSettings, *,
         discovery.cancel()
 
 
-async def _discover(dispatcher: Dispatcher[Any]) -> McpServerProfile | None:
+async def _discover(dispatcher: Dispatcher[Any]) -> McpHandshakeResult | None:
     version = LATEST_MODERN_VERSION
     headers = {MCP_PROTOCOL_VERSION_HEADER: version, MCP_METHOD_HEADER: "server/discover"}
     options = CallOptions(cancel_on_abandon=False, headers=headers)
@@ -78,11 +78,11 @@ async def _discover(dispatcher: Dispatcher[Any]) -> McpServerProfile | None:
         return None
     supported = result.get("supportedVersions")
     if isinstance(supported, list) and version in supported:
-        return McpServerProfile.read(version, result)
+        return McpHandshakeResult.read(version, result)
     return None
 
 
-async def _initialize(dispatcher: Dispatcher[Any], settings: McpServerSettings) -> McpServerProfile:
+async def _initialize(dispatcher: Dispatcher[Any], settings: McpServerSettings) -> McpHandshakeResult:
     capabilities = {name: _FEATURES[name] for name in settings.client_features}
     offer = {"protocolVersion": LATEST_HANDSHAKE_VERSION, "capabilities": capabilities, "clientInfo": IDENTITY}
     result = await dispatcher.send_raw_request("initialize", offer, CallOptions(cancel_on_abandon=False))
@@ -91,4 +91,4 @@ async def _initialize(dispatcher: Dispatcher[Any], settings: McpServerSettings) 
         raise MCPError(types.INTERNAL_ERROR, f"it speaks an unknown protocol version, {version!r}")
     options = CallOptions(headers={MCP_PROTOCOL_VERSION_HEADER: version})
     await dispatcher.notify("notifications/initialized", None, options)
-    return McpServerProfile.read(version, result)
+    return McpHandshakeResult.read(version, result)

@@ -9,7 +9,7 @@ import anyio
 from mcp import MCPError
 
 from agentspec.adapters.frameworks.mcp.connection import McpConnection
-from agentspec.adapters.frameworks.mcp.listing import ListingKind, ServerListing
+from agentspec.adapters.frameworks.mcp.listing import McpListingKind, McpServerListing
 from agentspec.adapters.frameworks.mcp.upstream import BRIEF_SECONDS, McpUpstream
 from agentspec.core.jsontext import Json
 
@@ -19,11 +19,11 @@ _LIST_SECONDS = 60
 _MAX_PROBLEMS = 20
 
 
-class ListCache:
-    def __init__(self, server: McpUpstream, kind: ListingKind, on_late_change: Callable[[], None]) -> None:
+class McpListingCache:
+    def __init__(self, server: McpUpstream, kind: McpListingKind, on_late_change: Callable[[], None]) -> None:
         """Start empty. `on_late_change` is called when a list arrives after a client has had to do without it."""
         self.server = server
-        self.listing = ServerListing(kind)
+        self.listing = McpServerListing(kind)
         self._on_late_change = on_late_change
         self._is_complete = False
         self._changes = 0
@@ -93,7 +93,7 @@ class ListCache:
         self._missed = None
 
     async def _read_once(self, connection: McpConnection, meta: Json) -> None:
-        listing = ServerListing(self.listing.kind)
+        listing = McpServerListing(self.listing.kind)
         if not self._is_complete:
             self.listing = listing  # its first pages are better than nothing
         try:

@@ -14,7 +14,7 @@ _MAX_ENTRIES = 100_000
 
 
 @dataclass(frozen=True, slots=True)
-class ListingKind:
+class McpListingKind:
     """One of the protocol's lists: tools, prompts, resources or resource templates."""
 
     method: str
@@ -36,15 +36,15 @@ class ListingKind:
         return fault and fault.removeprefix(f"{self.field}.0.")
 
 
-TOOLS = ListingKind("tools/list", "tools", "name", "tools")
-PROMPTS = ListingKind("prompts/list", "prompts", "name", "prompts")
-RESOURCES = ListingKind("resources/list", "resources", "uri", "resources")
-TEMPLATES = ListingKind("resources/templates/list", "resourceTemplates", "uriTemplate", "resources")
+TOOLS = McpListingKind("tools/list", "tools", "name", "tools")
+PROMPTS = McpListingKind("prompts/list", "prompts", "name", "prompts")
+RESOURCES = McpListingKind("resources/list", "resources", "uri", "resources")
+TEMPLATES = McpListingKind("resources/templates/list", "resourceTemplates", "uriTemplate", "resources")
 
 
 @dataclass(eq=False)
-class ServerListing:
-    kind: ListingKind
+class McpServerListing:
+    kind: McpListingKind
     entries: dict[str, Json] = field(default_factory=dict)
     meta: Json = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)

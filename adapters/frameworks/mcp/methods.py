@@ -12,12 +12,24 @@ from mcp.types.methods import validate_client_request
 
 from agentspec.adapters.frameworks.mcp import tasks
 from agentspec.adapters.frameworks.mcp.callers import McpPrefetcher
-from agentspec.adapters.frameworks.mcp.directory import MergedListing
-from agentspec.adapters.frameworks.mcp.exchange import McpExchange, McpNotification
-from agentspec.adapters.frameworks.mcp.relay import Context, NotificationRelay, caller_of, notify, params_of, request_of
-from agentspec.adapters.frameworks.mcp.resources import ResourceRouter
+from agentspec.adapters.frameworks.mcp.directory import MergedMcpListing
+from agentspec.adapters.frameworks.mcp.exchange import McpNotification, McpRequestChannel
+from agentspec.adapters.frameworks.mcp.relay import (
+    Context,
+    McpNotificationRelay,
+    caller_of,
+    notify,
+    params_of,
+    request_of,
+)
+from agentspec.adapters.frameworks.mcp.resources import McpResourceRouter
 from agentspec.adapters.frameworks.mcp.sessions import session_in
-from agentspec.adapters.frameworks.mcp.subscriptions import ACKNOWLEDGED, LIST_CHANGES, Subscriber, SubscriptionManager
+from agentspec.adapters.frameworks.mcp.subscriptions import (
+    ACKNOWLEDGED,
+    LIST_CHANGES,
+    McpSubscriber,
+    McpSubscriptionManager,
+)
 from agentspec.adapters.frameworks.mcp.upstream import BRIEF_SECONDS, McpUpstream
 from agentspec.adapters.frameworks.mcp.versions import created_task, fit_result
 from agentspec.core.errors import suggestion
@@ -30,10 +42,10 @@ class McpMethodHandlers:
     def __init__(
         self,
         servers: Sequence[McpUpstream],
-        tools: MergedListing,
-        prompts: MergedListing,
-        resources: ResourceRouter,
-        subscriptions: SubscriptionManager,
+        tools: MergedMcpListing,
+        prompts: MergedMcpListing,
+        resources: McpResourceRouter,
+        subscriptions: McpSubscriptionManager,
         callers: McpPrefetcher,
     ) -> None:
         self._servers = servers
@@ -42,7 +54,7 @@ class McpMethodHandlers:
         self._resources = resources
         self._subscriptions = subscriptions
         self._callers = callers
-        self._relay = NotificationRelay()
+        self._relay = McpNotificationRelay()
         self._tasks = tasks.McpTaskRouter()
 
     def handlers(self) -> dict[str, Handler]:
@@ -79,7 +91,7 @@ class McpMethodHandlers:
         if context.method == "tasks/list":  # a server would list every caller's
             raise not_found
 
-        async def work(params: Json, exchange: McpExchange) -> Json:
+        async def work(params: Json, exchange: McpRequestChannel) -> Json:
             refusal = not_found
             for server in self._servers_for(context.method):
                 try:
@@ -94,7 +106,7 @@ class McpMethodHandlers:
 
         return await self._relay.run(context, work)
 
-    async def _list(self, listing: MergedListing, context: Context) -> Json:
+    async def _list(self, listing: MergedMcpListing, context: Context) -> Json:
         params = params_of(context)
         if params.get("cursor"):
             raise MCPError(types.INVALID_PARAMS, "This cursor is not from here: each list comes as one page.")
@@ -103,7 +115,7 @@ class McpMethodHandlers:
         return await listing.listed(params["_meta"], context.protocol_version)
 
     async def _call_tool(self, context: Context) -> Json:
-        async def work(params: Json, exchange: McpExchange) -> Json:
+        async def work(params: Json, exchange: McpRequestChannel) -> Json:
             tool = await self._tools.find(params["name"], params["_meta"])
             if tool is None:
                 hint = suggestion(params["name"], list(self._tools.known(params["_meta"])))
@@ -120,14 +132,14 @@ class McpMethodHandlers:
 
         return await self._relay.run(context, work)
 
-    async def _get_prompt(self, params: Json, exchange: McpExchange) -> Json:
+    async def _get_prompt(self, params: Json, exchange: McpRequestChannel) -> Json:
         servers, name = await self._locate_prompt(params["name"], params["_meta"])
         server, result = await self._first_answer(servers, "prompts/get", params | {"name": name}, exchange)
         for message in result.get("messages", []):
             message["content"] = self._resources.relinked(message["content"], server, params["_meta"])
         return result
 
-    async def _read_resource(self, params: Json, exchange: McpExchange) -> Json:
+    async def _read_resource(self, params: Json, exchange: McpRequestChannel) -> Json:
         location = await self._resources.locate(params["uri"], params["_meta"])
         _, result = await self._first_answer(
             location.servers, "resources/read", params | {"uri": location.uri}, exchange
@@ -136,7 +148,7 @@ class McpMethodHandlers:
             contents["uri"] = location.prefix + contents["uri"]
         return result
 
-    async def _complete(self, params: Json, exchange: McpExchange) -> Json:
+    async def _complete(self, params: Json, exchange: McpRequestChannel) -> Json:
         reference = dict(params["ref"])
         if reference["type"] == "ref/prompt":
             servers, reference["name"] = await self._locate_prompt(reference["name"], params["_meta"])
@@ -164,7 +176,7 @@ class McpMethodHandlers:
     async def _listen(self, context: Context) -> Json:
         params = params_of(context)
         honored: Json = {flag: True for flag in LIST_CHANGES if params["notifications"].get(flag)}
-        subscriber = Subscriber([LIST_CHANGES[flag] for flag in honored])
+        subscriber = McpSubscriber([LIST_CHANGES[flag] for flag in honored])
         stamp = {SUBSCRIPTION_ID_META_KEY: context.request_id}
 
         async def subscribe(uri: str) -> None:
@@ -200,7 +212,7 @@ class McpMethodHandlers:
         return self._connected(), name
 
     async def _first_answer(
-        self, servers: Sequence[McpUpstream], method: str, params: Json, exchange: McpExchange
+        self, servers: Sequence[McpUpstream], method: str, params: Json, exchange: McpRequestChannel
     ) -> tuple[McpUpstream, Json]:
         """Ask for a read, and return the answer of the first server that has one. A slow server loses its place."""
         # Of several, none is known to have it, so a silent one must not keep the others' errors from the client.
@@ -260,7 +272,7 @@ def _has_result(task: asyncio.Task[Json]) -> bool:
     return task.done() and task.exception() is None
 
 
-def _subscriber_of(context: Context) -> Subscriber:
+def _subscriber_of(context: Context) -> McpSubscriber:
     session = session_in(request_of(context).scope)
     if session is None:
         raise MCPError(types.INVALID_REQUEST, "A subscription needs the Mcp-Session-Id header that initialize gave.")

@@ -12,33 +12,33 @@ from dataclasses import dataclass, field
 
 from mcp import MCPError, types
 
-from agentspec.adapters.frameworks.mcp.exchange import McpExchange
+from agentspec.adapters.frameworks.mcp.exchange import McpRequestChannel
 from agentspec.core.jsontext import Json
 
 _AMBIGUITY_SECONDS = 10
 
 
 @dataclass(eq=False)
-class _OpenCall:
-    exchange: McpExchange
+class _OpenMcpCall:
+    exchange: McpRequestChannel
     ended: asyncio.Future[None] = field(default_factory=asyncio.Future)
     was_abandoned: bool = False
 
 
-_sender: ContextVar[_OpenCall | None] = ContextVar("agentspec_mcp_call", default=None)
+_sender: ContextVar[_OpenMcpCall | None] = ContextVar("agentspec_mcp_call", default=None)
 """The SDK's HTTP transport handles a stream's messages in the context that sent its request."""
 
 
-class OpenCallTracker:
+class OpenMcpCallTracker:
     def __init__(self) -> None:
-        self._calls: list[_OpenCall] = []
+        self._calls: list[_OpenMcpCall] = []
 
     def __bool__(self) -> bool:
         return bool(self._calls)
 
     @contextmanager
-    def opened(self, exchange: McpExchange) -> Iterator[None]:
-        call = _OpenCall(exchange)
+    def opened(self, exchange: McpRequestChannel) -> Iterator[None]:
+        call = _OpenMcpCall(exchange)
         self._calls.append(call)
         token = _sender.set(call)
         try:
@@ -51,7 +51,7 @@ class OpenCallTracker:
             self._calls.remove(call)
             call.ended.set_result(None)
 
-    def addressee(self) -> McpExchange | None:
+    def addressee(self) -> McpRequestChannel | None:
         """Return the exchange that the message being handled is for, if that is certain."""
         calls = self._candidates()
         return calls[-1].exchange if _are_of_one_client(calls) else None
@@ -71,12 +71,12 @@ class OpenCallTracker:
             all_ended.cancel()
             _mark_guesses_unusable(calls)
 
-    def _candidates(self) -> list[_OpenCall]:
+    def _candidates(self) -> list[_OpenMcpCall]:
         sender = _sender.get()
         return [sender] if sender else list(self._calls)
 
 
-async def _narrow_to_one_client(candidates: list[_OpenCall]) -> list[_OpenCall]:
+async def _narrow_to_one_client(candidates: list[_OpenMcpCall]) -> list[_OpenMcpCall]:
     """Wait until the calls that are left are one client's, and return them.
 
     The call that asked cannot end without its answer, so it is among them.
@@ -98,11 +98,11 @@ async def _narrow_to_one_client(candidates: list[_OpenCall]) -> list[_OpenCall]:
     raise MCPError(types.INVALID_REQUEST, problem)
 
 
-def _are_of_one_client(calls: list[_OpenCall]) -> bool:
+def _are_of_one_client(calls: list[_OpenMcpCall]) -> bool:
     return len({call.exchange.client for call in calls}) == 1
 
 
-def _mark_guesses_unusable(calls: list[_OpenCall]) -> None:
+def _mark_guesses_unusable(calls: list[_OpenMcpCall]) -> None:
     """Mark the guesses whose result may rest on a refusal that the real call would not get."""
     for call in calls:
         if call.exchange.client is None:

@@ -17,7 +17,7 @@ from mcp.shared.message import ServerMessageMetadata
 from pydantic import RootModel, ValidationError
 from starlette.requests import Request
 
-from agentspec.adapters.frameworks.mcp.exchange import InputRequest, McpExchange, McpNotification
+from agentspec.adapters.frameworks.mcp.exchange import McpInputRequest, McpNotification, McpRequestChannel
 from agentspec.adapters.frameworks.mcp.meta import scope_of
 from agentspec.adapters.frameworks.mcp.sessions import session_in
 from agentspec.adapters.frameworks.mcp.versions import is_modern
@@ -25,7 +25,7 @@ from agentspec.adapters.wire.callers import caller_in
 from agentspec.core.jsontext import Json
 
 Context = ServerRequestContext[Any, Request]
-Work = Callable[[Json, McpExchange], Coroutine[Any, Any, Json]]
+Work = Callable[[Json, McpRequestChannel], Coroutine[Any, Any, Json]]
 """Takes a request's params and its exchange, and returns its result."""
 
 _STATE_PREFIX = "agentspec:"
@@ -35,18 +35,18 @@ _POLL_SECONDS = 0.25
 
 
 @dataclass(eq=False)
-class _RelayedRequest:
+class _RelayedMcpRequest:
     owner: tuple[str, str]
     """The caller and the method."""
-    exchange: McpExchange
+    exchange: McpRequestChannel
     task: asyncio.Task[Json]
-    asked: dict[str, InputRequest] = field(default_factory=dict)
+    asked: dict[str, McpInputRequest] = field(default_factory=dict)
     expiry: asyncio.TimerHandle | None = None
 
 
-class NotificationRelay:
+class McpNotificationRelay:
     def __init__(self) -> None:
-        self._paused: dict[str, _RelayedRequest] = {}
+        self._paused: dict[str, _RelayedMcpRequest] = {}
 
     async def run(self, context: Context, work: Work) -> Json:
         """Return the result of the work, or `input_required` if it has to wait for a client without a session."""
@@ -59,7 +59,7 @@ class NotificationRelay:
                 started = work(params, exchange)
             else:
                 started = _in_rounds(work, params, exchange)
-            running = _RelayedRequest((caller_of(context), context.method), exchange, asyncio.create_task(started))
+            running = _RelayedMcpRequest((caller_of(context), context.method), exchange, asyncio.create_task(started))
             running.task.add_done_callback(lambda _: exchange.events.put_nowait(None))
         try:
             return await self._follow(context, running)
@@ -67,7 +67,7 @@ class NotificationRelay:
             running.task.cancel()
             raise
 
-    async def _follow(self, context: Context, running: _RelayedRequest) -> Json:
+    async def _follow(self, context: Context, running: _RelayedMcpRequest) -> Json:
         events = running.exchange.events
         input_tasks: list[asyncio.Task[None]] = []
         try:
@@ -86,7 +86,7 @@ class NotificationRelay:
             for task in input_tasks:
                 task.cancel()
 
-    def _pause(self, running: _RelayedRequest, request: InputRequest) -> Json:
+    def _pause(self, running: _RelayedMcpRequest, request: McpInputRequest) -> Json:
         state = _STATE_PREFIX + secrets.token_urlsafe()
         running.asked = {"input": request}
         running.expiry = asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._give_up, state)
@@ -97,7 +97,7 @@ class NotificationRelay:
     def _give_up(self, state: str) -> None:
         self._paused.pop(state).task.cancel()
 
-    def _resume(self, context: Context, params: Json) -> _RelayedRequest:
+    def _resume(self, context: Context, params: Json) -> _RelayedMcpRequest:
         running = self._paused.get(params["requestState"])
         if running is None or running.owner != (caller_of(context), context.method):
             raise MCPError(types.INVALID_PARAMS, "This requestState is unknown or has expired. Make the call again.")
@@ -145,9 +145,9 @@ async def notify(context: Context, notification: McpNotification) -> None:
     await context.session.send_notification(cast(types.ServerNotification, message), context.request_id)
 
 
-def _exchange_for(context: Context, meta: Json) -> McpExchange:
+def _exchange_for(context: Context, meta: Json) -> McpRequestChannel:
     session = session_in(request_of(context).scope)
-    exchange = McpExchange(meta, client=(caller_of(context), session, scope_of(meta)))
+    exchange = McpRequestChannel(meta, client=(caller_of(context), session, scope_of(meta)))
     exchange.log_threshold = meta.get(types.LOG_LEVEL_META_KEY)
     if not is_modern(context.protocol_version) and exchange.log_threshold is None:
         exchange.log_threshold = "debug"  # these clients get every message until they set a level
@@ -156,7 +156,7 @@ def _exchange_for(context: Context, meta: Json) -> McpExchange:
     return exchange
 
 
-def _start_asking(context: Context, request: InputRequest, events: asyncio.Queue[Any]) -> asyncio.Task[None]:
+def _start_asking(context: Context, request: McpInputRequest, events: asyncio.Queue[Any]) -> asyncio.Task[None]:
     async def ask() -> None:
         message = cast(types.ServerRequest, types.Request[Any, str](method=request.method, params=request.params))
         on_its_stream = ServerMessageMetadata(related_request_id=context.request_id)
@@ -175,7 +175,7 @@ def _start_asking(context: Context, request: InputRequest, events: asyncio.Queue
     return task
 
 
-async def _in_rounds(work: Work, params: Json, exchange: McpExchange) -> Json:
+async def _in_rounds(work: Work, params: Json, exchange: McpRequestChannel) -> Json:
     """Repeat a request with the answers that its server wants, for a client that does not know `input_required`."""
     answers: Json = {}
     for _ in range(_MAX_ROUNDS):
@@ -193,7 +193,7 @@ async def _in_rounds(work: Work, params: Json, exchange: McpExchange) -> Json:
     raise MCPError(types.INTERNAL_ERROR, f"The server still wanted input after {_MAX_ROUNDS} rounds.")
 
 
-def _ask_client(exchange: McpExchange, request: Json) -> Awaitable[Json]:
+def _ask_client(exchange: McpRequestChannel, request: Json) -> Awaitable[Json]:
     params = dict(request.get("params") or {})
     if params.get("mode") == "url":
         params.setdefault("elicitationId", uuid.uuid4().hex)  # older versions require one

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from mcp.shared.uri_template import InvalidUriTemplate, UriTemplate
 
-from agentspec.adapters.frameworks.mcp.directory import MergedListing, uri_prefixes
+from agentspec.adapters.frameworks.mcp.directory import MergedMcpListing, uri_prefixes
 from agentspec.adapters.frameworks.mcp.exchange import McpNotification
 from agentspec.adapters.frameworks.mcp.listing import RESOURCES, TEMPLATES
 from agentspec.adapters.frameworks.mcp.meta import stable_meta
@@ -16,7 +16,7 @@ from agentspec.core.jsontext import Json
 
 
 @dataclass(frozen=True, slots=True)
-class ResourceLocation:
+class McpResourceLocation:
     servers: list[McpUpstream]
     """The servers that may have the resource, in the order of the config."""
     uri: str
@@ -24,22 +24,22 @@ class ResourceLocation:
     prefix: str = ""
 
 
-class ResourceRouter:
+class McpResourceRouter:
     def __init__(self, servers: Sequence[McpUpstream], publish: Callable[[McpNotification], None]) -> None:
         self._prefixes = uri_prefixes(servers)
-        self.listed = MergedListing(RESOURCES, self._prefixes, publish)
-        self.templates = MergedListing(TEMPLATES, self._prefixes, publish)
+        self.listed = MergedMcpListing(RESOURCES, self._prefixes, publish)
+        self.templates = MergedMcpListing(TEMPLATES, self._prefixes, publish)
 
-    async def locate(self, uri: str, meta: Json) -> ResourceLocation:
+    async def locate(self, uri: str, meta: Json) -> McpResourceLocation:
         """Find the servers of a URI or a template. One that none of them lists may be any server's."""
         for server, prefix in self._prefixes.items():
             if uri.startswith(prefix):
-                return ResourceLocation([server], uri.removeprefix(prefix), prefix)
+                return McpResourceLocation([server], uri.removeprefix(prefix), prefix)
         owners = self._owners(uri, meta)
         if not owners:
             await asyncio.gather(self.listed.refresh(stable_meta(meta)), self.templates.refresh(stable_meta(meta)))
             owners = self._owners(uri, meta)
-        return ResourceLocation(owners or [server for server in self._prefixes if server.connection], uri)
+        return McpResourceLocation(owners or [server for server in self._prefixes if server.connection], uri)
 
     def relinked(self, block: Json, server: McpUpstream, meta: Json) -> Json:
         """Return a content block whose URI leads back to its own server, even if another has that URI too."""

@@ -21,7 +21,7 @@ from sse_starlette.sse import AppStatus
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
-from agentspec.adapters.frameworks.mcp.subscriptions import LIST_CHANGES, Subscriber, SubscriptionManager
+from agentspec.adapters.frameworks.mcp.subscriptions import LIST_CHANGES, McpSubscriber, McpSubscriptionManager
 from agentspec.adapters.wire.callers import caller_in
 from agentspec.core.jsontext import Json, object_or_none
 
@@ -37,7 +37,7 @@ class McpSession:
 
     def __init__(self, session_id: str) -> None:
         self.transport = StreamableHTTPServerTransport(session_id, idle_timeout=_IDLE_SECONDS)
-        self.subscriber = Subscriber(LIST_CHANGES.values())
+        self.subscriber = McpSubscriber(LIST_CHANGES.values())
         self.log_level: str | None = None
         self.started = asyncio.Event()
 
@@ -70,7 +70,7 @@ class McpSessionManager:
     def __init__(
         self,
         server: Server[Any],
-        subscriptions: SubscriptionManager,
+        subscriptions: McpSubscriptionManager,
         on_stream_opened: Callable[[McpSession], Coroutine[Any, Any, None]],
     ) -> None:
         self._server = server

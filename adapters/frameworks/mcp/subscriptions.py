@@ -11,7 +11,7 @@ from mcp import MCPError, types
 from agentspec.adapters.frameworks.mcp.connection import McpConnection, OnNotification
 from agentspec.adapters.frameworks.mcp.exchange import McpNotification
 from agentspec.adapters.frameworks.mcp.meta import stable_meta
-from agentspec.adapters.frameworks.mcp.resources import ResourceLocation
+from agentspec.adapters.frameworks.mcp.resources import McpResourceLocation
 from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.core.jsontext import Json, dumps
 
@@ -29,12 +29,12 @@ _RETRY_SECONDS = 1
 _UNSUBSCRIBE_SECONDS = 2
 
 
-class Subscriber:
+class McpSubscriber:
     """One client's stream of notifications. Those that it has not read yet are not repeated."""
 
     def __init__(self, list_changes: Collection[str]) -> None:
         self.list_changes = list_changes
-        self.subscriptions: dict[str, list[_ResourceSubscription]] = {}
+        self.subscriptions: dict[str, list[_McpResourceSubscription]] = {}
         self._backlog: dict[bytes, McpNotification] = {}
         self._wakeup = asyncio.Event()
         self._is_ended = False
@@ -48,7 +48,7 @@ class Subscriber:
         self._is_ended = True
         self._wakeup.set()
 
-    def __aiter__(self) -> "Subscriber":
+    def __aiter__(self) -> "McpSubscriber":
         return self
 
     async def __anext__(self) -> McpNotification:
@@ -61,12 +61,12 @@ class Subscriber:
 
 
 @dataclass(eq=False)
-class _ResourceSubscription:
+class _McpResourceSubscription:
     """One client's subscription to one resource at one server."""
 
     server: McpUpstream
-    location: ResourceLocation
-    subscriber: Subscriber
+    location: McpResourceLocation
+    subscriber: McpSubscriber
     task: asyncio.Task[None] | None = None
 
     def see(self, change: McpNotification) -> None:
@@ -77,19 +77,19 @@ class _ResourceSubscription:
             self.subscriber.put(McpNotification(_UPDATED, change.params | {"uri": self.location.prefix + uri}))
 
 
-class SubscriptionManager:
+class McpSubscriptionManager:
     def __init__(self, servers: Sequence[McpUpstream]) -> None:
-        self._subscribers: set[Subscriber] = set()
-        self._subscriptions: set[_ResourceSubscription] = set()
+        self._subscribers: set[McpSubscriber] = set()
+        self._subscriptions: set[_McpResourceSubscription] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         for server in servers:
             server.on_change.append(self._on_change)
             server.while_connected.append(_listen_for_list_changes)
 
-    def add(self, subscriber: Subscriber) -> None:
+    def add(self, subscriber: McpSubscriber) -> None:
         self._subscribers.add(subscriber)
 
-    def remove(self, subscriber: Subscriber) -> None:
+    def remove(self, subscriber: McpSubscriber) -> None:
         self._subscribers.discard(subscriber)
         for uri in list(subscriber.subscriptions):
             self.unsubscribe(subscriber, uri)
@@ -103,11 +103,11 @@ class SubscriptionManager:
         for subscriber in self._subscribers:
             subscriber.end()
 
-    async def subscribe(self, subscriber: Subscriber, location: ResourceLocation, meta: Json) -> Json:
+    async def subscribe(self, subscriber: McpSubscriber, location: McpResourceLocation, meta: Json) -> Json:
         """Return a server's result once it has accepted. Raises MCPError if none does."""
         uri = location.prefix + location.uri
         outdated = subscriber.subscriptions.get(uri, [])
-        subscriptions = [_ResourceSubscription(server, location, subscriber) for server in location.servers]
+        subscriptions = [_McpResourceSubscription(server, location, subscriber) for server in location.servers]
         subscriber.subscriptions[uri] = subscriptions
         self._subscriptions.update(subscriptions)
         self._stop(outdated)
@@ -128,23 +128,23 @@ class SubscriptionManager:
             raise outcomes[0]
         raise MCPError(types.INVALID_PARAMS, f"No server answered a subscription to {uri!r}.")
 
-    def unsubscribe(self, subscriber: Subscriber, uri: str) -> None:
+    def unsubscribe(self, subscriber: McpSubscriber, uri: str) -> None:
         self._stop(subscriber.subscriptions.pop(uri, []))
 
-    def _stop(self, subscriptions: list[_ResourceSubscription]) -> None:
+    def _stop(self, subscriptions: list[_McpResourceSubscription]) -> None:
         for subscription in subscriptions:
             if subscription in self._subscriptions and subscription.task:
                 subscription.task.cancel()
             self._subscriptions.discard(subscription)
 
-    async def _start(self, subscription: _ResourceSubscription, meta: Json) -> Json:
+    async def _start(self, subscription: _McpResourceSubscription, meta: Json) -> Json:
         accepted: asyncio.Future[Json] = asyncio.Future()
         subscription.task = asyncio.create_task(self._hold(subscription, stable_meta(meta), accepted))
         self._tasks.add(subscription.task)
         subscription.task.add_done_callback(self._tasks.discard)
         return await asyncio.wait_for(accepted, subscription.server.settings.wait_seconds)
 
-    async def _hold(self, subscription: _ResourceSubscription, meta: Json, accepted: asyncio.Future[Json]) -> None:
+    async def _hold(self, subscription: _McpResourceSubscription, meta: Json, accepted: asyncio.Future[Json]) -> None:
         """Hold the subscription until cancelled, and make it again on each new connection."""
 
         def on_accepted(result: Json) -> None:
@@ -170,7 +170,7 @@ class SubscriptionManager:
 
     async def _hold_by_subscribing(
         self,
-        subscription: _ResourceSubscription,
+        subscription: _McpResourceSubscription,
         connection: McpConnection,
         meta: Json,
         on_accepted: Callable[[Json], None],
@@ -197,7 +197,7 @@ class SubscriptionManager:
 
 
 async def _hold_by_listening(
-    subscription: _ResourceSubscription, connection: McpConnection, meta: Json, on_accepted: Callable[[Json], None]
+    subscription: _McpResourceSubscription, connection: McpConnection, meta: Json, on_accepted: Callable[[Json], None]
 ) -> None:
     def on_stream(notification: McpNotification) -> None:
         match notification:

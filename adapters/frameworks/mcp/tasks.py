@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from mcp import MCPError, types
 
 from agentspec.adapters.frameworks.mcp.directory import safe_name
-from agentspec.adapters.frameworks.mcp.exchange import McpExchange
+from agentspec.adapters.frameworks.mcp.exchange import McpRequestChannel
 from agentspec.adapters.frameworks.mcp.relay import Context
 from agentspec.adapters.frameworks.mcp.upstream import McpUpstream
 from agentspec.core.jsontext import Json
@@ -23,19 +23,19 @@ _MAX_TASKS = 10_000
 
 
 @dataclass(frozen=True, slots=True)
-class _ProxiedTask:
+class _ProxiedMcpTask:
     server: McpUpstream
     upstream_id: str
 
 
 class McpTaskRouter:
     def __init__(self) -> None:
-        self._tasks: dict[tuple[str, str], _ProxiedTask] = {}
+        self._tasks: dict[tuple[str, str], _ProxiedMcpTask] = {}
         """Keyed by the caller and the task id that the caller was given."""
 
     def adopt(self, caller: str, server: McpUpstream, result: Json) -> Json:
         """Remember the task that a call has created. It keeps its id, unless another server has used that."""
-        task = _ProxiedTask(server, result["task"]["taskId"])
+        task = _ProxiedMcpTask(server, result["task"]["taskId"])
         client_task_id = task.upstream_id
         while self._tasks.get((caller, client_task_id), task) != task:
             client_task_id = f"{safe_name(server.name)}__{client_task_id}"
@@ -44,7 +44,7 @@ class McpTaskRouter:
             del self._tasks[next(iter(self._tasks))]
         return result | {"task": result["task"] | {"taskId": client_task_id}}
 
-    async def answer(self, caller: str, method: str, params: Json, exchange: McpExchange) -> Json:
+    async def answer(self, caller: str, method: str, params: Json, exchange: McpRequestChannel) -> Json:
         if method != "tasks/list":
             return await self._ask(caller, method, params, exchange)
         task_ids = [client_task_id for owner, client_task_id in self._tasks if owner == caller]
@@ -62,7 +62,7 @@ class McpTaskRouter:
         except (MCPError, TimeoutError):  # it has expired, or its server is down
             return None
 
-    async def _ask(self, caller: str, method: str, params: Json, exchange: McpExchange | None = None) -> Json:
+    async def _ask(self, caller: str, method: str, params: Json, exchange: McpRequestChannel | None = None) -> Json:
         client_task_id = str(params.get("taskId"))
         task = self._tasks.get((caller, client_task_id))
         if task is None:

@@ -13,7 +13,7 @@ from mcp import MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from agentspec.adapters.frameworks.mcp.connection import McpConnection
-from agentspec.adapters.frameworks.mcp.exchange import McpExchange, McpNotification
+from agentspec.adapters.frameworks.mcp.exchange import McpNotification, McpRequestChannel
 from agentspec.adapters.frameworks.mcp.transport import McpTransport
 from agentspec.adapters.frameworks.mcp.versions import created_task, fault_in
 from agentspec.config import McpServerSettings
@@ -65,7 +65,11 @@ class McpUpstream:
         return any(rule.covers(call, self.settings.cwd) for rule in self._rules)
 
     async def request(
-        self, method: str, params: Json, exchange: McpExchange | None = None, headers: Mapping[str, str] | None = None
+        self,
+        method: str,
+        params: Json,
+        exchange: McpRequestChannel | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> Json:
         connection = await self.connected()
         try:

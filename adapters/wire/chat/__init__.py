@@ -1,9 +1,9 @@
 """The codec for OpenAI's Chat Completions."""
 
 from agentspec.adapters.wire import openai
-from agentspec.adapters.wire.chat.reader import ChatReader
+from agentspec.adapters.wire.chat.reader import ChatReplyReader
 from agentspec.adapters.wire.chat.request import PROTOCOL, read_request, write_request
-from agentspec.adapters.wire.chat.writer import ChatWriter
+from agentspec.adapters.wire.chat.writer import ChatReplyWriter
 from agentspec.adapters.wire.protocol import Codec
 
 CODEC = Codec(
@@ -11,8 +11,8 @@ CODEC = Codec(
     "/chat/completions",
     read_request,
     write_request,
-    ChatReader,
-    ChatWriter,
+    ChatReplyReader,
+    ChatReplyWriter,
     lambda error: openai.write_error(error, PROTOCOL),
     lacks=frozenset({"document_url"}),
     key_header=openai.KEY_HEADER,

@@ -7,13 +7,13 @@ from typing import Any
 from agentspec.adapters.wire import openai
 from agentspec.adapters.wire.chat.request import PROTOCOL, REASONING_FIELDS, read_reasoning
 from agentspec.adapters.wire.errors import is_error, read_error
-from agentspec.adapters.wire.fields import JsonFields, others
-from agentspec.adapters.wire.sequencer import OpenPart, PartSequencer
+from agentspec.adapters.wire.fields import JsonFieldReader, others
+from agentspec.adapters.wire.sequencer import ReplyPartSequencer, UnfinishedReplyPart
 from agentspec.core.errors import UpstreamError
-from agentspec.core.events import Event, Finish, FinishReason, Logprobs, PassthroughEvent, ReplyInfo, Usage, filled
+from agentspec.core.events import Event, Finish, FinishReason, Logprobs, PassthroughEvent, ReplyMetadata, Usage, filled
 from agentspec.core.jsontext import Json, dumps, loads
 from agentspec.core.messages import Reasoning, Refusal, Text, ToolCall, new_call_id
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 _FINISHED = re.compile(r"stop(_sequence)?|tool_(calls?|use)|function_call|end(_turn)?|eos(_token)?|completed?|finished")
 _FILTERED = re.compile(r"filter|safety|recitation|sensitive|prohibited|blocklist|refusal")
@@ -33,12 +33,12 @@ def reason_of(stated: str | None) -> FinishReason:
     return "content_filter" if _FILTERED.search(stated.lower()) else "length"
 
 
-class ChatReader:
+class ChatReplyReader:
     def __init__(self) -> None:
-        self._out = PartSequencer()
+        self._out = ReplyPartSequencer()
         self._reply_info: Json = {}
-        self._text_part: OpenPart | None = None
-        self._last_call: OpenPart | None = None
+        self._text_part: UnfinishedReplyPart | None = None
+        self._last_call: UnfinishedReplyPart | None = None
         self._reason: str | None = None
         self._usage = Usage()
 
@@ -52,7 +52,7 @@ class ChatReader:
         return 6 if self._reason == "tool_calls" else 3
 
     def whole(self, body: Any) -> list[Event]:
-        reply = JsonFields(body)
+        reply = JsonFieldReader(body)
         choices = []
         for choice in reply.children("choices"):
             message = choice.child("message")
@@ -61,13 +61,13 @@ class ChatReader:
             if calls:
                 delta["tool_calls"] = calls
             choices.append(others(choice.raw, ["message"]) | {"delta": delta})
-        self._read(JsonFields(reply.raw | {"choices": choices}))
+        self._read(JsonFieldReader(reply.raw | {"choices": choices}))
         return self._finish()
 
     def feed(self, data: bytes) -> list[Event]:
         if data.strip() == b"[DONE]":
             return self._finish()
-        self._read(JsonFields(loads(data)))
+        self._read(JsonFieldReader(loads(data)))
         return self._out.take()
 
     def close(self) -> list[Event]:
@@ -78,29 +78,29 @@ class ChatReader:
     def _finish(self) -> list[Event]:
         if self._reason in (None, "tool_calls") and not self._out.parts_by_key:
             raise UpstreamError("The upstream's reply is empty.")
-        native = WireJson(PROTOCOL, {"finish_reason": self._reason})
+        native = OriginalJson(PROTOCOL, {"finish_reason": self._reason})
         finish = Finish(reason_of(self._reason), self._usage, native=native)
         return self._out.finish(finish, stated=self._reason is not None)
 
-    def _read(self, chunk: JsonFields) -> None:
+    def _read(self, chunk: JsonFieldReader) -> None:
         if is_error(chunk.raw):
             raise read_error(PROTOCOL, chunk.raw)
         reply_info = others(chunk.raw, _CHUNK_FIELDS)
         if reply_info != self._reply_info:
             self._reply_info = reply_info
-            self._out.add(ReplyInfo(native=WireJson(PROTOCOL, reply_info)))
+            self._out.add(ReplyMetadata(native=OriginalJson(PROTOCOL, reply_info)))
         if chunk.raw.get("usage"):
             earlier_input_tokens = self._usage.input_tokens
             self._usage = read_usage(chunk.child("usage"))
             if self._usage.input_tokens != earlier_input_tokens and not self._out.parts_by_key:
-                self._out.add(ReplyInfo(prompt=self._usage))
+                self._out.add(ReplyMetadata(prompt=self._usage))
         for choice in chunk.children("choices"):
             if choice.raw.get("index"):
-                self._out.pass_through(None, WireJson(PROTOCOL, choice.raw))
+                self._out.pass_through(None, OriginalJson(PROTOCOL, choice.raw))
             else:
                 self._read_choice(choice)
 
-    def _read_choice(self, choice: JsonFields) -> None:
+    def _read_choice(self, choice: JsonFieldReader) -> None:
         if choice.raw.get("error"):
             raise read_error(PROTOCOL, choice.raw)
         delta = choice.child("delta")
@@ -136,11 +136,11 @@ class ChatReader:
         choice_extras = others(choice, _CHOICE_FIELDS)
         delta_extras = others(delta, _DELTA_FIELDS)
         if any(value is not None for value in (*choice_extras.values(), *delta_extras.values())):
-            native = WireJson(PROTOCOL, {"index": 0, "delta": delta_extras, "finish_reason": None} | choice_extras)
+            native = OriginalJson(PROTOCOL, {"index": 0, "delta": delta_extras, "finish_reason": None} | choice_extras)
             content_field = next((name for name in _CONTENT_FIELDS if delta_extras.get(name)), None)
             self._out.add(PassthroughEvent(content_field, native=native))
 
-    def _read_content_list(self, delta: JsonFields) -> None:
+    def _read_content_list(self, delta: JsonFieldReader) -> None:
         """Read content that is a list of typed chunks, which Mistral's reasoning models send in place of a string."""
         for piece in delta.children("content"):
             for thought in piece.children("thinking"):
@@ -155,7 +155,7 @@ class ChatReader:
             self._text_part = self._out.open(Text, filled(kind, ""))
         self._out.write(self._text_part, text)
 
-    def _read_call(self, call: JsonFields) -> None:
+    def _read_call(self, call: JsonFieldReader) -> None:
         freeform = "custom" in call.raw and not call.raw.get("function")
         details = call.child("custom" if freeform else "function")
         call_id = call.text("id", "")
@@ -175,14 +175,16 @@ class ChatReader:
             open_part.part = replace(open_part.part, name=open_part.part.name + name)
         if unknown:
             raw = (open_part.part.raw(PROTOCOL) or {}) | unknown
-            open_part.part = replace(open_part.part, native=WireJson(PROTOCOL, raw))
+            open_part.part = replace(open_part.part, native=OriginalJson(PROTOCOL, raw))
         self._last_call = open_part
         self._out.parts_by_key[index] = open_part
         repeats_whole_call = name and open_part.written.equals(arguments) and not open_part.has_unparsed_arguments
         if not repeats_whole_call:
             self._out.write(open_part, arguments)
 
-    def _call_continued_by(self, call_id: str, index: int | None, name: str, arguments: str) -> OpenPart | None:
+    def _call_continued_by(
+        self, call_id: str, index: int | None, name: str, arguments: str
+    ) -> UnfinishedReplyPart | None:
         """Return the open call that this chunk continues, or None if it starts a new one.
 
         Servers repeat, omit and reuse both ids and indexes, so the name decides what those leave open.
@@ -212,7 +214,7 @@ class ChatReader:
         return open_part if repeated or open_part.has_unparsed_arguments else None
 
 
-def read_usage(usage: JsonFields) -> Usage:
+def read_usage(usage: JsonFieldReader) -> Usage:
     prompt = usage.child("prompt_tokens_details")
     output = usage.child("completion_tokens_details")
     accepted = output.integer("accepted_prediction_tokens") or 0
@@ -224,5 +226,5 @@ def read_usage(usage: JsonFields) -> Usage:
         reasoning_tokens=output.integer("reasoning_tokens") or usage.integer("reasoning_tokens") or 0,
         drafted_tokens=accepted + (output.integer("rejected_prediction_tokens") or 0),
         accepted_tokens=accepted,
-        native=WireJson(PROTOCOL, usage.raw),
+        native=OriginalJson(PROTOCOL, usage.raw),
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from agentspec.adapters.wire import extensions, openai
 from agentspec.adapters.wire.chat.system_messages import with_leading_merged
-from agentspec.adapters.wire.fields import JsonFields, others, present, unknown_names
+from agentspec.adapters.wire.fields import JsonFieldReader, others, present, unknown_names
 from agentspec.adapters.wire.protocol import TargetModel
 from agentspec.adapters.wire.quirks import ModelQuirks, quirks_of
 from agentspec.adapters.wire.thinking import CLOSING_TAG, OPENING_TAG
@@ -27,11 +27,11 @@ from agentspec.core.messages import (
     result_content,
 )
 from agentspec.core.request import Request, SamplingSettings, Tool, ToolChoice
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 PROTOCOL = "chat"
 REASONING_FIELDS = ("reasoning_content", "reasoning")
-INLINE_REASONING = Reasoning("", native=WireJson(PROTOCOL, {"inline": True}))
+INLINE_REASONING = Reasoning("", native=OriginalJson(PROTOCOL, {"inline": True}))
 """Reasoning that came between tags in the text, and so goes back to its server that way."""
 LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
 
@@ -44,7 +44,7 @@ _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
 
 
 def read_request(raw: Any) -> Request:
-    body = JsonFields(raw)
+    body = JsonFieldReader(raw)
     if not body.need("messages", list):
         raise body.error("messages", "must not be empty")
     tools = tuple(map(_read_tool, body.children("tools")))
@@ -74,24 +74,24 @@ def read_request(raw: Any) -> Request:
             *unknown_names(partly_supported, ()),
             *openai.untranslatable_choice(body, choice),
         ),
-        native=WireJson(PROTOCOL, raw),
+        native=OriginalJson(PROTOCOL, raw),
     )
 
 
-def _read_logprobs(body: JsonFields) -> int | None:
+def _read_logprobs(body: JsonFieldReader) -> int | None:
     """Return how many alternatives to report for each token, or None if log probabilities are not wanted."""
     if not body.get("logprobs", bool):
         return None
     return body.integer("top_logprobs", 0, 20) or 0
 
 
-def read_max_tokens(body: JsonFields) -> int | None:
+def read_max_tokens(body: JsonFieldReader) -> int | None:
     return extensions.read_limit(body, "max_completion_tokens", 1) or extensions.read_limit(body, "max_tokens", 1)
 
 
-def _read_message(message: JsonFields) -> Message:
+def _read_message(message: JsonFieldReader) -> Message:
     role = message.choice("role", ("system", "developer", "user", "assistant", "tool", "function"))
-    native = WireJson(PROTOCOL, message.raw)
+    native = OriginalJson(PROTOCOL, message.raw)
     content = _read_content(message)
     if role == "function" or message.raw.get("function_call"):
         return Message("user", (OpaquePart("function_call"),), native=native)
@@ -111,16 +111,16 @@ def _read_message(message: JsonFields) -> Message:
     return Message("system" if role == "developer" else role, tuple(parts), native=native)
 
 
-def read_reasoning(message: JsonFields) -> Reasoning | None:
+def read_reasoning(message: JsonFieldReader) -> Reasoning | None:
     """Read a message's reasoning. Servers differ on the field's name, so the part remembers it."""
     for name in REASONING_FIELDS:
         text = message.raw.get(name)
         if text and isinstance(text, str):
-            return Reasoning(text, native=WireJson(PROTOCOL, {"field": name}))
+            return Reasoning(text, native=OriginalJson(PROTOCOL, {"field": name}))
     return None
 
 
-def _read_content(message: JsonFields) -> tuple[Content, ...]:
+def _read_content(message: JsonFieldReader) -> tuple[Content, ...]:
     content = message.get("content", str, list)
     if isinstance(content, str):
         return (Text(content, cache_mark=message.get("cache_control", dict)),)
@@ -129,8 +129,8 @@ def _read_content(message: JsonFields) -> tuple[Content, ...]:
     return tuple(map(_read_part, message.children("content")))
 
 
-def _read_part(part: JsonFields) -> Content:
-    origin: Json = {"native": WireJson(PROTOCOL, part.raw), "cache_mark": openai.read_cache_mark(part)}
+def _read_part(part: JsonFieldReader) -> Content:
+    origin: Json = {"native": OriginalJson(PROTOCOL, part.raw), "cache_mark": openai.read_cache_mark(part)}
     kind = part.text("type")
     match kind:
         case "text":
@@ -151,16 +151,16 @@ def _read_part(part: JsonFields) -> Content:
     return OpaquePart(kind, **origin)
 
 
-def _read_call(call: JsonFields) -> ToolCall:
+def _read_call(call: JsonFieldReader) -> ToolCall:
     freeform = call.raw.get("type") == "custom"
     details = call.child("custom" if freeform else "function")
     arguments = details.text("input" if freeform else "arguments", "")
-    return ToolCall(call.text("id"), details.text("name"), arguments, freeform, native=WireJson(PROTOCOL, call.raw))
+    return ToolCall(call.text("id"), details.text("name"), arguments, freeform, native=OriginalJson(PROTOCOL, call.raw))
 
 
-def _read_tool(tool: JsonFields) -> Tool | OpaquePart:
+def _read_tool(tool: JsonFieldReader) -> Tool | OpaquePart:
     kind = tool.text("type")
-    native = WireJson(PROTOCOL, tool.raw)
+    native = OriginalJson(PROTOCOL, tool.raw)
     if kind not in ("function", "custom"):
         return provider_tool(kind, native)
     details = tool.child(kind)
@@ -176,7 +176,7 @@ def _read_tool(tool: JsonFields) -> Tool | OpaquePart:
     )
 
 
-def read_sampling(body: JsonFields) -> SamplingSettings:
+def read_sampling(body: JsonFieldReader) -> SamplingSettings:
     biases = body.child("logit_bias")
     bad_keys = [token for token in biases.raw if not (token.isdecimal() and len(token) < 10)]
     if bad_keys:
@@ -216,7 +216,7 @@ def write_request(request: Request, target: TargetModel) -> Json:
         limit_fields = [name for name in LIMIT_FIELDS if body.get(name)] or [quirks.limit_field]
         body |= dict.fromkeys(limit_fields, limit)
     if body.get("stream"):
-        body["stream_options"] = JsonFields(body).child("stream_options").raw | {"include_usage": True}
+        body["stream_options"] = JsonFieldReader(body).child("stream_options").raw | {"include_usage": True}
     return body
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from agentspec.adapters.wire import openai, sse
 from agentspec.adapters.wire.chat.reader import reason_of
 from agentspec.adapters.wire.chat.request import PROTOCOL, reasoning_field, write_call
-from agentspec.adapters.wire.fields import JsonFields, others
+from agentspec.adapters.wire.fields import JsonFieldReader, others
 from agentspec.adapters.wire.protocol import late_path
 from agentspec.core.errors import ApiError
 from agentspec.core.events import (
@@ -18,7 +18,7 @@ from agentspec.core.events import (
     PartEnd,
     PartStart,
     PassthroughEvent,
-    ReplyInfo,
+    ReplyMetadata,
     TokenLogprob,
     Usage,
 )
@@ -28,9 +28,9 @@ from agentspec.core.reply import Reply
 from agentspec.core.request import Request
 
 
-class ChatWriter:
+class ChatReplyWriter:
     def __init__(self, request: Request) -> None:
-        options = JsonFields(request.raw(PROTOCOL) or {}).child("stream_options")
+        options = JsonFieldReader(request.raw(PROTOCOL) or {}).child("stream_options")
         self._with_usage = bool(options.get("include_usage", bool))
         self._reply_info = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
@@ -93,7 +93,7 @@ class ChatWriter:
                     return self._call_chunk(late_fields)
             case Logprobs(tokens):
                 self._logprobs += tokens
-            case ReplyInfo():
+            case ReplyMetadata():
                 self._update_reply_info(event)
             case PassthroughEvent():
                 raw = event.raw(PROTOCOL)
@@ -112,7 +112,7 @@ class ChatWriter:
     def failure(self, error: ApiError) -> bytes:
         return sse.frame(openai.write_error(error, PROTOCOL))
 
-    def _update_reply_info(self, info: ReplyInfo) -> None:
+    def _update_reply_info(self, info: ReplyMetadata) -> None:
         # An id that changes in mid-stream makes clients start a new message. Azure's first is empty.
         fixed = ("id", "created") if self._begun else ()
         fields = others(info.raw(PROTOCOL) or {}, fixed)

@@ -4,9 +4,9 @@ They are never translated to another protocol.
 """
 
 from agentspec.adapters.wire import chat, openai
-from agentspec.adapters.wire.completions.reader import CompletionsReader
+from agentspec.adapters.wire.completions.reader import CompletionsReplyReader
 from agentspec.adapters.wire.completions.request import PROTOCOL, read_request, write_request
-from agentspec.adapters.wire.completions.writer import CompletionsWriter
+from agentspec.adapters.wire.completions.writer import CompletionsReplyWriter
 from agentspec.adapters.wire.protocol import Codec
 
 CODEC = Codec(
@@ -14,8 +14,8 @@ CODEC = Codec(
     "/completions",
     read_request,
     write_request,
-    CompletionsReader,
-    CompletionsWriter,
+    CompletionsReplyReader,
+    CompletionsReplyWriter,
     lambda error: openai.write_error(error, PROTOCOL),
     lacks=frozenset(),
     key_header=chat.CODEC.key_header,

@@ -4,12 +4,12 @@ from typing import Any
 
 from agentspec.adapters.wire import extensions, openai
 from agentspec.adapters.wire.chat.request import read_sampling
-from agentspec.adapters.wire.fields import JsonFields, unknown_names
+from agentspec.adapters.wire.fields import JsonFieldReader, unknown_names
 from agentspec.adapters.wire.protocol import TargetModel
 from agentspec.core import limits
 from agentspec.core.jsontext import Json
 from agentspec.core.request import CompletionPrompts, Request
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 PROTOCOL = "completions"
 
@@ -23,7 +23,7 @@ _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
 
 
 def read_request(raw: Any) -> Request:
-    body = JsonFields(raw)
+    body = JsonFieldReader(raw)
     completion = CompletionPrompts(_read_prompts(body), body.integer("n", 1) or 1, bool(body.get("echo", bool)))
     if len(completion.prompts) * completion.copies > limits.CHOICES:
         raise body.error("prompt", f"and n ask for more than {limits.CHOICES:,} choices")
@@ -43,11 +43,11 @@ def read_request(raw: Any) -> Request:
         stop=body.strings("stop"),
         logprobs=logprobs,
         untranslatable=(*unknown_names(raw, _KNOWN_FIELDS), *unknown_names(partly_supported, ())),
-        native=WireJson(PROTOCOL, raw),
+        native=OriginalJson(PROTOCOL, raw),
     )
 
 
-def _read_prompts(body: JsonFields) -> tuple[str | tuple[int, ...], ...]:
+def _read_prompts(body: JsonFieldReader) -> tuple[str | tuple[int, ...], ...]:
     given = body.need("prompt", str, list)
     if isinstance(given, str):
         return (given,)
@@ -70,5 +70,5 @@ def write_request(request: Request, target: TargetModel) -> Json:
     if "max_tokens" in body or (target.max_tokens or _DEFAULT_LIMIT) < _DEFAULT_LIMIT:
         body["max_tokens"] = 0 if request.max_tokens == 0 else target.limit(request.max_tokens)
     if request.stream:
-        body["stream_options"] = JsonFields(body).child("stream_options").raw | {"include_usage": True}
+        body["stream_options"] = JsonFieldReader(body).child("stream_options").raw | {"include_usage": True}
     return body

@@ -10,19 +10,19 @@ from collections.abc import Sequence
 from agentspec.adapters.wire import openai, sse
 from agentspec.adapters.wire.chat.writer import write_usage
 from agentspec.adapters.wire.completions.request import PROTOCOL
-from agentspec.adapters.wire.fields import JsonFields, present
+from agentspec.adapters.wire.fields import JsonFieldReader, present
 from agentspec.adapters.wire.protocol import late_path
 from agentspec.core.errors import ApiError
-from agentspec.core.events import Event, Finish, Logprobs, PartDelta, PassthroughEvent, ReplyInfo, TokenLogprob
+from agentspec.core.events import Event, Finish, Logprobs, PartDelta, PassthroughEvent, ReplyMetadata, TokenLogprob
 from agentspec.core.jsontext import Json
 from agentspec.core.reply import Reply
 from agentspec.core.request import Request
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 
-class CompletionsWriter:
+class CompletionsReplyWriter:
     def __init__(self, request: Request) -> None:
-        options = JsonFields(request.raw(PROTOCOL) or {}).child("stream_options")
+        options = JsonFieldReader(request.raw(PROTOCOL) or {}).child("stream_options")
         self._with_usage = bool(options.get("include_usage", bool))
         self._reply_info: Json = {"id": f"cmpl-{secrets.token_hex(12)}", "object": "text_completion"}
         self._reply_info |= {"created": int(time.time()), "model": request.model}
@@ -38,7 +38,7 @@ class CompletionsWriter:
 
     def event(self, event: Event) -> bytes:
         match event:
-            case ReplyInfo():
+            case ReplyMetadata():
                 self._reply_info |= event.raw(PROTOCOL) or {}
             case PassthroughEvent():
                 return sse.frame(self._reply_info | {"choices": [event.raw(PROTOCOL)]})
@@ -57,7 +57,7 @@ class CompletionsWriter:
         return sse.frame(openai.write_error(error, PROTOCOL))
 
 
-class ChoiceWriter:
+class CompletionChoiceWriter:
     """Turns the events of one reply into the pieces of one choice."""
 
     def __init__(self, index: int, offset: int) -> None:
@@ -80,7 +80,7 @@ class ChoiceWriter:
         logprobs = self._logprobs(self._unsent) if self._unsent else None
         self._unsent = []
         choice = {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
-        return PassthroughEvent("text", native=WireJson(PROTOCOL, choice))
+        return PassthroughEvent("text", native=OriginalJson(PROTOCOL, choice))
 
     def _logprobs(self, tokens: Sequence[TokenLogprob]) -> Json:
         offsets = []
@@ -105,7 +105,7 @@ def _joined(pieces: list[Json]) -> Json:
     logprobs: Json = {}
     for piece in pieces:
         choice = piece | choice | present(**piece)
-        for name, values in JsonFields(piece).child("logprobs").raw.items():
+        for name, values in JsonFieldReader(piece).child("logprobs").raw.items():
             if isinstance(values, list):
                 logprobs.setdefault(name, []).extend(values)
     return choice | {"text": "".join(piece.get("text") or "" for piece in pieces), "logprobs": logprobs or None}

@@ -2,9 +2,9 @@
 
 from agentspec.adapters.wire import extensions
 from agentspec.adapters.wire.messages.blocks import PROTOCOL
-from agentspec.adapters.wire.messages.reader import MessagesReader
+from agentspec.adapters.wire.messages.reader import MessagesReplyReader
 from agentspec.adapters.wire.messages.request import read_request, write_request
-from agentspec.adapters.wire.messages.writer import MessagesWriter, write_error
+from agentspec.adapters.wire.messages.writer import MessagesReplyWriter, write_error
 from agentspec.adapters.wire.protocol import Codec
 
 CODEC = Codec(
@@ -12,8 +12,8 @@ CODEC = Codec(
     "/messages",
     read_request,
     write_request,
-    MessagesReader,
-    MessagesWriter,
+    MessagesReplyReader,
+    MessagesReplyWriter,
     write_error,
     lacks=frozenset({"logprobs", "logit_bias", "presence_penalty", "frequency_penalty", "json_object"})
     | extensions.FIELDS,

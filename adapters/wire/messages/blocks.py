@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 
-from agentspec.adapters.wire.fields import JsonFields, present
+from agentspec.adapters.wire.fields import JsonFieldReader, present
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.jsontext import Json, dumps, object_or_none
 from agentspec.core.messages import Content, Document, Image, OpaquePart, Part, Reasoning, Text, ToolCall, ToolResult
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 PROTOCOL = "messages"
 
@@ -16,15 +16,15 @@ _BILLING_LINE = "x-anthropic-billing-header:"
 _DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,")
 
 
-def read_blocks(holder: JsonFields, key: str) -> tuple[Part, ...]:
+def read_blocks(holder: JsonFieldReader, key: str) -> tuple[Part, ...]:
     content = holder.get(key, str, list)
     if isinstance(content, str):
         return (Text(content),)
-    return tuple([read_block(JsonFields(block, key, holder, index)) for index, block in enumerate(content or ())])
+    return tuple([read_block(JsonFieldReader(block, key, holder, index)) for index, block in enumerate(content or ())])
 
 
-def read_block(block: JsonFields) -> Part:
-    native = WireJson(PROTOCOL, block.raw)
+def read_block(block: JsonFieldReader) -> Part:
+    native = OriginalJson(PROTOCOL, block.raw)
     mark = block.get("cache_control", dict)
     kind = block.text("type")
     match kind:
@@ -76,7 +76,7 @@ def _as_content(part: Part) -> Content:
     return part
 
 
-def _read_source(source: JsonFields) -> str | None:
+def _read_source(source: JsonFieldReader) -> str | None:
     match source.text("type"):
         case "base64":
             return f"data:{source.text('media_type')};base64,{source.text('data')}"

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from agentspec.adapters.wire.errors import is_error, read_error
-from agentspec.adapters.wire.fields import JsonFields, others, present
+from agentspec.adapters.wire.fields import JsonFieldReader, others, present
 from agentspec.adapters.wire.messages.blocks import PROTOCOL, read_block
-from agentspec.adapters.wire.sequencer import OpenPart, PartSequencer
+from agentspec.adapters.wire.sequencer import ReplyPartSequencer, UnfinishedReplyPart
 from agentspec.core.errors import UpstreamError
-from agentspec.core.events import Event, Finish, FinishReason, ReplyInfo, Usage, filled
+from agentspec.core.events import Event, Finish, FinishReason, ReplyMetadata, Usage, filled
 from agentspec.core.jsontext import Json, loads
 from agentspec.core.messages import OpaquePart, Reasoning, ReplyPart, Text, ToolCall
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 REASONS: dict[str, FinishReason] = {
     "end_turn": "stop",
@@ -29,10 +29,10 @@ def reason_of(stated: str | None) -> FinishReason:
     return REASONS.get(stated or "end_turn", "length")
 
 
-class MessagesReader:
+class MessagesReplyReader:
     def __init__(self) -> None:
-        self._out = PartSequencer()
-        self._latest: OpenPart | None = None
+        self._out = ReplyPartSequencer()
+        self._latest: UnfinishedReplyPart | None = None
         self._usage: Json = {}
         self._ending: Json = {"delta": {}}
 
@@ -41,7 +41,7 @@ class MessagesReader:
         return 0.5 if self._ending["delta"].get("stop_reason") else None
 
     def whole(self, body: Any) -> list[Event]:
-        message = JsonFields(body)
+        message = JsonFieldReader(body)
         if is_error(message.raw):
             raise read_error(PROTOCOL, body)
         self._begin(message)
@@ -51,7 +51,7 @@ class MessagesReader:
     def feed(self, data: bytes) -> list[Event]:
         if data.strip() == b"[DONE]":
             return self.close()
-        event = JsonFields(loads(data))
+        event = JsonFieldReader(loads(data))
         match event.raw.get("type"):
             case "content_block_delta":
                 self._read_delta(event)
@@ -76,7 +76,7 @@ class MessagesReader:
             case kind if kind == "error" or is_error(event.raw):
                 raise read_error(PROTOCOL, event.raw)
             case _:
-                self._out.pass_through(None, WireJson(PROTOCOL, event.raw))
+                self._out.pass_through(None, OriginalJson(PROTOCOL, event.raw))
         return self._out.take()
 
     def close(self) -> list[Event]:
@@ -84,27 +84,27 @@ class MessagesReader:
             raise UpstreamError("The upstream's stream ended before its reply did.")
         return self._finish()
 
-    def _begin(self, message: JsonFields) -> None:
+    def _begin(self, message: JsonFieldReader) -> None:
         self._usage = dict(message.child("usage").raw)
         prompt = _read_usage(message.child("usage"))
-        self._out.add(ReplyInfo(prompt=prompt, native=WireJson(PROTOCOL, others(message.raw, ["content"]))))
+        self._out.add(ReplyMetadata(prompt=prompt, native=OriginalJson(PROTOCOL, others(message.raw, ["content"]))))
         for index, block in enumerate(message.children("content")):
             self._out.close(self._start_block(index, block))
 
     def _finish(self) -> list[Event]:
-        ending = JsonFields(self._ending["delta"])
+        ending = JsonFieldReader(self._ending["delta"])
         reason = ending.get("stop_reason", str)
         if reason is None and not self._out.parts_by_key:
             raise UpstreamError("The upstream's reply is empty.")
         finish = Finish(
             reason_of(reason),
-            _read_usage(JsonFields(self._usage, "usage")),
+            _read_usage(JsonFieldReader(self._usage, "usage")),
             stop_sequence=ending.get("stop_sequence", str),
-            native=WireJson(PROTOCOL, self._ending),
+            native=OriginalJson(PROTOCOL, self._ending),
         )
         return self._out.finish(finish, stated=reason is not None)
 
-    def _start_block(self, index: int | None, block: JsonFields) -> OpenPart:
+    def _start_block(self, index: int | None, block: JsonFieldReader) -> UnfinishedReplyPart:
         part = read_block(block)
         if not isinstance(part, ReplyPart):
             part = OpaquePart(block.text("type"), native=part.native)
@@ -112,20 +112,20 @@ class MessagesReader:
             part = filled(part, "")
         return self._start_part(index, part)
 
-    def _start_part(self, index: int | None, part: ReplyPart) -> OpenPart:
+    def _start_part(self, index: int | None, part: ReplyPart) -> UnfinishedReplyPart:
         # Anthropic writes one block at a time, so the last one is over even if its stop went missing.
         if self._latest and (isinstance(self._latest.part, ToolCall) or index in self._out.parts_by_key):
             self._out.close_finished()
         self._latest = self._out.open(index, part)
         return self._latest
 
-    def _find_part(self, event: JsonFields) -> OpenPart | None:
+    def _find_part(self, event: JsonFieldReader) -> UnfinishedReplyPart | None:
         return self._out.parts_by_key.get(event.integer("index"), self._latest)
 
-    def _read_delta(self, event: JsonFields) -> None:
+    def _read_delta(self, event: JsonFieldReader) -> None:
         delta = event.child("delta")
         open_part = self._find_part(event)
-        native = WireJson(PROTOCOL, event.raw)
+        native = OriginalJson(PROTOCOL, event.raw)
         kind = delta.text("type")
         if kind in ("text_delta", "thinking_delta"):
             empty = Text("") if kind == "text_delta" else Reasoning("")
@@ -141,7 +141,7 @@ class MessagesReader:
             self._out.pass_through(open_part, native)
 
 
-def _read_usage(usage: JsonFields) -> Usage:
+def _read_usage(usage: JsonFieldReader) -> Usage:
     read = usage.integer("cache_read_input_tokens") or 0
     written = usage.integer("cache_creation_input_tokens") or 0
     return Usage(
@@ -150,5 +150,5 @@ def _read_usage(usage: JsonFields) -> Usage:
         cached_tokens=read,
         cache_write_tokens=written,
         reasoning_tokens=usage.child("output_tokens_details").integer("thinking_tokens") or 0,
-        native=WireJson(PROTOCOL, usage.raw),
+        native=OriginalJson(PROTOCOL, usage.raw),
     )

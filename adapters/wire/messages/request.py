@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from agentspec.adapters.wire import extensions
-from agentspec.adapters.wire.fields import JsonFields, others, present, unknown_names
+from agentspec.adapters.wire.fields import JsonFieldReader, others, present, unknown_names
 from agentspec.adapters.wire.messages.blocks import PROTOCOL, is_blank, read_blocks, write_blocks
 from agentspec.adapters.wire.messages.caching import blocks_of, mark_for_caching, mark_what_was_seen, pin_automatic_mark
 from agentspec.adapters.wire.messages.schemas import enforceable
@@ -17,7 +17,7 @@ from agentspec.core.errors import InvalidRequestError
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import Message, OpaquePart, Part, Text, ToolResult
 from agentspec.core.request import OutputFormat, Request, SamplingSettings, Tool, ToolChoice
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 _KNOWN_FIELDS = {
     *("model", "messages", "system", "max_tokens", "stream", "tools", "tool_choice", "stop_sequences"),
@@ -33,13 +33,13 @@ _CONTINUE = "Continue."
 
 
 def read_request(raw: Any) -> Request:
-    body = JsonFields(raw)
+    body = JsonFieldReader(raw)
     if not body.need("messages", list):
         raise body.error("messages", "must not be empty")
     messages = list(map(_read_message, body.children("messages")))
     system = read_blocks(body, "system")
     if system:
-        messages.insert(0, Message("system", system, native=WireJson(PROTOCOL, {"system": raw["system"]})))
+        messages.insert(0, Message("system", system, native=OriginalJson(PROTOCOL, {"system": raw["system"]})))
     tools = tuple(map(_read_tool, body.children("tools")))
     output = body.child("output_config").child("format").raw or body.child("output_format").raw
     untranslatable = unknown_names(raw, _KNOWN_FIELDS)
@@ -61,26 +61,26 @@ def read_request(raw: Any) -> Request:
         ),
         max_tokens=extensions.read_limit(body, "max_tokens", 0),
         stop=body.strings("stop_sequences"),
-        output=OutputFormat(JsonFields(output, "output_config.format").need("schema", dict)) if output else None,
+        output=OutputFormat(JsonFieldReader(output, "output_config.format").need("schema", dict)) if output else None,
         reasoning_effort=_read_effort(body),
         reasoning_budget=_read_budget(body.child("thinking")),
         template_options=extensions.read_template_options(body),
         untranslatable=tuple(untranslatable),
-        native=WireJson(PROTOCOL, raw),
+        native=OriginalJson(PROTOCOL, raw),
     )
 
 
-def _read_message(message: JsonFields) -> Message:
+def _read_message(message: JsonFieldReader) -> Message:
     role = message.choice("role", ("user", "assistant", "system"))
     parts = read_blocks(message, "content")
     if role == "assistant" and any(type(part) is ToolResult for part in parts):
         raise message.error("content", "has a tool_result, which belongs in a user message")
-    return Message(role, parts, native=WireJson(PROTOCOL, message.raw))
+    return Message(role, parts, native=OriginalJson(PROTOCOL, message.raw))
 
 
-def _read_tool(tool: JsonFields) -> Tool | OpaquePart:
+def _read_tool(tool: JsonFieldReader) -> Tool | OpaquePart:
     kind = tool.text("type", "custom")
-    native = WireJson(PROTOCOL, tool.raw)
+    native = OriginalJson(PROTOCOL, tool.raw)
     if kind != "custom":
         # Other protocols get deferred tools from the start, and so need no search for them.
         return provider_tool(kind, native, dispensable=kind.startswith("tool_search_tool"))
@@ -93,13 +93,13 @@ def _read_tool(tool: JsonFields) -> Tool | OpaquePart:
     )
 
 
-def _read_tool_choice(choice: JsonFields) -> ToolChoice:
+def _read_tool_choice(choice: JsonFieldReader) -> ToolChoice:
     kind = choice.choice("type", _MODES) if choice.raw else "auto"
     name = choice.text("name") if kind == "tool" else None
     return ToolChoice(_MODES[kind], name, not choice.get("disable_parallel_tool_use", bool))
 
 
-def _read_effort(body: JsonFields) -> str | None:
+def _read_effort(body: JsonFieldReader) -> str | None:
     thinking = body.child("thinking")
     effort: str | None = body.child("output_config").get("effort", str)
     match thinking.text("type", ""):
@@ -115,7 +115,7 @@ def _read_effort(body: JsonFields) -> str | None:
     return effort
 
 
-def _read_budget(thinking: JsonFields) -> int | None:
+def _read_budget(thinking: JsonFieldReader) -> int | None:
     if thinking.text("type", "") != "enabled":
         return None
     return extensions.read_limit(thinking, "budget_tokens", 0)

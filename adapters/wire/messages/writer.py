@@ -9,7 +9,7 @@ from agentspec.adapters.wire.messages.blocks import PROTOCOL, write_block
 from agentspec.adapters.wire.messages.reader import REASONS, reason_of
 from agentspec.adapters.wire.protocol import late_path
 from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError, UpstreamError
-from agentspec.core.events import Event, Finish, PartDelta, PartEnd, PartStart, PassthroughEvent, ReplyInfo, Usage
+from agentspec.core.events import Event, Finish, PartDelta, PartEnd, PartStart, PassthroughEvent, ReplyMetadata, Usage
 from agentspec.core.jsontext import Json, object_or_none
 from agentspec.core.messages import OpaquePart, Reasoning, Refusal, ReplyPart, ToolCall
 from agentspec.core.reply import Reply
@@ -23,7 +23,7 @@ _TOO_LONG = "prompt is too long"
 _LIMIT_TOO_HIGH = "`max_tokens` exceed context limit"
 
 
-class MessagesWriter:
+class MessagesReplyWriter:
     def __init__(self, request: Request) -> None:
         self._wants_thinking = not thinking.is_hidden(request)
         self._reply_info: Json = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
@@ -71,7 +71,7 @@ class MessagesWriter:
                         delta = {"type": "signature_delta", "signature": seal}
                         signature = self._in_block({"type": "content_block_delta", "delta": delta})
                 return signature + self._in_block({"type": "content_block_stop"})
-            case ReplyInfo():
+            case ReplyMetadata():
                 self._reply_info |= event.raw(PROTOCOL) or {}
                 if event.prompt is not None and event.raw(PROTOCOL) is None:
                     self._reply_info["usage"] = _usage(replace(event.prompt, output_tokens=0, reasoning_tokens=0))

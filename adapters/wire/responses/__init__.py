@@ -3,17 +3,17 @@
 from agentspec.adapters.wire import extensions, openai
 from agentspec.adapters.wire.protocol import Codec
 from agentspec.adapters.wire.responses.items import PROTOCOL
-from agentspec.adapters.wire.responses.reader import ResponsesReader
+from agentspec.adapters.wire.responses.reader import ResponsesReplyReader
 from agentspec.adapters.wire.responses.request import read_request, write_request
-from agentspec.adapters.wire.responses.writer import ResponsesWriter
+from agentspec.adapters.wire.responses.writer import ResponsesReplyWriter
 
 CODEC = Codec(
     PROTOCOL,
     "/responses",
     read_request,
     write_request,
-    ResponsesReader,
-    ResponsesWriter,
+    ResponsesReplyReader,
+    ResponsesReplyWriter,
     lambda error: openai.write_error(error, PROTOCOL),
     lacks=frozenset({"stop", "logit_bias", "presence_penalty", "frequency_penalty"}) | extensions.FIELDS,
     key_header=openai.KEY_HEADER,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from agentspec.adapters.wire import openai
-from agentspec.adapters.wire.fields import JsonFields, others, present
+from agentspec.adapters.wire.fields import JsonFieldReader, others, present
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import (
     Content,
@@ -20,7 +20,7 @@ from agentspec.core.messages import (
     joined_text,
     result_content,
 )
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 PROTOCOL = "responses"
 OWN_ID = "_agentspec"
@@ -30,8 +30,8 @@ OWN_ID = "_agentspec"
 _PROVIDER_TOOL_ITEMS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
 
 
-def read_item(item: JsonFields) -> Message:
-    native = WireJson(PROTOCOL, item.raw)
+def read_item(item: JsonFieldReader) -> Message:
+    native = OriginalJson(PROTOCOL, item.raw)
     kind = item.text("type", "message" if "role" in item.raw else "item_reference")
     match kind:
         case "message":
@@ -56,15 +56,15 @@ def read_item(item: JsonFields) -> Message:
     return Message("assistant" if kind.endswith("_call") else "user", (opaque,), native=native)
 
 
-def _read_content(item: JsonFields, key: str) -> tuple[Content, ...]:
+def _read_content(item: JsonFieldReader, key: str) -> tuple[Content, ...]:
     content = item.get(key, str, list)
     if isinstance(content, str):
         return (Text(content),)
     return tuple(map(_read_part, item.children(key)))
 
 
-def _read_part(part: JsonFields) -> Content:
-    origin: Json = {"native": WireJson(PROTOCOL, part.raw), "cache_mark": openai.read_cache_mark(part)}
+def _read_part(part: JsonFieldReader) -> Content:
+    origin: Json = {"native": OriginalJson(PROTOCOL, part.raw), "cache_mark": openai.read_cache_mark(part)}
     kind = part.text("type")
     match kind:
         case "input_text" | "output_text" | "text":

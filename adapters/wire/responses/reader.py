@@ -5,14 +5,14 @@ from typing import Any
 
 from agentspec.adapters.wire import openai
 from agentspec.adapters.wire.errors import is_error, read_error
-from agentspec.adapters.wire.fields import JsonFields, others
+from agentspec.adapters.wire.fields import JsonFieldReader, others
 from agentspec.adapters.wire.responses.items import PROTOCOL, read_item
-from agentspec.adapters.wire.sequencer import OpenPart, PartSequencer
+from agentspec.adapters.wire.sequencer import ReplyPartSequencer, UnfinishedReplyPart
 from agentspec.core.errors import UpstreamError
-from agentspec.core.events import Event, Finish, FinishReason, Logprobs, ReplyInfo, Usage, filled, text_of
+from agentspec.core.events import Event, Finish, FinishReason, Logprobs, ReplyMetadata, Usage, filled, text_of
 from agentspec.core.jsontext import loads, object_or_none
 from agentspec.core.messages import OpaquePart, Reasoning, Refusal, ReplyPart, Text, ToolCall
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 _DELTAS: dict[str, type[ReplyPart]] = {
     "response.output_text.delta": Text,
@@ -24,22 +24,22 @@ _DELTAS: dict[str, type[ReplyPart]] = {
 }
 
 
-class ResponsesReader:
+class ResponsesReplyReader:
     closing_seconds = None
     """The event that completes the reply is also its last."""
 
     def __init__(self) -> None:
-        self._out = PartSequencer()
-        self._parts: list[OpenPart] = []
+        self._out = ReplyPartSequencer()
+        self._parts: list[UnfinishedReplyPart] = []
         self._has_logprobs = False
 
     def whole(self, body: Any) -> list[Event]:
-        return self._finish(JsonFields(body), "completed")
+        return self._finish(JsonFieldReader(body), "completed")
 
     def feed(self, data: bytes) -> list[Event]:
         if data.strip() == b"[DONE]":
             return self.close()
-        event = JsonFields(loads(data))
+        event = JsonFieldReader(loads(data))
         kind = event.text("type", "error")
         match kind:
             case _ if kind in _DELTAS:
@@ -49,7 +49,9 @@ class ResponsesReader:
             case "response.output_item.done":
                 self._complete(event, event.child("item"))
             case "response.created" | "response.in_progress" | "response.queued":
-                self._out.add(ReplyInfo(native=WireJson(PROTOCOL, others(event.child("response").raw, ["output"]))))
+                self._out.add(
+                    ReplyMetadata(native=OriginalJson(PROTOCOL, others(event.child("response").raw, ["output"])))
+                )
             case "response.completed" | "response.done" | "response.incomplete" | "response.failed":
                 return self._finish(event.child("response"), kind.removeprefix("response."))
             case "response.function_call_arguments.done" | "response.custom_tool_call_input.done":
@@ -63,7 +65,7 @@ class ResponsesReader:
     def close(self) -> list[Event]:
         raise UpstreamError("The upstream's stream ended before its reply did.")
 
-    def _finish(self, response: JsonFields, event: str) -> list[Event]:
+    def _finish(self, response: JsonFieldReader, event: str) -> list[Event]:
         status = event
         if event not in ("incomplete", "failed"):
             status = response.text("status", "completed")
@@ -79,17 +81,17 @@ class ResponsesReader:
         if status == "incomplete":
             filtered = response.child("incomplete_details").raw.get("reason") == "content_filter"
             reason = "content_filter" if filtered else "length"
-        native = WireJson(PROTOCOL, others(response.raw, ["output"]))
+        native = OriginalJson(PROTOCOL, others(response.raw, ["output"]))
         return self._out.finish(Finish(reason, _read_usage(response.child("usage")), native=native))
 
-    def _open(self, event: JsonFields | None, part: ReplyPart) -> OpenPart:
+    def _open(self, event: JsonFieldReader | None, part: ReplyPart) -> UnfinishedReplyPart:
         open_part = self._out.open(event.integer("output_index") if event else None, part)
         self._parts.append(open_part)
         for name in _ids_of(part, event):
             self._out.parts_by_key[name] = open_part
         return open_part
 
-    def _find_part(self, event: JsonFields) -> OpenPart | None:
+    def _find_part(self, event: JsonFieldReader) -> UnfinishedReplyPart | None:
         """Return the part that an event is about, by its item's id or else by its index.
 
         Some servers change an item's id in every event, and others give every item the index 0.
@@ -100,7 +102,7 @@ class ResponsesReader:
             return self._out.parts_by_key[item_id]
         return self._out.parts_by_key.get(index)
 
-    def _read_delta(self, event: JsonFields, kind: str) -> None:
+    def _read_delta(self, event: JsonFieldReader, kind: str) -> None:
         open_part = self._find_part(event)
         expected = _DELTAS[kind]
         if open_part is None or not isinstance(open_part.part, expected):
@@ -112,11 +114,11 @@ class ResponsesReader:
         if event.raw.get("logprobs"):
             self._has_logprobs = True
             self._out.add(Logprobs(tuple(map(openai.read_logprob, event.children("logprobs")))))
-        self._out.write(open_part, event.text("delta", ""), WireJson(PROTOCOL, event.raw))
+        self._out.write(open_part, event.text("delta", ""), OriginalJson(PROTOCOL, event.raw))
 
-    def _read_other(self, event: JsonFields, kind: str) -> None:
+    def _read_other(self, event: JsonFieldReader, kind: str) -> None:
         open_part = self._find_part(event) if "output_index" in event.raw else None
-        native = WireJson(PROTOCOL, event.raw)
+        native = OriginalJson(PROTOCOL, event.raw)
         if open_part and kind == "response.content_part.added" and event.child("part").raw.get("type") == "refusal":
             self._mark_as_refusal(open_part)
         if open_part and open_part.written.length and kind == "response.reasoning_summary_part.added":
@@ -124,12 +126,12 @@ class ResponsesReader:
         else:
             self._out.pass_through(open_part, native)
 
-    def _mark_as_refusal(self, open_part: OpenPart) -> None:
+    def _mark_as_refusal(self, open_part: UnfinishedReplyPart) -> None:
         if not open_part.started:
             open_part.part = Refusal("", native=open_part.part.native)
 
     def _complete(
-        self, event: JsonFields | None, item: JsonFields, position: int = 0, interrupted: bool = False
+        self, event: JsonFieldReader | None, item: JsonFieldReader, position: int = 0, interrupted: bool = False
     ) -> None:
         """Close the part for a finished item, after writing whatever of its text was not streamed.
 
@@ -159,11 +161,13 @@ class ResponsesReader:
             open_part.abandoned = status == "incomplete" or unproven
         self._out.close(open_part)
 
-    def _part_completed_by(self, part: ReplyPart, event: JsonFields | None, position: int) -> OpenPart | None:
+    def _part_completed_by(
+        self, part: ReplyPart, event: JsonFieldReader | None, position: int
+    ) -> UnfinishedReplyPart | None:
         """Return the open part that a finished item stands for, or None if the item is new."""
         by_id = (self._out.parts_by_key.get(name) for name in _ids_of(part, None))
         by_position = None
-        by_text: list[OpenPart] = []
+        by_text: list[UnfinishedReplyPart] = []
         if event:
             by_position = self._find_part(event)
             if by_position and by_position.closed:
@@ -184,7 +188,7 @@ class ResponsesReader:
         return None
 
 
-def _ids_of(part: ReplyPart, event: JsonFields | None) -> list[str]:
+def _ids_of(part: ReplyPart, event: JsonFieldReader | None) -> list[str]:
     """Return the ids by which later events may refer to a part: its call's and its item's."""
     item_id = (part.raw(PROTOCOL) or {}).get("id")
     if not item_id and event:
@@ -193,10 +197,10 @@ def _ids_of(part: ReplyPart, event: JsonFields | None) -> list[str]:
     return [name for name in (call_id, item_id) if isinstance(name, str)]
 
 
-def _read_part(item: JsonFields) -> ReplyPart:
-    native = WireJson(PROTOCOL, item.raw)
+def _read_part(item: JsonFieldReader) -> ReplyPart:
+    native = OriginalJson(PROTOCOL, item.raw)
     if item.raw.get("type") == "message":
-        message = read_item(JsonFields({"role": "assistant"} | item.raw))
+        message = read_item(JsonFieldReader({"role": "assistant"} | item.raw))
         texts = [part for part in message.parts if isinstance(part, Text)]
         text_type = type(texts[0]) if texts else Text
         return text_type("".join(part.text for part in texts), native=native)
@@ -206,7 +210,7 @@ def _read_part(item: JsonFields) -> ReplyPart:
     return OpaquePart(item.text("type"), native=native)
 
 
-def _read_usage(usage: JsonFields) -> Usage:
+def _read_usage(usage: JsonFieldReader) -> Usage:
     details = usage.child("input_tokens_details")
     return Usage(
         input_tokens=usage.integer("input_tokens") or 0,
@@ -214,5 +218,5 @@ def _read_usage(usage: JsonFields) -> Usage:
         cached_tokens=details.integer("cached_tokens") or 0,
         cache_write_tokens=details.integer("cache_write_tokens") or 0,
         reasoning_tokens=usage.child("output_tokens_details").integer("reasoning_tokens") or 0,
-        native=WireJson(PROTOCOL, usage.raw),
+        native=OriginalJson(PROTOCOL, usage.raw),
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from agentspec.adapters.wire import extensions, openai
-from agentspec.adapters.wire.fields import JsonFields, others, present, unknown_names
+from agentspec.adapters.wire.fields import JsonFieldReader, others, present, unknown_names
 from agentspec.adapters.wire.protocol import TargetModel
 from agentspec.adapters.wire.quirks import quirks_of
 from agentspec.adapters.wire.responses.items import PROTOCOL, read_item, write_items
@@ -12,7 +12,7 @@ from agentspec.adapters.wire.tools import checked_choice, provider_tool
 from agentspec.core.jsontext import Json
 from agentspec.core.messages import Message, OpaquePart, Text
 from agentspec.core.request import Request, SamplingSettings, Tool, ToolChoice
-from agentspec.core.wire import WireJson
+from agentspec.core.wire import OriginalJson
 
 _KNOWN_FIELDS = openai.HARMLESS_FIELDS | {
     *("model", "input", "instructions", "stream", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"),
@@ -24,23 +24,23 @@ _LOGPROBS = "message.output_text.logprobs"
 _SMALLEST_LIMIT = 16
 
 
-def input_items(body: JsonFields) -> list[JsonFields]:
+def input_items(body: JsonFieldReader) -> list[JsonFieldReader]:
     text = body.get("input", str, list)
     if isinstance(text, str):
-        return [JsonFields({"role": "user", "content": text})]
+        return [JsonFieldReader({"role": "user", "content": text})]
     return body.children("input")
 
 
 def read_request(raw: Any) -> Request:
     """Read a client's request. The history that `previous_response_id` stands for must be in `input` already."""
-    body = JsonFields(raw)
+    body = JsonFieldReader(raw)
     if body.get("background", bool):
         raise body.error("background", "is not supported: stream the response instead")
     items = input_items(body)
     messages = list(map(read_item, items))
     instructions = body.get("instructions", str)
     if instructions:
-        messages.insert(0, Message("system", (Text(instructions),), native=WireJson(PROTOCOL, {})))
+        messages.insert(0, Message("system", (Text(instructions),), native=OriginalJson(PROTOCOL, {})))
     if not (messages or raw.get("prompt") or raw.get("conversation")):
         raise body.error("input", "is required")
     tools = _read_declared_tools(body, items)
@@ -67,16 +67,16 @@ def read_request(raw: Any) -> Request:
         reasoning_budget=extensions.read_reasoning_budget(body),
         template_options=extensions.read_template_options(body),
         untranslatable=(*unknown_names(raw, _KNOWN_FIELDS), *openai.untranslatable_choice(body, choice)),
-        native=WireJson(PROTOCOL, raw),
+        native=OriginalJson(PROTOCOL, raw),
     )
 
 
-def _read_included_logprobs(body: JsonFields) -> int | None:
+def _read_included_logprobs(body: JsonFieldReader) -> int | None:
     """Return 0 alternatives if `include` asks for log probabilities, or else None."""
     return 0 if _LOGPROBS in body.strings("include") else None
 
 
-def _read_declared_tools(body: JsonFields, items: list[JsonFields]) -> tuple[Tool | OpaquePart, ...]:
+def _read_declared_tools(body: JsonFieldReader, items: list[JsonFieldReader]) -> tuple[Tool | OpaquePart, ...]:
     """Read the tools of the body and of `additional_tools` items. A tool declared again replaces the earlier one."""
     holders = [body, *(item for item in items if item.raw.get("type") == "additional_tools")]
     tools: dict[object, Tool | OpaquePart] = {}
@@ -88,9 +88,9 @@ def _read_declared_tools(body: JsonFields, items: list[JsonFields]) -> tuple[Too
     return tuple(tools.values())
 
 
-def _read_tools(tool: JsonFields, namespace: JsonFields | None = None) -> Iterator[Tool | OpaquePart]:
+def _read_tools(tool: JsonFieldReader, namespace: JsonFieldReader | None = None) -> Iterator[Tool | OpaquePart]:
     kind = tool.text("type")
-    native = WireJson(PROTOCOL, tool.raw)
+    native = OriginalJson(PROTOCOL, tool.raw)
     if kind == "namespace" and namespace is None:
         for inner_tool in tool.children("tools"):
             yield from _read_tools(inner_tool, tool)

@@ -18,7 +18,7 @@ from agentspec.core.events import (
     PartEnd,
     PartStart,
     PassthroughEvent,
-    ReplyInfo,
+    ReplyMetadata,
     TokenLogprob,
     Usage,
     filled,
@@ -42,7 +42,7 @@ _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"
 
 
 @dataclass(slots=True)
-class _OutputItem:
+class _ResponsesOutputItem:
     part: ReplyPart
     id: str
     pieces: list[str] = field(default_factory=list)
@@ -53,7 +53,7 @@ class _OutputItem:
     """Our own events have opened its content."""
 
 
-class ResponsesWriter:
+class ResponsesReplyWriter:
     def __init__(self, request: Request) -> None:
         raw = request.raw(PROTOCOL) or {}
         # Always our own id: the history behind it is in our store, under this caller.
@@ -67,7 +67,7 @@ class ResponsesWriter:
         self._reply_info = {"created_at": int(time.time()), "model": request.model}
         for name, default in _ECHOED.items():
             self._reply_info[name] = default if raw.get(name) is None else raw[name]
-        self._item: _OutputItem | None = None
+        self._item: _ResponsesOutputItem | None = None
         self._logprobs: list[TokenLogprob] = []
         self._sequence = 0
 
@@ -97,7 +97,7 @@ class ResponsesWriter:
                 return self._end(item, part)
             case Logprobs(tokens):
                 self._logprobs += tokens
-            case ReplyInfo():
+            case ReplyMetadata():
                 self._reply_info |= event.raw(PROTOCOL) or {}
             case PassthroughEvent():
                 return self._pass_through(item, event.raw(PROTOCOL))
@@ -130,7 +130,7 @@ class ResponsesWriter:
             {"type": "response.failed", "response": self._response("failed") | {"error": cause}}
         )
 
-    def _delta(self, item: _OutputItem, delta: PartDelta) -> bytes:
+    def _delta(self, item: _ResponsesOutputItem, delta: PartDelta) -> bytes:
         item.pieces.append(delta.text)
         logprobs = self._logprobs
         self._logprobs = []
@@ -150,7 +150,7 @@ class ResponsesWriter:
             f"{event_prefix}.delta", item_id=item.id, **position, delta=delta.text, **extra_fields
         )
 
-    def _pass_through(self, item: _OutputItem | None, raw: Json | None) -> bytes:
+    def _pass_through(self, item: _ResponsesOutputItem | None, raw: Json | None) -> bytes:
         if raw is not None and "output_index" not in raw:
             return self._frame(raw)
         if raw is None or item is None:
@@ -159,7 +159,7 @@ class ResponsesWriter:
             item.relayed = True
         return self._relay(item, raw)
 
-    def _end(self, item: _OutputItem, part: ReplyPart) -> bytes:
+    def _end(self, item: _ResponsesOutputItem, part: ReplyPart) -> bytes:
         item.part = part
         closing = b""
         event_prefix, holder, position = _layout(part)
@@ -178,7 +178,7 @@ class ResponsesWriter:
         self._item = None
         return closing
 
-    def _relay(self, item: _OutputItem, raw: Json) -> bytes:
+    def _relay(self, item: _ResponsesOutputItem, raw: Json) -> bytes:
         return self._frame(raw | {"output_index": len(self.output), "item_id": item.id})
 
     def _in_item(self, kind: str, **fields: Any) -> bytes:
@@ -216,13 +216,13 @@ def _is_shown(part: ReplyPart) -> bool:
     return not isinstance(part, OpaquePart) or part.raw(PROTOCOL) is not None
 
 
-def _new_item(part: ReplyPart) -> _OutputItem:
+def _new_item(part: ReplyPart) -> _ResponsesOutputItem:
     if isinstance(part, ToolCall):
         prefix = "ctc" if part.freeform else "fc"
     else:
         prefix = "rs" if isinstance(part, Reasoning) else "msg"
     upstream_id = (part.raw(PROTOCOL) or {}).get("id")
-    return _OutputItem(part, upstream_id or f"{prefix}{OWN_ID}{secrets.token_hex(12)}")
+    return _ResponsesOutputItem(part, upstream_id or f"{prefix}{OWN_ID}{secrets.token_hex(12)}")
 
 
 def _layout(part: ReplyPart) -> tuple[str, str | None, Json]:
@@ -251,7 +251,7 @@ def _content(part: ReplyPart, logprobs: list[TokenLogprob]) -> Json:
     }
 
 
-def _write_item(item: _OutputItem, status: str) -> Json:
+def _write_item(item: _ResponsesOutputItem, status: str) -> Json:
     part = item.part
     raw = item.part.raw(PROTOCOL)
     if isinstance(part, OpaquePart):

@@ -14,14 +14,14 @@ _TIMEOUT = 1800
 
 
 @dataclass(frozen=True, slots=True)
-class RequestTotals:
+class TimedRequestTotals:
     seconds: float = 0
     written: int = 0
     cached: int = 0
     texts: tuple[str, ...] = ()
 
-    def __add__(self, other: "RequestTotals") -> "RequestTotals":
-        return RequestTotals(
+    def __add__(self, other: "TimedRequestTotals") -> "TimedRequestTotals":
+        return TimedRequestTotals(
             self.seconds + other.seconds,
             self.written + other.written,
             self.cached + other.cached,
@@ -29,7 +29,7 @@ class RequestTotals:
         )
 
 
-def timed_request(url: str, model: str, body: Json, key: str = "bench") -> RequestTotals:
+def timed_request(url: str, model: str, body: Json, key: str = "bench") -> TimedRequestTotals:
     headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
     request = Request(f"{url.rstrip('/')}/chat/completions", dumps(body | {"model": model}), headers)
     began = time.perf_counter()
@@ -39,7 +39,9 @@ def timed_request(url: str, model: str, body: Json, key: str = "bench") -> Reque
         seconds = time.perf_counter() - began
         usage = reply["usage"]
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return RequestTotals(seconds, usage["completion_tokens"], cached, (reply["choices"][0]["message"]["content"],))
+        return TimedRequestTotals(
+            seconds, usage["completion_tokens"], cached, (reply["choices"][0]["message"]["content"],)
+        )
     except HTTPError as error:
         detail = error.read(300).decode(errors="replace")
         raise SetupError(f"{request.full_url} answered {error.code}: {detail}") from None
@@ -49,5 +51,5 @@ def timed_request(url: str, model: str, body: Json, key: str = "bench") -> Reque
         raise SetupError(f"{request.full_url} did not answer with a chat completion and its usage.") from None
 
 
-def timed_requests(url: str, model: str, bodies: Iterable[Json], key: str = "bench") -> RequestTotals:
-    return sum((timed_request(url, model, body, key) for body in bodies), RequestTotals())
+def timed_requests(url: str, model: str, bodies: Iterable[Json], key: str = "bench") -> TimedRequestTotals:
+    return sum((timed_request(url, model, body, key) for body in bodies), TimedRequestTotals())

@@ -12,7 +12,7 @@ from agentspec.adapters.backends.local.planning import LocalModelPlan
 from agentspec.adapters.backends.local.prompt import PromptBuilder
 from agentspec.bench.engine.recordings import RecordedEpisode
 from agentspec.bench.processes import ServerProcess, started
-from agentspec.engine.plan import LoadPlan
+from agentspec.engine.plan import ModelLoadPlan
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class EngineBenchContext:
     scratch: Path
 
     @property
-    def plan(self) -> LoadPlan:
+    def plan(self) -> ModelLoadPlan:
         return self.planned.plan
 
     @property

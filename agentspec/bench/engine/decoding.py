@@ -12,18 +12,18 @@ from statistics import median
 import numpy as np
 
 from agentspec.adapters.backends.local.constraints import GrammarCompiler
-from agentspec.adapters.backends.local.earlier_replies import ReplyHistory
+from agentspec.adapters.backends.local.earlier_replies import DraftingReplyCache
 from agentspec.adapters.backends.local.loading import LocalModelLoader
 from agentspec.assembly import open_store
 from agentspec.bench.engine.context import EngineBenchContext
 from agentspec.bench.engine.harness import EngineHarness, ScriptedSampler
 from agentspec.bench.engine.recordings import RecordedEpisode
-from agentspec.bench.engine.rows import ResultRow, as_long, faster
+from agentspec.bench.engine.rows import BenchResultRow, as_long, faster
 from agentspec.config import Config
 from agentspec.core.errors import SetupError
 from agentspec.core.messages import Message, Text
 from agentspec.core.request import Request
-from agentspec.engine.costs import PassShape
+from agentspec.engine.costs import ForwardPassShape
 from agentspec.engine.drafting.base import DraftSource
 from agentspec.engine.drafting.controller import DraftController, lookups
 from agentspec.engine.machine import usable_cores
@@ -42,7 +42,9 @@ _STEP_CONTEXT = 4000
 class _RecordingDrafter(DraftController):
     last_draft: list[int]
 
-    def drafts(self, limits: dict[Sequence, int], shapes: dict[Sequence, PassShape]) -> dict[Sequence, list[int]]:
+    def drafts(
+        self, limits: dict[Sequence, int], shapes: dict[Sequence, ForwardPassShape]
+    ) -> dict[Sequence, list[int]]:
         drafts = super().drafts(limits, shapes)
         (self.last_draft,) = drafts.values()
         return drafts
@@ -55,7 +57,7 @@ class DecodeBenchmark:
         self._drafted = EngineHarness(loader.runner(context.plan), context.plan.window)
         self._plain = EngineHarness(loader.runner(context.plan), context.plan.window)
 
-    def following(self) -> Iterator[ResultRow]:
+    def following(self) -> Iterator[BenchResultRow]:
         small = self._small_model()
         for file, recordings in self._context.files.items():
             self._restart(*small)
@@ -63,10 +65,10 @@ class DecodeBenchmark:
             drafted = self._drafted.decoding
             if drafted.steps:
                 share = f"{drafted.tokens / drafted.steps:.2f}"
-                yield ResultRow(f"Tokens a step, following {file}", share, "no drafts", "1.00", share)
+                yield BenchResultRow(f"Tokens a step, following {file}", share, "no drafts", "1.00", share)
                 yield self._row(f"Decoding, following {file}")
 
-    def prose(self) -> Iterator[ResultRow]:
+    def prose(self) -> Iterator[BenchResultRow]:
         context = self._context
         self._restart(*self._small_model())
         for question in _PROSE:
@@ -80,7 +82,7 @@ class DecodeBenchmark:
                 raise SetupError("Drafting changed the text. Please report this as a bug.")
         yield self._row("Fresh prose")
 
-    def hostile(self) -> Iterator[ResultRow]:
+    def hostile(self) -> Iterator[BenchResultRow]:
         count = self._context.scaled(800)
         rng = random.Random(0)
         noise = [rng.randrange(self._context.plan.checkpoint.vocabulary_size) for _ in range(count)]
@@ -105,7 +107,7 @@ class DecodeBenchmark:
         self._decode(drafted, plain)
         yield self._row("Text that foils each draft")
 
-    def one_step(self) -> Iterator[ResultRow]:
+    def one_step(self) -> Iterator[BenchResultRow]:
         """Time a one-token step, beside numpy's max over as many bytes on as many threads."""
         plan = self._context.plan
         harness = self._plain
@@ -138,7 +140,7 @@ class DecodeBenchmark:
         constraints = GrammarCompiler(prompt_builder, size)
         async with (
             aclosing(open_store(Config(state_dir=str(context.new_folder())))) as store,
-            aclosing(ReplyHistory(store, prompt_builder.vocabulary.digest, size)) as history,
+            aclosing(DraftingReplyCache(store, prompt_builder.vocabulary.digest, size)) as history,
         ):
             for recording in recordings:
                 for request, reply in islice(recording.turns(), context.turns):
@@ -181,7 +183,7 @@ class DecodeBenchmark:
             else:
                 self._plain.step()
 
-    def _row(self, measure: str) -> ResultRow:
+    def _row(self, measure: str) -> BenchResultRow:
         drafted = self._drafted.decoding
         plain = self._plain.decoding
         return faster(

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from agentspec.bench.engine.harness import EngineHarness, ScriptedSampler
-from agentspec.bench.engine.rows import ResultRow, as_long, faster, report
+from agentspec.bench.engine.rows import BenchResultRow, as_long, faster, report
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json
 from agentspec.engine import devices
@@ -30,7 +30,7 @@ from agentspec.engine.gpu.weights import random_weights
 from agentspec.engine.hub import fetch_weights, find_checkpoint
 from agentspec.engine.loading import load_runner
 from agentspec.engine.picking import SamplingRequest, picker_of
-from agentspec.engine.plan import LoadPlan, make_plan
+from agentspec.engine.plan import ModelLoadPlan, make_plan
 from agentspec.engine.runners.base import ModelRunner, SequenceChunk
 from agentspec.engine.runners.gpu import GpuRunner
 from agentspec.engine.sampler import TokenSampler
@@ -81,8 +81,8 @@ def measure_gpu(files: dict[str, list[list[Json]]], model: str | None, turns: in
 
 
 def measured(
-    plan: LoadPlan, files: dict[str, list[list[Json]]], sizes: GpuBenchSizes, *, trained: bool
-) -> Iterator[ResultRow]:
+    plan: ModelLoadPlan, files: dict[str, list[list[Json]]], sizes: GpuBenchSizes, *, trained: bool
+) -> Iterator[BenchResultRow]:
     plan = replace(plan, capacity=min(plan.capacity, 2 * min(plan.window, 16_384)))
     encode = _encoder(plan.checkpoint)
     read_seconds = _read_seconds(plan)
@@ -98,17 +98,17 @@ def measured(
 
     runner = load_runner(plan) if trained else _random_runner(plan)
     harness = EngineHarness(runner, plan.window)
-    yield ResultRow("Paths", runner.description, "", "", "")
+    yield BenchResultRow("Paths", runner.description, "", "", "")
     yield from _steps(harness, plan, sizes, read_seconds)
     for name, file_turns in turns.items():
         yield from _following(harness, name, file_turns, peers[name])
     if not turns:
-        yield ResultRow("Following recorded replies", "needs episodes that fit the context window", "", "", "")
+        yield BenchResultRow("Following recorded replies", "needs episodes that fit the context window", "", "", "")
     prompt = next(iter(turns.values()))[0][0] if turns else encode("Once upon a time")
     yield from _flips(runner, prompt[-plan.window // 2 :], min(sizes.compared_tokens, plan.window // 2))
 
 
-def _random_runner(plan: LoadPlan) -> ModelRunner:
+def _random_runner(plan: ModelLoadPlan) -> ModelRunner:
     paths = plan.check_paths()
     checkpoint = plan.checkpoint
     weights = random_weights(plan.geometry, checkpoint.context_window, plan.device, getattr(torch, plan.precision))
@@ -142,7 +142,7 @@ def _turns(messages: list[Json], encode: Callable[[str], list[int]], window: int
         history = history + content
 
 
-def _read_seconds(plan: LoadPlan) -> float:
+def _read_seconds(plan: ModelLoadPlan) -> float:
     """Return the time to read the weights of one step, at the best rate at which torch sums a buffer."""
     buffer = torch.ones(min(_READ_BYTES, plan.step_bytes) // 4, device=plan.device)
     times = []
@@ -156,7 +156,9 @@ def _read_seconds(plan: LoadPlan) -> float:
     return min(times) * plan.step_bytes / buffer.nbytes
 
 
-def _steps(harness: EngineHarness, plan: LoadPlan, sizes: GpuBenchSizes, read_seconds: float) -> Iterator[ResultRow]:
+def _steps(
+    harness: EngineHarness, plan: ModelLoadPlan, sizes: GpuBenchSizes, read_seconds: float
+) -> Iterator[BenchResultRow]:
     context = min(sizes.context, plan.window // 2)
     picker = picker_of(harness.runner)
     prompt = [position % plan.checkpoint.vocabulary_size for position in range(context)]
@@ -181,7 +183,7 @@ def _steps(harness: EngineHarness, plan: LoadPlan, sizes: GpuBenchSizes, read_se
         yield as_long(f"A pass of {rows} rows there", verifying(rows), "a pass of 1 row", one_row)
 
 
-def _following(harness: EngineHarness, name: str, turns: list[TokenizedTurn], peer: float) -> Iterator[ResultRow]:
+def _following(harness: EngineHarness, name: str, turns: list[TokenizedTurn], peer: float) -> Iterator[BenchResultRow]:
     """Time the decoding of recorded replies.
 
     Both sides are given each reply's first token with its prompt, which is not timed.
@@ -201,7 +203,7 @@ def _following(harness: EngineHarness, name: str, turns: list[TokenizedTurn], pe
     yield faster(f"Decoding, following {name}", ours.seconds, "transformers' generate", peer, (note, ""))
 
 
-def _generate_seconds(plan: LoadPlan, files: dict[str, list[TokenizedTurn]]) -> dict[str, float]:
+def _generate_seconds(plan: ModelLoadPlan, files: dict[str, list[TokenizedTurn]]) -> dict[str, float]:
     """Time transformers' generate on each file's turns.
 
     It always runs on random weights: with the picks forced, their values change nothing.
@@ -231,7 +233,7 @@ def _generate_seconds(plan: LoadPlan, files: dict[str, list[TokenizedTurn]]) -> 
     return {name: sum(follow(*turn) for turn in turns) for name, turns in files.items()}
 
 
-def _flips(runner: ModelRunner, prompt: list[int], count: int) -> Iterator[ResultRow]:
+def _flips(runner: ModelRunner, prompt: list[int], count: int) -> Iterator[BenchResultRow]:
     """Count the picks that change when tokens are verified in blocks.
 
     The model writes greedily, a token a pass. Then the same tokens are verified in blocks, from the same prompt.
@@ -252,7 +254,7 @@ def _flips(runner: ModelRunner, prompt: list[int], count: int) -> Iterator[Resul
         bounds = [(start, min(start + rows, last + count)) for start in range(last, last + count, rows)]
         together = [token for start, end in bounds for token in picks(start, end, end - start)]
         flipped = sum(in_block != alone for in_block, alone in zip(together, tokens[len(prompt) :], strict=True))
-        yield ResultRow(
+        yield BenchResultRow(
             f"Picks that flip in blocks of {rows}",
             f"{flipped} of {count:,}",
             "one at a time",

@@ -11,7 +11,7 @@ from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.costs import measure_cost_model
 from agentspec.engine.drafting.base import TokenDrafter
 from agentspec.engine.engine import Engine, StepFailure, StepOutput
-from agentspec.engine.grammar import Grammar
+from agentspec.engine.grammar import GrammarMatcher
 from agentspec.engine.picking import Picker, SamplingRequest, SamplingResult, picker_of
 from agentspec.engine.runners.base import ModelRunner, SequenceChunk
 from agentspec.engine.sampler import SampledToken, TokenSampler
@@ -26,7 +26,12 @@ class ScriptedSampler(TokenSampler):
     token_at: Callable[[int], int] = field(default=int)
 
     def pick(
-        self, logits: Floats, position: int, written: Ints, grammar: Grammar | None = None, prompted: Ints | None = None
+        self,
+        logits: Floats,
+        position: int,
+        written: Ints,
+        grammar: GrammarMatcher | None = None,
+        prompted: Ints | None = None,
     ) -> SampledToken:
         """Pick greedily and ignore the grammar, which follows the script and would refuse many of the model's picks."""
         return SampledToken(int(logits.argmax()))

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 
-class ResultRow(NamedTuple):
+class BenchResultRow(NamedTuple):
     measure: str
     ours: str
     peer_name: str
@@ -16,14 +16,14 @@ class ResultRow(NamedTuple):
     ratio: str
 
 
-def faster(measure: str, ours: float, peer_name: str, peer: float, notes: tuple[str, str] = ("", "")) -> ResultRow:
-    return ResultRow(
+def faster(measure: str, ours: float, peer_name: str, peer: float, notes: tuple[str, str] = ("", "")) -> BenchResultRow:
+    return BenchResultRow(
         measure, duration(ours) + notes[0], peer_name, duration(peer) + notes[1], f"{peer / ours:.2f} as fast"
     )
 
 
-def as_long(measure: str, ours: float, peer_name: str, peer: float) -> ResultRow:
-    return ResultRow(measure, duration(ours), peer_name, duration(peer), f"{ours / peer:.2f} as long")
+def as_long(measure: str, ours: float, peer_name: str, peer: float) -> BenchResultRow:
+    return BenchResultRow(measure, duration(ours), peer_name, duration(peer), f"{ours / peer:.2f} as long")
 
 
 def duration(seconds: float) -> str:
@@ -34,7 +34,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s"
 
 
-def report(title: str, rows: Iterable[ResultRow]) -> None:
+def report(title: str, rows: Iterable[BenchResultRow]) -> None:
     """Print each row as it comes, and then the whole table, even if the run broke off."""
     table = Table("Measure", "agentspec", "Against", "Which took", "Ratio", title=Text(title))
     try:

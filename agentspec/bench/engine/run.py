@@ -15,7 +15,7 @@ from agentspec.bench.engine.client import timed_request
 from agentspec.bench.engine.context import EngineBenchContext
 from agentspec.bench.engine.decoding import DecodeBenchmark
 from agentspec.bench.engine.recordings import read_files
-from agentspec.bench.engine.rows import ResultRow, report
+from agentspec.bench.engine.rows import BenchResultRow, report
 from agentspec.config import Config, LocalModelSettings
 from agentspec.engine.hub import fetch_weights
 
@@ -52,10 +52,10 @@ def measure_engine(paths: list[Path], options: EngineBenchOptions) -> None:
         report(f"{options.model}, {plan.precision} on {plan.device}{drafts}", _run_measures(context, options.measures))
 
 
-def _run_measures(context: EngineBenchContext, names: list[str]) -> Iterator[ResultRow]:
+def _run_measures(context: EngineBenchContext, names: list[str]) -> Iterator[BenchResultRow]:
     config = Config(state_dir=str(context.new_folder()))
     loader = LocalModelLoader(config, open_store(config))
-    measures: dict[str, Callable[[], Iterator[ResultRow]]] = {
+    measures: dict[str, Callable[[], Iterator[BenchResultRow]]] = {
         "episodes": lambda: serving.race(context),
         "late-turn": lambda: serving.late_turn(context, loader),
         "follow": lambda: DecodeBenchmark(context, loader).following(),

@@ -10,11 +10,11 @@ from pathlib import Path
 from statistics import median
 
 from agentspec.adapters.backends.local.loading import LocalModelLoader
-from agentspec.bench.engine.client import RequestTotals, timed_request, timed_requests
+from agentspec.bench.engine.client import TimedRequestTotals, timed_request, timed_requests
 from agentspec.bench.engine.context import EngineBenchContext
 from agentspec.bench.engine.harness import EngineHarness
 from agentspec.bench.engine.recordings import RecordedEpisode, tokens_of
-from agentspec.bench.engine.rows import ResultRow, duration, faster
+from agentspec.bench.engine.rows import BenchResultRow, duration, faster
 from agentspec.bench.processes import ServerProcess, started
 from agentspec.core.jsontext import Json
 
@@ -28,11 +28,11 @@ _SETTLE_SECONDS = 2
 _MEMORY_ALLOWANCE = 10**9
 
 
-def race(context: EngineBenchContext) -> Iterator[ResultRow]:
+def race(context: EngineBenchContext) -> Iterator[BenchResultRow]:
     """Time the episodes on agentspec and on each peer. The servers take each episode in turn."""
     with context.server() as server:
         urls = {"": server.url, **context.peers}
-        tallies = {file: dict.fromkeys(urls, RequestTotals()) for file in context.files}
+        tallies = {file: dict.fromkeys(urls, TimedRequestTotals()) for file in context.files}
         for file, recordings in context.files.items():
             for recording in recordings[: context.episodes]:
                 turns = _turns(context, recording, context.turns)
@@ -42,20 +42,20 @@ def race(context: EngineBenchContext) -> Iterator[ResultRow]:
                         time.sleep(_SETTLE_SECONDS)
     if len(tallies) > 1:
         tallies["all files"] = {
-            name: sum((by_server[name] for by_server in tallies.values()), RequestTotals()) for name in urls
+            name: sum((by_server[name] for by_server in tallies.values()), TimedRequestTotals()) for name in urls
         }
     for file, by_server in tallies.items():
         ours = by_server.pop("")
         measure = f"Episodes, {file} ({len(ours.texts)} turns)"
         note = f", {ours.written:,} tokens"
         if not (by_server and ours.texts):
-            yield ResultRow(measure, duration(ours.seconds) + note, "", "", "")
+            yield BenchResultRow(measure, duration(ours.seconds) + note, "", "", "")
             continue
         for name, peer in by_server.items():
             yield faster(measure, ours.seconds, name, peer.seconds, (note, f", {peer.written:,} tokens"))
 
 
-def late_turn(context: EngineBenchContext, loader: LocalModelLoader) -> Iterator[ResultRow]:
+def late_turn(context: EngineBenchContext, loader: LocalModelLoader) -> Iterator[BenchResultRow]:
     """Time the first token of a late turn in a long conversation.
 
     The last turn is tried with several texts, each beside bare passes over as many tokens at the same context.
@@ -85,23 +85,23 @@ def late_turn(context: EngineBenchContext, loader: LocalModelLoader) -> Iterator
     ratio = median(ours / peer for ours, peer in zip(served, bare, strict=True))
     measure = f"First token of turn {_LATE_TURN}, after {reply.cached:,} tokens"
     peer = f"its {new} new tokens alone"
-    yield ResultRow(measure, duration(median(served)), peer, duration(median(bare)), f"{ratio:.2f} as long")
+    yield BenchResultRow(measure, duration(median(served)), peer, duration(median(bare)), f"{ratio:.2f} as long")
 
 
-def agents(context: EngineBenchContext) -> Iterator[ResultRow]:
+def agents(context: EngineBenchContext) -> Iterator[BenchResultRow]:
     """Time several agents at once, and then one after another. Each way has a fresh server."""
     mixed = [recording for recording in chain(*zip_longest(*context.files.values())) if recording]
     turn_limit = 1 if context.quick else _AGENT_TURNS
     scripts = [_turns(context, recording, turn_limit) for recording in mixed[:_AGENTS]]
     if len(scripts) < 2:
-        yield ResultRow("Agents at once", "needs 2 episodes or more", "", "", "")
+        yield BenchResultRow("Agents at once", "needs 2 episodes or more", "", "", "")
         return
     results = []
     for at_once in (_AGENTS, 1):
         with context.server() as server, ThreadPoolExecutor(at_once) as pool:
             began = time.perf_counter()
             tally = sum(
-                pool.map(lambda turns: timed_requests(server.url, context.model, turns), scripts), RequestTotals()
+                pool.map(lambda turns: timed_requests(server.url, context.model, turns), scripts), TimedRequestTotals()
             )
             results.append((time.perf_counter() - began, tally))
     (together, ours), (in_turn, peer) = results
@@ -110,12 +110,12 @@ def agents(context: EngineBenchContext) -> Iterator[ResultRow]:
     yield faster(f"{len(scripts)} agents at once", together, "one after another", in_turn, notes)
 
 
-def restart(context: EngineBenchContext) -> Iterator[ResultRow]:
+def restart(context: EngineBenchContext) -> Iterator[BenchResultRow]:
     length = min(context.scaled(_RESTART_TOKENS), context.plan.window // 2)
     body = _one_token([{"role": "user", "content": context.decode(context.sample_tokens(length))}])
     measure = f"First token after {len(tokens_of(body, context.prompt_builder)):,} tokens"
 
-    def twice(folder: Path, source: str, top: str = "") -> Iterator[ResultRow]:
+    def twice(folder: Path, source: str, top: str = "") -> Iterator[BenchResultRow]:
         with context.server(folder, top) as first:
             cold = timed_request(first.url, context.model, body)
             first.stop()
@@ -129,13 +129,13 @@ def restart(context: EngineBenchContext) -> Iterator[ResultRow]:
     folder = context.new_folder()
     yield from twice(folder, "disk")
     if shutil.which("redis-server") is None:
-        yield ResultRow(f"{measure}, from Redis", "needs redis-server on PATH", "", "", "")
+        yield BenchResultRow(f"{measure}, from Redis", "needs redis-server on PATH", "", "", "")
         return
     with started("redis", ["redis-server", "--bind", "127.0.0.1", "--save", "", "--port", "{port}"], folder) as redis:
         yield from twice(folder, "Redis", f'redis_url = "redis://127.0.0.1:{redis.port}"\nkv_disk_size = 0')
 
 
-def memory(context: EngineBenchContext) -> Iterator[ResultRow]:
+def memory(context: EngineBenchContext) -> Iterator[BenchResultRow]:
     """Measure the server's peak memory.
 
     The run goes from a first start, which packs the weights, through prompts that overflow a small KV budget.
@@ -153,7 +153,7 @@ def memory(context: EngineBenchContext) -> Iterator[ResultRow]:
     if context.planned.draft:
         limit += context.planned.draft.weight_bytes
     if peak:
-        yield ResultRow(
+        yield BenchResultRow(
             "Peak memory",
             f"{peak / 1e9:.2f} GB",
             "weights + KV budget + 1 GB",

@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from agentspec.bench.traffic.plot import PlotPanel, plot
-from agentspec.bench.traffic.sides import BASELINE, TRIED, ReplayComparison
+from agentspec.bench.traffic.sides import BASELINE, TRIED, EntriesToCompare
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json
 from agentspec.telemetry.report import dollars
@@ -52,7 +52,7 @@ class ReplayOutputFiles:
 
 def report(
     replayed: list[dict[str, ReplayedTurn]],
-    comparisons: list[ReplayComparison],
+    comparisons: list[EntriesToCompare],
     output: ReplayOutputFiles,
     *,
     complete: bool,

@@ -20,7 +20,7 @@ from agentspec.bench.episodes import EpisodeStep, read_episodes
 from agentspec.bench.lines import evenly_spaced
 from agentspec.bench.traffic.results import ReplayedTurn, ReplayOutputFiles, report
 from agentspec.bench.traffic.sides import (
-    ReplayComparison,
+    EntriesToCompare,
     SpendEstimate,
     config_for_replay,
     likely_spend,
@@ -123,7 +123,7 @@ def _confirm_spend(spend: SpendEstimate, confirm: Callable[[str], bool]) -> None
 
 
 async def _replay(
-    config: Config, comparisons: list[ReplayComparison], turns: int, replayed: list[dict[str, ReplayedTurn]]
+    config: Config, comparisons: list[EntriesToCompare], turns: int, replayed: list[dict[str, ReplayedTurn]]
 ) -> None:
     console = Console(stderr=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -158,7 +158,7 @@ def _stop_if_failing(replayed: list[dict[str, ReplayedTurn]]) -> None:
 
 class _TurnReplayer:
     def __init__(
-        self, catalog: ModelCatalog, config: Config, comparison: ReplayComparison, side: str, run: str
+        self, catalog: ModelCatalog, config: Config, comparison: EntriesToCompare, side: str, run: str
     ) -> None:
         self.side = side
         self._comparison = comparison

@@ -22,7 +22,7 @@ _PLAIN_SUFFIX = " without reuse or drafts"
 
 
 @dataclass(frozen=True, slots=True)
-class ReplayComparison:
+class EntriesToCompare:
     """One episode, and the config entries that it is replayed on."""
 
     episode: Episode
@@ -49,7 +49,7 @@ class SpendEstimate:
 
 def plan_comparisons(
     config: Config, episodes: list[Episode], model: str | None, against: str | None
-) -> list[ReplayComparison]:
+) -> list[EntriesToCompare]:
     comparisons = []
     for episode in episodes:
         requested = model or episode.model or config.default
@@ -68,11 +68,11 @@ def plan_comparisons(
         entries = {TRIED: tried}
         if baseline != tried:
             entries[BASELINE] = baseline
-        comparisons.append(ReplayComparison(episode, episode.model or requested, entries))
+        comparisons.append(EntriesToCompare(episode, episode.model or requested, entries))
     return comparisons
 
 
-def config_for_replay(config: Config, comparisons: list[ReplayComparison]) -> Config:
+def config_for_replay(config: Config, comparisons: list[EntriesToCompare]) -> Config:
     """Return a config with only the entries that the replay calls, in live mode, with no KV from earlier runs."""
     models = {}
     compared = [name for comparison in comparisons for name in comparison.entries.values()]
@@ -87,7 +87,7 @@ def config_for_replay(config: Config, comparisons: list[ReplayComparison]) -> Co
     return config.model_copy(update={"models": models, "default": None, "kv_disk_size": 0, "redis_url": None})
 
 
-def likely_spend(config: Config, comparisons: list[ReplayComparison]) -> SpendEstimate:
+def likely_spend(config: Config, comparisons: list[EntriesToCompare]) -> SpendEstimate:
     """Estimate the cost as if every model under an entry wrote every recorded reply."""
     totals = [0.0, 0.0]
     unpriced = set[str]()
@@ -109,7 +109,7 @@ def likely_spend(config: Config, comparisons: list[ReplayComparison]) -> SpendEs
     return SpendEstimate(totals[0], totals[1], unpriced, hosts)
 
 
-def _usages(comparison: ReplayComparison) -> Iterator[tuple[Usage, Usage]]:
+def _usages(comparison: EntriesToCompare) -> Iterator[tuple[Usage, Usage]]:
     """Yield the usage of each turn, with a provider's cache and without."""
     cached = 0
     prompt = estimate_tokens(comparison.request(comparison.episode.opening))

@@ -18,7 +18,7 @@ class CommandArguments:
         return [value for given in self.options.values() for value in given]
 
 
-class _UnknownOptionError(Exception):
+class _UnknownShellOptionError(Exception):
     pass
 
 
@@ -36,7 +36,7 @@ def parse_arguments(words: list[str], program: ReadOnlyProgram) -> CommandArgume
                 _read_letters(word, rest, program, arguments)
             else:
                 arguments.operands.append(word)
-    except _UnknownOptionError:
+    except _UnknownShellOptionError:
         return None
     if program.numeric_values and not all(re.fullmatch(r"[-+]?\d+[kKM]?", value) for value in arguments.values):
         return None
@@ -47,7 +47,7 @@ def _read_long_option(word: str, rest: Iterator[str], program: ReadOnlyProgram, 
     name, equals, value = word[2:].partition("=")
     known = program.long.split()
     if name not in known and f"{name}=" not in known:
-        raise _UnknownOptionError
+        raise _UnknownShellOptionError
     if not equals and name not in known:
         value = _next_value(rest)
     arguments.options.setdefault(name, []).append(value)
@@ -62,7 +62,7 @@ def _read_letters(word: str, rest: Iterator[str], program: ReadOnlyProgram, argu
     if not letters:
         return
     if letters[0] not in program.valued:
-        raise _UnknownOptionError
+        raise _UnknownShellOptionError
     arguments.options.setdefault(letters[0], []).append(letters[1:] or _next_value(rest))
 
 
@@ -70,5 +70,5 @@ def _next_value(rest: Iterator[str]) -> str:
     """Take a value that does not look like an option: where a value may be left out, it would be one."""
     value = next(rest, "-")
     if value.startswith("-"):
-        raise _UnknownOptionError
+        raise _UnknownShellOptionError
     return value

@@ -10,7 +10,7 @@ from agentspec.core.messages import Message, Text, ToolCall
 
 
 @dataclass(frozen=True, slots=True)
-class AgentPreset:
+class AgentReadOnlyPreset:
     rules: tuple[ReadOnlyRule, ...]
     opening: str
     """How a block of user text begins when it is the agent's own description of its surroundings."""
@@ -28,7 +28,7 @@ class AgentPreset:
 
 
 PRESETS = {
-    "claude-code": AgentPreset(
+    "claude-code": AgentReadOnlyPreset(
         (
             ReadOnlyRule("Read", paths=["file_path"], others=["offset", "limit", "pages"]),
             ReadOnlyRule("Glob", paths=["path", "pattern"], others=[]),
@@ -39,7 +39,7 @@ PRESETS = {
         "<system-reminder>\n# Environment\n",
         re.compile(r"^(?: - Primary w|W)orking directory: (/.*)$", re.MULTILINE),
     ),
-    "codex": AgentPreset(
+    "codex": AgentReadOnlyPreset(
         (
             ReadOnlyRule(
                 "exec_command", shell="cmd", paths=["workdir"], others=["max_output_tokens", "yield_time_ms", "login"]
@@ -53,7 +53,7 @@ PRESETS = {
 }
 
 
-class ReadClassifier:
+class ReadOnlyCallClassifier:
     """A user's own rules, and presets."""
 
     def __init__(

@@ -43,7 +43,7 @@ class ShellCommand:
     """What joins it to the command before: `&&`, `||`, `|` or `;`."""
 
 
-class _OtherSyntaxError(Exception):
+class _UnsupportedShellSyntaxError(Exception):
     pass
 
 
@@ -58,7 +58,7 @@ def commands_in(line: str) -> list[ShellCommand] | None:
         return None
     try:
         return _commands(source, root) or None
-    except _OtherSyntaxError:
+    except _UnsupportedShellSyntaxError:
         return None
 
 
@@ -120,4 +120,4 @@ def _word(node: Node) -> ShellWord:
 
 def _require(condition: bool) -> None:
     if not condition:
-        raise _OtherSyntaxError
+        raise _UnsupportedShellSyntaxError

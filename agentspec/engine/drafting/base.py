@@ -3,7 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from agentspec.engine.arrays import Ints
-from agentspec.engine.costs import PassShape
+from agentspec.engine.costs import ForwardPassShape
 from agentspec.engine.sequence import Sequence
 
 
@@ -26,7 +26,9 @@ class DraftSource(Protocol):
 
 
 class TokenDrafter(Protocol):
-    def drafts(self, limits: dict[Sequence, int], shapes: dict[Sequence, PassShape]) -> dict[Sequence, list[int]]:
+    def drafts(
+        self, limits: dict[Sequence, int], shapes: dict[Sequence, ForwardPassShape]
+    ) -> dict[Sequence, list[int]]:
         """Return a draft for each sequence in `limits`, of at most that many tokens.
 
         `shapes` describes the whole pass, without drafts.

@@ -14,10 +14,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from agentspec.engine.arrays import Ints
-from agentspec.engine.costs import PassCostModel, PassShape
+from agentspec.engine.costs import ForwardPassCostModel, ForwardPassShape
 from agentspec.engine.drafting.base import DraftSource, TokenProposal
 from agentspec.engine.drafting.calibration import AcceptanceCalibration, Evidence, evidence
-from agentspec.engine.drafting.lookup import EarlierReplyLookup, HintLookup, PromptLookup, SchemaLookup
+from agentspec.engine.drafting.lookup import (
+    EarlierReplyDraftSource,
+    ForkHintDraftSource,
+    PromptLookup,
+    SchemaDraftSource,
+)
 from agentspec.engine.sequence import Sequence
 
 _STEPS_AVERAGED = 32
@@ -33,7 +38,7 @@ _MIN_ROW_COST = 0.05
 """The least cost of a row, as a share of a token's time: a noisy cost model can show a row as free."""
 
 
-class _SourceStats:
+class _DraftSourceStats:
     """A draft source, with its calibration and its recent claims."""
 
     def __init__(self, source: DraftSource) -> None:
@@ -42,8 +47,8 @@ class _SourceStats:
         self.claims = deque((evidence(TokenProposal(0, tenths / 10), []) for tenths in range(1, 11)), maxlen=24)
 
 
-class _RatedProposal(NamedTuple):
-    stats: _SourceStats
+class _RatedTokenProposal(NamedTuple):
+    stats: _DraftSourceStats
     token: int
     features: Evidence
     chance: float
@@ -53,8 +58,8 @@ class _RatedProposal(NamedTuple):
 class _SequenceDraftState:
     """How each source is doing on a sequence, and what the sequence's last draft was made from."""
 
-    offsets: dict[_SourceStats, float] = field(default_factory=dict)
-    proposals: list[list[_RatedProposal]] = field(default_factory=list)
+    offsets: dict[_DraftSourceStats, float] = field(default_factory=dict)
+    proposals: list[list[_RatedTokenProposal]] = field(default_factory=list)
     """The proposals for each position of the last draft, and the one at which it stopped."""
     rows: int = 1
     source_seconds: float = 0
@@ -63,19 +68,21 @@ class _SequenceDraftState:
 class DraftController:
     """Builds each sequence's draft from the sources' guesses, for as long as a further row is likely to pay."""
 
-    def __init__(self, cost_model: PassCostModel, sources: list[DraftSource]) -> None:
+    def __init__(self, cost_model: ForwardPassCostModel, sources: list[DraftSource]) -> None:
         self._cost_model = cost_model
-        self._source_stats = list(map(_SourceStats, sources))
+        self._source_stats = list(map(_DraftSourceStats, sources))
         self._states: WeakKeyDictionary[Sequence, _SequenceDraftState] = WeakKeyDictionary()
         self._mean_rows = self._mean_tokens = 1.0
         self._mean_source_seconds = self._trial_seconds = 0.0
         self._balance = float(_INITIAL_BALANCE)
 
-    def drafts(self, limits: dict[Sequence, int], shapes: dict[Sequence, PassShape]) -> dict[Sequence, list[int]]:
+    def drafts(
+        self, limits: dict[Sequence, int], shapes: dict[Sequence, ForwardPassShape]
+    ) -> dict[Sequence, list[int]]:
         # The more streams share a pass, the less a token takes, and so the less a guess is worth.
         # A fork does not count, or it would slow its parent by more than its own rows.
         streams = [sequence for sequence in limits if sequence.parent is None] or list(limits)
-        usual = [PassShape(self._mean_rows, sequence.length, self._mean_rows) for sequence in streams]
+        usual = [ForwardPassShape(self._mean_rows, sequence.length, self._mean_rows) for sequence in streams]
         token_seconds = (self._cost_model.seconds(usual) / len(streams) + self._mean_source_seconds) / self._mean_tokens
         self._trial_seconds += _TRIAL_SHARE * token_seconds * self._mean_tokens
         shapes = dict(shapes)
@@ -101,7 +108,7 @@ class DraftController:
         self._mean_source_seconds += (state.source_seconds - self._mean_source_seconds) / _STEPS_AVERAGED
 
     def _draft(
-        self, sequence: Sequence, limit: int, shapes: dict[Sequence, PassShape], token_seconds: float
+        self, sequence: Sequence, limit: int, shapes: dict[Sequence, ForwardPassShape], token_seconds: float
     ) -> list[int]:
         """Draft for one sequence, and add its rows to `shapes`. `token_seconds` is what a token takes on average."""
         state = self._states.setdefault(sequence, _SequenceDraftState())
@@ -113,7 +120,7 @@ class DraftController:
         seconds = self._cost_model.seconds(shapes.values())
         while end < len(tokens):
             shape = shapes[sequence]
-            longer = {sequence: PassShape(shape.rows + 1, shape.context, shape.outputs + 1)}
+            longer = {sequence: ForwardPassShape(shape.rows + 1, shape.context, shape.outputs + 1)}
             row_seconds = max(
                 self._cost_model.seconds((shapes | longer).values()) - seconds, _MIN_ROW_COST * token_seconds
             )
@@ -140,12 +147,12 @@ class DraftController:
 
     def _collect_proposals(
         self, sequence: Sequence, tokens: Ints, state: _SequenceDraftState, saving: float, row_seconds: float
-    ) -> list[_RatedProposal]:
+    ) -> list[_RatedTokenProposal]:
         """Collect proposals for the next token from the sources worth asking.
 
         `saving` is the seconds that a right guess here saves, and `row_seconds` is what its row adds to the pass.
         """
-        guesses: dict[_SourceStats, TokenProposal] = {}
+        guesses: dict[_DraftSourceStats, TokenProposal] = {}
         draft = tokens[sequence.length :].tolist()
         for stats in self._source_stats:
             cost = stats.source.seconds(sequence, tokens)
@@ -164,7 +171,7 @@ class DraftController:
 
 
 def lookups() -> list[DraftSource]:
-    return [HintLookup(), PromptLookup(), EarlierReplyLookup(), SchemaLookup()]
+    return [ForkHintDraftSource(), PromptLookup(), EarlierReplyDraftSource(), SchemaDraftSource()]
 
 
 def _catch_up_seconds(cost: float) -> float:
@@ -172,17 +179,23 @@ def _catch_up_seconds(cost: float) -> float:
     return 16 * cost
 
 
-def _rate_proposals(guesses: dict[_SourceStats, TokenProposal], state: _SequenceDraftState) -> list[_RatedProposal]:
+def _rate_proposals(
+    guesses: dict[_DraftSourceStats, TokenProposal], state: _SequenceDraftState
+) -> list[_RatedTokenProposal]:
     proposals = []
     for stats, guess in guesses.items():
         features = evidence(guess, [other for source, other in guesses.items() if source is not stats])
         chance = stats.calibration.chance(features, state.offsets.get(stats, 0))
-        proposals.append(_RatedProposal(stats, guess.token, features, chance))
+        proposals.append(_RatedTokenProposal(stats, guess.token, features, chance))
     return proposals
 
 
 def _expected_gain(
-    stats: _SourceStats, known: list[_RatedProposal], state: _SequenceDraftState, saving: float, row_seconds: float
+    stats: _DraftSourceStats,
+    known: list[_RatedTokenProposal],
+    state: _SequenceDraftState,
+    saving: float,
+    row_seconds: float,
 ) -> float:
     """Return the seconds that asking this source should save, if its claim is like its recent ones."""
     without = max([0, *(proposal.chance * saving - row_seconds for proposal in known)])

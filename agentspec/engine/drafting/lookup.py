@@ -22,12 +22,12 @@ class PromptLookup(DraftSource):
         return _lookup_next(tokens, tokens)
 
 
-class EarlierReplyLookup(DraftSource):
+class EarlierReplyDraftSource(DraftSource):
     def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:
         return _lookup_next(sequence.earlier_replies, tokens)
 
 
-class SchemaLookup(DraftSource):
+class SchemaDraftSource(DraftSource):
     """Guesses from the text that the sequence's schemas spell out.
 
     Many tools share a stretch of punctuation, so the grammar picks among what follows it.
@@ -41,7 +41,7 @@ class SchemaLookup(DraftSource):
         return _lookup_next(sequence.fixed_text, tokens, lambda token: grammar.allows([*draft, token]))
 
 
-class HintLookup(DraftSource):
+class ForkHintDraftSource(DraftSource):
     """Guesses the rest of a sequence's hint, once the sequence has begun to write it."""
 
     def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from agentspec.engine.arrays import Ints, common_length, no_ints
-from agentspec.engine.costs import PassCostModel, PassShape
+from agentspec.engine.costs import ForwardPassCostModel, ForwardPassShape
 from agentspec.engine.drafting.base import DraftSource, TokenProposal
 from agentspec.engine.runners.base import ModelRunner, SequenceChunk
 from agentspec.engine.sequence import Sequence
@@ -29,7 +29,9 @@ class _DraftKvWindow:
 
 
 class DraftModelSource(DraftSource):
-    def __init__(self, runner: ModelRunner, cost_model: PassCostModel, vocabulary: int, own_vocabulary: int) -> None:
+    def __init__(
+        self, runner: ModelRunner, cost_model: ForwardPassCostModel, vocabulary: int, own_vocabulary: int
+    ) -> None:
         """Set up the source. The sizes of the two models' embeddings may differ by padding."""
         self._runner = runner
         self._cost_model = cost_model
@@ -39,8 +41,8 @@ class DraftModelSource(DraftSource):
 
     def seconds(self, sequence: Sequence, tokens: Ints) -> float:
         _, start, kept = self._choose_window(sequence, tokens)
-        step = self._cost_model.seconds([PassShape(1, kept, 1)])
-        whole = self._cost_model.seconds([PassShape(len(tokens) - start - kept, kept, 1)])
+        step = self._cost_model.seconds([ForwardPassShape(1, kept, 1)])
+        whole = self._cost_model.seconds([ForwardPassShape(len(tokens) - start - kept, kept, 1)])
         return step + (whole - step) / max(1, min(_GUESSES_AHEAD, sequence.max_length - len(tokens)))
 
     def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None:

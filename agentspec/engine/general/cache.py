@@ -21,7 +21,7 @@ def is_recurrent(layers: list[Any]) -> bool:
     return any(type(layer).__name__ not in _KV_ALONE for layer in layers)
 
 
-class SlotPool:
+class KvSlotTensors:
     """Each layer's keys and values, as [head, slot, dimension]. A layer gets its room when it first writes."""
 
     def __init__(self, capacity: int) -> None:
@@ -60,10 +60,10 @@ class SlotPool:
             tensor[:, slots] = tokens[:, first : first + len(slots)].to(tensor.device)
 
 
-class SlotCache(DynamicCache):  # type: ignore[misc]
+class SlotBackedTransformersCache(DynamicCache):  # type: ignore[misc]
     """The cache for one pass over one sequence. The model builds its own masks and attends in its own way."""
 
-    def __init__(self, layers: list[Any], pool: SlotPool, slots: torch.Tensor, rows: int) -> None:
+    def __init__(self, layers: list[Any], pool: KvSlotTensors, slots: torch.Tensor, rows: int) -> None:
         """Set up the cache. `slots` are those of the whole sequence, and the last `rows` are new.
 
         `layers` hold any recurrent state.

@@ -16,7 +16,7 @@ _STATES_PER_SEQUENCE = 3
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class SavedState:
+class SavedRecurrentState:
     scope: str
     tokens: Ints
     """All that the model had read."""
@@ -24,7 +24,7 @@ class SavedState:
     """transformers' cache layers. They are copied before use, and so never change."""
 
 
-class SavedStates:
+class RecurrentStateCache:
     """Keeps states of two kinds, and drops the least recently used of each.
 
     Boundaries are where a later request is likely to go on from. Working states are those of running sequences,
@@ -34,10 +34,10 @@ class SavedStates:
     def __init__(self, budget: int, state_bytes: int) -> None:
         each_kind = min(_MAX_STATES, budget // 2 // max(1, state_bytes))
         self.max_sequences = max(1, each_kind // _STATES_PER_SEQUENCE - 1)
-        self._boundaries: deque[SavedState] = deque(maxlen=max(_MIN_BOUNDARIES, each_kind))
-        self._working: dict[int, deque[SavedState]] = {}
+        self._boundaries: deque[SavedRecurrentState] = deque(maxlen=max(_MIN_BOUNDARIES, each_kind))
+        self._working: dict[int, deque[SavedRecurrentState]] = {}
 
-    def latest(self, scope: str, tokens: Ints) -> SavedState | None:
+    def latest(self, scope: str, tokens: Ints) -> SavedRecurrentState | None:
         """Find the state that has read the most of these tokens, and nothing else."""
         states = [*self._boundaries, *chain.from_iterable(self._working.values())]
         for state in sorted(states, key=lambda saved: -len(saved.tokens)):
@@ -47,13 +47,13 @@ class SavedStates:
                 return state
         return None
 
-    def add_boundary(self, state: SavedState) -> None:
+    def add_boundary(self, state: SavedRecurrentState) -> None:
         for other in list(self._boundaries):
             if other.scope == state.scope and np.array_equal(other.tokens, state.tokens):
                 self._boundaries.remove(other)
         self._boundaries.append(state)
 
-    def add_working(self, sequence_id: int, state: SavedState) -> None:
+    def add_working(self, sequence_id: int, state: SavedRecurrentState) -> None:
         own = self._working.pop(sequence_id, deque(maxlen=_STATES_PER_SEQUENCE))
         _put_last(own, state)
         self._working[sequence_id] = own
@@ -62,7 +62,7 @@ class SavedStates:
             del self._working[next(iter(self._working))]
 
 
-def _put_last(states: deque[SavedState], state: SavedState) -> None:
+def _put_last(states: deque[SavedRecurrentState], state: SavedRecurrentState) -> None:
     if state in states:
         states.remove(state)
     states.append(state)

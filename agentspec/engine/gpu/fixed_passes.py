@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from agentspec.engine.gpu.layout import BUCKETS, DeviceBatch, LaunchSizes
+from agentspec.engine.gpu.layout import BUCKETS, DeviceBatch, KernelLaunchSizes
 from agentspec.engine.gpu.model import GpuModel
 from agentspec.engine.gpu.reference import compare
 from agentspec.engine.gpu.transfer import staged
@@ -28,7 +28,7 @@ class CudaGraphPasses:
         self._model = model
         self._table = torch.zeros(_TABLE_LENGTH, dtype=torch.int32, device=model.device)
         self._hidden = model.weights.embedding.new_zeros(BUCKETS[-1], model.weights.geometry.width)
-        self._replays: dict[LaunchSizes, tuple[Work, DeviceBatch]] = {}
+        self._replays: dict[KernelLaunchSizes, tuple[Work, DeviceBatch]] = {}
         # The largest first, so that the others' scratch memory fits in its own.
         for launch in filter(None, map(model.layout.bucket, reversed(BUCKETS))):
             self._fill([], launch)
@@ -46,7 +46,7 @@ class CudaGraphPasses:
         replay()
         return self._hidden[: launch.rows], batch
 
-    def _fill(self, chunks: list[SequenceChunk], launch: LaunchSizes) -> bool:
+    def _fill(self, chunks: list[SequenceChunk], launch: KernelLaunchSizes) -> bool:
         table = self._model.layout.table(chunks, launch)
         if len(table) > len(self._table):
             return False

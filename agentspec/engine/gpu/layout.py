@@ -1,7 +1,7 @@
 """A pass as one table of integers.
 
 All that differs from pass to pass is in the table, and nothing in a kernel's arguments. So passes that are padded to
-the same `LaunchSizes` make the same launches on the same addresses, which is what a CUDA graph needs.
+the same `KernelLaunchSizes` make the same launches on the same addresses, which is what a CUDA graph needs.
 """
 
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class AttentionTile(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class LaunchSizes:
+class KernelLaunchSizes:
     """The sizes that decide a pass's launches."""
 
     rows: int
@@ -65,7 +65,7 @@ class LaunchSizes:
 class DeviceBatch:
     """Views of a table on the device."""
 
-    launch: LaunchSizes
+    launch: KernelLaunchSizes
     header: torch.Tensor
     """The number of splits, and of rows that are not padding."""
     tokens: torch.Tensor
@@ -79,7 +79,9 @@ class DeviceBatch:
     """The pass's chunks, for the torch path. None if the table will be filled again."""
 
     @classmethod
-    def over(cls, table: torch.Tensor, launch: LaunchSizes, chunks: list[SequenceChunk] | None = None) -> "DeviceBatch":
+    def over(
+        cls, table: torch.Tensor, launch: KernelLaunchSizes, chunks: list[SequenceChunk] | None = None
+    ) -> "DeviceBatch":
         header, *by_row, tiles, slots = torch.split(table, [*launch.sections, len(table) - sum(launch.sections)])
         tokens, positions, targets, output_rows = (section[: launch.rows] for section in by_row)
         return cls(launch, header, tokens, positions, targets, output_rows, tiles, slots, chunks)
@@ -98,18 +100,18 @@ class BatchLayout:
         self._spare_slot = spare_slot
         self._busy_programs = max(1, 2 * processors // geometry.kv_heads)
 
-    def bucket(self, rows: int) -> LaunchSizes | None:
+    def bucket(self, rows: int) -> KernelLaunchSizes | None:
         """Return the smallest fixed sizes that hold these rows, however they are divided among sequences."""
         for size in BUCKETS:
             if size >= rows:
                 return self._launch_sizes(size, max(size, self._busy_programs), self._busy_programs)
         return None
 
-    def frame(self, chunks: list[SequenceChunk]) -> LaunchSizes:
+    def frame(self, chunks: list[SequenceChunk]) -> KernelLaunchSizes:
         rows = sum(len(chunk.tokens) for chunk in chunks)
         return self.bucket(rows) or self._launch_sizes(rows, len(chunks) + rows // self._tile(rows)[1], 0)
 
-    def table(self, chunks: list[SequenceChunk], launch: LaunchSizes) -> Ints:
+    def table(self, chunks: list[SequenceChunk], launch: KernelLaunchSizes) -> Ints:
         starts = [0, *accumulate(launch.sections)]
         table = np.zeros(starts[-1] + sum(len(chunk.slots) for chunk in chunks), np.int32)
         header, tokens, positions, targets, output_rows, tile_fields, slots = np.split(table, starts[1:])
@@ -140,8 +142,8 @@ class BatchLayout:
         header[:2] = splits, row
         return table
 
-    def _launch_sizes(self, rows: int, programs: int, busy_programs: int) -> LaunchSizes:
-        return LaunchSizes(rows, *self._tile(rows), programs, busy_programs)
+    def _launch_sizes(self, rows: int, programs: int, busy_programs: int) -> KernelLaunchSizes:
+        return KernelLaunchSizes(rows, *self._tile(rows), programs, busy_programs)
 
     def _tile(self, rows: int) -> tuple[int, int]:
         few = rows * self._group <= _FEW_QUERIES

@@ -30,24 +30,25 @@ PATHS = {
 _SELF_TEST_SECONDS = 300
 
 
-class FastPathStatus(NamedTuple):
+class GpuFastPathStatus(NamedTuple):
     on: bool
     why: str
 
 
 def check_paths(
     geometry: ModelDimensions, device: torch.device, precision: str, wanted: Collection[str] = tuple(PATHS)
-) -> dict[str, FastPathStatus]:
+) -> dict[str, GpuFastPathStatus]:
     """Return the status of each fast path, and log any that was wanted and is off."""
     problems: dict[str, str | None] = {name: "fast_paths leaves it out" for name in PATHS if name not in wanted}
     while len(problems) < len(PATHS):
-        problems |= _test_in_subprocess(self_tests.SelfTestConfig(geometry, str(device), precision, problems))
+        problems |= _test_in_subprocess(self_tests.GpuSelfTestConfig(geometry, str(device), precision, problems))
     for name in PATHS:
         problem = problems[name]
         if name in wanted and problem:
             warn_off(name, problem)
     return {
-        name: FastPathStatus(not problems[name], problems[name] or "it matches the torch reference") for name in PATHS
+        name: GpuFastPathStatus(not problems[name], problems[name] or "it matches the torch reference")
+        for name in PATHS
     }
 
 
@@ -55,7 +56,7 @@ def warn_off(name: str, problem: str) -> None:
     log.warning("Going on without %s: %s", PATHS[name], problem)
 
 
-def _test_in_subprocess(config: self_tests.SelfTestConfig) -> dict[str, str | None]:
+def _test_in_subprocess(config: self_tests.GpuSelfTestConfig) -> dict[str, str | None]:
     """Run the self-tests in a child process as far as it gets, which decides at least one more path."""
     command = [sys.executable, "-P", "-m", self_tests.__name__, json.dumps(asdict(config))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
@@ -94,7 +95,7 @@ def _test_in_subprocess(config: self_tests.SelfTestConfig) -> dict[str, str | No
     return problems
 
 
-def _test_in_process(config: self_tests.SelfTestConfig) -> dict[str, str | None]:
+def _test_in_process(config: self_tests.GpuSelfTestConfig) -> dict[str, str | None]:
     try:
         return dict(self_tests.run(config))
     except RuntimeError as error:

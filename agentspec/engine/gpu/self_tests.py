@@ -32,7 +32,7 @@ _PASSES = [[(1, 700)], [(19, 400), (1, 5), (3, 0)], [(BUCKETS[-1] + 9, 30), (2, 
 
 
 @dataclass(frozen=True, slots=True)
-class SelfTestConfig:
+class GpuSelfTestConfig:
     geometry: ModelDimensions
     device: str
     precision: str
@@ -40,8 +40,8 @@ class SelfTestConfig:
     """The problem, or None, of each path that is decided already."""
 
 
-class _FastPathSelfTests:
-    def __init__(self, config: SelfTestConfig) -> None:
+class _GpuFastPathSelfTests:
+    def __init__(self, config: GpuSelfTestConfig) -> None:
         self._geometry = config.geometry
         self._device = torch.device(config.device)
         self.problems = dict(config.problems)
@@ -136,14 +136,14 @@ def _chunks(sizes: list[tuple[int, int]]) -> list[SequenceChunk]:
     return [SequenceChunk(np.zeros(rows, np.int32), own, 0) for (rows, _), own in zip(sizes, slots, strict=False)]
 
 
-def run(config: SelfTestConfig, begin: Callable[[str], object] = str) -> Iterator[tuple[str, str | None]]:
+def run(config: GpuSelfTestConfig, begin: Callable[[str], object] = str) -> Iterator[tuple[str, str | None]]:
     """Test each undecided path, and yield its name and its problem.
 
     It stops at an error, after which the device cannot be trusted.
     """
     device = torch.device(config.device)
     with using(device):
-        tests = _FastPathSelfTests(config)
+        tests = _GpuFastPathSelfTests(config)
         for test in (tests.attention, tests.fused, tests.graphs, tests.sampling, tests.host_cache):
             name = test.__name__
             if name in tests.problems:
@@ -178,5 +178,5 @@ def _report(*fields: object) -> None:
 if __name__ == "__main__":
     given = json.loads(sys.argv[1])
     given["geometry"] = ModelDimensions(**given["geometry"])
-    for result in run(SelfTestConfig(**given), _report):
+    for result in run(GpuSelfTestConfig(**given), _report):
         _report(*result)

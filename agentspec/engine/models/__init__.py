@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agentspec.engine.models import gemma2, gemma3, llama, mistral, phi3, qwen2, qwen3, qwen3_moe, smollm3
-from agentspec.engine.models.spec import ModelSpec, NoSpecError
+from agentspec.engine.models.spec import ModelSpec, UnsupportedModelConfigError
 
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "gemma2": gemma2.spec,
@@ -21,7 +21,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
 
 
 def spec_of(config: Any) -> ModelSpec:
-    """Describe the model of this config, or raise `NoSpecError`."""
+    """Describe the model of this config, or raise `UnsupportedModelConfigError`."""
     if config.model_type not in FAMILIES:
-        raise NoSpecError(f"the architecture {config.model_type}")
+        raise UnsupportedModelConfigError(f"the architecture {config.model_type}")
     return FAMILIES[config.model_type](config.get_text_config(decoder=True))

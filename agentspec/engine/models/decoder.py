@@ -4,7 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from agentspec.engine.models.rotation import RopeSpec, rotation_of, short_window
-from agentspec.engine.models.spec import Activation, AttentionSpec, LayerSpec, MlpSpec, ModelSpec, NoSpecError
+from agentspec.engine.models.spec import (
+    Activation,
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    UnsupportedModelConfigError,
+)
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
@@ -15,7 +22,7 @@ def head_dim(config: Any) -> int:
 
 def activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
-        raise NoSpecError(f"the activation {name}")
+        raise UnsupportedModelConfigError(f"the activation {name}")
     return _ACTIVATIONS[name]
 
 
@@ -26,10 +33,10 @@ def mlp(config: Any) -> MlpSpec:
 def whole_rotation(config: Any, layer_type: str | None = None) -> RopeSpec:
     """Read the rotation of a family that turns all of a head, by angles that a sequence's length does not change."""
     if short_window(config):
-        raise NoSpecError("LongRoPE")
+        raise UnsupportedModelConfigError("LongRoPE")
     rotation = rotation_of(config, head_dim(config), layer_type)
     if 2 * len(rotation.frequencies) != head_dim(config):
-        raise NoSpecError("a partial rotation")
+        raise UnsupportedModelConfigError("a partial rotation")
     return rotation
 
 

@@ -4,7 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from agentspec.engine.models.decoder import activation, decoder, whole_rotation, windows
-from agentspec.engine.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, NoSpecError, TensorNames
+from agentspec.engine.models.spec import (
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    TensorNames,
+    UnsupportedModelConfigError,
+)
 
 _NAMES = TensorNames(
     attention_out_norm="post_attention_layernorm",
@@ -21,7 +28,7 @@ def spec(config: Any) -> ModelSpec:
 def gemma(config: Any, attentions: list[AttentionSpec]) -> ModelSpec:
     """Build what Gemma 2 and 3 share around each layer's attention."""
     if config.use_bidirectional_attention:
-        raise NoSpecError("bidirectional attention")
+        raise UnsupportedModelConfigError("bidirectional attention")
     mlp = MlpSpec(config.intermediate_size, activation(config.hidden_activation))
     layers = [
         LayerSpec(replace(attention, window=window, scale=config.query_pre_attn_scalar**-0.5), mlp)

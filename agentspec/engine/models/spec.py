@@ -8,7 +8,7 @@ from agentspec.engine.models.rotation import RopeSpec
 Activation = Literal["silu", "gelu_tanh"]
 
 
-class NoSpecError(Exception):
+class UnsupportedModelConfigError(Exception):
     """A family's config has an option that a spec cannot state. The message names it."""
 
 

@@ -65,7 +65,7 @@ class ModelRunner(Protocol):
 
 
 @runtime_checkable
-class StatefulRunner(Protocol):
+class RecurrentModelRunner(Protocol):
     """A runner whose model has state beside its KV, so that KV alone does not let a sequence go on."""
 
     max_sequences: int

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.general.cache import SlotCache, SlotPool, new_cache
+from agentspec.engine.general.cache import KvSlotTensors, SlotBackedTransformersCache, new_cache
 from agentspec.engine.runners.base import SMALLEST_CACHE, SequenceChunk
 
 # Raise it with any change to the pool's layout: stored KV must then be a miss.
@@ -22,7 +22,7 @@ _MOST_SCORES = 40_000_000
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
-class GeneralRunner:
+class TransformersRunner:
     def __init__(self, checkpoint: Checkpoint, model: Any, precision: str, capacity: int, kv_bytes: int) -> None:
         """Set up the runner. `capacity` is lowered if that many tokens turn out to need more than `kv_bytes`."""
         self._checkpoint = checkpoint
@@ -39,7 +39,7 @@ class GeneralRunner:
         self.short_window = checkpoint.short_window
 
         # One token shows what the model keeps.
-        self._pool = SlotPool(1)
+        self._pool = KvSlotTensors(1)
         self._layers = new_cache(checkpoint).layers
         self._run(SequenceChunk(np.zeros(1, np.int32), np.zeros(1, np.int32), 1), self._layers)
         _refuse_own_state(model)
@@ -74,7 +74,9 @@ class GeneralRunner:
         cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
         if cache_argument is None:
             raise TypeError("it takes no cache of transformers' usual kind")
-        arguments: dict[str, Any] = {cache_argument: SlotCache(layers, self._pool, self._indexes(chunk.slots), rows)}
+        arguments: dict[str, Any] = {
+            cache_argument: SlotBackedTransformersCache(layers, self._pool, self._indexes(chunk.slots), rows)
+        }
         optional = {
             "position_ids": torch.arange(length - rows, length, device=self._device)[None],
             "logits_to_keep": max(1, chunk.outputs),

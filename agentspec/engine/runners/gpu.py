@@ -12,7 +12,7 @@ from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.gpu.capture import CudaGraphCapture
 from agentspec.engine.gpu.fixed_passes import Capture, CudaGraphPasses
 from agentspec.engine.gpu.model import GpuModel
-from agentspec.engine.gpu.paths import PATHS, FastPathStatus, warn_off
+from agentspec.engine.gpu.paths import PATHS, GpuFastPathStatus, warn_off
 from agentspec.engine.gpu.pinned import PinnedKvBlocks
 from agentspec.engine.gpu.sampling import DeviceSampling
 from agentspec.engine.gpu.self_tests import problem_in
@@ -32,7 +32,7 @@ class GpuRunner:
         self,
         weights: GpuWeights,
         capacity: int,
-        paths: dict[str, FastPathStatus],
+        paths: dict[str, GpuFastPathStatus],
         digest: Callable[[], str],
         new_capture: Callable[[], Capture] = CudaGraphCapture,
     ) -> None:
@@ -52,7 +52,7 @@ class GpuRunner:
             except DeviceLostError:
                 raise
             except Exception as error:  # the self-test's model had one layer, and this one may fail for want of memory
-                self.paths["graphs"] = FastPathStatus(False, problem_in(error))
+                self.paths["graphs"] = GpuFastPathStatus(False, problem_in(error))
                 warn_off("graphs", self.paths["graphs"].why)
         on = ", ".join(PATHS[name] for name, status in self.paths.items() if status.on)
         precision = str(self._pool.dtype).removeprefix("torch.")

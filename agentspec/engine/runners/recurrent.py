@@ -11,16 +11,16 @@ from torch.utils._pytree import tree_leaves
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.general.cache import new_cache
-from agentspec.engine.general.states import SavedState, SavedStates
+from agentspec.engine.general.states import RecurrentStateCache, SavedRecurrentState
 from agentspec.engine.runners.base import SequenceChunk
-from agentspec.engine.runners.general import GeneralRunner
+from agentspec.engine.runners.general import TransformersRunner
 
 _LONGEST_REPLAY = 16
 """A few tokens cost little to read again beside a draft. More than this get a pass of their own, and a state."""
 _STATE_KINDS = ("conv_states", "recurrent_states")
 
 
-class RecurrentRunner(GeneralRunner):
+class RecurrentTransformersRunner(TransformersRunner):
     """Runs each chunk from the last state saved before it, first reading again the tokens in between.
 
     So the state from before a draft serves if the draft is rejected, and a lost state costs only time.
@@ -30,7 +30,7 @@ class RecurrentRunner(GeneralRunner):
         self, checkpoint: Checkpoint, model: Any, precision: str, capacity: int, kv_bytes: int, state_bytes: int
     ) -> None:
         super().__init__(checkpoint, model, precision, capacity, kv_bytes)
-        self._states = SavedStates(state_bytes, _bytes_in(self._layers))
+        self._states = RecurrentStateCache(state_bytes, _bytes_in(self._layers))
         self.max_sequences = self._states.max_sequences
         self._token_in_slot = np.zeros(self.capacity, np.int32)
 
@@ -80,7 +80,7 @@ class RecurrentRunner(GeneralRunner):
         for end in sorted(ends):
             layers = copy.deepcopy(state.layers) if state else new_cache(self._checkpoint).layers
             logits.append(self._run(whole.piece(start, end), layers))
-            state = SavedState(chunk.scope, tokens[:end], layers)
+            state = SavedRecurrentState(chunk.scope, tokens[:end], layers)
             if end in chunk.boundaries:
                 self._states.add_boundary(state)
             if end in (first_new, length):

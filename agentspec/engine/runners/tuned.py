@@ -17,7 +17,7 @@ from agentspec.engine.weights.packed import embedded, projection, rotation_names
 _ARITHMETIC = 1
 
 
-class TunedRunner:
+class TunedCpuRunner:
     """Runs a model that has a spec on the CPU, with packed weights and the C kernels."""
 
     prefill_chunk = 192

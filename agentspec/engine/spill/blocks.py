@@ -17,7 +17,7 @@ CHECKSUM_BYTES = 16
 _FORMAT = 1
 
 
-class BlobStore(Protocol):
+class KvBlobCache(Protocol):
     """Stores bytes by key, within a budget. It is called from several threads, and raises OSError if unusable."""
 
     name: str

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from agentspec.engine.costs import PassCostModel, PassShape
+from agentspec.engine.costs import ForwardPassCostModel, ForwardPassShape
 from agentspec.engine.runners.base import ModelRunner
 from agentspec.engine.sequence import Sequence
-from agentspec.engine.spill.blocks import BLOCK, BlobStore, block_keys, rest_of_block, verified_data
+from agentspec.engine.spill.blocks import BLOCK, KvBlobCache, block_keys, rest_of_block, verified_data
 
 log = logging.getLogger(__name__)
 
@@ -27,16 +27,16 @@ _Read = tuple[NDArray[np.uint8] | None, float]
 
 
 @dataclass(slots=True)
-class _RestoreJob:
+class _KvRestoreJob:
     keys: list[str]
-    stores: list[BlobStore]
+    stores: list[KvBlobCache]
     credit: float
     """The seconds by which loading is ahead of computing."""
     first_run: bool
     reads: deque[Future[_Read]] = field(default_factory=deque)
     since: float = field(default_factory=time.monotonic)
     requested: int = 0
-    current_store: BlobStore | None = None
+    current_store: KvBlobCache | None = None
 
 
 class KvRestorer:
@@ -45,13 +45,13 @@ class KvRestorer:
     Other threads read and check the blocks. Only the engine's thread calls this, and writes to slots.
     """
 
-    def __init__(self, runner: ModelRunner, cost_model: PassCostModel, stores: list[BlobStore]) -> None:
+    def __init__(self, runner: ModelRunner, cost_model: ForwardPassCostModel, stores: list[KvBlobCache]) -> None:
         self._runner = runner
         self._identity = runner.identity
         self._cost_model = cost_model
         self._stores = stores
-        self._jobs: dict[Sequence, _RestoreJob] = {}
-        self._backoff_until: dict[BlobStore | None, float] = {}
+        self._jobs: dict[Sequence, _KvRestoreJob] = {}
+        self._backoff_until: dict[KvBlobCache | None, float] = {}
         self._readers = ThreadPoolExecutor(2, "agentspec-restore")
 
     def __contains__(self, sequence: Sequence) -> bool:
@@ -63,7 +63,7 @@ class KvRestorer:
         wanted = min(blocks * BLOCK, sequence.first_output) - sequence.computed
         if stores and wanted > 0:
             keys = block_keys(self._identity, sequence.kv_scope, sequence.tokens)[sequence.computed // BLOCK : blocks]
-            job = _RestoreJob(keys, stores, _HEAD_START * self._compute_seconds(sequence, wanted), first_run)
+            job = _KvRestoreJob(keys, stores, _HEAD_START * self._compute_seconds(sequence, wanted), first_run)
             self._jobs[sequence] = job
             self._read_ahead(job, 1)
 
@@ -89,7 +89,7 @@ class KvRestorer:
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
 
-    def _advance(self, sequence: Sequence, job: _RestoreJob) -> bool:
+    def _advance(self, sequence: Sequence, job: _KvRestoreJob) -> bool:
         """Write one sequence's blocks that have arrived, and return whether there are more to wait for."""
         for _ in range(len(job.reads)):
             allowed = job.credit + self._compute_seconds(sequence, BLOCK)
@@ -111,7 +111,7 @@ class KvRestorer:
             self._read_ahead(job, _READS_AHEAD)
         return bool(job.reads)
 
-    def _write_block(self, sequence: Sequence, job: _RestoreJob, data: NDArray[np.uint8]) -> None:
+    def _write_block(self, sequence: Sequence, job: _KvRestoreJob, data: NDArray[np.uint8]) -> None:
         slots, first = rest_of_block(sequence)
         self._runner.write_kv(slots, data, first)
         sequence.computed += len(slots)
@@ -119,14 +119,14 @@ class KvRestorer:
             sequence.reused = sequence.computed
 
     def _compute_seconds(self, sequence: Sequence, rows: int) -> float:
-        return self._cost_model.seconds([PassShape(rows, sequence.computed, 0)])
+        return self._cost_model.seconds([ForwardPassShape(rows, sequence.computed, 0)])
 
-    def _read_ahead(self, job: _RestoreJob, count: int) -> None:
+    def _read_ahead(self, job: _KvRestoreJob, count: int) -> None:
         while job.requested < len(job.keys) and len(job.reads) < count:
             job.reads.append(self._readers.submit(self._read, job, job.requested))
             job.requested += 1
 
-    def _read(self, job: _RestoreJob, index: int) -> _Read:
+    def _read(self, job: _KvRestoreJob, index: int) -> _Read:
         started = time.monotonic()
         key = job.keys[index]
         data = None

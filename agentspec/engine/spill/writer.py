@@ -10,7 +10,7 @@ import numpy as np
 
 from agentspec.engine.arrays import Ints
 from agentspec.engine.runners.base import ModelRunner
-from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, BlobStore, block_keys, with_checksum
+from agentspec.engine.spill.blocks import BLOCK, CHECKSUM_BYTES, KvBlobCache, block_keys, with_checksum
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _MAX_WAITING = 256
 
 
 @dataclass(eq=False, slots=True)
-class _UnsavedPrefix:
+class _UnsavedKvPrefix:
     scope: str
     tokens: Ints
     slots: Ints
@@ -34,11 +34,11 @@ class _UnsavedPrefix:
 class KvSpillWriter:
     """Saves cached prefixes in the background. It reads the slots in place, so it must be told of each eviction."""
 
-    def __init__(self, runner: ModelRunner, stores: list[BlobStore]) -> None:
+    def __init__(self, runner: ModelRunner, stores: list[KvBlobCache]) -> None:
         self._runner = runner
         self._identity = runner.identity
         self._stores = stores
-        self._waiting: deque[_UnsavedPrefix] = deque()
+        self._waiting: deque[_UnsavedKvPrefix] = deque()
         self._changed = threading.Condition()
         self._engine_busy = self._hurried = self._closed = False
         self._stalled_until = 0.0
@@ -49,7 +49,7 @@ class KvSpillWriter:
         """Queue a prefix to be saved. The slots must be the prefix cache's."""
         with self._changed:
             if len(self._waiting) < _MAX_WAITING:
-                self._waiting.append(_UnsavedPrefix(scope, tokens.copy(), slots.copy()))
+                self._waiting.append(_UnsavedKvPrefix(scope, tokens.copy(), slots.copy()))
                 self._changed.notify_all()
 
     def set_engine_state(self, *, busy: bool) -> None:
@@ -80,7 +80,7 @@ class KvSpillWriter:
             self._closed = True
             self._changed.notify_all()
 
-    def _finish(self, prefixes: list[_UnsavedPrefix], seconds: float) -> bool:
+    def _finish(self, prefixes: list[_UnsavedKvPrefix], seconds: float) -> bool:
         self._hurried = True
         self._changed.notify_all()
         saved = self._changed.wait_for(lambda: not any(prefix in self._waiting for prefix in prefixes), seconds)
@@ -105,7 +105,7 @@ class KvSpillWriter:
                 self._waiting.popleft()
                 self._changed.notify_all()
 
-    def _save(self, prefix: _UnsavedPrefix) -> None:
+    def _save(self, prefix: _UnsavedKvPrefix) -> None:
         keys = block_keys(self._identity, prefix.scope, prefix.tokens)
         for store in self._stores:
             try:
@@ -118,7 +118,7 @@ class KvSpillWriter:
                     log.warning("KV is not being saved to %s: %s", store.name, error)
                 self._failing.add(store.name)
 
-    def _save_to(self, store: BlobStore, prefix: _UnsavedPrefix, keys: list[str]) -> None:
+    def _save_to(self, store: KvBlobCache, prefix: _UnsavedKvPrefix, keys: list[str]) -> None:
         self._wait_until_idle_or_due(prefix)
         for index, present in enumerate(store.renew(keys)):
             if not present:
@@ -130,6 +130,6 @@ class KvSpillWriter:
                 store.put(keys[index], with_checksum(keys[index], data))
         store.renew(keys)
 
-    def _wait_until_idle_or_due(self, prefix: _UnsavedPrefix) -> None:
+    def _wait_until_idle_or_due(self, prefix: _UnsavedKvPrefix) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._hurried or not self._engine_busy, prefix.due - time.monotonic())
