@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 
 from agentspec.adapters.backends.remote.backend import RemoteBackend
 from agentspec.adapters.fitting.backend import TranslatingBackend
-from agentspec.adapters.fitting.destination import UpstreamCapabilities
+from agentspec.adapters.fitting.destination import UpstreamModelProfile
 from agentspec.adapters.wire import chat, messages, responses
 from agentspec.config import Config, LocalModelSettings, PolicySettings, RemoteModelSettings
 from agentspec.core.backend import Backend
@@ -133,7 +133,7 @@ def remote_backend(name: str, entry: RemoteModelSettings) -> RemoteBackend:
 
 def _build_remote(name: str, entry: RemoteModelSettings, store: Store) -> Backend:
     codec = _CODECS[entry.kind]
-    destination = UpstreamCapabilities(
+    destination = UpstreamModelProfile(
         name, codec.name, codec.lacks, entry.url, entry.model, frozenset(entry.drop), entry.server
     )
     return TranslatingBackend(TracedBackend(remote_backend(name, entry), entry), destination, store)
@@ -163,7 +163,7 @@ def _build_local(
     backends = dict[str, Backend]()
     for name, planned in plan_models(entries).items():
         entry = planned.settings
-        destination = UpstreamCapabilities(
+        destination = UpstreamModelProfile(
             name, "local", _LOCAL_UNSUPPORTED, model=entry.model, drop=frozenset(entry.drop)
         )
         backends[name] = TranslatingBackend(TracedBackend(loader.load(planned, on_fault), entry), destination, store)

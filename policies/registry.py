@@ -9,12 +9,12 @@ from agentspec.core.backend import Backend
 from agentspec.core.errors import SetupError
 from agentspec.core.events import Usage
 from agentspec.policies.call import BackendWithPrice
-from agentspec.policies.cascade.rules import CascadeRules
+from agentspec.policies.cascade.rules import CascadeTurnClassifier
 from agentspec.policies.cascade.tool_turns import CascadeWithToolTurns
-from agentspec.policies.drafting.plan import DraftingRules
+from agentspec.policies.drafting.plan import TurnClassifier
 from agentspec.policies.drafting.policy import DraftingPolicy
 from agentspec.policies.fork.policy import ForkPolicy
-from agentspec.policies.review.rules import ReviewRules
+from agentspec.policies.review.rules import ReviewTurnClassifier
 from agentspec.state.store import Store
 from agentspec.telemetry.ledger import SavingsLedger
 from agentspec.telemetry.prices import cost_of
@@ -68,11 +68,11 @@ def _build_fork(name: str, settings: ForkSettings, builder: PolicyBuilder) -> Ba
 
 
 def _build_review(name: str, settings: ReviewSettings, builder: PolicyBuilder) -> Backend:
-    return _build_drafting(name, settings, ReviewRules(settings), builder)
+    return _build_drafting(name, settings, ReviewTurnClassifier(settings), builder)
 
 
 def _build_cascade(name: str, settings: CascadeSettings, builder: PolicyBuilder) -> Backend:
-    cascade = _build_drafting(name, settings, CascadeRules(settings), builder)
+    cascade = _build_drafting(name, settings, CascadeTurnClassifier(settings), builder)
     if not settings.tool_turns or settings.tool_turns == settings.strong:
         return cascade
     return CascadeWithToolTurns(cascade, builder.backend(settings.tool_turns))
@@ -85,7 +85,7 @@ _BUILDERS: dict[str, Callable[[str, Any, PolicyBuilder], Backend]] = {
 }
 
 
-def _build_drafting(name: str, settings: DraftingSettings, rules: DraftingRules, builder: PolicyBuilder) -> Backend:
+def _build_drafting(name: str, settings: DraftingSettings, rules: TurnClassifier, builder: PolicyBuilder) -> Backend:
     # A model small enough to run here often passes a wrong draft when asked, and seldom when scored.
     usual_judge = "score" if builder.config.is_local(settings.strong) else "verdict"
     settings = settings.model_copy(update={"judge": settings.judge or usual_judge})

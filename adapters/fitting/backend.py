@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from agentspec.adapters.fitting.choices import all_choices
-from agentspec.adapters.fitting.destination import UpstreamCapabilities
+from agentspec.adapters.fitting.destination import UpstreamModelProfile
 from agentspec.adapters.fitting.features import translatable
 from agentspec.adapters.fitting.history import with_legal_ids, with_paired_results
 from agentspec.adapters.fitting.reasoning import ReasoningOriginTracker
@@ -22,7 +22,7 @@ from agentspec.state.store import Store
 class TranslatingBackend:
     """Translates each request into one that the inner backend accepts, and translates its reply back."""
 
-    def __init__(self, inner: Backend, destination: UpstreamCapabilities, store: Store) -> None:
+    def __init__(self, inner: Backend, destination: UpstreamModelProfile, store: Store) -> None:
         self._inner = inner
         self._destination = destination
         self._store = store

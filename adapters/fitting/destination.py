@@ -12,7 +12,7 @@ _CALL_IDS = {"messages": r"[a-zA-Z0-9_-]+", "responses": r"\S{1,64}", "local": r
 
 
 @dataclass(frozen=True, slots=True)
-class UpstreamCapabilities:
+class UpstreamModelProfile:
     """The protocol, address and missing features of one configured model."""
 
     name: str

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from agentspec.adapters.fitting.destination import UpstreamCapabilities
+from agentspec.adapters.fitting.destination import UpstreamModelProfile
 from agentspec.adapters.wire import extensions
 from agentspec.core.errors import InvalidRequestError
 from agentspec.core.jsontext import dumps
@@ -16,7 +16,7 @@ Item = TypeVar("Item", bound=Part | Tool)
 _PROTOCOL_NAMES = {"chat": "Chat Completions", "responses": "Responses", "messages": "Messages"}
 
 
-def translatable(request: Request, destination: UpstreamCapabilities) -> Request:
+def translatable(request: Request, destination: UpstreamModelProfile) -> Request:
     """Return the request without what the destination cannot take, or raise an error that names those features."""
     lacks = destination.lacks_for(request)
     lost = [*request.untranslatable, *(name for name in _settings_used(request) if name in lacks)]
@@ -92,7 +92,7 @@ def _settings_used(request: Request) -> list[str]:
     return [name for name, value in used.items() if value] + extensions.names_used(request)
 
 
-def _unsupported_feature(item: Part | Tool, destination: UpstreamCapabilities) -> str | None:
+def _unsupported_feature(item: Part | Tool, destination: UpstreamModelProfile) -> str | None:
     if isinstance(item, OpaquePart):
         return item.kind
     if isinstance(item, Image):

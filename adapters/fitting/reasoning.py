@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
-from agentspec.adapters.fitting.destination import UpstreamCapabilities
+from agentspec.adapters.fitting.destination import UpstreamModelProfile
 from agentspec.core.jsontext import Json, dumps, object_or_none
 from agentspec.core.messages import Message, Part, Reasoning, ReplyPart, ToolCall, has_unique_id, joined_text
 from agentspec.core.request import Request
@@ -30,7 +30,7 @@ _WORD = re.compile(r"(\w+)(?:\.0+\b)?")
 class ReasoningOriginTracker:
     """Filters the reasoning in one request's history, and records who wrote the reasoning in its reply."""
 
-    def __init__(self, store: Store, request: Request, destination: UpstreamCapabilities) -> None:
+    def __init__(self, store: Store, request: Request, destination: UpstreamModelProfile) -> None:
         self._store = store
         self._caller = request.caller
         self._protocol = destination.protocol

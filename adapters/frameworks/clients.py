@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from agentspec.adapters.frameworks.current import current_session
 from agentspec.adapters.frameworks.in_process import InProcessRequest
-from agentspec.adapters.frameworks.traffic_observer import ModelTrafficObserver
+from agentspec.adapters.frameworks.traffic_observer import ModelCallPrefetchHook
 from agentspec.adapters.wire import chat, guesses, messages, responses
 
 Client = TypeVar("Client")
@@ -50,7 +50,7 @@ def hook_client(holder: object, depth: int = 4) -> bool:
     return any(found)
 
 
-def _observe(request: Any) -> tuple[ModelTrafficObserver, InProcessRequest | None] | None:
+def _observe(request: Any) -> tuple[ModelCallPrefetchHook, InProcessRequest | None] | None:
     """Start observing a request, or return None if it is not a model request inside a run.
 
     The second item is set if a model of the config answers the request in this process.
@@ -60,7 +60,7 @@ def _observe(request: Any) -> tuple[ModelTrafficObserver, InProcessRequest | Non
     codec = next((codec for codec in codecs if request.url.path.endswith(codec.path)), None)
     if session is None or codec is None or request.method != "POST" or "/threads/" in request.url.path:
         return None
-    observer = ModelTrafficObserver(session, codec, lambda: request.content)
+    observer = ModelCallPrefetchHook(session, codec, lambda: request.content)
     request.headers.update({name: value for name, value in observer.headers.items() if name not in request.headers})
     if observer.model is not None and session.background.catalog.answers(observer.model):
         return observer, InProcessRequest(session.background, codec.path, request)
@@ -122,7 +122,7 @@ def _wrap_async_send(send: Callable[..., Any]) -> Callable[..., Any]:
     return hooked_send
 
 
-def _observed_iter_bytes(response: Any, observer: ModelTrafficObserver) -> Callable[..., Iterator[bytes]]:
+def _observed_iter_bytes(response: Any, observer: ModelCallPrefetchHook) -> Callable[..., Iterator[bytes]]:
     def iter_bytes(*args: Any, **kwargs: Any) -> Iterator[bytes]:
         del response.iter_bytes
         with closing(observer):
@@ -133,7 +133,7 @@ def _observed_iter_bytes(response: Any, observer: ModelTrafficObserver) -> Calla
     return iter_bytes
 
 
-def _observed_aiter_bytes(response: Any, observer: ModelTrafficObserver) -> Callable[..., AsyncIterator[bytes]]:
+def _observed_aiter_bytes(response: Any, observer: ModelCallPrefetchHook) -> Callable[..., AsyncIterator[bytes]]:
     async def aiter_bytes(*args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
         del response.aiter_bytes
         with closing(observer):
@@ -145,7 +145,7 @@ def _observed_aiter_bytes(response: Any, observer: ModelTrafficObserver) -> Call
     return aiter_bytes
 
 
-def _observe_whole(response: Any, observer: ModelTrafficObserver) -> Any:
+def _observe_whole(response: Any, observer: ModelCallPrefetchHook) -> Any:
     if response.is_success:
         if observer.streamed:
             observer.chunk(response.content)

@@ -15,7 +15,7 @@ from agentspec.policies.prefetch.turn import PrefetchTurn
 log = logging.getLogger(__name__)
 
 
-class ModelTrafficObserver:
+class ModelCallPrefetchHook:
     def __init__(self, session: AgentPrefetchSession, codec: Codec, body: Callable[[], bytes]) -> None:
         self.model: str | None = None
         self.streamed = False

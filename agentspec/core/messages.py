@@ -27,7 +27,7 @@ class Text(WithCacheControl):
 
 
 @value
-class Refusal(Text):
+class RefusalText(Text):
     """What a model says in place of an answer."""
 
 

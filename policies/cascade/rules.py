@@ -10,7 +10,7 @@ from agentspec.policies.drafting.window import UnreviewedStepWindow
 from agentspec.policies.record import DraftClassification, TurnPlan
 
 
-class CascadeRules:
+class CascadeTurnClassifier:
     rejected_path = ReplyPath.ENHANCED
     max_unreviewed_steps = 0
 

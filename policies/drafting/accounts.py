@@ -9,7 +9,7 @@ from agentspec.core.spans import Span
 from agentspec.policies import accounting
 from agentspec.policies.accounting import Savings, StrongModelBaseline
 from agentspec.policies.call import BackendWithPrice, ModelCalls
-from agentspec.policies.drafting.governor import DraftGovernor
+from agentspec.policies.drafting.governor import TurnDraftingGovernor
 from agentspec.policies.record import TurnRecord
 from agentspec.telemetry.ledger import Counts, LedgerKey, SavingsLedger, saving_counts
 from agentspec.telemetry.prices import cost_at
@@ -21,7 +21,7 @@ _BUDGET_USED = "budget_used"
 
 class TurnSavingsRecorder:
     def __init__(
-        self, name: str, mode: str, strong: BackendWithPrice, governor: DraftGovernor, ledger: SavingsLedger
+        self, name: str, mode: str, strong: BackendWithPrice, governor: TurnDraftingGovernor, ledger: SavingsLedger
     ) -> None:
         self._name = name
         self._mode = mode

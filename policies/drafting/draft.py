@@ -5,7 +5,7 @@ from typing import Self
 
 from agentspec.core.events import Finish
 from agentspec.core.jsontext import dumps, loads, object_or_none, repeats_a_key
-from agentspec.core.messages import OpaquePart, Refusal, ReplyPart, Text, ToolCall, new_call_id
+from agentspec.core.messages import OpaquePart, RefusalText, ReplyPart, Text, ToolCall, new_call_id
 from agentspec.core.outcomes import CallOutcome
 from agentspec.core.reply import Reply
 from agentspec.core.request import Request
@@ -39,7 +39,9 @@ def flaw_in(reply: Reply, request: Request) -> CallOutcome | None:
     """Say why a reply cannot serve as a draft, if it cannot."""
     if reply.cut_off or reply.finish.reason == "length":
         return CallOutcome.CUT_OFF
-    if reply.finish.reason == "content_filter" or any(isinstance(part, Refusal | OpaquePart) for part in reply.parts):
+    if reply.finish.reason == "content_filter" or any(
+        isinstance(part, RefusalText | OpaquePart) for part in reply.parts
+    ):
         return CallOutcome.REFUSED
     draft = Draft.of(reply)
     if not draft.parts:

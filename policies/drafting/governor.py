@@ -27,7 +27,7 @@ _NOT_ABOUT_THE_KIND = (StrongTurnReason.TOO_LONG, StrongTurnReason.WEAK_REFUSED_
 """A draft that failed for these reasons says nothing of other turns of its kind."""
 
 
-class DraftGovernor(Governor):
+class TurnDraftingGovernor(Governor):
     def __init__(self, name: str, record: SyncedStoreEntry, measure: str | None, *, cautious: bool = False) -> None:
         """If `cautious`, time the strong model before the first draft, and hold reads until they have earned trust."""
         super().__init__(f"Drafting in {name!r}", record, measure)

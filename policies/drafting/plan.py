@@ -12,7 +12,7 @@ from agentspec.policies.drafting.window import UnreviewedStepWindow
 from agentspec.policies.record import DraftClassification, TurnPlan
 
 
-class DraftingRules(Protocol):
+class TurnClassifier(Protocol):
     """What step review and the cascade differ in."""
 
     rejected_path: ReplyPath
@@ -30,7 +30,7 @@ class DraftingRules(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class TurnPlanner:
-    rules: DraftingRules
+    rules: TurnClassifier
     judge: Judge
     is_shadow: bool
 

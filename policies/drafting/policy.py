@@ -13,9 +13,9 @@ from agentspec.policies.call import BackendWithPrice, ModelCalls
 from agentspec.policies.drafting.accounts import TurnSavingsRecorder
 from agentspec.policies.drafting.auditor import DraftAuditor
 from agentspec.policies.drafting.drafter import Drafter
-from agentspec.policies.drafting.governor import DraftGovernor
+from agentspec.policies.drafting.governor import TurnDraftingGovernor
 from agentspec.policies.drafting.judge import Judge
-from agentspec.policies.drafting.plan import DraftingRules, TurnPlanner
+from agentspec.policies.drafting.plan import TurnClassifier, TurnPlanner
 from agentspec.policies.drafting.score_judge import ScoreJudge
 from agentspec.policies.drafting.turn import DraftedTurn, DraftingComponents
 from agentspec.policies.drafting.verdict_judge import VerdictJudge
@@ -33,7 +33,7 @@ class DraftingPolicy(Policy):
         self,
         name: str,
         settings: DraftingSettings,
-        rules: DraftingRules,
+        rules: TurnClassifier,
         weak: BackendWithPrice,
         strong: BackendWithPrice,
         store: Store,
@@ -107,11 +107,11 @@ def _judge_for(settings: DraftingSettings, strong: BackendWithPrice) -> Judge:
 
 def _governor_for(
     name: str, settings: DraftingSettings, weak: BackendWithPrice, strong: BackendWithPrice, store: Store
-) -> DraftGovernor:
+) -> TurnDraftingGovernor:
     # The key names the models, because estimates for other models would mislead.
     estimates = SyncedStoreEntry(store, "estimates", f"{name} {weak.entry.model} {strong.entry.model} {settings.judge}")
     measure = {"latency": "seconds", "cost": "cost"}[settings.optimize]
     # A model that scores is local. It checks a read for the price of that read's tokens, and a check after
     # the reply would use the same processors. But a wasted draft costs it about a whole turn.
     cautious = settings.judge == "score"
-    return DraftGovernor(name, estimates, measure if settings.governor else None, cautious=cautious)
+    return TurnDraftingGovernor(name, estimates, measure if settings.governor else None, cautious=cautious)

@@ -12,9 +12,9 @@ from agentspec.core.request import Request
 from agentspec.policies.call import BackendWithPrice, ModelCall, ModelCalls
 from agentspec.policies.drafting.draft import Draft
 from agentspec.policies.drafting.drafter import Drafter
-from agentspec.policies.drafting.governor import DraftGovernor
+from agentspec.policies.drafting.governor import TurnDraftingGovernor
 from agentspec.policies.drafting.judge import Judge, reply_usage
-from agentspec.policies.drafting.plan import DraftingRules
+from agentspec.policies.drafting.plan import TurnClassifier
 from agentspec.policies.record import TurnOutcome, TurnPlan, TurnRecord
 
 
@@ -22,11 +22,11 @@ from agentspec.policies.record import TurnOutcome, TurnPlan, TurnRecord
 class DraftingComponents:
     """Who takes part in every turn of one policy."""
 
-    rules: DraftingRules
+    rules: TurnClassifier
     drafter: Drafter
     judge: Judge
     strong: BackendWithPrice
-    governor: DraftGovernor
+    governor: TurnDraftingGovernor
 
 
 class DraftedTurn:

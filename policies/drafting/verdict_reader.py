@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from agentspec.core.errors import UpstreamError
 from agentspec.core.events import Event, Finish, PartDelta, PartEnd, PartStart
-from agentspec.core.messages import OpaquePart, Reasoning, Refusal, ReplyPart, Text, ToolCall
+from agentspec.core.messages import OpaquePart, Reasoning, RefusalText, ReplyPart, Text, ToolCall
 from agentspec.core.outcomes import CallOutcome
 from agentspec.core.reply import whole_part
 from agentspec.core.request import Request
@@ -56,7 +56,7 @@ class VerdictReader:
 
     def _before_verdict(self, event: Event) -> list[Event]:
         match event:
-            case PartStart(OpaquePart() | Refusal()):
+            case PartStart(OpaquePart() | RefusalText()):
                 self.verdict = CallOutcome.UNUSABLE
             case PartStart(ToolCall()) if self._first_line not in (self._accept_marker, self._reject_marker):
                 self.verdict = CallOutcome.UNUSABLE

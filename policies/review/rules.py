@@ -13,7 +13,7 @@ from agentspec.policies.situation import situation_of
 _FULL_WINDOW = "full window"
 
 
-class ReviewRules:
+class ReviewTurnClassifier:
     rejected_path = ReplyPath.REPLACED
 
     def __init__(self, settings: ReviewSettings) -> None:

@@ -13,7 +13,7 @@ from agentspec.adapters.backends.local.formats import FORMATS
 from agentspec.adapters.backends.local.parser import ReplyParser
 from agentspec.adapters.backends.remote.backend import parsed
 from agentspec.adapters.fitting.backend import TranslatingBackend
-from agentspec.adapters.fitting.destination import UpstreamCapabilities
+from agentspec.adapters.fitting.destination import UpstreamModelProfile
 from agentspec.adapters.wire import chat, messages, responses, sse
 from agentspec.adapters.wire.protocol import TargetModel
 from agentspec.core.effects.shell import only_reads
@@ -56,7 +56,7 @@ def request(data):
             read = client.read_request(body)
             client.reply_writer(read)
             estimate_tokens(read)
-            to = UpstreamCapabilities("m", upstream.name, upstream.lacks)
+            to = UpstreamModelProfile("m", upstream.name, upstream.lacks)
             TranslatingBackend(Writing(upstream), to, NoStore()).count_tokens(read).send(None)
 
 

@@ -13,7 +13,7 @@ from agentspec.adapters.backends.local.planning import plan_models
 from agentspec.adapters.backends.local.prompt import TokenizedPrompt
 from agentspec.adapters.fitting.backend import TranslatingBackend
 from agentspec.adapters.fitting.choices import all_choices
-from agentspec.adapters.fitting.destination import UpstreamCapabilities
+from agentspec.adapters.fitting.destination import UpstreamModelProfile
 from agentspec.adapters.wire import messages
 from agentspec.adapters.wire.thinking import wants_thinking
 from agentspec.assembly import open_store
@@ -109,7 +109,7 @@ async def test_a_model_thinks_for_a_messages_client_only_if_that_is_shown(
     monkeypatch.setattr(backend._prompt_builder, "prompt", lambda request: seen.append(request) or render(request))
     request = messages.CODEC.read_request({"model": "m", "messages": [{"role": "user", "content": "hi"}]} | fields)
     async with aclosing(open_store(Config(state_dir=str(tmp_path)))) as store:
-        await TranslatingBackend(backend, UpstreamCapabilities("m", "local", frozenset()), store).count_tokens(request)
+        await TranslatingBackend(backend, UpstreamModelProfile("m", "local", frozenset()), store).count_tokens(request)
     assert wants_thinking(seen[0]) is thinks
     assert (b"thinking" in messages.CODEC.reply_writer(request).event(PartStart(Reasoning("")))) is thinks
 
@@ -147,7 +147,7 @@ async def test_a_prefill_is_continued_for_a_messages_client(backend, tmp_path):
     request = messages.CODEC.read_request({"model": "m", "max_tokens": 6, "temperature": 0, "messages": turns})
     async with aclosing(open_store(Config(state_dir=str(tmp_path)))) as store:
         reply = await collect(
-            TranslatingBackend(backend, UpstreamCapabilities("m", "local", frozenset()), store).stream(request)
+            TranslatingBackend(backend, UpstreamModelProfile("m", "local", frozenset()), store).stream(request)
         )
     assert reply.parts == (Text(" 5, 6,"),)
 

@@ -18,7 +18,7 @@ from agentspec.core.messages import Message, Text, ToolCall, ToolResult, new_cal
 from agentspec.core.outcomes import StrongTurnReason
 from agentspec.core.reply import collect, whole_part
 from agentspec.core.request import Request, Tool
-from agentspec.policies.drafting.governor import DraftGovernor
+from agentspec.policies.drafting.governor import TurnDraftingGovernor
 from agentspec.policies.governor import baseline_of
 from agentspec.policies.latency import LatencyModel
 from agentspec.policies.record import TurnPlan
@@ -127,7 +127,7 @@ async def test_reads_count_as_savings_only_if_the_strong_model_wanted_them(tmp_p
 @pytest.mark.parametrize(("measure", "decision"), [("seconds", "losing"), ("cost", "draft"), (None, "draft")])
 async def test_it_goes_by_the_measure_that_was_chosen(tmp_path, measure, decision):
     store = open_store(Config(state_dir=str(tmp_path)))
-    governor = DraftGovernor("agent", SyncedStoreEntry(store, "estimates", "agent"), measure)
+    governor = TurnDraftingGovernor("agent", SyncedStoreEntry(store, "estimates", "agent"), measure)
     for _ in range(10):
         governor.observe("kind", {"seconds": -1, "cost": 1})
     assert decision_of(governor, "kind") == decision
@@ -202,7 +202,7 @@ async def play(folder, script, max_steps):
 )
 async def test_tries_that_clearly_lose_more_than_a_turn_stop_early(tmp_path, savings, decision):
     store = open_store(Config(state_dir=str(tmp_path)))
-    governor = DraftGovernor("agent", SyncedStoreEntry(store, "estimates", "agent"), "seconds")
+    governor = TurnDraftingGovernor("agent", SyncedStoreEntry(store, "estimates", "agent"), "seconds")
     for saved in savings:
         governor.observe("kind", {"seconds": saved, baseline_of("seconds"): 3})
     assert (decision_of(governor, "kind"), decision_of(governor, "another kind")) == (decision, decision)
@@ -213,7 +213,7 @@ async def test_tries_that_clearly_lose_more_than_a_turn_stop_early(tmp_path, sav
 @pytest.mark.parametrize(("loss", "retries"), [(0.1, 50), (1, 20), (30, 10)])
 async def test_the_more_a_try_loses_the_more_rarely_it_is_repeated(tmp_path, loss, retries):
     store = open_store(Config(state_dir=str(tmp_path)))
-    governor = DraftGovernor("agent", SyncedStoreEntry(store, "estimates", "agent"), "seconds")
+    governor = TurnDraftingGovernor("agent", SyncedStoreEntry(store, "estimates", "agent"), "seconds")
     for _ in range(10):
         governor.observe("kind", {"seconds": -loss, baseline_of("seconds"): 1})
     decisions = [decision_of(governor, "kind") for _ in range(2000)]

@@ -107,9 +107,9 @@ def test_a_start_on_a_full_disk_serves_and_keeps_state_once_there_is_room(tmp_pa
     script = f"""if True:
         import asyncio, pathlib, resource
         from agentspec.state.sqlite import SqliteStore
-        from agentspec.state.store import Retention
+        from agentspec.state.store import RetentionPolicy
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, {limits[1]}))
-        store = SqliteStore(pathlib.Path("state.sqlite"), Retention(99, 10**6))
+        store = SqliteStore(pathlib.Path("state.sqlite"), RetentionPolicy(99, 10**6))
         resource.setrlimit(resource.RLIMIT_FSIZE, {limits})
         asyncio.run(store.put("", "note", {{"k": {{"n": 1}}}}))
         print(asyncio.run(store.get("", "note", ["k"])))

@@ -7,7 +7,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentspec.adapters.fitting.destination import UpstreamCapabilities
+from agentspec.adapters.fitting.destination import UpstreamModelProfile
 from agentspec.adapters.fitting.history import with_legal_ids, with_paired_results
 from agentspec.adapters.wire import chat, messages, responses, sse
 from agentspec.adapters.wire.protocol import TargetModel
@@ -136,7 +136,7 @@ odd_messages = st.one_of(
     ),
     st.builds(Message, st.just("tool"), st.tuples(st.builds(ToolResult, odd_ids, st.just((Text("RESULT"),))))),
 )
-ID_RULES = {name: UpstreamCapabilities("m", name, frozenset()).call_id_pattern(Request("m", ())) for name in CODECS}
+ID_RULES = {name: UpstreamModelProfile("m", name, frozenset()).call_id_pattern(Request("m", ())) for name in CODECS}
 
 
 @given(protocols, st.lists(odd_messages, min_size=1, max_size=9), st.integers(0, 9))

@@ -12,7 +12,7 @@ from agentspec.adapters.wire.sequencer import ReplyPartSequencer, UnfinishedRepl
 from agentspec.core.errors import UpstreamError
 from agentspec.core.events import Event, Finish, FinishReason, Logprobs, PassthroughEvent, ReplyMetadata, Usage, filled
 from agentspec.core.jsontext import Json, dumps, loads
-from agentspec.core.messages import Reasoning, Refusal, Text, ToolCall, new_call_id
+from agentspec.core.messages import Reasoning, RefusalText, Text, ToolCall, new_call_id
 from agentspec.core.wire import OriginalJson
 
 _FINISHED = re.compile(r"stop(_sequence)?|tool_(calls?|use)|function_call|end(_turn)?|eos(_token)?|completed?|finished")
@@ -23,7 +23,7 @@ _CHUNK_FIELDS = {"choices", "usage", "object", "obfuscation"}
 _CHOICE_FIELDS = {"index", "delta", "logprobs", "finish_reason"}
 _DELTA_FIELDS = {"role", "content", "refusal", "tool_calls", *REASONING_FIELDS}
 _TEXT = Text("")
-_REFUSAL = Refusal("")
+_REFUSAL = RefusalText("")
 
 
 def reason_of(stated: str | None) -> FinishReason:

@@ -19,7 +19,7 @@ from agentspec.core.messages import (
     OpaquePart,
     Part,
     Reasoning,
-    Refusal,
+    RefusalText,
     Text,
     ToolCall,
     ToolResult,
@@ -104,7 +104,7 @@ def _read_message(message: JsonFieldReader) -> Message:
             parts.insert(0, reasoning)
         refusal = message.get("refusal", str)
         if refusal:
-            parts.append(Refusal(refusal))
+            parts.append(RefusalText(refusal))
         if message.raw.get("audio"):
             parts.append(OpaquePart("audio"))
         parts += map(_read_call, message.children("tool_calls"))
@@ -136,7 +136,7 @@ def _read_part(part: JsonFieldReader) -> Content:
         case "text":
             return Text(part.text("text"), **origin)
         case "refusal":
-            return Refusal(part.text("refusal"), **origin)
+            return RefusalText(part.text("refusal"), **origin)
         case "image_url":
             url = part.get("image_url", dict, str)
             if isinstance(url, str):

@@ -23,7 +23,7 @@ from agentspec.core.events import (
     Usage,
 )
 from agentspec.core.jsontext import Json
-from agentspec.core.messages import Reasoning, Refusal, ReplyPart, Text, ToolCall
+from agentspec.core.messages import Reasoning, RefusalText, ReplyPart, Text, ToolCall
 from agentspec.core.reply import Reply
 from agentspec.core.request import Request
 
@@ -147,7 +147,7 @@ def _field(part: Text | Reasoning) -> str:
     """Return the name of the message field that holds this part's text."""
     if isinstance(part, Reasoning):
         return reasoning_field(part)
-    return "refusal" if type(part) is Refusal else "content"
+    return "refusal" if type(part) is RefusalText else "content"
 
 
 def _reason(finish: Finish) -> str:

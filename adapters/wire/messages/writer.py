@@ -11,7 +11,7 @@ from agentspec.adapters.wire.protocol import late_path
 from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError, UpstreamError
 from agentspec.core.events import Event, Finish, PartDelta, PartEnd, PartStart, PassthroughEvent, ReplyMetadata, Usage
 from agentspec.core.jsontext import Json, object_or_none
-from agentspec.core.messages import OpaquePart, Reasoning, Refusal, ReplyPart, ToolCall
+from agentspec.core.messages import OpaquePart, Reasoning, RefusalText, ReplyPart, ToolCall
 from agentspec.core.reply import Reply
 from agentspec.core.request import Request
 
@@ -46,7 +46,7 @@ class MessagesReplyWriter:
             # Half a call has no input that is safe to run.
             parts = parts[:-1]
         content = [write_block(_checked(part)) for part in parts if self._is_shown(part)]
-        self._refused = any(isinstance(part, Refusal) for part in parts)
+        self._refused = any(isinstance(part, RefusalText) for part in parts)
         return (
             self._reply_info | {"content": content} | self._ending(reply.finish) | {"usage": _usage(reply.finish.usage)}
         )
@@ -59,7 +59,7 @@ class MessagesReplyWriter:
                 self._part = part if self._is_shown(part) else None
                 if self._part is not None:
                     self._index += 1
-                    if isinstance(part, Refusal):
+                    if isinstance(part, RefusalText):
                         self._refused = True
                     return self._in_block({"type": "content_block_start", "content_block": write_block(part)})
             case PartEnd(part) if self._part is not None:

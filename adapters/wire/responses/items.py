@@ -13,7 +13,7 @@ from agentspec.core.messages import (
     Message,
     OpaquePart,
     Reasoning,
-    Refusal,
+    RefusalText,
     Text,
     ToolCall,
     ToolResult,
@@ -70,7 +70,7 @@ def _read_part(part: JsonFieldReader) -> Content:
         case "input_text" | "output_text" | "text":
             return Text(part.text("text", ""), **origin)
         case "refusal":
-            return Refusal(part.text("refusal", ""), **origin)
+            return RefusalText(part.text("refusal", ""), **origin)
         case "input_image":
             url = part.get("image_url", str)
             if url:

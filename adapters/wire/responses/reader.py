@@ -11,7 +11,7 @@ from agentspec.adapters.wire.sequencer import ReplyPartSequencer, UnfinishedRepl
 from agentspec.core.errors import UpstreamError
 from agentspec.core.events import Event, Finish, FinishReason, Logprobs, ReplyMetadata, Usage, filled, text_of
 from agentspec.core.jsontext import loads, object_or_none
-from agentspec.core.messages import OpaquePart, Reasoning, Refusal, ReplyPart, Text, ToolCall
+from agentspec.core.messages import OpaquePart, Reasoning, RefusalText, ReplyPart, Text, ToolCall
 from agentspec.core.wire import OriginalJson
 
 _DELTAS: dict[str, type[ReplyPart]] = {
@@ -128,7 +128,7 @@ class ResponsesReplyReader:
 
     def _mark_as_refusal(self, open_part: UnfinishedReplyPart) -> None:
         if not open_part.started:
-            open_part.part = Refusal("", native=open_part.part.native)
+            open_part.part = RefusalText("", native=open_part.part.native)
 
     def _complete(
         self, event: JsonFieldReader | None, item: JsonFieldReader, position: int = 0, interrupted: bool = False

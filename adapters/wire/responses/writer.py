@@ -25,7 +25,7 @@ from agentspec.core.events import (
     text_of,
 )
 from agentspec.core.jsontext import Json
-from agentspec.core.messages import OpaquePart, Reasoning, Refusal, ReplyPart, Text, ToolCall
+from agentspec.core.messages import OpaquePart, Reasoning, RefusalText, ReplyPart, Text, ToolCall
 from agentspec.core.reply import Reply
 from agentspec.core.request import Request
 
@@ -233,7 +233,7 @@ def _layout(part: ReplyPart) -> tuple[str, str | None, Json]:
         return "function_call_arguments", None, {}
     if isinstance(part, Reasoning):
         return "reasoning_summary_text", "reasoning_summary_part", {"summary_index": 0}
-    if isinstance(part, Refusal):
+    if isinstance(part, RefusalText):
         return "refusal", "content_part", {"content_index": 0}
     return "output_text", "content_part", {"content_index": 0}
 
@@ -241,7 +241,7 @@ def _layout(part: ReplyPart) -> tuple[str, str | None, Json]:
 def _content(part: ReplyPart, logprobs: list[TokenLogprob]) -> Json:
     if isinstance(part, Reasoning):
         return {"type": "summary_text", "text": part.text}
-    if isinstance(part, Refusal):
+    if isinstance(part, RefusalText):
         return {"type": "refusal", "refusal": part.text}
     return {
         "type": "output_text",

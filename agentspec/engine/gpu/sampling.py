@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 128
 """Sorting a row takes about 40 bytes for each token of the vocabulary."""
 
 
-class _SamplingRow(NamedTuple):
+class _TokenSamplingInputs(NamedTuple):
     at: int
     sampler: TokenSampler
     uniforms: tuple[float, float]
@@ -38,7 +38,7 @@ class DeviceSampling:
         self._alternatives = min(
             logits.shape[1], max((request.sampler.logprobs or 0 for request in requests), default=0)
         )
-        self._rows: list[list[_SamplingRow] | ValueError] = []
+        self._rows: list[list[_TokenSamplingInputs] | ValueError] = []
         self._results: list[torch.Tensor] = []
         at = 0
         for request in requests:
@@ -68,13 +68,13 @@ class DeviceSampling:
         ]
 
 
-def _rows(request: SamplingRequest, first: int) -> list[_SamplingRow]:
+def _rows(request: SamplingRequest, first: int) -> list[_TokenSamplingInputs]:
     sampler = request.sampler
     masks = []
     if request.grammar and request.picks:
         masks = request.grammar.along(request.draft)
     return [
-        _SamplingRow(
+        _TokenSamplingInputs(
             first + index,
             sampler,
             (0, 0) if sampler.greedy else sampler.uniforms(request.position + index),
@@ -87,7 +87,7 @@ def _rows(request: SamplingRequest, first: int) -> list[_SamplingRow]:
 
 
 def _picks(
-    sampler: TokenSampler, rows: list[_SamplingRow] | ValueError, lines: NDArray[np.float64]
+    sampler: TokenSampler, rows: list[_TokenSamplingInputs] | ValueError, lines: NDArray[np.float64]
 ) -> Iterator[SampledToken]:
     if isinstance(rows, ValueError):
         raise rows
@@ -106,7 +106,7 @@ def _odds(logits: torch.Tensor, tokens: Ints) -> torch.Tensor:
     return (own.double() - logits.amax(1)).exp()
 
 
-def _picked(all_logits: torch.Tensor, rows: list[_SamplingRow], alternatives: int) -> torch.Tensor:
+def _picked(all_logits: torch.Tensor, rows: list[_TokenSamplingInputs], alternatives: int) -> torch.Tensor:
     """Return for each row: the token, the best score, the token's logprob, the likeliest tokens, and their logprobs."""
     device = all_logits.device
     logits = all_logits.index_select(0, upload(np.array([row.at for row in rows]), device)).float()
@@ -132,7 +132,7 @@ def _picked(all_logits: torch.Tensor, rows: list[_SamplingRow], alternatives: in
     return torch.cat([column.double() for column in columns], 1)
 
 
-def _with_repeats_penalised(logits: torch.Tensor, rows: list[_SamplingRow]) -> torch.Tensor:
+def _with_repeats_penalised(logits: torch.Tensor, rows: list[_TokenSamplingInputs]) -> torch.Tensor:
     places = [
         row.repeats.astype(np.int64) + index * logits.shape[1]
         for index, row in enumerate(rows)
@@ -147,7 +147,7 @@ def _with_repeats_penalised(logits: torch.Tensor, rows: list[_SamplingRow]) -> t
     return torch.where(repeated.view_as(logits), penalised, logits)
 
 
-def _adjusted(logits: torch.Tensor, rows: list[_SamplingRow]) -> torch.Tensor:
+def _adjusted(logits: torch.Tensor, rows: list[_TokenSamplingInputs]) -> torch.Tensor:
     adjusted = {index: row.adjustments for index, row in enumerate(rows) if row.adjustments}
     if not adjusted:
         return logits
@@ -156,7 +156,7 @@ def _adjusted(logits: torch.Tensor, rows: list[_SamplingRow]) -> torch.Tensor:
     return logits.flatten().index_add(0, upload(places, logits.device), upload(changes, logits.device)).view_as(logits)
 
 
-def _choose(scores: torch.Tensor, rows: list[_SamplingRow], attempt: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _choose(scores: torch.Tensor, rows: list[_TokenSamplingInputs], attempt: int) -> tuple[torch.Tensor, torch.Tensor]:
     best, token = scores.max(1, keepdim=True)
     drawing = [row.sampler for row in rows if not row.sampler.greedy]
     if not drawing:
