@@ -21,6 +21,7 @@ from agentspec.config import Config, LocalModelSettings, ReviewSettings
 from agentspec.core.errors import ApiError, SetupError
 from agentspec.core.jsontext import Json, object_or_none
 from agentspec.core.messages import ToolCall
+from agentspec.core.outcomes import CallOutcome
 from agentspec.core.reply import Reply, collect
 from agentspec.core.request import Request
 
@@ -86,13 +87,13 @@ def _count_reply(tally: Counter[str], case: ToolCallBenchCase, reply: Reply) -> 
         tally["right"] += 1
     if verdict is not None:
         tally["drafts judged"] += 1
-    if verdict == "accepted":
+    if verdict == CallOutcome.ACCEPTED:
         tally["accepted"] += 1
         if not right:
             tally["wrong and accepted"] += 1
-    elif verdict in ("replaced", "rejected"):
+    elif verdict in (CallOutcome.REPLACED, CallOutcome.REJECTED):
         tally["replaced"] += 1
-    elif verdict == "unusable":
+    elif verdict == CallOutcome.UNUSABLE:
         tally["unusable verdicts"] += 1
 
 

@@ -18,6 +18,7 @@ from agentspec.bench.processes import started
 from agentspec.bench.simulation import PROFILES, SimulatedTurnState, SimulatedUpstream, answering
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json, dumps, loads
+from agentspec.core.outcomes import ReplyPath
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,7 +139,7 @@ class _ReviewBenchAgent:
                 simulated = SimulatedTurnState(episode, expected, rng)
                 result.requests.append(simulated)
                 reply, path = await self._timed_request(simulated, history, result)
-                if path in ("read", "accepted"):
+                if path in (ReplyPath.READ, ReplyPath.ACCEPTED):
                     result.drafts_used += 1
                 taken = EpisodeStep(reply, [])
                 correct = action_of(reply.get("content"), taken.calls) == expected.action

@@ -89,7 +89,7 @@ def _has_too_many_parts(messages: list[Any]) -> bool:
     count = 0
     holders = messages
     for _ in range(2):  # a tool's result has parts of its own
-        lists = [_list_at(holder, name) for holder in holders for name in _PART_FIELDS if _list_at(holder, name)]
+        lists = list(filter(None, (_list_at(holder, name) for holder in holders for name in _PART_FIELDS)))
         count += sum(map(len, lists))
         if count > limits.PARTS:
             return True

@@ -14,6 +14,7 @@ from agentspec.core.spans import Span
 from agentspec.policies.call import ModelCalls
 from agentspec.policies.drafting.accounts import TurnSavingsRecorder
 from agentspec.policies.drafting.draft import Draft
+from agentspec.policies.drafting.judge import mark_draft
 from agentspec.policies.drafting.turn import DraftedTurn, DraftingComponents
 from agentspec.policies.record import TurnOutcome, TurnPlan, TurnRecord
 from agentspec.policies.sampling import TurnSampler
@@ -27,11 +28,11 @@ class DraftAuditor:
     """When live, it has unreviewed drafts judged. In shadow mode, it rehearses the turns that were not drafted."""
 
     def __init__(
-        self, name: str, settings: DraftingSettings, participants: DraftingComponents, accounts: TurnSavingsRecorder
+        self, name: str, settings: DraftingSettings, components: DraftingComponents, accounts: TurnSavingsRecorder
     ) -> None:
         self._name = name
         self._settings = settings
-        self._participants = participants
+        self._components = components
         self._accounts = accounts
         self._sampler = TurnSampler(settings.sampled_share)
         self._open_checks: set[asyncio.Task[None]] = set()
@@ -39,7 +40,7 @@ class DraftAuditor:
     def consider(self, turn: DraftedTurn, record: TurnRecord, turn_span: Span) -> None:
         """Start a check of a finished turn in the background, if the turn is in the sample."""
         if turn.unreviewed_draft:
-            if not self._participants.judge.can_judge(turn.request):
+            if not self._components.judge.can_judge(turn.request):
                 return
         elif self._settings.mode != "shadow":
             return
@@ -67,7 +68,7 @@ class DraftAuditor:
 
         calls = ModelCalls(turn_span.child("audit", self._name))
         check = _SampledDraftCheck(
-            self._participants, turn.request, plan, calls, TurnOutcome(route=original.outcome.route)
+            self._components, turn.request, plan, calls, TurnOutcome(route=original.outcome.route)
         )
         try:
             if turn.unreviewed_draft:
@@ -85,29 +86,29 @@ class DraftAuditor:
 class _SampledDraftCheck:
     def __init__(
         self,
-        participants: DraftingComponents,
+        components: DraftingComponents,
         request: Request,
         plan: TurnPlan,
         calls: ModelCalls,
         outcome: TurnOutcome,
     ) -> None:
         self.outcome = outcome
-        self._participants = participants
+        self._components = components
         self._request = request
         self._plan = plan
         self._calls = calls
 
     async def rehearse(self, strong_calls: list[ToolCall]) -> None:
         """Draft the turn, and find out whether the strong model, which made these calls, agrees."""
-        result = await self._participants.drafter.draft(self._request, self._calls)
+        result = await self._components.drafter.draft(self._request, self._calls)
         if result.draft is None:
             self.outcome = TurnOutcome(reason=result.reason)
             return
-        route = self._participants.rules.route(self._request, self._plan, result.draft)
+        route = self._components.rules.route(self._request, self._plan, result.draft)
         self.outcome = TurnOutcome(route=route)
         if route.unreviewed_path and result.draft.makes(strong_calls):
             self._conclude(agreed=True)
-        elif self._participants.judge.can_judge(self._request):
+        elif self._components.judge.can_judge(self._request):
             await self.judge(result.draft)
         elif route.unreviewed_path and route.only_reads:
             self._conclude(agreed=False)
@@ -115,13 +116,11 @@ class _SampledDraftCheck:
             self.outcome = TurnOutcome(reason=StrongTurnReason.CANNOT_BE_JUDGED)
 
     async def judge(self, draft: Draft) -> None:
-        async with aclosing(self._participants.judge.judge(self._request, self._plan, draft, self._calls)) as events:
+        async with aclosing(self._components.judge.judge(self._request, self._plan, draft, self._calls)) as events:
             await anext(events, None)  # nobody would read the rest of a replacement
         review = self._calls.find("review")
         self._conclude(agreed=review is not None and review.outcome == CallOutcome.ACCEPTED)
 
     def _conclude(self, *, agreed: bool) -> None:
         self.outcome = replace(self.outcome, agreed=agreed)
-        draft_call = self._calls.find("draft")
-        if draft_call:
-            draft_call.outcome = CallOutcome.ACCEPTED if agreed else CallOutcome.REJECTED
+        mark_draft(self._calls, agreed=agreed)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from agentspec.core.events import Event, Usage
+from agentspec.core.outcomes import CallOutcome
 from agentspec.core.request import Request
 from agentspec.policies.call import ModelCalls
 from agentspec.policies.drafting.draft import Draft
@@ -20,6 +21,13 @@ class Judge(Protocol):
         The outcome is REPLACED before the first event. If the strong model fails, this raises.
         """
         ...
+
+
+def mark_draft(calls: ModelCalls, *, agreed: bool | None) -> None:
+    """Give the draft's call the outcome that the strong model's opinion implies. With no opinion it keeps its own."""
+    draft = calls.find("draft")
+    if draft and agreed is not None:
+        draft.outcome = CallOutcome.ACCEPTED if agreed else CallOutcome.REJECTED
 
 
 def reply_usage(prompt: Usage, writer: Usage) -> Usage:

@@ -48,9 +48,9 @@ class DraftingPolicy(Policy):
         self._planner = TurnPlanner(rules, judge, is_shadow=not self._is_live)
         self._authors = ReplyAuthorLog(store, rules.max_unreviewed_steps + _EXTRA_LOOK_BACK)
         self._governor = _governor_for(name, settings, weak, strong, store)
-        self._participants = DraftingComponents(rules, self._drafter, judge, strong, self._governor)
+        self._components = DraftingComponents(rules, self._drafter, judge, strong, self._governor)
         self._accounts = TurnSavingsRecorder(name, settings.mode, strong, self._governor, ledger)
-        self._auditor = DraftAuditor(name, settings, self._participants, self._accounts)
+        self._auditor = DraftAuditor(name, settings, self._components, self._accounts)
 
     async def stream(self, request: Request) -> AsyncGenerator[Event]:
         # Decide whether to draft.
@@ -63,7 +63,7 @@ class DraftingPolicy(Policy):
 
         # Run the draft, its review and the strong model's answer, as far as each is needed.
         calls = ModelCalls(request.span.child("turn", self._name))
-        turn = DraftedTurn(self._participants, request, plan, calls)
+        turn = DraftedTurn(self._components, request, plan, calls)
         try:
             async with calls, aclosing(turn.run()) as events:
                 async for event in events:
@@ -74,7 +74,7 @@ class DraftingPolicy(Policy):
             raise
 
         # Record what happened.
-        record = turn.record()
+        record = turn.answered_record()
         self._accounts.add(record, request, calls)
         self._auditor.consider(turn, record, calls.span)
         yield turn.finish(record)

@@ -13,7 +13,7 @@ from agentspec.policies.call import BackendWithPrice, ModelCall, ModelCalls
 from agentspec.policies.drafting.draft import Draft
 from agentspec.policies.drafting.drafter import Drafter
 from agentspec.policies.drafting.governor import TurnDraftingGovernor
-from agentspec.policies.drafting.judge import Judge, reply_usage
+from agentspec.policies.drafting.judge import Judge, mark_draft, reply_usage
 from agentspec.policies.drafting.plan import TurnClassifier
 from agentspec.policies.record import TurnOutcome, TurnPlan, TurnRecord
 
@@ -30,12 +30,12 @@ class DraftingComponents:
 
 
 class DraftedTurn:
-    def __init__(self, participants: DraftingComponents, request: Request, plan: TurnPlan, calls: ModelCalls) -> None:
+    def __init__(self, components: DraftingComponents, request: Request, plan: TurnPlan, calls: ModelCalls) -> None:
         self.request = request
         self.reply: list[ReplyPart] = []
         self.unreviewed_draft: Draft | None = None
         """The draft, if it went out without a review."""
-        self._participants = participants
+        self._components = components
         self._plan = plan
         self._calls = calls
         self._outcome = TurnOutcome(reason=plan.reason_not_to_draft)
@@ -57,11 +57,13 @@ class DraftedTurn:
     def record(self) -> TurnRecord:
         return TurnRecord(self._plan, self._calls.finished(), self._outcome)
 
+    def answered_record(self) -> TurnRecord:
+        """Record a turn whose reply went out. Only then does a verdict count against its draft."""
+        mark_draft(self._calls, agreed=self._outcome.agreed)
+        return self.record()
+
     def unanswered_record(self) -> TurnRecord:
-        """Record a turn that failed or was abandoned. No verdict is counted for it, so its draft is only unused."""
-        draft = self._calls.find("draft")
-        if draft and draft.outcome == CallOutcome.REJECTED:
-            draft.outcome = CallOutcome.UNUSED
+        """Record a turn that failed or was abandoned."""
         outcome = TurnOutcome(self._outcome.path, StrongTurnReason.UNANSWERED)
         return replace(self.record(), outcome=outcome)
 
@@ -83,16 +85,16 @@ class DraftedTurn:
     async def _draft(self) -> Draft | None:
         if self._plan.reason_not_to_draft:
             return None
-        result = await self._participants.drafter.draft(self.request, self._calls)
+        result = await self._components.drafter.draft(self.request, self._calls)
         self._outcome = replace(self._outcome, reason=result.reason)
         return result.draft
 
     async def _from_draft(self, draft: Draft) -> AsyncGenerator[Event]:
         """Yield a whole reply, or nothing if the strong model has to take an ordinary turn."""
-        rules = self._participants.rules
-        judge = self._participants.judge
+        rules = self._components.rules
+        judge = self._components.judge
         route = rules.route(self.request, self._plan, draft)
-        if route.only_reads and not self._participants.governor.trusts_reads:  # trust may be lost during a draft
+        if route.only_reads and not self._components.governor.trusts_reads:  # trust may be lost during a draft
             route = replace(route, unreviewed_path=None)
         self._outcome = replace(self._outcome, route=route)
 
@@ -114,16 +116,17 @@ class DraftedTurn:
         verdict = self._call("review").outcome
         self._note_verdict(verdict)
         if verdict == CallOutcome.ACCEPTED:
+            mark_draft(self._calls, agreed=True)
             for event in self._release(draft, ReplyPath.ACCEPTED, self._call("review")):
                 yield event
 
     async def _from_strong_model(self) -> AsyncGenerator[Event]:
         review = self._calls.find("review")
         if review and review.outcome == CallOutcome.REJECTED:
-            yield self._announce(self._participants.rules.rejected_path)
+            yield self._announce(self._components.rules.rejected_path)
         else:
             yield self._announce(ReplyPath.STRONG)
-        answer = self._calls.add("answer", self._participants.strong, self.request, self._plan.cached_tokens)
+        answer = self._calls.add("answer", self._components.strong, self.request, self._plan.cached_tokens)
         async with answer.streamed() as events:
             async for event in events:
                 yield event
@@ -131,7 +134,6 @@ class DraftedTurn:
 
     def _note_verdict(self, verdict: CallOutcome) -> None:
         agreed = verdict == CallOutcome.ACCEPTED
-        self._call("draft").outcome = CallOutcome.ACCEPTED if agreed else CallOutcome.REJECTED
         self._outcome = replace(self._outcome, agreed=agreed)
         if not agreed and verdict not in (CallOutcome.REJECTED, CallOutcome.REPLACED):
             self._outcome = replace(self._outcome, reason=StrongTurnReason.VERDICT_UNUSABLE)

@@ -18,8 +18,8 @@ _thread_slots = threading.Semaphore(128)
 """Limits the threads of the whole process, because guesses that hang outlive their runs."""
 
 
-class WriteDuringGuessError(Exception):
-    """A guess tried to do something that only a real call may do."""
+class GuessAbortedError(Exception):
+    """A guess was no longer wanted, or tried to do something that only a real call may do."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,7 +139,7 @@ class PrefetchedToolCall:
 
     def _enter(self) -> None:
         if self._cancelled or not self._is_wanted() or not self._call_context.is_unchanged:
-            raise WriteDuringGuessError
+            raise GuessAbortedError
         _current.set(self)
 
     def _finish(self, *, failed: bool = False) -> None:
@@ -155,11 +155,11 @@ def is_inside_guess() -> bool:
 
 
 def refuse_if_guessing(name: str) -> None:
-    """Raise WriteDuringGuessError inside a guess. The guess fails even if its tool catches the error."""
+    """Raise GuessAbortedError inside a guess. The guess fails even if its tool catches the error."""
     pending = _current.get()
     if pending and is_inside_guess():
         pending.failed = True
-        raise WriteDuringGuessError(f"{name} is not read-only, so it does not run on a guess.")
+        raise GuessAbortedError(f"{name} is not read-only, so it does not run on a guess.")
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

@@ -170,11 +170,12 @@ class PrefetchRun:
     @contextmanager
     def _real_call(self, invocation: ToolInvocation) -> Iterator[UnclaimedPrefetch | None]:
         """Register a real call for the length of the block, and yield the guess that matches it, if any."""
-        here = ToolCallContext.here()
         with self._lock:
             self.sweep()
             matching = (waiting for waiting in self._waiting if waiting.pending.call.invocation.is_same_as(invocation))
-            guess = next((waiting for waiting in matching if waiting.pending.is_usable_from(here)), None)
+            # The context is snapshotted only for a guess that matches, since that takes time.
+            usable = (waiting for waiting in matching if waiting.pending.is_usable_from(ToolCallContext.here()))
+            guess = next(usable, None)
             if guess:
                 self._waiting.remove(guess)
                 guess.asked_at = time.monotonic()

@@ -30,6 +30,7 @@ from agentspec.config import Config, RemoteModelSettings
 from agentspec.core.catalog import ModelCatalog
 from agentspec.core.errors import ApiError, SetupError
 from agentspec.core.jsontext import Json
+from agentspec.core.outcomes import ReplyPath
 from agentspec.core.reply import collect
 from agentspec.core.spans import Span
 from agentspec.telemetry.report import dollars
@@ -185,7 +186,7 @@ class _TurnReplayer:
         request = replace(request, span=Span(watcher=costs), client_reads=reads)
         try:
             answer = await collect(self._backend.stream(request))
-            path = answer.finish.path or "direct"
+            path = answer.finish.path or ReplyPath.DIRECT
             cut_off = answer.finish.reason == "length"
             reply = _essential_fields(chat.CODEC.reply_writer(request).whole(answer)["choices"][0]["message"])
         except ApiError as failure:
