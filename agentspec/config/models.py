@@ -82,7 +82,8 @@ FastPath = Literal["attention", "fused", "graphs", "sampling", "host_cache"]
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+    # Only the whole config is validated at start-up, so each table's own validator can wait.
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
 
 
 class Price(Settings):

@@ -48,8 +48,8 @@ class StoredResponses:
             ) from None
         self._earlier_items = history
         expanded = raw | {"input": history + self._input}
-        check_counts(expanded)
         if history or self._has_references:  # a short id can stand for a long item, any number of times
+            check_counts(expanded)
             for size in accumulate(len(dumps(item)) for item in expanded["input"]):
                 check_size(size)
         return expanded
