@@ -100,6 +100,27 @@ def expected_signature(call):
     return key.hex()
 
 
+@each_mode
+def test_bedrock_is_signed_as_its_sdk_signs(serve, mock, monkeypatch, stream):
+    mock.script = claude
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIDDUMMY")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", AWS_SECRET)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "dummy-session-token")
+    sdk = anthropic.AnthropicBedrock(aws_region="us-east-1", base_url=mock.url)
+    for client in (sdk, serve(**BEDROCK).anthropic()):
+        assert ask_claude(client, ARN, stream) == "Hello there."
+    official, ours = mock.calls
+    assert (ours.path, ours.body) == (official.path, official.body)
+    # The SDK also signs headers of its own, so the two signatures differ, and one verifier must accept both.
+    for call in (official, ours):
+        day = call.headers["x-amz-date"][:8]
+        credential, names, signature = call.headers["authorization"].split(", ")
+        assert credential == f"AWS4-HMAC-SHA256 Credential=AKIDDUMMY/{day}/us-east-1/bedrock/aws4_request"
+        assert {"content-type", "host", "x-amz-date", "x-amz-security-token"} <= set(re.split("[=;]", names))
+        assert signature == f"Signature={expected_signature(call)}"
+        assert call.headers["x-amz-security-token"] == "dummy-session-token"
+
+
 def test_bedrock_signs_with_sigv4_for_a_client_of_another_protocol(serve, mock, monkeypatch):
     mock.script = claude
     proxy = serve(**BEDROCK, model=ARN)
