@@ -20,7 +20,7 @@ def target_of(entry: RemoteModelSettings, requested_model: str) -> TargetModel:
     return TargetModel(
         model,
         entry.max_tokens,
-        server_of(entry.server, entry.url, known_as),
+        server_of(entry.server, entry.url, known_as, entry.provider),
         entry.cache_hints,
         entry.cache_seconds,
         profile_of(known_as, entry.server or entry.provider or provider_at(entry.url)),

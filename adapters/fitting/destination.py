@@ -39,7 +39,7 @@ class UpstreamModelProfile:
         if self.protocol != "chat":
             return self.lacks
         lacks = self.lacks
-        if server_of(self.server, self.address, self._known_as(request)) == "provider":
+        if server_of(self.server, self.address, self._known_as(request), self.provider) == "provider":
             lacks |= extensions.FIELDS
         if not self.profile(request).output_schemas:
             lacks |= {"json_schema"}

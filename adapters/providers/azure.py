@@ -68,4 +68,6 @@ class EntraSignIn:
         return Token(token.token, token.expires_on - time.time() - _MARGIN_SECONDS)
 
 
-PROVIDER = Azure("azure", ("responses", "openai"), key_variable="AZURE_OPENAI_API_KEY", needs_key=False)
+PROVIDER = Azure(
+    "azure", ("responses", "openai"), key_variable="AZURE_OPENAI_API_KEY", needs_key=False, takes_cache_key=True
+)

@@ -70,6 +70,10 @@ class Provider:
     lists_models: bool = True
     versioned_paths: bool = True
     """Says whether its routes are under a version, such as /v1."""
+    refuses_unknown_fields: bool | None = True
+    """If this is None, the entry's address and model decide."""
+    takes_cache_key: bool | None = False
+    """Says whether it takes `prompt_cache_key`. If this is None, the entry's address and model decide."""
     expired_statuses: tuple[int, ...] = (401,)
     """The statuses with which it refuses a token that has expired."""
 

@@ -2,4 +2,6 @@
 
 from agentspec.adapters.providers.base import Provider
 
-PROVIDER = Provider("deepseek", ("openai",), "https://api.deepseek.com", "DEEPSEEK_API_KEY")
+PROVIDER = Provider(
+    "deepseek", ("openai",), "https://api.deepseek.com", "DEEPSEEK_API_KEY", refuses_unknown_fields=False
+)

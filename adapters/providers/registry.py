@@ -37,5 +37,9 @@ _MODULES = (
 
 PROVIDERS: dict[str, Provider] = {module.PROVIDER.name: module.PROVIDER for module in _MODULES}
 
-UNNAMED = Provider("", kinds=(), needs_key=False)
+UNNAMED = Provider("", kinds=(), needs_key=False, refuses_unknown_fields=None, takes_cache_key=None)
 """Stands for the provider of an entry that names none."""
+
+
+def provider_named(name: str | None) -> Provider:
+    return PROVIDERS.get(name or "", UNNAMED)

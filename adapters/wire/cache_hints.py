@@ -5,6 +5,7 @@ import re
 from functools import lru_cache
 from urllib.parse import urlsplit
 
+from agentspec.adapters.providers.registry import provider_named
 from agentspec.adapters.wire.servers import is_closed
 from agentspec.core.jsontext import Json, dumps
 from agentspec.core.messages import joined_text
@@ -29,8 +30,11 @@ def next_turn_is_likely(request: Request) -> bool:
 
 
 @lru_cache(maxsize=256)
-def takes_cache_key(url: str, model: str) -> bool:
-    """Return whether the address or the model is OpenAI's. Other providers refuse a field that they do not know."""
+def takes_cache_key(url: str, model: str, provider: str | None = None) -> bool:
+    """Return whether the named provider takes the key, or else whether the address or the model is OpenAI's."""
+    takes_key = provider_named(provider).takes_cache_key
+    if takes_key is not None:
+        return takes_key
     if _OPENAI_HOSTS.search(urlsplit(url).hostname or ""):
         return True
     return is_closed(model) and _OPENAI_MODELS.search(model) is not None

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Literal
 from urllib.parse import urlsplit
 
+from agentspec.adapters.providers.registry import provider_named
 from agentspec.config.models import ServerName
 
 Server = ServerName | Literal["provider", "unknown"]
@@ -19,13 +20,14 @@ _OPEN_MODELS = re.compile(r"qwen|llama|gemma|mistral|glm|deepseek|oss\b|distill|
 
 
 @lru_cache(maxsize=256)
-def server_of(named: ServerName | None, url: str, model: str) -> Server:
-    """Return the server that the config names, or else the one that the address and the model's name show."""
+def server_of(named: ServerName | None, url: str, model: str, provider: str | None = None) -> Server:
+    """Return the server that the config names, or else the one that the provider, address or model shows."""
     if named is not None:
         return named
-    if _PROVIDER_HOSTS.search(urlsplit(url).hostname or "") or is_closed(model):
-        return "provider"
-    return "unknown"
+    is_strict = provider_named(provider).refuses_unknown_fields
+    if is_strict is None:
+        is_strict = bool(_PROVIDER_HOSTS.search(urlsplit(url).hostname or "")) or is_closed(model)
+    return "provider" if is_strict else "unknown"
 
 
 def is_closed(model: str) -> bool:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, JsonValue, model_validator
 
 from agentspec.adapters.providers.base import Location, Provider
-from agentspec.adapters.providers.registry import PROVIDERS, UNNAMED
+from agentspec.adapters.providers.registry import PROVIDERS, provider_named
 from agentspec.core.errors import suggestion
 
 _FRAMING_HEADERS = ("host", "content-length", "content-type", "content-encoding", "transfer-encoding", "connection")
@@ -205,7 +205,7 @@ class RemoteModelSettings(ModelEntrySettings):
     @classmethod
     def _with_providers_server(cls, given: Any) -> Any:
         if isinstance(given, dict) and given.get("kind") == "openai":
-            server = PROVIDERS.get(str(given.get("provider")), UNNAMED).server
+            server = provider_named(str(given.get("provider"))).server
             if server:
                 return {"server": server} | given
         return given
@@ -241,7 +241,7 @@ class RemoteModelSettings(ModelEntrySettings):
 
     @property
     def provider_details(self) -> Provider:
-        return PROVIDERS.get(self.provider or "", UNNAMED)
+        return provider_named(self.provider)
 
     @property
     def location(self) -> Location:

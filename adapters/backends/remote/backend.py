@@ -261,7 +261,7 @@ class RemoteBackend:
         target = target_of(settings, request.model)
         body = fitted_body(self._codec_for(request), request, target)
         model = settings.family or target.model
-        if self._adds_cache_keys and not request.completion and takes_cache_key(settings.url, model):
+        if self._adds_cache_keys and not request.completion and takes_cache_key(settings.url, model, settings.provider):
             body = with_cache_key(body, request)
         return with_extra_body(others(body, settings.drop), settings.extra_body)
 
