@@ -26,6 +26,9 @@ def fitted(body: Json, request: Request, target: TargetModel) -> Json:
     body = _with_accepted_effort(body, request, profile)
     body = with_accepted_sampling(body, body.get("reasoning_effort"), profile)
     body = _with_accepted_limit(body, profile)
+    body = others(body, profile.refused_labels)
+    if "seed" in body and profile.seed_field != "seed":
+        body = others(body, ["seed"]) | {profile.seed_field: body["seed"]}
     if request.tool_choice.mode == "required" and not profile.forced_calls:
         body = body | {"tool_choice": "auto"}
     if body.get("tools") and not profile.root_unions:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 from urllib.parse import urlsplit
 
 from agentspec.adapters.wire.profile import ModelProfile
@@ -24,15 +25,23 @@ _CLAUDE_4_6 = ModelProfile(late_system=False, root_unions=False, default_max_tok
 _CLAUDE_4_5 = replace(_CLAUDE_4_6, reasoning="budget")
 _CLAUDE_4 = replace(_CLAUDE_4_5, strict_tools=False, default_max_tokens=16_000)
 _CLAUDE_4_7 = replace(_CLAUDE_4_6, sampling=False, thinking_budget=False, reasons_by_default=True)
-_CLAUDE_5 = replace(_CLAUDE_4_7, late_system=True)
-_OPUS_5_5 = replace(_CLAUDE_5, forced_calls=False, thinking_off=None)
+_CLAUDE_4_8 = replace(_CLAUDE_4_7, late_system=True)
+_CLAUDE_5 = replace(_CLAUDE_4_8, top_efforts_need_thinking=True)
+_FABLE_5 = replace(_CLAUDE_5, thinking_off=None)
+_OPUS_5_5 = replace(_FABLE_5, forced_calls=False)
 
-_GPT_5_1 = ModelProfile(sampling=False, root_unions=False, limit_field="max_completion_tokens")
+_GPT_5_1 = ModelProfile(
+    efforts=("none", *_THREE_EFFORTS, "xhigh", "max"),
+    sampling=False,
+    root_unions=False,
+    limit_field="max_completion_tokens",
+)
 _GPT_5 = replace(_GPT_5_1, reasons_by_default=True, efforts=("minimal", *_THREE_EFFORTS))
 _GPT_5_4 = replace(_GPT_5_1, tools_with_reasoning=False)
 _GPT_5_5 = replace(_GPT_5_4, reasons_by_default=True)
 _GPT_5_6 = replace(_GPT_5_5, cache_breakpoints=True)
 
+_GEMINI_3 = ModelProfile(efforts=_THREE_EFFORTS, signs_calls="thought_signature")
 _DEEPSEEK = ModelProfile(signs_calls="reasoning_content", thinking_switch=True, limit_field="max_tokens")
 _MISTRAL = ModelProfile(
     reasoning="none",
@@ -50,8 +59,10 @@ FAMILIES = (
     ModelFamily("claude-4-7", r"claude-opus-4-7|claude-sonnet-5(?!-\d\b)", _CLAUDE_4_7),
     ModelFamily("claude-sonnet-5-5", r"claude-sonnet-5-5", replace(_OPUS_5_5, thinking_off="between_tools")),
     ModelFamily("claude-opus-5-5", r"claude-(opus|sonnet)-5-[5-9]\b|claude-(fable|mythos)-5-[1-9]\b", _OPUS_5_5),
-    ModelFamily("claude-5", r"claude-\w+-(4-[89]|[5-9])", _CLAUDE_5),
-    ModelFamily("claude", r"claude-", replace(_CLAUDE_5, thinking_budget=True, reasons_by_default=False)),
+    ModelFamily("claude-fable-5", r"claude-(fable|mythos)-5", _FABLE_5),
+    ModelFamily("claude-4-8", r"claude-\w+-4-[89]", _CLAUDE_4_8),
+    ModelFamily("claude-5", r"claude-\w+-[5-9]", _CLAUDE_5),
+    ModelFamily("claude", r"claude-", replace(_CLAUDE_4_8, thinking_budget=True, reasons_by_default=False)),
     ModelFamily("gpt-oss", r"gpt-oss", ModelProfile(efforts=_THREE_EFFORTS)),
     ModelFamily("gpt-4", r"\b(chat)?gpt-[34]", ModelProfile(reasoning="none", root_unions=False)),
     ModelFamily(
@@ -59,6 +70,9 @@ FAMILIES = (
         r"\bgpt-6(\.\d)?-astra|\bgpt-6\.\d-sol",
         replace(_GPT_5_6, efforts=(*_THREE_EFFORTS, "xhigh", "max")),
     ),
+    ModelFamily("gpt-5-pro", r"\bgpt-5-pro\b", replace(_GPT_5, efforts=("high",))),
+    ModelFamily("gpt-5.2-pro", r"\bgpt-5\.[2-5]-pro\b", replace(_GPT_5, efforts=("medium", "high", "xhigh"))),
+    ModelFamily("gpt-5.1-chat", r"\bgpt-5\.[1-3]-chat", replace(_GPT_5, efforts=("medium",))),
     ModelFamily("gpt-5.6", r"\bgpt-(5\.[6-9]|[6-9])", _GPT_5_6),
     ModelFamily("gpt-5.5", r"\bgpt-5\.5", _GPT_5_5),
     ModelFamily("gpt-5.4", r"\bgpt-5\.4", _GPT_5_4),
@@ -66,7 +80,8 @@ FAMILIES = (
     ModelFamily("gpt-5", r"\bgpt-5", _GPT_5),
     ModelFamily("o3", r"(^|[:/])o\d", replace(_GPT_5, efforts=_THREE_EFFORTS)),
     ModelFamily("mistral", r"(mi[sx]|mini|code|dev|magi|pix)s?tral", _MISTRAL),
-    ModelFamily("gemini-3", r"gemini-[3-9]", ModelProfile(signs_calls="thought_signature")),
+    ModelFamily("gemini-4-neon", r"gemini-4-(neon|hydrogen)", replace(_GEMINI_3, efforts=(*_THREE_EFFORTS, "xhigh"))),
+    ModelFamily("gemini-3", r"gemini-[3-9]", _GEMINI_3),
     ModelFamily("deepseek", r"deepseek-(reasoner|flash|v[4-9])", _DEEPSEEK),
     ModelFamily("kimi", r"kimi-k(2[.-](thinking|[5-9])|[3-9])", ModelProfile(signs_calls="reasoning_content")),
     ModelFamily("generic", r"", ModelProfile()),
@@ -78,8 +93,24 @@ _PROVIDER_HOSTS = {
     "api.groq.com": "groq",
     "api.cerebras.ai": "cerebras",
     "api.deepseek.com": "deepseek",
+    "api.mistral.ai": "mistral",
+    "generativelanguage.googleapis.com": "gemini",
 }
-_OPEN_MODEL_HOSTS = ("openrouter", "groq", "cerebras", "vllm", "sglang", "llama.cpp", "ollama")
+_PROVIDER_RULES: dict[str, dict[str, Any]] = {
+    "cerebras": {"refused_in_history": _FOREIGN_FIELDS},
+    "deepseek": {"output_schemas": False},
+    "gemini": {"refused_labels": ("store", "metadata")},
+    "groq": {"refused_in_history": _FOREIGN_FIELDS, "refused_labels": ("store",)},
+    "mistral": {
+        "limit_field": "max_tokens",
+        "seed_field": "random_seed",
+        "refused_in_history": _MISTRAL.refused_in_history,
+        "refused_labels": ("store", "user", "safety_identifier"),
+    },
+    "ollama": {"limit_field": "max_tokens"},
+}
+"""The fields of a profile that a provider sets for every model that it serves."""
+_OPEN_MODEL_HOSTS = ("openrouter", "groq", "cerebras", "mistral", "vllm", "sglang", "llama.cpp", "ollama")
 
 
 def check_family(entry_name: str, family: str | None) -> None:
@@ -106,12 +137,13 @@ def profile_of(name: str, provider: str | None = None) -> ModelProfile:
         profile = replace(profile, cache_marks=True)
     if provider in _OPEN_MODEL_HOSTS:
         profile = replace(profile, thinking_switch=False)  # the switch belongs to the maker's own API
-    if provider in ("groq", "cerebras"):
-        profile = replace(profile, refused_in_history=_FOREIGN_FIELDS)
-    if provider == "deepseek":
-        profile = replace(profile, output_schemas=False)
+    profile = replace(profile, **_PROVIDER_RULES.get(provider or "", {}))
+    if profile.signs_calls in profile.refused_in_history:
+        profile = replace(profile, signs_calls=None)
     if provider == "groq" and "qwen3" in name.lower():
         profile = replace(profile, efforts=("none", "default"))
+    if provider == "cerebras" and name.lower().startswith(("kimi-k3", "zai-glm-5.3")):
+        profile = replace(profile, efforts=("low", "high", "max"))
     return profile
 
 

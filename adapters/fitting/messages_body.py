@@ -25,7 +25,7 @@ def fitted(body: Json, profile: ModelProfile) -> Json:
 def _with_accepted_thinking(body: Json, profile: ModelProfile) -> Json:
     thinking = body.get("thinking") or {}
     kind = thinking.get("type")
-    if kind == "disabled" and profile.thinking_off != "disabled":
+    if kind == "disabled":
         return _with_least_thinking(body, profile)
     if kind == "enabled" and not profile.thinking_budget:
         budget = thinking.get("budget_tokens") or 0
@@ -40,8 +40,9 @@ def _with_least_thinking(body: Json, profile: ModelProfile) -> Json:
     effort = _effort(body)
     if profile.thinking_off is None:
         return _with_effort(others(body, ["thinking"]), effort or "low")
-    body = body | {"thinking": {"type": profile.thinking_off}}
-    if effort in ("xhigh", "max"):  # these are refused unless the model thinks
+    if profile.thinking_off != "disabled":
+        body = body | {"thinking": {"type": profile.thinking_off}}
+    if effort in ("xhigh", "max") and profile.top_efforts_need_thinking:
         return _with_effort(body, "high")
     return body
 

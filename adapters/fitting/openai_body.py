@@ -12,12 +12,21 @@ _SAMPLING = ("temperature", "top_p")
 def fitted_responses(body: Json, profile: ModelProfile) -> Json:
     reasoning = body.get("reasoning") or {}
     effort = reasoning.get("effort")
+    if profile.thinking_switch and _forces_a_call(body):
+        effort = "none"
     if effort:
         effort = nearest_effort(effort, profile)
         body = body | {"reasoning": reasoning | {"effort": effort}}
     if body.get("tools") and not profile.root_unions:
         body = body | {"tools": [with_object_root(tool, "parameters") for tool in body["tools"]]}
     return with_accepted_sampling(body, effort, profile)
+
+
+def _forces_a_call(body: Json) -> bool:
+    choice = body.get("tool_choice")
+    if isinstance(choice, dict):
+        return choice.get("mode") != "auto"  # only a list of allowed tools has a mode
+    return choice == "required"
 
 
 def nearest_effort(effort: str, profile: ModelProfile) -> str:

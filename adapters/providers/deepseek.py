@@ -3,5 +3,5 @@
 from agentspec.adapters.providers.base import Provider
 
 PROVIDER = Provider(
-    "deepseek", ("openai",), "https://api.deepseek.com", "DEEPSEEK_API_KEY", refuses_unknown_fields=False
+    "deepseek", ("openai", "responses"), "https://api.deepseek.com", "DEEPSEEK_API_KEY", refuses_unknown_fields=False
 )

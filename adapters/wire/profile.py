@@ -16,8 +16,10 @@ class ModelProfile:
     """It takes `budget_tokens` in Messages."""
     thinking_off: Literal["disabled", "between_tools"] | None = "disabled"
     """The type that turns thinking off in Messages, if any does."""
+    top_efforts_need_thinking: bool = False
+    """It refuses the efforts `xhigh` and `max` while thinking is off, in Messages."""
     thinking_switch: bool = False
-    """It thinks unless a Chat Completions request has `thinking` disabled, and refuses a forced call while it does."""
+    """It thinks unless told not to, which takes `thinking` in Chat Completions. It refuses forced calls meanwhile."""
     forced_calls: bool = True
     sampling: bool = True
     """It takes temperature and top_p."""
@@ -34,6 +36,10 @@ class ModelProfile:
     """The token limit to send where the protocol demands one and nobody gave one."""
     limit_field: Literal["max_tokens", "max_completion_tokens"] | None = None
     """The only name under which it obeys a token limit in Chat Completions, if it does not take both."""
+    seed_field: str = "seed"
+    """The name under which it takes a seed in Chat Completions."""
+    refused_labels: tuple[str, ...] = ()
+    """The bookkeeping fields that it refuses in Chat Completions. None of them changes a reply."""
     call_id: str = r"\S{1,40}"
     """The pattern of the call ids that it takes in Chat Completions. The other protocols have one rule each."""
     cache_breakpoints: bool = False

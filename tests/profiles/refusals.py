@@ -26,6 +26,10 @@ def anthropic(body: dict) -> Iterator[str]:
     if "haiku-4-5" in body["model"]:
         if thinking == "adaptive" or "effort" in body.get("output_config", {}):
             yield "adaptive thinking is not supported on this model"
+        if "temperature" in body and "top_p" in body:
+            yield "temperature and top_p cannot go together"
+        if any(message["role"] == "system" for message in body["messages"]):
+            yield "This model takes no system role"
     else:
         if is_forced(body):
             yield 'tool_choice: type "tool" and "any" are not supported for this model'
@@ -41,6 +45,8 @@ def anthropic(body: dict) -> Iterator[str]:
 
 
 def openai_responses(body: dict) -> Iterator[str]:
+    if body.get("reasoning", {}).get("effort") == "minimal":
+        yield "This model has no minimal effort"
     if "temperature" in body and body.get("reasoning", {}).get("effort") != "none":
         yield "Unsupported parameter: 'temperature'"
     if any(UNIONS & set(tool["parameters"]) for tool in body.get("tools", [])):
@@ -51,6 +57,8 @@ def openai_responses(body: dict) -> Iterator[str]:
 
 
 def openai_chat(body: dict) -> Iterator[str]:
+    if body.get("reasoning_effort") == "minimal":
+        yield "This model has no minimal effort"
     if body.get("tools") and body.get("reasoning_effort") != "none":
         yield "Function tools are not supported while reasoning"
     if "max_tokens" in body:
@@ -60,6 +68,10 @@ def openai_chat(body: dict) -> Iterator[str]:
 
 
 def gemini(body: dict) -> Iterator[str]:
+    if {"store", "metadata", *OPEN_SERVER_FIELDS} & set(body):
+        yield "The request has a field of an unknown name"
+    if body.get("reasoning_effort") not in THREE_EFFORTS:
+        yield "This model has no such thinking level"
     if any(not reply["tool_calls"][0].get("extra_content") for reply in replies(body) if reply.get("tool_calls")):
         yield "Function call is missing a thought_signature"
 
@@ -72,7 +84,7 @@ def openrouter(body: dict) -> Iterator[str]:
 
 
 def deepseek(body: dict) -> Iterator[str]:
-    if body.get("reasoning_effort") in ("none", "minimal"):
+    if body.get("reasoning_effort") == "none":
         yield "unknown variant of effort"
     if body.get("response_format", {}).get("type") == "json_schema":
         yield "This response_format type is unavailable now"
@@ -85,9 +97,11 @@ def deepseek(body: dict) -> Iterator[str]:
 
 
 def mistral(body: dict) -> Iterator[str]:
-    if "max_completion_tokens" in body or any(set(one) - {"role", "content", "tool_calls"} for one in replies(body)):
+    if {"max_completion_tokens", "seed", "store", "user", "safety_identifier", *OPEN_SERVER_FIELDS} & set(body):
         yield "Extra inputs are not permitted"
-    if re.search("tool (user|system)", " ".join(message["role"] for message in body["messages"])):
+    if any(set(one) - {"role", "content", "tool_calls"} for one in replies(body)):
+        yield "Extra inputs are not permitted"
+    if "tool system" in " ".join(message["role"] for message in body["messages"]):
         yield "Expected the role 'assistant' after role 'tool'"
     for call in (call for reply in replies(body) for call in reply.get("tool_calls", [])):
         if not re.fullmatch("[a-zA-Z0-9]{9}", call["id"]):
@@ -99,6 +113,12 @@ def gpt_oss_host(body: dict) -> Iterator[str]:
         yield "The effort must be one of `low`, `medium`, or `high`"
     if any("reasoning_content" in reply for reply in replies(body)):
         yield "property 'reasoning_content' is unsupported"
+
+
+def groq(body: dict) -> Iterator[str]:
+    if "store" in body:
+        yield "property 'store' is unsupported"
+    yield from gpt_oss_host(body)
 
 
 def chat_template(body: dict) -> Iterator[str]:
@@ -120,11 +140,11 @@ PROVIDERS = {
     "anthropic": Provider("anthropic", "claude-opus-5-5", anthropic),
     "bedrock": Provider("anthropic", "us.anthropic.claude-haiku-4-5-20251001-v1:0", anthropic),
     "vertex": Provider("anthropic", "claude-sonnet-5-5@default", anthropic),
-    "gemini": Provider("openai", "gemini-3-pro", gemini),
+    "gemini": Provider("openai", "gemini-3.8-flash", gemini),
     "openrouter": Provider("openai", "anthropic/claude-opus-5.5", openrouter),
     "deepseek": Provider("openai", "deepseek-flash", deepseek),
     "mistral": Provider("openai", "mistral-small-latest", mistral),
-    "groq": Provider("openai", "openai/gpt-oss-120b", gpt_oss_host),
+    "groq": Provider("openai", "openai/gpt-oss-120b", groq),
     "cerebras": Provider("openai", "gpt-oss-120b", gpt_oss_host),
     "vllm": Provider("openai", "Qwen/Qwen3-8B", chat_template, {"server": "vllm"}),
     "sglang": Provider("openai", "Qwen/Qwen3-8B", chat_template, {"server": "sglang"}),

@@ -111,6 +111,8 @@ def test_mistral_keeps_the_words_that_follow_a_result(post, upstream):
     step = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"], "content": "a"}]
     post("chat", "mistral", [HI, *step, {"role": "user", "content": "Be brief."}])
     assert upstream.received["messages"][-1] == {"role": "user", "content": "Be brief."}
+    # Mistral's own API takes a user right after a result, but its models' chat template does not.
+    assert upstream.received["messages"][-2]["role"] == "assistant"
 
 
 def test_claude_behind_a_chat_gateway_gets_cache_marks(post, upstream):
@@ -134,6 +136,10 @@ def test_claude_behind_a_chat_gateway_gets_cache_marks(post, upstream):
         ("claude-haiku-5-5", "claude-5"),
         ("claude-opus-5-6", "claude-opus-5-5"),
         ("claude-3-7-sonnet-latest", "claude-4"),
+        ("claude-mythos-5", "claude-fable-5"),
+        ("claude-fable-5-1", "claude-opus-5-5"),
+        ("gpt-5.5-pro", "gpt-5.2-pro"),
+        ("gpt-5.3-chat-latest", "gpt-5.1-chat"),
         ("allenai/olmo3", "generic"),
     ],
 )
