@@ -120,9 +120,9 @@ class LocalModelSettings(ModelEntrySettings):
     """Names a smaller model of the same vocabulary, which drafts tokens where none can be looked up."""
     prefix_cache: bool = True
     """Keeps the KV cache between requests, in memory and also on disk or in Redis."""
-    precision: Literal["auto", "int8", "float32", "bfloat16", "float16"] = "auto"
-    """Sets the precision to `"int8"` (CPU only), `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is int8 on a CPU
-    and bfloat16 on a GPU (float16 before Ampere)."""
+    precision: Literal["auto", "int4", "int8", "float32", "bfloat16", "float16"] = "auto"
+    """Sets the precision to `"int4"`, `"int8"` (CPU only), `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is int8
+    on a CPU and bfloat16 on a GPU (float16 before Ampere)."""
     device: Annotated[str, AfterValidator(_device_name)] = "auto"
     """Runs the model on `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`. `"auto"` takes a [GPU](gpu.md) if torch can run on
     one."""

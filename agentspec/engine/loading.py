@@ -39,7 +39,7 @@ def _load_tuned(plan: ModelLoadPlan, threads: int, track: Track, cache: WeightCa
     def pack() -> Named:
         # First, because it also names any tensor that is missing or misshapen.
         yield REFERENCE, _reference_logits(plan)
-        yield from packed_arrays(checkpoint, plan.precision == "int8", track)
+        yield from packed_arrays(checkpoint, plan.precision, track)
 
     if cache:
         weights = cache.load(checkpoint, plan.precision, plan.weight_bytes, pack)
@@ -69,7 +69,7 @@ def _reference_logits(plan: ModelLoadPlan) -> Floats:
 
 def _load_general(plan: ModelLoadPlan, threads: int) -> ModelRunner:
     # Slow to import.
-    from agentspec.engine.general.int8 import pack_in_place
+    from agentspec.engine.general.int8 import fine_activations, pack_in_place
     from agentspec.engine.general.loading import load_model
     from agentspec.engine.reference import plain_logits
     from agentspec.engine.runners.general import TransformersRunner
@@ -86,10 +86,10 @@ def _load_general(plan: ModelLoadPlan, threads: int) -> ModelRunner:
         from agentspec.engine.kernels.cpu import CpuKernels  # needs the compiled kernels
 
         pack_in_place(model, CpuKernels(threads, epsilon=0))
-        rounded = trust.sampled(plain_logits(model, tokens))
-        trust.check_rounding(checkpoint, rounded, expected)
+        trust.check_rounding(checkpoint, trust.sampled(plain_logits(model, tokens)), expected)
         # With the rounding on both sides, the cache can be held to the strict limit.
-        expected = rounded
+        with fine_activations(model):
+            expected = trust.sampled(plain_logits(model, tokens))
         allowed = trust.allowed_error("float32")
     runner: ModelRunner
     if plan.footprint.recurrent:
@@ -101,5 +101,6 @@ def _load_general(plan: ModelLoadPlan, threads: int) -> ModelRunner:
             raise ValueError(f"it does not go on from its {ignored} when it is given several tokens")
     else:
         runner = TransformersRunner(checkpoint, model, plan.precision, plan.capacity, plan.kv_bytes)
-    trust.check_runner(checkpoint, runner, expected, allowed)
+    with fine_activations(model):
+        trust.check_runner(checkpoint, runner, expected, allowed)
     return runner

@@ -18,9 +18,11 @@ from agentspec.engine.runners.base import SMALLEST_CACHE
 
 log = logging.getLogger(__name__)
 
-Precision = Literal["auto", "int8", "float32", "bfloat16", "float16"]
+Precision = Literal["auto", "int4", "int8", "float32", "bfloat16", "float16"]
 RunnerKind = Literal["tuned", "gpu", "general"]
 
+_STEP_BYTES = 4
+"""The scale that each key and each value in int16 has beside it."""
 _WORKING_BYTES = 500_000_000
 _GPU_WORKING_BYTES = 1_500_000_000
 _WINDOWS_KEPT = 4
@@ -65,7 +67,10 @@ class ModelLoadPlan:
 
     @property
     def slot_bytes(self) -> int:
-        return self.footprint.kv * self._number_bytes
+        size = self.footprint.kv * self._number_bytes
+        if self.runner == "tuned" and self.precision != "float32":
+            size += _STEP_BYTES * self.footprint.kv // self.checkpoint.required_spec.head_dim
+        return size
 
     @property
     def kv_bytes(self) -> int:
@@ -113,6 +118,10 @@ class ModelLoadPlan:
         return 4 if self.precision == "float32" else 2
 
     def _matrix_bytes(self, numbers: int) -> int:
+        """Return the size of this many numbers of matrices, the head's among them."""
+        if self.precision == "int4":
+            head = self.footprint.embedding
+            return ((numbers - head) * 9 + head * 17) // 16
         if self.precision == "int8":
             return numbers * 17 // 16
         return numbers * self._number_bytes
@@ -161,6 +170,10 @@ def _placed(options: ModelLoadOptions, choice: devices.DeviceChoice) -> ModelLoa
     runner: RunnerKind = "gpu" if device.type == "cuda" else "tuned"
     if why_general:
         runner = "general"
+        if precision == "int4":
+            raise SetupError(
+                f"{options.checkpoint.name} cannot run in int4, because {why_general}. Leave precision out."
+            )
     footprint = footprint_of(options.checkpoint)
     return ModelLoadPlan(
         options.checkpoint, footprint, device, choice.why, precision, runner, why_general, options.fast_paths
@@ -169,9 +182,10 @@ def _placed(options: ModelLoadOptions, choice: devices.DeviceChoice) -> ModelLoa
 
 def _precision(options: ModelLoadOptions, device: torch.device) -> Precision:
     if device.type != "cpu":
-        if options.precision == "int8":
+        if options.precision in ("int4", "int8"):
             raise SetupError(
-                f'precision = "int8" runs only on the CPU. Leave it out for {device}, or set device = "cpu".'
+                f'precision = "{options.precision}" runs only on the CPU. '
+                f'Leave it out for {device}, or set device = "cpu".'
             )
         if options.precision == "auto":
             return "bfloat16" if devices.has_bfloat16(device) else "float16"
@@ -194,7 +208,7 @@ def _why_general(checkpoint: Checkpoint, device: torch.device, precision: Precis
         if trait:
             return f"the GPU runner does not take a model with {trait}"
         return ""
-    if device.type != "cpu" or precision not in ("int8", "float32"):
+    if device.type != "cpu" or precision not in ("int4", "int8", "float32"):
         return f"there are no kernels for {precision} on {device}"
     if not kernels_built():
         return "the C kernels were not built"
@@ -222,6 +236,8 @@ def _capacity(plan: ModelLoadPlan, kv_bytes: int | None, free: int, others: list
         remedy = ""
         if plan.precision == "float32":
             remedy += ', or remove precision = "float32"'
+        elif plan.precision != "int4" and plan.runner != "general":
+            remedy += ', or set precision = "int4"'
         if on_card:
             remedy += ', or set device = "cpu", or run it on vLLM or SGLang as an upstream of kind "openai"'
         raise SetupError(

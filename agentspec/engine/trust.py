@@ -19,13 +19,15 @@ log = logging.getLogger(__name__)
 _PIECES = ("a prompt", "the rest of a prompt", "single tokens", "the tokens after a rejected draft")
 _ENDS = (0, 9, 16, 19, 24)
 _COLUMNS = 1024
-_MAX_INT8_ERROR = 0.7
+_MAX_ROUNDING_ERROR = 0.7
 """Half of the error between logits that have nothing to do with each other."""
 _SCOPE = "the check at load"
 
 
 def allowed_error(precision: str) -> float:
     """Return the limit for `check_runner`. In float32 only the order of sums differs; int8 costs about 0.05."""
+    if precision == "int4":
+        return _MAX_ROUNDING_ERROR
     return 0.01 if precision == "float32" else 0.3
 
 
@@ -59,7 +61,7 @@ def check_runner(checkpoint: Checkpoint, runner: ModelRunner, expected: Floats, 
 def check_rounding(checkpoint: Checkpoint, rounded: Floats, original: Floats) -> None:
     """Refuse a model whose logits, in transformers' own forward pass, do not survive int8 weights."""
     error = float(np.median(_relative_errors(checkpoint, rounded, original)))
-    if not error <= _MAX_INT8_ERROR:
+    if not error <= _MAX_ROUNDING_ERROR:
         raise SetupError(
             f"{checkpoint.name} ({checkpoint.config.model_type}) is refused in int8, because that puts its logits "
             f'off by {error:.0%}. Set precision = "float32".'

@@ -1,6 +1,8 @@
 import sys
 import threading
+from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,8 @@ from hypothesis import strategies as st
 from agentspec.engine.kernels import _native
 from agentspec.engine.kernels.cpu import CpuKernels, PackedAttention
 from agentspec.engine.kernels.kv import KvPool
-from agentspec.engine.kernels.packing import pack, pack_gated
+from agentspec.engine.kernels.packing import pack, pack_gated, unpack_rows
+from agentspec.engine.weights.int4 import quantise_int4
 
 EPSILON = 1e-5
 seeds = st.integers(0, 2**32)
@@ -49,16 +52,51 @@ def test_projections_match_numpy(kernels, int8, tolerance, seed, rows, inputs, o
     assert error(residual, wanted) < tolerance
 
 
-def test_int8_sums_do_not_overflow_at_the_extremes(kernels):
-    x = np.array([[1e4] * 4096, [0] * 4096], np.float32)
-    got = kernels.project(x, pack(-torch.ones(16, 4096), None, int8=True))
-    np.testing.assert_allclose(got, [[-4096e4] * 16, [0] * 16], rtol=1e-5)
+def signs(seed, *shape):
+    return np.sign(normal(seed, *shape))
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_a_projected_row_does_not_depend_on_its_neighbours_or_the_threads(kernels, int8):
-    x = normal(0, 75, 4100) * np.logspace(-3, 3, 75, dtype=np.float32)[:, None]
-    matrix = pack_gated(*torch.from_numpy(normal(1, 2, 50, 4100)), None, None, int8=int8)
+@pytest.mark.parametrize("nonzero", [1, 2, 3, 4, 8, 17, 32])
+def test_integer_sums_neither_overflow_nor_saturate_where_inputs_and_weights_line_up(kernels, nonzero):
+    # Each row of x is a row of the matrix, or minus one, so its product with that row is the largest that can be.
+    rows = np.concatenate([np.ones((1, 128), np.float32), signs(0, 15, 128)]) * (np.arange(128) % 32 < nonzero)
+    x = np.concatenate([rows * 1e4, rows * -1e4, rows[:1] * 0])
+    for matrix in (torch.from_numpy(rows), quantise_int4(torch.from_numpy(rows))):
+        packed = pack(matrix, None, int8=True)
+        assert error(kernels.project(x, packed), x @ unpack_rows(packed, np.arange(16)).T) < 0.012
+
+
+def test_an_outlier_does_not_drown_the_inputs_beside_it(kernels):
+    x, weight = normal(0, 9, 512), normal(1, 40, 512)
+    x[:, 7], x[3, 300], weight[:, [7, 300]] = 300, -200, 0
+    packed = pack(torch.from_numpy(weight), None, int8=True)
+    assert error(kernels.project(x, packed), x @ weight.T) < 0.02  # in int8 alone it is 0.15
+
+
+@given(seed=seeds, rows=st.integers(1, 14), inputs=st.integers(1, 100), outputs=st.integers(1, 70), shift=st.booleans())
+def test_4_bit_weights_are_packed_whole_and_multiplied_as_they_are(kernels, seed, rows, inputs, outputs, shift):
+    x, matrix = normal(seed, rows, inputs), quantise_int4(torch.from_numpy(normal(seed + 1, outputs, inputs)))
+    if shift:
+        matrix = replace(matrix, offsets=torch.from_numpy(normal(seed + 2, *matrix.scales.shape)).half())
+    packed = pack(matrix, None, int8=True)
+    assert np.array_equal(unpack_rows(packed, np.arange(outputs)), matrix.dequantised())
+    assert error(kernels.project(x, packed) / inputs**0.5, x @ matrix.dequantised().numpy().T / inputs**0.5) < 0.04
+
+
+def test_int4_leaves_less_error_than_ggufs_q4_0():
+    weight, kind = normal(0, 64, 256), gguf.GGMLQuantizationType.Q4_0
+    theirs = gguf.dequantize(gguf.quantize(weight, kind), kind)
+    ours = quantise_int4(torch.from_numpy(weight)).dequantised().numpy()
+    assert np.square(ours - weight).sum() < 0.93 * np.square(theirs - weight).sum()
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
+def test_a_projected_row_does_not_depend_on_its_neighbours_or_the_threads(kernels, precision):
+    x = normal(0, 75, 4100) ** 5 * np.logspace(-3, 3, 75, dtype=np.float32)[:, None]
+    halves = torch.from_numpy(normal(1, 2, 50, 4100))
+    if precision == "int4":
+        halves = map(quantise_int4, halves)
+    matrix = pack_gated(*halves, None, None, int8=precision != "float32")
     one_thread = CpuKernels(1, EPSILON, kernels.instruction_set)
     alone = np.concatenate([one_thread.project(row[None], matrix) for row in x])
     for rows in (*range(2, 15), 75):
@@ -69,7 +107,8 @@ def attention_layer(kv_heads, dim, length, half, window=None):
     angles = np.arange(length)[:, None] * np.logspace(0, -3, dim // 2)
     rotation = np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
     pool = KvPool(1, kv_heads, dim, 2 * length, half=half)
-    return PackedAttention(pool.keys[0], pool.values[0], rotation, window=window or 0)
+    steps = pool.steps[0] if half else None
+    return PackedAttention(pool.keys[0], pool.values[0], rotation, window=window or 0, steps=steps)
 
 
 def attend_in_pieces(kernels, qkv, layer, slots, ends):
@@ -119,11 +158,28 @@ def test_attention_is_right_and_the_same_however_it_is_split_and_placed(
     assert np.array_equal(attend_in_pieces(kernels, qkv, layer, scattered, ends), whole)
 
 
-def test_values_round_to_float16_as_numpy_does_and_saturate(kernels):
-    values = np.concatenate([normal(0, 120) * np.logspace(-9, 4, 120), [0, 2049, 2051, 65504, 65520, 1e9, -1e9, 6e-8]])
-    qkv = np.concatenate([np.zeros(256), values]).astype(np.float32)[None]
-    got = attend_in_pieces(kernels, qkv, attention_layer(1, 128, 1, True), np.zeros(1, np.int32), [1])
-    assert np.array_equal(got[0], qkv[0, 256:].clip(-65504, 65504).astype(np.float16))
+@pytest.mark.parametrize("size", [0, 1e-9, 1, 1e9])
+def test_an_int16_cache_holds_keys_and_values_of_any_size_that_all_line_up(kernels, size):
+    head = np.eye(1, 128, dtype=np.float32) * size + normal(0, 1, 128) * size / 100
+    qkv = np.tile(head, (600, 3))
+    layer = attention_layer(1, 128, 600, True)._replace(rotation=None)
+    got = attend_in_pieces(kernels, qkv, layer, np.arange(600, dtype=np.int32), [600])
+    assert np.abs(got - head).max() <= 0.01 * size
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_kv_that_is_read_and_written_to_other_slots_attends_as_before(kernels, half):
+    qkv, slots = normal(0, 80, 4 * 2 * 40), np.arange(80, dtype=np.int32)
+    moved = np.concatenate([np.arange(101, 144), [7], np.arange(30, 66)]).astype(np.int32)
+    pools = [KvPool(1, 2, 40, 160, half=half) for _ in range(2)]
+    first, second = (
+        PackedAttention(pool.keys[0], pool.values[0], None, steps=pool.steps[0] if half else None) for pool in pools
+    )
+    whole = attend_in_pieces(kernels, qkv, first, slots, [80])
+    data = pools[0].read(slots[:79])
+    pools[1].write(moved[:21], data, 0)
+    pools[1].write(moved[21:79], data, 21)
+    assert np.array_equal(kernels.attend(qkv[79:].copy(), second, np.int32([[1, 80, 0]]), moved), whole[79:])
 
 
 @pytest.mark.parametrize(

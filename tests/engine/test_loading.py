@@ -78,9 +78,9 @@ def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_read(che
 
 
 def test_the_kv_budget_sets_the_capacity(checkpoint, monkeypatch):
-    slot_bytes = 2 * 2 * 2 * 12 * 2
+    slot_bytes = 2 * 2 * 2 * (12 * 2 + 4)
     assert make_plan(checkpoint, "cpu", kv_bytes=1000 * slot_bytes).capacity == 1000
-    assert make_plan(checkpoint, "cpu", "float32", kv_bytes=1000 * slot_bytes).capacity == 500
+    assert make_plan(checkpoint, "cpu", "float32", kv_bytes=1000 * slot_bytes).capacity == 583
     with pytest.raises(SetupError, match="holds only 10 tokens"):
         make_plan(checkpoint, "cpu", kv_bytes=10 * slot_bytes)
     monkeypatch.setattr(machine, "available_memory", lambda: 3 * 10**9)

@@ -85,10 +85,10 @@ def save_tiny_model(folder, architecture="llama", shape=SHAPE, **saving):
     return model, find_checkpoint(str(folder))
 
 
-def tuned_runner(checkpoint, capacity, int8=True, threads=2, **options):
+def tuned_runner(checkpoint, capacity, int8=True, threads=2, precision=None, **options):
     from agentspec.engine.runners.tuned import TunedCpuRunner  # the GPU tests need no compiler
 
-    weights = PackedWeights.in_memory(packed_arrays(checkpoint, int8, iter))
+    weights = PackedWeights.in_memory(packed_arrays(checkpoint, precision or ("int8" if int8 else "float32"), iter))
     return TunedCpuRunner(checkpoint, weights, capacity, threads=threads, **options)
 
 

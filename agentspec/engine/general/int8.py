@@ -1,5 +1,7 @@
 """Puts a transformers model's linear layers and experts on the C kernels, in int8."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +33,9 @@ class Int8Linear(nn.Module):
         projected = self._kernels.project(rows.numpy(), self._packed)
         return torch.from_numpy(projected).view(*x.shape[:-1], self.out_features)
 
+    def refine_all(self, refines_all: bool) -> None:
+        self._packed = self._packed._replace(refines_all=refines_all)
+
     @cached_property
     def weight(self) -> torch.Tensor:
         """Return the matrix in float32, for the few models that read it and do not call the layer."""
@@ -43,8 +48,8 @@ class Int8Experts(nn.Module):
     def __init__(self, experts: Any, kernels: "CpuKernels") -> None:
         super().__init__()
         up_name = "gate_up_proj" if experts.has_gate else "up_proj"
-        self._ups = _take_matrices(experts, up_name, kernels)
-        self._downs = _take_matrices(experts, "down_proj", kernels)
+        self._ups = nn.ModuleList(_take_matrices(experts, up_name, kernels))
+        self._downs = nn.ModuleList(_take_matrices(experts, "down_proj", kernels))
         self._activate = experts._apply_gate if experts.has_gate else experts.act_fn
 
     def forward(
@@ -63,7 +68,7 @@ def packable_linears(model: nn.Module) -> dict[str, nn.Linear]:
     found = {}
     for name, module in model.named_modules():
         is_router = any(part in _ROUTERS for part in name.split("."))
-        if type(module) is nn.Linear and min(module.weight.shape) >= GROUP // 2 and not is_router:
+        if type(module) is nn.Linear and min(module.weight.shape) >= GROUP and not is_router:
             found[name] = module
     return found
 
@@ -91,6 +96,19 @@ def pack_in_place(model: nn.Module, kernels: "CpuKernels") -> None:
             continue
         for name, parameter in module.named_parameters(recurse=False):
             setattr(module, name, nn.Parameter(parameter.float(), requires_grad=False))
+
+
+@contextmanager
+def fine_activations(model: nn.Module) -> Iterator[None]:
+    """Round a packed model's activations to 16 bits for a while, so that a last digit's change stays as small."""
+    linears = [module for module in model.modules() if isinstance(module, Int8Linear)]
+    for linear in linears:
+        linear.refine_all(True)
+    try:
+        yield
+    finally:
+        for linear in linears:
+            linear.refine_all(False)
 
 
 def _take_matrices(experts: Any, name: str, kernels: "CpuKernels") -> list[Int8Linear]:

@@ -23,6 +23,8 @@ class PackedAttention(NamedTuple):
     scale: float = 0
     """With 0, one over the root of head_dim."""
     soft_cap: float = 0
+    steps: Floats | None = None
+    """What 1 stands for in each key and value, if they are int16."""
 
 
 class PackedExpertRouter(NamedTuple):
@@ -77,5 +79,5 @@ class CpuKernels:
 
 
 def instruction_sets() -> list[str]:
-    """Name the kernels that this CPU can run, the widest first."""
+    """Name the kernels that this CPU can run, the fastest first."""
     return list(_native.instruction_sets())

@@ -9,14 +9,21 @@ from numpy.typing import NDArray
 from torch.nn.functional import pad
 
 from agentspec.engine.arrays import Floats, Ints
+from agentspec.engine.weights.int4 import ZERO_POINT, Int4Matrix
 
 # As in csrc/kernels.h; the extension refuses arrays of any other shape.
 TILE = 32
-GROUP = 64
+GROUP = 32
 PAGE = 32
+_QUAD = 4
+_LONGEST_HALF = 181
+_INT8_ZERO_POINT = 128
 
 # Packing works on this many tiles at a time, so that its temporaries stay in cache.
 _TILES_AT_ONCE = 8
+
+Matrix = torch.Tensor | Int4Matrix
+"""[outputs, inputs]"""
 
 
 class GateActivation(IntEnum):
@@ -27,43 +34,47 @@ class GateActivation(IntEnum):
 
 class PackedLinear(NamedTuple):
     weights: NDArray[Any]
-    scales: Floats | None
+    scales: NDArray[np.float16] | None
     bias: Floats | None
     norm: Floats | None
     """The weights of an RMS norm that comes first."""
     inputs: int
     outputs: int
     gate: GateActivation = GateActivation.NONE
+    offsets: NDArray[np.float16] | None = None
+    refines_all: bool = False
+    """All inputs get about 16 bits, at twice the cost. Otherwise only the groups that hold an outlier do."""
 
 
-def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, int8: bool) -> PackedLinear:
-    """Pack a matrix of [outputs, inputs]."""
+def pack(weight: Matrix, bias: torch.Tensor | None, *, int8: bool) -> PackedLinear:
+    """Pack a matrix. One of floats is rounded if `int8`, and one that is in 4 bits stays so."""
+    padded_bias = None
+    if bias is not None:
+        padded_bias = pad(bias.float(), (0, -len(weight) % TILE)).numpy()
+    if isinstance(weight, Int4Matrix):
+        return _pack_int4(weight, padded_bias)
     outputs, inputs = weight.shape
     tiles = -(-outputs // TILE)
     groups = -(-inputs // GROUP)
-    packed = np.empty((tiles, groups, GROUP * TILE), np.int8 if int8 else np.float32)
-    scales = np.empty((tiles, groups, TILE), np.float32) if int8 else None
+    packed = np.empty((tiles, groups, GROUP * TILE), np.uint8 if int8 else np.float32)
+    scales = np.empty((tiles, groups, TILE), np.float16) if int8 else None
     for first in range(0, tiles, _TILES_AT_ONCE):
         chosen = slice(first, first + _TILES_AT_ONCE)
         rows = weight[chosen.start * TILE : chosen.stop * TILE].to(torch.float32, copy=True)
         block = _padded(rows, TILE, GROUP).view(-1, TILE, groups, GROUP)
-        if scales is None:
-            laid_out = block.permute(0, 2, 3, 1)
-        else:
-            steps = block.abs().amax(-1, keepdim=True).div_(127).clamp_(min=1e-30)
-            scales[chosen] = steps.squeeze(-1).transpose(1, 2).numpy()
-            # Seen as int16, a pair of neighbouring inputs moves as one.
-            laid_out = block.div_(steps).round_().to(torch.int8).view(torch.int16).permute(0, 2, 3, 1)
+        if scales is not None:
+            steps = _int8_steps(block)
+            scales[chosen] = steps.transpose(1, 2).numpy()
+            codes = block.div_(steps.float()[..., None]).round_().add_(_INT8_ZERO_POINT).to(torch.uint8)
+            block = codes.view(torch.int32)  # so that a quad moves as one
+        laid_out = block.permute(0, 2, 3, 1)
         torch.from_numpy(packed[chosen]).view(laid_out.dtype).view(laid_out.shape).copy_(laid_out)
-    padded_bias = None
-    if bias is not None:
-        padded_bias = pad(bias.float(), (0, -outputs % TILE)).numpy()
     return PackedLinear(packed, scales, padded_bias, None, inputs, outputs)
 
 
 def pack_gated(
-    gate: torch.Tensor,
-    up: torch.Tensor,
+    gate: Matrix,
+    up: Matrix,
     gate_bias: torch.Tensor | None,
     up_bias: torch.Tensor | None,
     *,
@@ -71,36 +82,81 @@ def pack_gated(
     activation: GateActivation = GateActivation.SILU,
 ) -> PackedLinear:
     """Pack activation(gate(x)) * up(x) as one matrix."""
+    order = _interleaving(len(gate))
     bias = None
     if gate_bias is not None and up_bias is not None:
-        bias = _interleave(gate_bias[:, None], up_bias[:, None])[:, 0]
-    return pack(_interleave(gate, up), bias, int8=int8)._replace(outputs=len(gate), gate=activation)
+        bias = torch.cat([gate_bias, up_bias])[order]
+    return pack(joined([gate, up])[order], bias, int8=int8)._replace(outputs=len(gate), gate=activation)
+
+
+def joined(matrices: list[Matrix]) -> Matrix:
+    """Join the outputs of matrices that share an input. The result is in 4 bits only if all of them are."""
+    rounded = [matrix for matrix in matrices if isinstance(matrix, Int4Matrix)]
+    if len(rounded) == len(matrices):
+        return Int4Matrix.joined(rounded)
+    return torch.cat([matrix.dequantised() if isinstance(matrix, Int4Matrix) else matrix for matrix in matrices])
 
 
 def end_to_end(experts: list[PackedLinear]) -> PackedLinear:
     """Join projections of one shape and without biases, as a layer with a router takes them."""
-    scales = [expert.scales for expert in experts if expert.scales is not None]
-    weights = np.concatenate([expert.weights for expert in experts])
-    return experts[0]._replace(weights=weights, scales=np.concatenate(scales) if scales else None)
+    parts = {}
+    for name in ("weights", "scales", "offsets"):
+        arrays = [getattr(expert, name) for expert in experts]
+        if arrays[0] is not None:
+            parts[name] = np.concatenate(arrays)
+    return experts[0]._replace(**parts)
 
 
 def unpack_rows(packed: PackedLinear, rows: Ints) -> Floats:
     """Read back these rows of the matrix that `pack` was given, as they were rounded."""
-    tiles, groups, _ = packed.weights.shape
+    tiles, groups, size = packed.weights.shape
     tile, lane = np.divmod(rows, TILE)
     if packed.scales is None:
         numbers = packed.weights.reshape(tiles, groups, GROUP, TILE)[tile, :, :, lane]
     else:
-        pairs = packed.weights.reshape(tiles, groups, GROUP // 2, TILE, 2)[tile, :, :, lane]
-        numbers = pairs.reshape(len(rows), groups, GROUP) * packed.scales[tile, :, lane, None]
+        quads = packed.weights.view(np.uint32).reshape(tiles, groups, -1, TILE)[tile, :, :, lane]
+        zero_point = _INT8_ZERO_POINT
+        if size < GROUP * TILE:
+            quads = np.stack([quads, quads >> 4], axis=-1) & 0x0F0F0F0F
+            zero_point = ZERO_POINT
+        numbers = np.ascontiguousarray(quads).view(np.uint8).reshape(len(rows), groups, GROUP).astype(np.float32)
+        numbers -= zero_point
+        numbers *= packed.scales[tile, :, lane, None].astype(np.float32)
+        if packed.offsets is not None:
+            numbers += packed.offsets[tile, :, lane, None]
     return np.ascontiguousarray(numbers.reshape(len(rows), -1)[:, : packed.inputs], np.float32)
 
 
-def _interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+def _int8_steps(groups: torch.Tensor) -> torch.Tensor:
+    """Return the finest steps in float16 that keep each group of weights within the limits in csrc/kernels.h."""
+    squares = groups.square()
+    in_front = torch.arange(GROUP) % _QUAD < 2
+    halves = squares @ torch.stack([in_front, ~in_front], dim=1).float()
+    # Rounding 16 numbers can lengthen them by 2.
+    by_length = halves.amax(-1).sqrt_() / (_LONGEST_HALF - 2)
+    steps = torch.maximum(by_length, squares.amax(-1).sqrt_() / 127)
+    # The margin is more than float16 can round away.
+    return (steps * (1 + 2**-10) + 2**-24).half()
+
+
+def _pack_int4(matrix: Int4Matrix, bias: Floats | None) -> PackedLinear:
+    groups = matrix.scales.shape[1]
+    quads = _padded(matrix.codes, TILE, 1).contiguous().view(torch.int32).view(-1, TILE, groups, GROUP // _QUAD)
+    both = quads[..., 0::2] | quads[..., 1::2] << 4
+    packed = both.permute(0, 2, 3, 1).contiguous().view(torch.uint8).flatten(2).numpy()
+
+    def by_tile(numbers: torch.Tensor) -> NDArray[np.float16]:
+        return _padded(numbers, TILE, 1).reshape(-1, TILE, groups).transpose(1, 2).contiguous().numpy()
+
+    offsets = None if matrix.offsets is None else by_tile(matrix.offsets)
+    return PackedLinear(packed, by_tile(matrix.scales), bias, None, matrix.inputs, len(matrix), offsets=offsets)
+
+
+def _interleaving(count: int) -> torch.Tensor:
+    """Order the rows of `count` gates and their values by half tiles. The last row fills up what is left."""
     half = TILE // 2
-    inputs = gate.shape[1]
-    halves = [_padded(matrix, half, 1).view(-1, half, inputs) for matrix in (gate, up)]
-    return torch.cat(halves, dim=1).view(-1, inputs)
+    gates = torch.arange(count + -count % half).clamp_(max=count - 1).view(-1, half)
+    return torch.cat([gates, gates + count], dim=1).flatten()
 
 
 def _padded(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:

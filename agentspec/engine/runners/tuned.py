@@ -11,10 +11,10 @@ from agentspec.engine.kernels.cpu import CpuKernels, PackedAttention, PackedExpe
 from agentspec.engine.kernels.kv import KvPool
 from agentspec.engine.runners.base import SequenceChunk, split_by_chunk
 from agentspec.engine.weights.cache import PackedWeights
-from agentspec.engine.weights.packed import embedded, projection, rotation_names
+from agentspec.engine.weights.packed import embedded, precision_of, projection, rotation_names
 
 # Raise it with any change to a kernel's result or to the pool's layout: stored KV must then be a miss.
-_ARITHMETIC = 1
+_ARITHMETIC = 2
 
 
 class TunedCpuRunner:
@@ -38,14 +38,13 @@ class TunedCpuRunner:
         self._rotation_names = rotation_names(spec)
         self._kernels = CpuKernels(threads, spec.epsilon, instruction_set)
         self._head = projection(self.arrays, "head")
-        int8 = self._head.scales is not None
+        precision = precision_of(self.arrays)
         kernels = self._kernels.instruction_set
-        precision = "int8" if int8 else "float32"
         plural = "s" if threads > 1 else ""
         self.description = f"{precision} weights, {kernels} kernels, {threads} thread{plural}"
         rounding = platform.machine() if kernels == "portable" else "fused"
         self.identity = f"tuned {_ARITHMETIC} {rounding} {weights.digest} {checkpoint.digest}"
-        self._pool = KvPool(len(spec.layers), spec.kv_heads, spec.head_dim, capacity, half=int8)
+        self._pool = KvPool(len(spec.layers), spec.kv_heads, spec.head_dim, capacity, half=precision != "float32")
         self.slot_bytes = self._pool.slot_bytes
         self._stacks = {
             long: self._kernels.stack([self._layer(index, long) for index in range(len(spec.layers))], spec.width)
@@ -113,4 +112,5 @@ class TunedCpuRunner:
             attention.window or 0,
             attention.scale or 0,
             attention.soft_cap or 0,
+            None if self._pool.steps is None else self._pool.steps[index],
         )

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 REFERENCE = "reference"
 """The array of transformers' logits for the check at load. Its last digits vary by machine, so the digest omits it."""
 
-_FORMAT = 2
+_FORMAT = 3
 _ALIGNMENT = 64
 _LENGTH_BYTES = 8
 _CHECKSUM_BYTES = 16

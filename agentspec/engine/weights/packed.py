@@ -9,9 +9,20 @@ from numpy.typing import NDArray
 
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.kernels.packing import GateActivation, PackedLinear, end_to_end, pack, pack_gated, unpack_rows
+from agentspec.engine.kernels.packing import (
+    GROUP,
+    TILE,
+    GateActivation,
+    Matrix,
+    PackedLinear,
+    end_to_end,
+    pack,
+    pack_gated,
+    unpack_rows,
+)
 from agentspec.engine.models.rotation import RopeSpec
 from agentspec.engine.models.spec import LayerSpec, MlpSpec, ModelSpec, TensorNames
+from agentspec.engine.weights.int4 import quantise_int4
 from agentspec.engine.weights.source import CheckpointTensors, LinearTensors
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -21,15 +32,16 @@ Track = Callable[[range], Iterable[int]]
 _GATES = {"silu": GateActivation.SILU, "gelu_tanh": GateActivation.GELU_TANH}
 
 
-def packed_arrays(checkpoint: Checkpoint, int8: bool, track: Track) -> Named:
+def packed_arrays(checkpoint: Checkpoint, precision: str, track: Track) -> Named:
+    """Pack a model in "float32", "int8" or "int4". In int4 the head stays in int8, since it suffers most."""
     spec = checkpoint.required_spec
     for index in track(range(len(spec.layers))):
         # Opened for each layer, so that the mapped originals do not pile up in memory.
         tensors = CheckpointTensors.of_layer(checkpoint, spec, index)
-        for name, array in _layer(tensors, spec.layers[index], spec.names, int8):
+        for name, array in _layer(tensors, spec.layers[index], spec.names, precision):
             yield f"{index}.{name}", array
     tensors = CheckpointTensors(checkpoint, spec)
-    yield from _named("head", pack(tensors.head(), None, int8=int8), tensors.final_norm())
+    yield from _named("head", pack(tensors.head(), None, int8=precision != "float32"), tensors.final_norm())
     if not tensors.is_tied():
         embedding = tensors.embedding()
         if embedding.dtype == torch.bfloat16:
@@ -51,8 +63,16 @@ def rotation_names(spec: ModelSpec) -> dict[RopeSpec, str]:
 
 def projection(arrays: Arrays, name: str) -> PackedLinear:
     inputs, outputs, gate = arrays[f"{name}.shape"].tolist()
-    scales, bias, norm = (arrays.get(f"{name}.{part}") for part in ("scales", "bias", "norm"))
-    return PackedLinear(arrays[f"{name}.weights"], scales, bias, norm, inputs, outputs, GateActivation(gate))
+    scales, offsets, bias, norm = (arrays.get(f"{name}.{part}") for part in ("scales", "offsets", "bias", "norm"))
+    return PackedLinear(arrays[f"{name}.weights"], scales, bias, norm, inputs, outputs, GateActivation(gate), offsets)
+
+
+def precision_of(arrays: Arrays) -> str:
+    """Name the precision of the model's narrowest matrix."""
+    if "head.scales" not in arrays:
+        return "float32"
+    sizes = {array.shape[2] for name, array in arrays.items() if name.endswith(".weights")}
+    return "int4" if min(sizes) < GROUP * TILE else "int8"
 
 
 def embedded(arrays: Arrays, head: PackedLinear, tokens: Ints) -> Floats:
@@ -65,43 +85,57 @@ def embedded(arrays: Arrays, head: PackedLinear, tokens: Ints) -> Floats:
     return rows.astype(np.float32)
 
 
-def _layer(tensors: CheckpointTensors, layer: LayerSpec, names: TensorNames, int8: bool) -> Named:
-    yield from _named("qkv", pack(*tensors.matrix(*names.qkv), int8=int8), tensors.norm(names.attention_norm))
+def _layer(tensors: CheckpointTensors, layer: LayerSpec, names: TensorNames, precision: str) -> Named:
+    norm = tensors.norm(names.attention_norm)
+    yield from _named("qkv", _plain(tensors.matrix(*names.qkv), precision, norm), norm)
     if layer.attention.head_norms:
         yield "query_norm", tensors.norm(names.query_norm).numpy()
         yield "key_norm", tensors.norm(names.key_norm).numpy()
-    yield from _named("attention_out", pack(*tensors.matrix(names.attention_out), int8=int8))
+    yield from _named("attention_out", _plain(tensors.matrix(names.attention_out), precision))
     if names.attention_out_norm:
         yield "attention_out_norm", tensors.norm(names.attention_out_norm).numpy()
-    yield from _mlp(tensors, layer.mlp, names, int8)
+    yield from _mlp(tensors, layer.mlp, names, precision)
     if names.mlp_out_norm:
         yield "mlp_out_norm", tensors.norm(names.mlp_out_norm).numpy()
 
 
-def _mlp(tensors: CheckpointTensors, mlp: MlpSpec, names: TensorNames, int8: bool) -> Named:
+def _mlp(tensors: CheckpointTensors, mlp: MlpSpec, names: TensorNames, precision: str) -> Named:
     norm = tensors.norm(names.mlp_norm)
     if mlp.routing is None:
-        yield from _named("gated", _gated(tensors.matrix(*names.gate_and_up), mlp, int8), norm)
-        yield from _named("mlp_out", pack(*tensors.matrix(names.mlp_out), int8=int8))
+        yield from _named("gated", _gated(tensors.matrix(*names.gate_and_up), mlp, precision, norm), norm)
+        yield from _named("mlp_out", _plain(tensors.matrix(names.mlp_out), precision))
         return
     # It is small, and a rounded score would send tokens to other experts.
-    yield from _named("router", pack(*tensors.matrix(names.router), int8=False), norm)
+    yield from _named("router", _plain(tensors.matrix(names.router), "float32"), norm)
     gated = []
     outs = []
     for number in range(mlp.routing.experts):
         gate_and_up, out = tensors.expert(number)
-        gated.append(_gated(gate_and_up, mlp, int8))
-        outs.append(pack(*out, int8=int8))
+        gated.append(_gated(gate_and_up, mlp, precision, norm))
+        outs.append(_plain(out, precision))
     yield from _named("gated", end_to_end(gated), norm)
     yield from _named("mlp_out", end_to_end(outs))
 
 
-def _gated(joined: LinearTensors, mlp: MlpSpec, int8: bool) -> PackedLinear:
-    gate, up = joined.weight.chunk(2)
+def _plain(linear: LinearTensors, precision: str, norm: torch.Tensor | None = None) -> PackedLinear:
+    return pack(_to_pack(linear, precision, norm), linear.bias, int8=precision != "float32")
+
+
+def _gated(joined: LinearTensors, mlp: MlpSpec, precision: str, norm: torch.Tensor) -> PackedLinear:
+    both = _to_pack(joined, precision, norm)
+    gate = both[: len(both) // 2]
+    up = both[len(both) // 2 :]
     gate_bias = up_bias = None
     if joined.bias is not None:
         gate_bias, up_bias = joined.bias.chunk(2)
-    return pack_gated(gate, up, gate_bias, up_bias, int8=int8, activation=_GATES[mlp.activation])
+    return pack_gated(gate, up, gate_bias, up_bias, int8=precision != "float32", activation=_GATES[mlp.activation])
+
+
+def _to_pack(linear: LinearTensors, precision: str, norm: torch.Tensor | None) -> Matrix:
+    """Return a matrix in 4 bits if the precision is int4. The norm before it tells which inputs are large."""
+    if precision == "int4":
+        return quantise_int4(linear.weight, norm)
+    return linear.weight
 
 
 def _named(name: str, packed: PackedLinear, norm: torch.Tensor | None = None) -> Named:
@@ -110,6 +144,7 @@ def _named(name: str, packed: PackedLinear, norm: torch.Tensor | None = None) ->
         "norm": None if norm is None else norm.numpy(),
         "bias": packed.bias,
         "scales": packed.scales,
+        "offsets": packed.offsets,
         "weights": packed.weights,
     }
     return ((f"{name}.{part}", array) for part, array in parts.items() if array is not None)

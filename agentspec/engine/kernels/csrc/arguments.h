@@ -2,7 +2,7 @@
 
 /* After the first failure, further requests do nothing. */
 typedef struct {
-    Py_buffer views[32];
+    Py_buffer views[40];
     int count;
     bool failed;
 } Borrowed;
@@ -46,30 +46,39 @@ static bool is_tuple(Borrowed *call, PyObject *object, const char *name) {
     return !call->failed;
 }
 
-/* From packing.Projection. It holds this many matrices of one shape, end to end, and the result is the first. */
+static bool has_shape(Array array, Py_ssize_t first, Py_ssize_t second, Py_ssize_t third) {
+    return array.shape[0] == first && array.shape[1] == second && array.shape[2] == third;
+}
+
+/* From packing.PackedLinear. It holds this many matrices of one shape, end to end, and the result is the first. */
 static Linear read_projections(Borrowed *call, PyObject *projection, float epsilon, bool adds, int count) {
-    PyObject *given[4];
-    int gated;
+    PyObject *given[5];
+    int gated, refines_all;
     Linear spec = {.epsilon = epsilon};
     if (!is_tuple(call, projection, "projection") ||
-        !PyArg_ParseTuple(projection, "OOOOiii", &given[0], &given[1], &given[2], &given[3], &spec.inputs, &spec.outputs, &gated)) {
+        !PyArg_ParseTuple(projection, "OOOOiiiOp", &given[0], &given[1], &given[2], &given[3], &spec.inputs, &spec.outputs,
+                          &gated, &given[4], &refines_all)) {
         call->failed = true;
         return spec;
     }
-    Array weights = borrow(call, given[0], "weights", given[1] == Py_None ? "f" : "b", 3, READ);
-    Array scales = borrow(call, given[1], "scales", "f", 3, OPTIONAL);
+    Array weights = borrow(call, given[0], "weights", given[1] == Py_None ? "f" : "B", 3, READ);
+    Array scales = borrow(call, given[1], "scales", "e", 3, OPTIONAL);
+    Array offsets = borrow(call, given[4], "offsets", "e", 3, OPTIONAL);
     Array bias = borrow(call, given[2], "bias", "f", 1, OPTIONAL);
     Array norm = borrow(call, given[3], "norm", "f", 1, OPTIONAL);
     Py_ssize_t all_tiles = weights.shape[0], tiles = all_tiles / count, groups = weights.shape[1], produced = gated ? TILE / 2 : TILE;
-    require(call, weights.shape[2] == GROUP * TILE && tiles * count == all_tiles, "weights");
+    spec.bits = !scales.data ? 32 : weights.shape[2] == GROUP * TILE / 2 ? 4 : 8;
+    require(call, (spec.bits == 4 || weights.shape[2] == GROUP * TILE) && tiles * count == all_tiles, "weights");
     require(call, gated == 0 || ((gated == 1 || gated == 2) && !adds), "gate");
     require(call, ((Py_ssize_t)spec.inputs + GROUP - 1) / GROUP == groups, "inputs");
     require(call, (spec.outputs + produced - 1) / produced == tiles, "outputs");
     require(call, !norm.data || norm.shape[0] == spec.inputs, "norm");
-    require(call, !scales.data || (scales.shape[0] == all_tiles && scales.shape[1] == groups && scales.shape[2] == TILE), "scales");
+    require(call, !scales.data || has_shape(scales, all_tiles, groups, TILE), "scales");
+    require(call, !offsets.data || (spec.bits == 4 && has_shape(offsets, all_tiles, groups, TILE)), "offsets");
     require(call, !bias.data || (count == 1 && bias.shape[0] == tiles * TILE), "bias");
     spec.groups = groups, spec.tiles = tiles, spec.epilogue = gated == 1 ? SWIGLU : gated == 2 ? GEGLU : adds ? ADD : STORE;
-    spec.weights = weights.data, spec.scales = scales.data, spec.bias = bias.data, spec.norm = norm.data;
+    spec.weights = weights.data, spec.scales = scales.data, spec.offsets = offsets.data;
+    spec.bias = bias.data, spec.norm = norm.data, spec.refines_all = refines_all;
     return spec;
 }
 
@@ -82,18 +91,19 @@ typedef struct {
     Py_ssize_t slots, positions;
 } Limits;
 
-/* From cpu.AttentionLayer. Narrows `limits` to this layer's. */
+/* From cpu.PackedAttention. Narrows `limits` to this layer's. */
 static Attention read_attention(Borrowed *call, PyObject *layer, float epsilon, Py_ssize_t qkv_width, Limits *limits) {
-    PyObject *given[5];
+    PyObject *given[6];
     Attention spec = {.epsilon = epsilon};
     if (!is_tuple(call, layer, "attention") ||
-        !PyArg_ParseTuple(layer, "OOOOOiff", &given[0], &given[1], &given[2], &given[3], &given[4], &spec.window,
-                          &spec.scale, &spec.soft_cap)) {
+        !PyArg_ParseTuple(layer, "OOOOOiffO", &given[0], &given[1], &given[2], &given[3], &given[4], &spec.window,
+                          &spec.scale, &spec.soft_cap, &given[5])) {
         call->failed = true;
         return spec;
     }
-    Array keys = borrow(call, given[0], "keys", "ef", 4, WRITE);
-    Array values = borrow(call, given[1], "values", "ef", 4, WRITE);
+    Array keys = borrow(call, given[0], "keys", given[5] == Py_None ? "f" : "h", 4, WRITE);
+    Array values = borrow(call, given[1], "values", "hf", 4, WRITE);
+    Array steps = borrow(call, given[5], "steps", "f", 3, WRITE | OPTIONAL);
     Array rotation = borrow(call, given[2], "rotation", "f", 2, OPTIONAL);
     Array query_norm = borrow(call, given[3], "query_norm", "f", 1, OPTIONAL);
     Array key_norm = borrow(call, given[4], "key_norm", "f", 1, OPTIONAL);
@@ -103,6 +113,7 @@ static Attention read_attention(Borrowed *call, PyObject *layer, float epsilon, 
     require(call, keys.shape[3] == PAGE && dim % 2 == 0 && dim <= MAX_HEAD_DIM, "keys");
     require(call, values.format == keys.format && values.shape[0] == kv_heads &&
                   values.shape[1] == (dim + PAGE - 1) / PAGE && values.shape[2] == capacity && values.shape[3] == PAGE, "values");
+    require(call, !steps.data || has_shape(steps, kv_heads, 2, capacity), "steps");
     require(call, qkv_width > 2 * kv_heads * dim && qkv_width % (kv_heads * dim) == 0, "qkv");
     require(call, !query_norm.data || query_norm.shape[0] == dim, "query_norm");
     require(call, !key_norm.data || key_norm.shape[0] == dim, "key_norm");
@@ -111,13 +122,13 @@ static Attention read_attention(Borrowed *call, PyObject *layer, float epsilon, 
     if (capacity < limits->slots) limits->slots = capacity;
     if (rotation.data && rotation.shape[0] < limits->positions) limits->positions = rotation.shape[0];
     spec.heads = qkv_width / dim - 2 * kv_heads, spec.kv_heads = kv_heads, spec.head_dim = dim;
-    spec.capacity = capacity, spec.half = keys.format == 'e', spec.keys = keys.data, spec.values = values.data;
+    spec.capacity = capacity, spec.keys = keys.data, spec.values = values.data, spec.steps = steps.data;
     spec.rotation = rotation.data, spec.rotated = rotation.shape[1];
     spec.query_norm = query_norm.data, spec.key_norm = key_norm.data;
     return spec;
 }
 
-/* From cpu.Router, or None. */
+/* From cpu.PackedExpertRouter, or None. */
 static Router read_router(Borrowed *call, PyObject *given, float epsilon, int width) {
     Router router = {0};
     PyObject *scores;
@@ -139,7 +150,7 @@ static const float *read_out_norm(Borrowed *call, PyObject *given, int width) {
     return norm.data;
 }
 
-/* From cpu.Layer. */
+/* From cpu.PackedLayer. */
 static Layer read_layer(Borrowed *call, PyObject *given, float epsilon, int width, Limits *limits) {
     Layer layer = {0};
     require(call, PyTuple_Check(given) && PyTuple_Size(given) == 8, "layer");

@@ -1,33 +1,30 @@
-/* The kernels on AVX-512 without VNNI. Only this file is built for them, so the module loads on any CPU. */
+/* The kernels on AVX-512 without VNNI. */
 #include "kernels.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")
-#endif
-
+BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")
 #include "avx512.h"
+#include "narrow_sums.h"
 
-INLINE ints add_pair_products(pairs a, pairs b, ints sum) {
-    sum += (ints)_mm512_madd_epi16(a, b);
-    /* Stops the compiler from regrouping unrolled sums, which spills registers. */
-    __asm__("" : "+v"(sum));
+INLINE ints add_pair_products(ints a, ints b, ints sum) {
+    sum += (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+    KEEP_IN_REGISTER(sum);
     return sum;
 }
 
+INLINE ints add_quad_products(ints weights, ints inputs, ints sum) {
+    sum = (ints)_mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs));
+    KEEP_IN_REGISTER(sum);
+    return sum;
+}
+
+INLINE ints whole_sum(ints sum) { return (ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
+
 #include "attention.h"
 #include "linear.h"
-
-#if defined(__clang__)
-#pragma clang attribute pop
-#endif
+END_TARGET
 
 const KernelSet avx512_kernels = {"avx512", linear, attention, rms_normalise};
 #endif

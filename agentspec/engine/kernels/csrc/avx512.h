@@ -11,15 +11,3 @@ INLINE floats load_halves(const uint16_t *from) { return _mm512_cvtph_ps(_mm256_
 INLINE void add_squares(const float *x, strands *sums) {
     *sums = _mm256_fmadd_ps(_mm256_loadu_ps(x), _mm256_loadu_ps(x), *sums);
 }
-
-typedef __m512i pairs;
-
-INLINE pairs load_weight_pairs(const int8_t *from) {
-    return _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)from));
-}
-
-INLINE pairs repeat_input_pair(const int16_t *from) {
-    int32_t both;
-    memcpy(&both, from, sizeof both);
-    return _mm512_set1_epi32(both);
-}

@@ -29,8 +29,9 @@ static void route(const Router *router, float *scores, float *shares) {
 
 static Linear of_expert(Linear first, int expert) {
     size_t scales = (size_t)expert * first.tiles * first.groups * TILE;
-    first.weights = (const char *)first.weights + scales * GROUP * (first.scales ? sizeof(int8_t) : sizeof(float));
+    first.weights = (const char *)first.weights + scales * GROUP * first.bits / 8;
     if (first.scales) first.scales += scales;
+    if (first.offsets) first.offsets += scales;
     return first;
 }
 

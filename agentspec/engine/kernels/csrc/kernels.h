@@ -7,18 +7,30 @@
 #ifndef AGENTSPEC_KERNELS_H
 #define AGENTSPEC_KERNELS_H
 
+#include <math.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "pool.h"
+#include "target.h"
 
 enum {
     TILE = 32,  /* outputs packed side by side */
-    GROUP = 64, /* inputs that share a weight scale */
+    GROUP = 32, /* inputs that share a scale */
+    QUAD = 4,   /* neighbouring inputs whose weights share a lane */
     PAGE = 32,  /* slots side by side in a page of keys; dimensions in a strip of values */
     MAX_HEAD_DIM = 512,
 };
+
+/* Integer weights and inputs keep to two limits, so that a CPU without a dot product can add up a group in 16 bits,
+ * at twice the speed of 32:
+ * - The front pairs of a group's quads, taken as a vector, are at most this long, and so are the back pairs.
+ *   By Cauchy-Schwarz, neither half of a dot product then exceeds 181 * 181.
+ * - A pair of inputs adds up to at most 128 in size, so that its products with two unsigned bytes cannot saturate. */
+enum { LONGEST_HALF = 181 };
 
 /* The last two multiply each value by its gate's SiLU, or by its GELU in the tanh form. */
 typedef enum { STORE, ADD, SWIGLU, GEGLU } Epilogue;
@@ -28,11 +40,16 @@ typedef struct {
     const float *x;    /* [rows][inputs] */
     const float *norm; /* [inputs]: RMS-normalise x first; or NULL */
     float epsilon;
-    /* With scales: int8 [tiles][groups * GROUP / 2][TILE][2]. Without: float [tiles][groups * GROUP][TILE].
+    /* 32: float [tiles][groups * GROUP][TILE].
+     * 8: uint8 [tiles][groups][GROUP / QUAD][TILE][QUAD], with 128 for zero.
+     * 4: the same with 8 for zero, and each odd quad in the high bits of the even one before it.
      * With gates, a tile is TILE / 2 gates, then their values. */
+    int bits;
     const void *weights;
-    const float *scales; /* [tiles][groups][TILE], or NULL */
-    const float *bias;   /* [tiles][TILE], or NULL */
+    const uint16_t *scales;  /* float16 [tiles][groups][TILE], with integer weights */
+    const uint16_t *offsets; /* the same, added to each weight after scaling; only with 4 bits, or NULL */
+    const float *bias;       /* [tiles][TILE], or NULL */
+    bool refines_all;        /* every group of x is rounded twice, and not only those with outliers */
     Epilogue epilogue;
     float *out; /* [rows][outputs] */
 } Linear;
@@ -44,7 +61,6 @@ typedef struct {
 
 typedef struct {
     int rows, heads, kv_heads, head_dim, capacity, window, span_count;
-    bool half;                          /* the cache holds float16, not float32 */
     bool outputs_only;                  /* every row is cached, but only the spans' outputs attend */
     float *qkv;                         /* [rows][heads + 2 * kv_heads][head_dim]; rotated in place */
     const float *query_norm, *key_norm; /* [head_dim], or NULL */
@@ -52,8 +68,11 @@ typedef struct {
     float scale, soft_cap; /* of the scores; with 0, 1 / sqrt(head_dim) and no cap */
     int rotated;           /* this many of a head's first dimensions are rotated */
     const float *rotation; /* [position][rotated]: cosines, then sines; or NULL */
-    void *keys;            /* [kv_heads][capacity / PAGE][head_dim][PAGE] */
-    void *values;          /* [kv_heads][ceil(head_dim / PAGE)][capacity][PAGE] */
+    /* Keys are float [kv_heads][capacity / PAGE][head_dim][PAGE], and values [kv_heads][strips][capacity][PAGE].
+     * With steps they are int16, in pairs along the axis that is summed over:
+     * keys [kv_heads][capacity / PAGE][head_dim / 2][PAGE][2], and values [kv_heads][strips][capacity / 2][PAGE][2]. */
+    void *keys, *values;
+    float *steps; /* [kv_heads][2][capacity]: what 1 stands for in a slot's key, and in its value; or NULL */
     const Span *spans;
     const int32_t *slots; /* each span's `length` slots, one span after another */
     float *out;           /* [rows that attend][heads][head_dim] */
@@ -90,15 +109,24 @@ typedef struct {
     void (*normalise)(const float *x, const float *weight, float epsilon, int width, float *out);
 } KernelSet;
 
+/* Returns memory that begins on a cache line, or NULL. */
+static inline void *allocate_lines(size_t bytes) { return aligned_alloc(64, (bytes / 64 + 1) * 64); }
+
 static inline bool project(const KernelSet *kernels, Pool *pool, Linear spec, int rows, const float *x, float *out) {
     spec.rows = rows, spec.x = x, spec.out = out;
     return rows == 0 || kernels->linear(pool, &spec);
 }
 
-extern const KernelSet portable_kernels;
-#if defined(__x86_64__)
-extern const KernelSet avx2_kernels, avx512_kernels, avx512_vnni_kernels;
+/* Older assemblers lack AVX-VNNI. */
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 14)
+#define HAS_AVX_VNNI_KERNELS 1
 #endif
+
+extern const KernelSet portable_kernels, neon_dot_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, avx512_vnni_kernels;
+
+/* Fills `sets` with those that this CPU can run, best first and ending in NULL, and returns it. */
+enum { MAX_SETS = 6 };
+const KernelSet **usable_sets(const KernelSet *sets[MAX_SETS]);
 
 /* Adds to each row of `hidden` what its experts make of it. */
 bool add_experts(const KernelSet *kernels, Pool *pool, const Layer *layer, int rows, float *hidden);

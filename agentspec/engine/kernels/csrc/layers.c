@@ -45,7 +45,7 @@ bool run_layers(const KernelSet *kernels, Pool *pool, const Layer *layers, int c
         widest = attending > widest ? attending : widest;
         widest = gating > widest ? gating : widest;
     }
-    float *scratch = aligned_alloc(64, (pass->rows * widest * sizeof(float) + 63) / 64 * 64);
+    float *scratch = allocate_lines(pass->rows * widest * sizeof(float));
     bool had_memory = scratch != NULL;
     for (const Layer *layer = layers; had_memory && layer < layers + count; layer++) {
         Attention attention = layer->attention;

@@ -1,12 +1,10 @@
-/* out = epilogue(normalise(x) * weights + bias), over int8 or float32 weights.
+/* out = epilogue(normalise(x) * weights + bias), over int4, int8 or float32 weights.
  *
- * For int8 weights each row of x becomes int16 under its own scale. A group's sum is then an exact
- * integer (64 * 127 * 32767 fits in 32 bits), and 16 bits leave room for outlier activations.
- *
+ * For integer weights x is rounded to int8, so that a group's sum is an exact integer.
  * The registers hold a block of up to TILE_ROWS rows by a SLICE of a tile's outputs. */
+#include "activations.h"
 
 enum {
-    SLICE_VECTORS = SLICE / LANES,
     BAND_BYTES = 1 << 19, /* rows taken together, so that they stay in L2 while the weights stream by */
     TASKS_PER_THREAD = 4,
     READ_AHEAD = 8192,
@@ -16,81 +14,101 @@ typedef struct {
     Linear spec;
     int width; /* inputs, padded with zeros to whole groups */
     int block_rows, blocks, band_blocks, band_tasks;
-    /* int16 or float [blocks][groups][TILE_ROWS][GROUP], so that a block is read in order and at fixed offsets */
-    void *inputs;
-    float *row_scales;
+    /* For each of [blocks][groups][TILE_ROWS], a RoundedGroup or GROUP floats: a block is read in order. */
+    char *inputs;
+    size_t block_bytes;
+    RoundedGroup *refinements; /* [rows][groups], of which a row uses its first `refined` */
+    int *refined;
     float *normalised; /* [workers][width] */
 } LinearJob;
-
-INLINE size_t block_start(const LinearJob *job, int block) { return (size_t)block * TILE_ROWS * job->width; }
-
-static float round_row(const float *x, int width, int16_t *out) {
-    floats peaks = {0};
-    for (int i = 0; i < width; i += LANES) peaks = larger(peaks, larger(load(x + i), -load(x + i)));
-    float peak = largest_of(peaks), stretch = peak > 1e-30f ? 32767 / peak : 0;
-    for (int at = 0; at < width; at += GROUP, out += TILE_ROWS * GROUP)
-        for (int i = 0; i < GROUP; i++) out[i] = (int16_t)(int32_t)(x[at + i] * stretch + ROUNDER - ROUNDER);
-    return peak / 32767;
-}
 
 static void prepare_block(const void *argument, int block, int worker) {
     const LinearJob *job = argument;
     const Linear *spec = &job->spec;
     float *normalised = job->normalised + (size_t)worker * job->width;
+    char *inputs = job->inputs + block * job->block_bytes;
     memset(normalised + spec->inputs, 0, (job->width - spec->inputs) * sizeof(float));
     for (int r = 0, row = block * job->block_rows; r < job->block_rows && row < spec->rows; r++, row++) {
         const float *x = spec->x + (size_t)row * spec->inputs;
         if (spec->norm) rms_normalise(x, spec->norm, spec->epsilon, spec->inputs, normalised);
         else memcpy(normalised, x, spec->inputs * sizeof(float));
-        size_t start = block_start(job, block) + r * GROUP;
-        if (spec->scales) job->row_scales[row] = round_row(normalised, job->width, (int16_t *)job->inputs + start);
-        else
+        if (spec->bits == 32)
             for (int at = 0; at < job->width; at += GROUP)
-                memcpy((float *)job->inputs + start + (size_t)at * TILE_ROWS, normalised + at, GROUP * sizeof(float));
+                memcpy((float *)inputs + r * GROUP + (size_t)at * TILE_ROWS, normalised + at, GROUP * sizeof(float));
+        else
+            job->refined[row] = round_row(spec, normalised, (RoundedGroup *)inputs + r, job->refinements + (size_t)row * spec->groups);
     }
 }
 
-/* One group of one slice. `ahead` moves through the coming weights at the pace at which these are used. */
-INLINE void int8_group(const int8_t *weights, const int8_t *ahead, const float *scales, const int16_t *x,
-                       const int rows, float *result) {
-    ints sums[TILE_ROWS][SLICE_VECTORS];
-    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) sums[r][v] = (ints){0};
-    _Pragma("GCC unroll 2") for (int pair = 0; pair < GROUP / 2; pair++) {
-        READ_SOON(ahead + pair * 2 * SLICE);
-        pairs column[SLICE_VECTORS];
-        UNROLLED for (int v = 0; v < SLICE_VECTORS; v++)
-            column[v] = load_weight_pairs(weights + pair * 2 * TILE + 2 * v * LANES);
-        UNROLLED for (int r = 0; r < rows; r++) {
-            pairs input = repeat_input_pair(x + r * GROUP + 2 * pair);
-            UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) sums[r][v] = add_pair_products(column[v], input, sums[r][v]);
+INLINE ints load_quads(const uint8_t *weights, int quad, const int bits) {
+    if (bits == 8) {
+        words quads = (words)load_ints(weights + quad * QUAD * TILE);
+        return (ints)(SIGNED_WEIGHTS ? quads ^ 0x80808080 : quads);
+    }
+    words both = (words)load_ints(weights + quad / 2 * QUAD * TILE);
+    return (ints)((quad % 2 ? both >> 4 : both) & 0x0f0f0f0f);
+}
+
+/* Adds one group's products to `result`. `index` counts groups from the first tile's first. */
+INLINE void add_group(const Linear *spec, size_t index, const RoundedGroup *x, const int rows, const int bits,
+                      const bool reads_ahead, float (*restrict result)[TILE]) {
+    const uint8_t *group = (const uint8_t *)spec->weights + index * (GROUP * TILE * bits / 8);
+    const uint16_t *scales = spec->scales + index * TILE, *offsets = spec->offsets;
+    if (reads_ahead) READ_SOON(scales + READ_AHEAD / GROUP);
+    _Pragma("GCC unroll 1") for (int at = 0; at < TILE; at += SLICE) {
+        ints sums[TILE_ROWS][SLICE_VECTORS];
+        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < SLICE_VECTORS; v++)
+            sums[r][v] = repeat_word(&x[r].first_sum);
+        if (reads_ahead)
+            UNROLLED for (int line = 0; line < SLICE * GROUP * bits / 8; line += 64)
+                READ_SOON(group + READ_AHEAD + at * GROUP * bits / 8 + line);
+        UNROLLED for (int quad = 0; quad < GROUP / QUAD; quad++) {
+            ints column[SLICE_VECTORS];
+            UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) column[v] = load_quads(group + (at + v * LANES) * QUAD, quad, bits);
+            UNROLLED for (int r = 0; r < rows; r++) {
+                ints inputs = repeat_word(x[r].inputs + quad * QUAD);
+                UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) sums[r][v] = add_quad_products(column[v], inputs, sums[r][v]);
+            }
+            IN_ORDER();
+        }
+        UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) {
+            floats scale = load_halves(scales + at + v * LANES);
+            UNROLLED for (int r = 0; r < rows; r++) {
+                float *total = result[r] + at + v * LANES;
+                store(total, multiply_add(as_floats(whole_sum(sums[r][v])), scale * x[r].step, load(total)));
+            }
         }
     }
-    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) {
-        float *total = result + r * TILE + v * LANES;
-        store(total, multiply_add(__builtin_convertvector(sums[r][v], floats), load(scales + v * LANES), load(total)));
+    if (bits != 4 || !offsets) return;
+    if (reads_ahead) READ_SOON(offsets + index * TILE + READ_AHEAD / GROUP);
+    for (int at = 0; at < TILE; at += LANES) {
+        floats offset = load_halves(offsets + index * TILE + at);
+        UNROLLED for (int r = 0; r < rows; r++)
+            store(result[r] + at, multiply_add(offset, repeat(x[r].total), load(result[r] + at)));
     }
 }
 
-INLINE void int8_tile(const LinearJob *job, int tile, int block, const int rows, float (*result)[TILE]) {
-    const int8_t *weights = (const int8_t *)job->spec.weights + (size_t)tile * job->width * TILE;
-    const float *scales = job->spec.scales + (size_t)tile * job->spec.groups * TILE;
-    const int16_t *x = (const int16_t *)job->inputs + block_start(job, block);
+INLINE void integer_tile(const LinearJob *job, int tile, int block, const int rows, const int bits, float (*result)[TILE]) {
+    const RoundedGroup *x = (const RoundedGroup *)(job->inputs + block * job->block_bytes);
     memset(result, 0, rows * sizeof *result);
-    for (int group = 0; group < job->spec.groups; group++) {
-        __builtin_prefetch(scales + 4 * TILE);
-        __builtin_prefetch(scales + 4 * TILE + TILE / 2);
-        for (int at = 0; at < TILE; at += SLICE)
-            int8_group(weights + 2 * at, weights + READ_AHEAD + at * GROUP, scales + at, x, rows, result[0] + at);
-        weights += GROUP * TILE, scales += TILE, x += TILE_ROWS * GROUP;
+    for (int group = 0; group < job->spec.groups; group++, x += TILE_ROWS)
+        add_group(&job->spec, (size_t)tile * job->spec.groups + group, x, rows, bits, true, result);
+}
+
+static void add_refinements(const LinearJob *job, int tile, int row, float (*result)[TILE]) {
+    const Linear *spec = &job->spec;
+    const RoundedGroup *x = job->refinements + (size_t)row * spec->groups;
+    for (const RoundedGroup *end = x + job->refined[row]; x < end; x++) {
+        size_t index = (size_t)tile * spec->groups + x->group;
+        if (spec->bits == 8) add_group(spec, index, x, 1, 8, false, result);
+        else add_group(spec, index, x, 1, 4, false, result);
     }
-    for (int r = 0; r < rows; r++)
-        for (int i = 0; i < TILE; i++) result[r][i] *= job->row_scales[block * job->block_rows + r];
 }
 
 INLINE void float_tile(const LinearJob *job, int tile, int block, const int rows, float (*result)[TILE]) {
     for (int at = 0; at < TILE; at += SLICE) {
         const float *weights = (const float *)job->spec.weights + (size_t)tile * job->width * TILE + at;
-        const float *x = (const float *)job->inputs + block_start(job, block);
+        const float *x = (const float *)(job->inputs + block * job->block_bytes);
         floats sums[TILE_ROWS][SLICE_VECTORS] = {0};
         for (int group = 0; group < job->spec.groups; group++, x += TILE_ROWS * GROUP) {
             for (int i = 0; i < GROUP; i++, weights += TILE) {
@@ -103,6 +121,15 @@ INLINE void float_tile(const LinearJob *job, int tile, int block, const int rows
         UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < SLICE_VECTORS; v++)
             store(result[r] + at + v * LANES, sums[r][v]);
     }
+}
+
+static __attribute__((noinline)) void multiply_tile(const LinearJob *job, int tile, int block, int rows, float (*result)[TILE]) {
+#define INT4_TILE(n) integer_tile(job, tile, block, n, 4, result)
+#define INT8_TILE(n) integer_tile(job, tile, block, n, 8, result)
+#define FLOAT_TILE(n) float_tile(job, tile, block, n, result)
+    if (job->spec.bits == 4) WITH_CONSTANT(rows, TILE_ROWS, INT4_TILE)
+    else if (job->spec.bits == 8) WITH_CONSTANT(rows, TILE_ROWS, INT8_TILE)
+    else WITH_CONSTANT(rows, TILE_ROWS, FLOAT_TILE)
 }
 
 /* x times the sigmoid of z. */
@@ -147,9 +174,11 @@ static void multiply_tiles(const void *argument, int index, int worker) {
     for (int tile = first_tile(job, task), end = first_tile(job, task + 1); tile < end; tile++) {
         for (int block = first_block; block < least(job->blocks, first_block + job->band_blocks); block++) {
             int row = block * job->block_rows, rows = least(job->block_rows, spec->rows - row);
-#define MULTIPLY(n) (spec->scales ? int8_tile(job, tile, block, n, result) : float_tile(job, tile, block, n, result))
-            WITH_CONSTANT(rows, TILE_ROWS, MULTIPLY)
-            for (int r = 0; r < rows; r++) finish_row(spec, tile, row + r, result[r]);
+            multiply_tile(job, tile, block, rows, result);
+            for (int r = 0; r < rows; r++) {
+                if (spec->bits != 32) add_refinements(job, tile, row + r, result + r);
+                finish_row(spec, tile, row + r, result[r]);
+            }
         }
     }
 }
@@ -157,17 +186,24 @@ static void multiply_tiles(const void *argument, int index, int worker) {
 static bool linear(Pool *pool, const Linear *spec) {
     LinearJob job = {.spec = *spec, .width = spec->groups * GROUP, .block_rows = even_part(spec->rows, TILE_ROWS)};
     job.blocks = ceil_div(spec->rows, job.block_rows);
-    size_t block_bytes = block_start(&job, 1) * (spec->scales ? sizeof(int16_t) : sizeof(float));
-    size_t normalised_floats = (size_t)pool_size(pool) * job.width;
-    job.inputs = aligned_alloc(64, job.blocks * block_bytes + (normalised_floats + ceil_div(spec->rows, 16) * 16) * sizeof(float));
-    if (!job.inputs) return false;
-    job.normalised = (float *)((char *)job.inputs + job.blocks * block_bytes);
-    job.row_scales = job.normalised + normalised_floats;
-    job.band_blocks = even_part(job.blocks, most(32 / TILE_ROWS + 1, BAND_BYTES / block_bytes));
+    size_t groups = spec->groups, rows = spec->rows;
+    size_t group_bytes = spec->bits == 32 ? GROUP * sizeof(float) : sizeof(RoundedGroup);
+    job.block_bytes = groups * TILE_ROWS * group_bytes;
+    job.band_blocks = even_part(job.blocks, most(32 / TILE_ROWS + 1, BAND_BYTES / job.block_bytes));
     job.band_tasks = pool_size(pool) * TASKS_PER_THREAD;
+    job.inputs = allocate_lines(job.blocks * job.block_bytes);
+    job.normalised = allocate_lines((size_t)pool_size(pool) * job.width * sizeof(float));
+    job.refinements = allocate_lines(rows * groups * sizeof(RoundedGroup));
+    job.refined = allocate_lines(rows * sizeof(int));
 
-    pool_run(pool, prepare_block, &job, job.blocks);
-    pool_run(pool, multiply_tiles, &job, ceil_div(job.blocks, job.band_blocks) * job.band_tasks);
+    bool allocated = job.inputs && job.normalised && job.refinements && job.refined;
+    if (allocated) {
+        pool_run(pool, prepare_block, &job, job.blocks);
+        pool_run(pool, multiply_tiles, &job, ceil_div(job.blocks, job.band_blocks) * job.band_tasks);
+    }
+    free(job.refined);
+    free(job.refinements);
+    free(job.normalised);
     free(job.inputs);
-    return true;
+    return allocated;
 }

@@ -7,10 +7,6 @@
 
 #include "arguments.h"
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
-
 typedef struct {
     Pool *pool;
     const KernelSet *kernels;
@@ -28,25 +24,10 @@ typedef struct {
 static const char CONTEXT[] = "agentspec.kernels", STACK[] = "agentspec.layers";
 static const Limits UNLIMITED = {INT32_MAX, INT32_MAX};
 
-/* The kernel sets that this CPU can run, best first, ending in NULL. */
-static const KernelSet *const *usable_sets(void) {
-#if defined(__x86_64__)
-    static const KernelSet *const sets[] = {&avx512_vnni_kernels, &avx512_kernels, &avx2_kernels, &portable_kernels, NULL};
-    unsigned a, b, c = 0, d;
-    __get_cpuid(1, &a, &b, &c, &d);
-    if (!(__builtin_cpu_supports("avx2") && (c & bit_FMA) && (c & bit_F16C))) return sets + 3;
-    bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                __builtin_cpu_supports("avx512vl");
-    return !wide ? sets + 2 : __builtin_cpu_supports("avx512vnni") ? sets : sets + 1;
-#else
-    static const KernelSet *const sets[] = {&portable_kernels, NULL};
-    return sets;
-#endif
-}
-
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyList_New(0);
-    for (const KernelSet *const *set = usable_sets(); names && *set; set++) {
+    const KernelSet *sets[MAX_SETS];
+    for (const KernelSet **set = usable_sets(sets); names && *set; set++) {
         PyObject *name = PyUnicode_FromString((*set)->name);
         if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
         Py_XDECREF(name);
@@ -65,7 +46,7 @@ static PyObject *open_context(PyObject *module, PyObject *args) {
     int threads;
     float epsilon;
     if (!PyArg_ParseTuple(args, "sif", &name, &threads, &epsilon)) return NULL;
-    const KernelSet *const *set = usable_sets();
+    const KernelSet *sets[MAX_SETS], **set = usable_sets(sets);
     while (*set && strcmp((*set)->name, name) != 0) set++;
     if (!*set) return PyErr_Format(PyExc_ValueError, "this CPU cannot run the %s kernels", name);
     if (threads < 1) return PyErr_Format(PyExc_ValueError, "the kernels need at least one thread");

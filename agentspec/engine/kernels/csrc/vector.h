@@ -1,14 +1,18 @@
 /* Vectors of LANES numbers. An instruction set's file defines LANES and its tiles' sizes, includes this,
- * defines the primitives declared here and its `pairs` operations, and then includes the kernels. */
-#include <math.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
+ * defines the primitives declared here, and then includes the kernels. */
+
+#ifndef SIGNED_WEIGHTS
+#define SIGNED_WEIGHTS 0
+#endif
 
 #define INLINE static inline __attribute__((always_inline))
 /* Into L2: it keeps more reads in flight than L1. */
 #define READ_SOON(address) __builtin_prefetch(address, 0, 2)
+/* Stops the compiler from hoisting later loads above this point, which spills registers. */
+#define IN_ORDER() __asm__ volatile("" ::: "memory")
+#ifndef UNROLLED
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 /* Runs `call(n)` with n as a constant, which lets a tile's sums live in registers. */
 #define SIZE_CASE(n, largest, call) case n: if (n <= (largest)) call((n <= (largest) ? n : 1)); break;
@@ -20,12 +24,24 @@
         SIZE_CASE(10, largest, call) SIZE_CASE(11, largest, call) SIZE_CASE(12, largest, call)                       \
     }
 
+enum { SLICE_VECTORS = SLICE / LANES };
+
 typedef float floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t ints __attribute__((vector_size(LANES * 4)));
+typedef uint32_t words __attribute__((vector_size(LANES * 4)));
 
 INLINE floats multiply_add(floats a, floats b, floats c);
 INLINE floats larger(floats a, floats b);
 INLINE floats load_halves(const uint16_t *from);
+
+/* Each lane of `a` and of `b` is a pair of int16. */
+INLINE ints add_pair_products(ints a, ints b, ints sum);
+
+/* Each lane of `weights` is a quad of unsigned bytes, and each of `inputs` a quad of signed ones.
+ * A sum of their products begins as `first_sum` gives it, and is a plain integer only after `whole_sum`. */
+INLINE ints add_quad_products(ints weights, ints inputs, ints sum);
+INLINE int32_t first_sum(int32_t front, int32_t back);
+INLINE ints whole_sum(ints sum);
 
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int most(int a, int b) { return a > b ? a : b; }
@@ -42,6 +58,22 @@ INLINE floats load(const float *from) {
     floats value;
     memcpy(&value, from, sizeof value);
     return value;
+}
+
+INLINE void store_ints(void *to, ints value) { memcpy(to, &value, sizeof value); }
+INLINE floats as_floats(ints value) { return __builtin_convertvector(value, floats); }
+
+INLINE ints load_ints(const void *from) {
+    ints value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+/* These four bytes in every lane. */
+INLINE ints repeat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return word + (ints){0};
 }
 
 /* A long sum runs in this many strands whatever LANES is, so that every build adds in one order. */
@@ -66,6 +98,8 @@ INLINE float largest_of(floats value) {
 /* Adding this rounds a float below 2^22 to an integer, which then sits in the low bits. */
 static const float ROUNDER = 0x1.8p23f;
 
+INLINE ints nearest(floats x) { return (ints)((words)(x + ROUNDER) - (words)repeat(ROUNDER)); }
+
 /* e^x for x <= 0, within 3e-7. Exactly 1 at 0, and exactly 0 below -60, which keeps subnormals away. */
 INLINE floats decay(floats x) {
     floats shifted = multiply_add(x, repeat(1.44269504f), repeat(ROUNDER));
@@ -85,13 +119,17 @@ INLINE floats decay(floats x) {
 
 INLINE void add_squares(const float *x, strands *sums);
 
-/* `out` may be `x`. */
-static void rms_normalise(const float *x, const float *weight, float epsilon, int width, float *out) {
+INLINE float sum_of_squares(const float *x, int width) {
     strands squares = {0};
     int i = 0;
     for (; i + STRANDS <= width; i += STRANDS) add_squares(x + i, &squares);
     float sum = sum_of_strands(&squares);
     for (; i < width; i++) sum += x[i] * x[i];
-    float scale = 1 / sqrtf(sum / width + epsilon);
-    for (i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+    return sum;
+}
+
+/* `out` may be `x`. */
+static void rms_normalise(const float *x, const float *weight, float epsilon, int width, float *out) {
+    float scale = 1 / sqrtf(sum_of_squares(x, width) / width + epsilon);
+    for (int i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
 }
