@@ -99,7 +99,7 @@ def joined(matrices: list[Matrix]) -> Matrix:
 
 def end_to_end(experts: list[PackedLinear]) -> PackedLinear:
     """Join projections of one shape and without biases, as a layer with a router takes them."""
-    parts = {}
+    parts: dict[str, Any] = {}
     for name in ("weights", "scales", "offsets"):
         arrays = [getattr(expert, name) for expert in experts]
         if arrays[0] is not None:
@@ -117,7 +117,7 @@ def unpack_rows(packed: PackedLinear, rows: Ints) -> Floats:
         quads = packed.weights.view(np.uint32).reshape(tiles, groups, -1, TILE)[tile, :, :, lane]
         zero_point = _INT8_ZERO_POINT
         if size < GROUP * TILE:
-            quads = np.stack([quads, quads >> 4], axis=-1) & 0x0F0F0F0F
+            quads = np.stack([quads, quads >> 4], axis=-1) & np.uint32(0x0F0F0F0F)
             zero_point = ZERO_POINT
         numbers = np.ascontiguousarray(quads).view(np.uint8).reshape(len(rows), groups, GROUP).astype(np.float32)
         numbers -= zero_point

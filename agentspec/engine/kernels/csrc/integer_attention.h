@@ -7,7 +7,8 @@
 enum {
     LINE = 2 * PAGE,             /* numbers in a line of the cache: a pair for each of PAGE slots or dimensions */
     SHORT_STRIDE = 2 * STRIDE,   /* int16 are written over floats */
-    CACHE_AHEAD = 4096,          /* numbers */
+    SLICE_BYTES = 2 * SLICE * sizeof(int16_t),
+    BYTES_AHEAD = 8192,
 };
 static const float STRETCHED = 32760;
 
@@ -40,10 +41,10 @@ static void put_integers(const AttentionJob *job, int kv_head, int slot, const f
 
 /* Adds to sums[q] the products of query q's pairs of factors with a slice of each of these lines. */
 INLINE void add_lines(const aliasing_short *factors, int stride, const int16_t *lines, int count, const int queries,
-                      ints sums[TILE_ROWS][SLICE_VECTORS]) {
+                      Reader *reader, ints sums[TILE_ROWS][SLICE_VECTORS]) {
     _Pragma("GCC unroll 2") for (int line = 0; line < count; line++, lines += LINE, factors += 2) {
         ints column[SLICE_VECTORS];
-        UNROLLED for (int at = 0; at < 2 * SLICE; at += 32) READ_SOON(lines + at + CACHE_AHEAD);
+        read_ahead(reader, (SLICE_BYTES + 63) / 64);
         UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) column[v] = load_ints(lines + 2 * v * LANES);
         UNROLLED for (int q = 0; q < queries; q++) {
             ints pair = repeat_word(factors + q * stride);
@@ -54,14 +55,14 @@ INLINE void add_lines(const aliasing_short *factors, int stride, const int16_t *
 
 /* Scores some queries, from the `first` on, against the whole page that holds `slot`. */
 INLINE void score_tile(const Attention *spec, const Softmax *state, int kv_head, int slot, int first, const int queries,
-                       float *out, int stride) {
+                       Reader *reader, float *out, int stride) {
     const int16_t *page = (const int16_t *)spec->keys + key_page(spec, kv_head, slot);
     const float *steps = key_steps(spec, kv_head) + slot / PAGE * PAGE, *query_steps = state->query_steps + first;
     const aliasing_short *factors = (const aliasing_short *)(state->queries + first * STRIDE);
     _Pragma("GCC unroll 1") for (int at = 0; at < PAGE; at += SLICE) {
         ints sums[TILE_ROWS][SLICE_VECTORS];
         UNROLLED for (int q = 0; q < queries; q++) UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) sums[q][v] = (ints){0};
-        add_lines(factors, SHORT_STRIDE, page + 2 * at, spec->head_dim / 2, queries, sums);
+        add_lines(factors, SHORT_STRIDE, page + 2 * at, spec->head_dim / 2, queries, reader, sums);
         UNROLLED for (int q = 0; q < queries; q++) UNROLLED for (int v = 0; v < SLICE_VECTORS; v++)
             store(out + q * stride + at + v * LANES, as_floats(sums[q][v]) * (load(steps + at + v * LANES) * query_steps[q]));
     }
@@ -69,14 +70,16 @@ INLINE void score_tile(const Attention *spec, const Softmax *state, int kv_head,
 
 /* Scores every query against slots[from..to), by pages of keys. */
 static void score_integers(const Attention *spec, const Softmax *state, int kv_head, const int32_t *slots, int from, int to) {
-    int size = even_part(state->count, TILE_ROWS);
+    int size = even_part(state->count, TILE_ROWS), pace = ceil_div(SLICE_BYTES, ceil_div(state->count, size));
     for (int taken; from < to; from += taken) {
         taken = neighbours(slots + from, to - from);
+        const int16_t *keys = (const int16_t *)spec->keys + key_page(spec, kv_head, slots[from]);
+        Reader reader = {(const char *)keys + BYTES_AHEAD, pace};
         for (int first = 0; first < state->count; first += size) {
             int count = least(size, state->count - first);
             float page[TILE_ROWS][PAGE], *scores = state->scores + first * STRIDE + from;
             bool whole = taken == PAGE;
-#define SCORE_TILE(n) score_tile(spec, state, kv_head, slots[from], first, n, whole ? scores : page[0], whole ? STRIDE : PAGE)
+#define SCORE_TILE(n) score_tile(spec, state, kv_head, slots[from], first, n, &reader, whole ? scores : page[0], whole ? STRIDE : PAGE)
             WITH_CONSTANT(count, TILE_ROWS, SCORE_TILE)
             for (int q = 0; !whole && q < count; q++) memcpy(scores + q * STRIDE, page[q] + slots[from] % PAGE, taken * sizeof(float));
         }
@@ -149,7 +152,7 @@ static int cut_into_pieces(const int32_t *slots, Range seen, Piece *pieces) {
 
 /* Adds one strip of the pieces' weighted values to some queries' `mixed`, from the `first` query on. */
 INLINE void mix_tile(const Softmax *state, const int16_t *strip, const Piece *pieces, int count, int first,
-                     const int queries, float *mixed, int width) {
+                     const int queries, Reader *reader, float *mixed, int width) {
     const aliasing_short *weights = (const aliasing_short *)(state->scores + first * STRIDE);
     _Pragma("GCC unroll 1") for (int at = 0; at < PAGE; at += SLICE) {
         ints sums[TILE_ROWS][SLICE_VECTORS];
@@ -157,12 +160,12 @@ INLINE void mix_tile(const Softmax *state, const int16_t *strip, const Piece *pi
         for (const Piece *piece = pieces; piece < pieces + count; piece++) {
             const int16_t *lines = strip + (size_t)(piece->slot / 2) * LINE + 2 * at;
             if (piece->lines) {
-                add_lines(weights + piece->position, SHORT_STRIDE, lines, piece->lines, queries, sums);
+                add_lines(weights + piece->position, SHORT_STRIDE, lines, piece->lines, queries, reader, sums);
                 continue;
             }
             int16_t lone[TILE_ROWS][2] = {0};
             for (int q = 0; q < queries; q++) lone[q][piece->slot % 2] = weights[q * SHORT_STRIDE + piece->position];
-            add_lines(lone[0], 2, lines, 1, queries, sums);
+            add_lines(lone[0], 2, lines, 1, queries, reader, sums);
         }
         UNROLLED for (int q = 0; q < queries; q++) UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) {
             float *total = mixed + q * width + at + v * LANES;
@@ -174,10 +177,14 @@ INLINE void mix_tile(const Softmax *state, const int16_t *strip, const Piece *pi
 static void mix_integers(const AttentionJob *job, const Softmax *state, int kv_head, const int32_t *slots, Range seen) {
     Piece pieces[BLOCK];
     int count = cut_into_pieces(slots, seen, pieces), size = even_part(state->count, TILE_ROWS), width = job->strips * PAGE;
+    int pace = ceil_div(SLICE_BYTES, ceil_div(state->count, size));
     for (int strip = 0; strip < job->strips; strip++) {
         const int16_t *values = (const int16_t *)job->spec.values + value_strip(job, kv_head, strip);
+        /* What comes next is this block's next strip, or else the next block's first. */
+        size_t next = strip + 1 < job->strips ? value_strip(job, kv_head, strip + 1) : value_strip(job, kv_head, 0) + BLOCK * PAGE;
+        Reader reader = {(const char *)((const int16_t *)job->spec.values + next + (size_t)slots[seen.from] * PAGE), pace};
         for (int first = 0; first < state->count; first += size) {
-#define MIX_TILE(n) mix_tile(state, values, pieces, count, first, n, state->mixed + first * width + strip * PAGE, width)
+#define MIX_TILE(n) mix_tile(state, values, pieces, count, first, n, &reader, state->mixed + first * width + strip * PAGE, width)
             WITH_CONSTANT(least(size, state->count - first), TILE_ROWS, MIX_TILE)
         }
     }

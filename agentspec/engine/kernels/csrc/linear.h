@@ -5,7 +5,7 @@
 #include "activations.h"
 
 enum {
-    BAND_BYTES = 1 << 19, /* rows taken together, so that they stay in L2 while the weights stream by */
+    BAND_BYTES = 1 << 18, /* rows taken together, so that they stay in L2 while the weights stream by */
     TASKS_PER_THREAD = 4,
     READ_AHEAD = 8192,
 };
@@ -51,19 +51,17 @@ INLINE ints load_quads(const uint8_t *weights, int quad, const int bits) {
 
 /* Adds one group's products to `result`. `index` counts groups from the first tile's first. */
 INLINE void add_group(const Linear *spec, size_t index, const RoundedGroup *x, const int rows, const int bits,
-                      const bool reads_ahead, float (*restrict result)[TILE]) {
+                      Reader *reader, float (*restrict result)[TILE]) {
     const uint8_t *group = (const uint8_t *)spec->weights + index * (GROUP * TILE * bits / 8);
     const uint16_t *scales = spec->scales + index * TILE, *offsets = spec->offsets;
-    if (reads_ahead) READ_SOON(scales + READ_AHEAD / GROUP);
+    if (reader) READ_SOON(scales + READ_AHEAD / GROUP);
     _Pragma("GCC unroll 1") for (int at = 0; at < TILE; at += SLICE) {
         ints sums[TILE_ROWS][SLICE_VECTORS];
         UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < SLICE_VECTORS; v++)
             sums[r][v] = repeat_word(&x[r].first_sum);
-        if (reads_ahead)
-            UNROLLED for (int line = 0; line < SLICE * GROUP * bits / 8; line += 64)
-                READ_SOON(group + READ_AHEAD + at * GROUP * bits / 8 + line);
         UNROLLED for (int quad = 0; quad < GROUP / QUAD; quad++) {
             ints column[SLICE_VECTORS];
+            if (reader && (bits == 8 || quad % 2 == 0)) read_ahead(reader, (SLICE * QUAD + 63) / 64);
             UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) column[v] = load_quads(group + (at + v * LANES) * QUAD, quad, bits);
             UNROLLED for (int r = 0; r < rows; r++) {
                 ints inputs = repeat_word(x[r].inputs + quad * QUAD);
@@ -80,7 +78,7 @@ INLINE void add_group(const Linear *spec, size_t index, const RoundedGroup *x, c
         }
     }
     if (bits != 4 || !offsets) return;
-    if (reads_ahead) READ_SOON(offsets + index * TILE + READ_AHEAD / GROUP);
+    if (reader) READ_SOON(offsets + index * TILE + READ_AHEAD / GROUP);
     for (int at = 0; at < TILE; at += LANES) {
         floats offset = load_halves(offsets + index * TILE + at);
         UNROLLED for (int r = 0; r < rows; r++)
@@ -88,11 +86,12 @@ INLINE void add_group(const Linear *spec, size_t index, const RoundedGroup *x, c
     }
 }
 
-INLINE void integer_tile(const LinearJob *job, int tile, int block, const int rows, const int bits, float (*result)[TILE]) {
+INLINE void integer_tile(const LinearJob *job, int tile, int block, const int rows, const int bits, Reader reader,
+                         float (*result)[TILE]) {
     const RoundedGroup *x = (const RoundedGroup *)(job->inputs + block * job->block_bytes);
-    memset(result, 0, rows * sizeof *result);
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int i = 0; i < TILE; i += LANES) store(result[r] + i, repeat(0));
     for (int group = 0; group < job->spec.groups; group++, x += TILE_ROWS)
-        add_group(&job->spec, (size_t)tile * job->spec.groups + group, x, rows, bits, true, result);
+        add_group(&job->spec, (size_t)tile * job->spec.groups + group, x, rows, bits, &reader, result);
 }
 
 static void add_refinements(const LinearJob *job, int tile, int row, float (*result)[TILE]) {
@@ -100,8 +99,8 @@ static void add_refinements(const LinearJob *job, int tile, int row, float (*res
     const RoundedGroup *x = job->refinements + (size_t)row * spec->groups;
     for (const RoundedGroup *end = x + job->refined[row]; x < end; x++) {
         size_t index = (size_t)tile * spec->groups + x->group;
-        if (spec->bits == 8) add_group(spec, index, x, 1, 8, false, result);
-        else add_group(spec, index, x, 1, 4, false, result);
+        if (spec->bits == 8) add_group(spec, index, x, 1, 8, NULL, result);
+        else add_group(spec, index, x, 1, 4, NULL, result);
     }
 }
 
@@ -123,9 +122,10 @@ INLINE void float_tile(const LinearJob *job, int tile, int block, const int rows
     }
 }
 
-static __attribute__((noinline)) void multiply_tile(const LinearJob *job, int tile, int block, int rows, float (*result)[TILE]) {
-#define INT4_TILE(n) integer_tile(job, tile, block, n, 4, result)
-#define INT8_TILE(n) integer_tile(job, tile, block, n, 8, result)
+static __attribute__((noinline)) void multiply_tile(const LinearJob *job, int tile, int block, int rows, Reader reader,
+                                                    float (*result)[TILE]) {
+#define INT4_TILE(n) integer_tile(job, tile, block, n, 4, reader, result)
+#define INT8_TILE(n) integer_tile(job, tile, block, n, 8, reader, result)
 #define FLOAT_TILE(n) float_tile(job, tile, block, n, result)
     if (job->spec.bits == 4) WITH_CONSTANT(rows, TILE_ROWS, INT4_TILE)
     else if (job->spec.bits == 8) WITH_CONSTANT(rows, TILE_ROWS, INT8_TILE)
@@ -154,10 +154,11 @@ INLINE void finish_row(const Linear *spec, int tile, int row, float *restrict re
             store(result + i, activate(load(result + i), spec->epilogue) * load(result + produced + i));
     }
     float *out = spec->out + (size_t)row * spec->outputs + tile * produced;
-    int count = least(produced, spec->outputs - tile * produced), i = 0;
+    int count = least(produced, spec->outputs - tile * produced);
     bool adding = spec->epilogue == ADD;
-    for (; i + LANES <= count; i += LANES) store(out + i, adding ? load(out + i) + load(result + i) : load(result + i));
-    for (; i < count; i++) out[i] = adding ? out[i] + result[i] : result[i];
+    UNROLLED for (int i = 0; i < TILE; i += LANES)
+        if (i + LANES <= count) store(out + i, adding ? load(out + i) + load(result + i) : load(result + i));
+    for (int i = count - count % LANES; i < count; i++) out[i] = adding ? out[i] + result[i] : result[i];
 }
 
 /* Tasks shrink toward the end: the first read long runs of memory, and the last even out the threads. */
@@ -166,15 +167,23 @@ INLINE int first_tile(const LinearJob *job, int task) {
     return job->spec.tiles - (int)(job->spec.tiles * left * left / (all * all));
 }
 
+/* One block alone reads just ahead of itself. Several each read their share of the next tile. */
+INLINE Reader reader_of(const Linear *spec, int tile, int block, int blocks) {
+    size_t tile_bytes = (size_t)spec->groups * GROUP * TILE * spec->bits / 8;
+    size_t ahead = blocks == 1 ? READ_AHEAD : tile_bytes + tile_bytes * block / blocks;
+    return (Reader){(const char *)spec->weights + tile * tile_bytes + ahead, ceil_div(SLICE * QUAD, blocks)};
+}
+
 static void multiply_tiles(const void *argument, int index, int worker) {
     const LinearJob *job = argument;
     const Linear *spec = &job->spec;
     int task = index % job->band_tasks, first_block = index / job->band_tasks * job->band_blocks;
+    int blocks = least(job->band_blocks, job->blocks - first_block);
     float result[TILE_ROWS][TILE] __attribute__((aligned(64)));
     for (int tile = first_tile(job, task), end = first_tile(job, task + 1); tile < end; tile++) {
-        for (int block = first_block; block < least(job->blocks, first_block + job->band_blocks); block++) {
+        for (int block = first_block; block < first_block + blocks; block++) {
             int row = block * job->block_rows, rows = least(job->block_rows, spec->rows - row);
-            multiply_tile(job, tile, block, rows, result);
+            multiply_tile(job, tile, block, rows, reader_of(spec, tile, block - first_block, blocks), result);
             for (int r = 0; r < rows; r++) {
                 if (spec->bits != 32) add_refinements(job, tile, row + r, result + r);
                 finish_row(spec, tile, row + r, result[r]);

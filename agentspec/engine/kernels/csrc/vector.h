@@ -76,6 +76,18 @@ INLINE ints repeat_word(const void *from) {
     return word + (ints){0};
 }
 
+/* Asks for memory ahead of its use, at an even pace. When several passes go over the same data, the later ones would
+ * otherwise leave the memory idle, and the first would wait for it. */
+typedef struct {
+    const char *next;
+    size_t pace; /* bytes for each call of `read_ahead`, of which at most `lines` cache lines */
+} Reader;
+
+INLINE void read_ahead(Reader *reader, const int lines) {
+    UNROLLED for (int line = 0; line < lines; line++) READ_SOON(reader->next + 64 * line);
+    reader->next += reader->pace;
+}
+
 /* A long sum runs in this many strands whatever LANES is, so that every build adds in one order. */
 enum { STRANDS = 8 };
 typedef float strands __attribute__((vector_size(STRANDS * 4)));
