@@ -119,6 +119,17 @@ def test_the_engine_benchmark_measures_beside_a_peer(tmp_path):
     assert (name, ours.split(", ")[1]) == ("twin", theirs.split(", ")[1])
     assert float(table["Tokens a step"][0]) > 1
 
+    cases = tmp_path / "cases.jsonl"
+    cases.write_text(json.dumps({"tools": TOOLS[:1], "messages": messages[:1], "accepted": [{"absent": {}}]}))
+    measured = rows(
+        bench("engine", episodes, "--model", model, "--quick", "--only", "perplexity", "int4-step", "--calls", cases)
+    )
+    table = {row[0].split(",")[0]: row[1:] for row in measured}
+    assert table["Perplexity in int4"][0] != table["Perplexity in int8"][0]
+    assert table["Perplexity in int4"][2] == table["Perplexity in int8"][2]
+    assert table["One-token step in int4"][1] == "int8"
+    assert table["Right calls in int8"][:3] == ["0.0%", "float32", "0.0%"]
+
 
 def test_an_engine_peer_that_does_not_answer_is_named(tmp_path):
     episodes = saved(

@@ -44,8 +44,12 @@ class ToolCallBenchCase:
         return any(all(map(_call_matches, order, self.accepted)) for order in permutations(calls))
 
 
+def read_cases(path: Path, count: int) -> list[ToolCallBenchCase]:
+    return evenly_spaced(read_lines(path, _read_case), count)
+
+
 def measure_calls(path: Path, weak: str, strong: str, count: int) -> None:
-    chosen = evenly_spaced(read_lines(path, _read_case), count)
+    chosen = read_cases(path, count)
     # No tool is read-only, so every draft is reviewed.
     shared: Json = {"weak": "weak", "strong": "strong", "governor": False, "sample": 0, "draft_timeout": 600}
     models: Json = {"weak": LocalModelSettings(model=weak), "strong": LocalModelSettings(model=strong)}

@@ -17,7 +17,20 @@ from agentspec.cli.arguments import (
 )
 from agentspec.core.errors import SetupError
 
-_ENGINE_MEASURES = ["episodes", "late-turn", "follow", "prose", "hostile", "agents", "restart", "step", "memory"]
+_ENGINE_MEASURES = [
+    "episodes",
+    "cold",
+    "late-turn",
+    "follow",
+    "prose",
+    "hostile",
+    "agents",
+    "restart",
+    "step",
+    "memory",
+]
+_PRECISION_MEASURES = ["int4-step", "perplexity", "calls"]
+"""These load the model in further precisions, so they run only when they are asked for."""
 
 
 def with_benchmark_named(words: list[str]) -> list[str]:
@@ -57,11 +70,16 @@ def add_benchmarks(benchmarks: Any) -> None:
     engine.add_argument(
         "--only",
         nargs="+",
-        choices=_ENGINE_MEASURES,
+        choices=[*_ENGINE_MEASURES, *_PRECISION_MEASURES],
         default=_ENGINE_MEASURES,
         metavar="MEASURE",
         help="of %(choices)s",
     )
+    engine.add_argument(
+        "--precision", choices=["int4", "int8", "float32", "bfloat16", "float16"], help="as the setting precision"
+    )
+    engine.add_argument("--calls", type=Path, metavar="CASES", help="JSON lines of cases; adds the measure calls")
+    engine.add_argument("--cases", type=count, default=400, help="of those, evenly spaced (default: %(default)s)")
     engine.add_argument("--episodes", type=count, help="from each file (default: 2)")
     engine.add_argument("--turns", type=count, help="of each episode (default: all that fit the context window)")
     engine.add_argument("--quick", action="store_true", help="1 episode, 3 turns, and a quarter of the tokens")
@@ -161,10 +179,24 @@ def _bench_engine(arguments: argparse.Namespace) -> None:
     peers = dict(arguments.peer)
     if len(peers) < len(arguments.peer):
         raise SetupError("Two peers have the same name.")
-    sizes = arguments.episodes, arguments.turns, arguments.quick
-    measure_engine(
-        arguments.files, EngineBenchOptions(arguments.model, arguments.draft_model, peers, arguments.only, *sizes)
+    measures = list(arguments.only)
+    if "calls" in measures and not arguments.calls:
+        raise SetupError("The measure calls needs a file of cases. Name one with --calls.")
+    if arguments.calls and "calls" not in measures:
+        measures.append("calls")
+    options = EngineBenchOptions(
+        model=arguments.model,
+        draft_model=arguments.draft_model,
+        peers=peers,
+        measures=measures,
+        episodes=arguments.episodes,
+        turns=arguments.turns,
+        quick=arguments.quick,
+        precision=arguments.precision or "auto",
+        calls=arguments.calls,
+        cases=arguments.cases,
     )
+    measure_engine(arguments.files, options)
 
 
 def _bench_gpu(arguments: argparse.Namespace) -> None:

@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 from pathlib import Path
 
 import psutil
@@ -18,6 +20,14 @@ def usable_cores() -> int:
     if len(quota) == 2:
         limits.append(math.ceil(quota[0] / quota[1]))
     return int(min(limits))
+
+
+def cpu_name() -> str:
+    try:
+        named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        named = None
+    return named[1] if named else platform.machine()
 
 
 def available_memory() -> int:

@@ -5,11 +5,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentspec.adapters.backends.local.planning import LocalModelPlan
 from agentspec.adapters.backends.local.prompt import PromptBuilder
+from agentspec.bench.calls import ToolCallBenchCase
 from agentspec.bench.engine.recordings import RecordedEpisode
 from agentspec.bench.processes import ServerProcess, started
 from agentspec.engine.plan import ModelLoadPlan
@@ -25,6 +26,7 @@ class EngineBenchContext:
     peers: dict[str, str]
     quick: bool
     scratch: Path
+    cases: list[ToolCallBenchCase] = field(default_factory=list)
 
     @property
     def plan(self) -> ModelLoadPlan:
@@ -73,6 +75,7 @@ class EngineBenchContext:
             return
         model = _quoted(self.model)
         config = f'state_dir = "state"\ndefault = "m"\n{top}\n[models.m]\nkind = "local"\nmodel = {model}\n{entry}\n'
+        config += f'precision = "{self.planned.settings.precision}"\n'
         draft = self.planned.draft
         if draft:
             config += f"draft_model = {_quoted(draft.checkpoint.name)}\n"

@@ -1,6 +1,7 @@
 """Measures `agentspec serve` over HTTP."""
 
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from agentspec.core.jsontext import Json
 
 _AGENTS = 8
 _AGENT_TURNS = 3
+_COLD_TOKENS = 4000
 _LATE_TURN = 35
 _LATE_TRIES = 9
 _RESTART_TOKENS = 4000
@@ -53,6 +55,21 @@ def race(context: EngineBenchContext) -> Iterator[BenchResultRow]:
             continue
         for name, peer in by_server.items():
             yield faster(measure, ours.seconds, name, peer.seconds, (note, f", {peer.written:,} tokens"))
+
+
+def cold_prompt(context: EngineBenchContext) -> Iterator[BenchResultRow]:
+    """Time the first token of a long prompt that no server has seen the beginning of."""
+    length = min(context.scaled(_COLD_TOKENS), context.plan.window // 2)
+    text = f"{secrets.token_hex(4)}\n{context.decode(context.sample_tokens(length))}"
+    body = _one_token([{"role": "user", "content": text}])
+    measure = f"Cold prompt of {len(tokens_of(body, context.prompt_builder)):,} tokens"
+    with context.server() as server:
+        ours = timed_request(server.url, context.model, body).seconds
+    if not context.peers:
+        yield BenchResultRow(measure, duration(ours), "", "", "")
+    for name, url in context.peers.items():
+        time.sleep(_SETTLE_SECONDS)
+        yield faster(measure, ours, name, timed_request(url, context.model, body).seconds)
 
 
 def late_turn(context: EngineBenchContext, loader: LocalModelLoader) -> Iterator[BenchResultRow]:
