@@ -25,7 +25,7 @@ _SCOPE = "the check at load"
 
 
 def allowed_error(precision: str) -> float:
-    """Return the limit for `check_runner`. In float32 only the order of sums differs; int8 costs about 0.05."""
+    """Return the limit for `check_runner`. In float32 only the order of sums differs; int8 costs under 0.1."""
     if precision == "int4":
         return _MAX_ROUNDING_ERROR
     return 0.01 if precision == "float32" else 0.3

@@ -129,9 +129,10 @@ def unpack_rows(packed: PackedLinear, rows: Ints) -> Floats:
 
 def _int8_steps(groups: torch.Tensor) -> torch.Tensor:
     """Return the finest steps in float16 that keep each group of weights within the limits in csrc/kernels.h."""
-    squares = groups.square()
+    # In float64 the order of a sum, which varies by CPU, is lost in the rounding. So replicas can share their KV.
+    squares = groups.double().square_()
     in_front = torch.arange(GROUP) % _QUAD < 2
-    halves = squares @ torch.stack([in_front, ~in_front], dim=1).float()
+    halves = squares @ torch.stack([in_front, ~in_front], dim=1).double()
     # Rounding 16 numbers can lengthen them by 2.
     by_length = halves.amax(-1).sqrt_() / (_LONGEST_HALF - 2)
     steps = torch.maximum(by_length, squares.amax(-1).sqrt_() / 127)

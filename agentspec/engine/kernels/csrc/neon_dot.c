@@ -7,12 +7,14 @@
 #include "neon.h"
 #include "wide_sums.h"
 
-/* Compilers disagree on how a function asks for this extension, and their assemblers agree on this. */
-__asm__(".arch armv8.2-a+dotprod");
-
 INLINE ints add_quad_products(ints weights, ints inputs, ints sum) {
-    __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(inputs));
+#if defined(__ARM_FEATURE_DOTPROD)
+    return vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)inputs);
+#else
+    /* Compilers disagree on how a function asks for the extension, and their assemblers agree on this. */
+    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(inputs));
     return sum;
+#endif
 }
 
 #include "attention.h"
