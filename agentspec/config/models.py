@@ -120,6 +120,8 @@ class LocalModelSettings(ModelEntrySettings):
     """Names a smaller model of the same vocabulary, which drafts tokens where none can be looked up."""
     prefix_cache: bool = True
     """Keeps the KV cache between requests, in memory and also on disk or in Redis."""
+    idle_prefill: bool = True
+    """Computes the known start of the next prompt in [idle time](local-models.md#idle-time), while a tool runs."""
     precision: Literal["auto", "int4", "int8", "float32", "bfloat16", "float16"] = "auto"
     """Sets the precision to `"int4"`, `"int8"` (CPU only), `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is int8
     on a CPU and bfloat16 on a GPU (float16 before Ampere)."""

@@ -1,11 +1,11 @@
 """A client's request to a model, independent of any protocol."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import field
 from typing import Any, Literal
 
 from agentspec.core.jsontext import Json
-from agentspec.core.messages import Message, OpaquePart, WithCacheControl
+from agentspec.core.messages import Message, OpaquePart, ToolCall, WithCacheControl
 from agentspec.core.spans import Span
 from agentspec.core.value import value
 from agentspec.core.wire import WithOriginalJson
@@ -126,6 +126,10 @@ class Request(WithOriginalJson):
     """False where another model will answer if this one fails."""
     client_reads: Mapping[str, float | None] = field(default_factory=dict)
     """The tools that the client has declared read-only and would start on a guess, with the seconds that each takes."""
+    prefetched_result: Callable[[ToolCall], Awaitable[str | None]] | None = field(
+        default=None, compare=False, repr=False
+    )
+    """Waits for the text that a call of the reply will return, if the proxy has started that call early."""
     fork_id: str | None = None
     """Names a reply that may be forked, in its own request and in those of its probes."""
     probe: ForkProbePrefix | None = None

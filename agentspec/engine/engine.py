@@ -9,6 +9,7 @@ import numpy as np
 
 from agentspec.engine.costs import ForwardPassCostModel, ForwardPassShape
 from agentspec.engine.drafting.base import TokenDrafter
+from agentspec.engine.idle import IdlePrefill
 from agentspec.engine.memory import KvSlotAllocator
 from agentspec.engine.picking import Picker, picker_of
 from agentspec.engine.runners.base import ModelRunner, RecurrentModelRunner, SequenceChunk
@@ -96,6 +97,9 @@ class Engine:
         if self._recurrent:
             max_running = min(MAX_RUNNING, self._recurrent.max_sequences)
         self.scheduler = Scheduler(self.memory, self._runner.prefill_chunk, self._restorer, max_running)
+        self.idle_work = IdlePrefill(
+            self.memory, self._picker, self.curve, self._runner.prefill_chunk, self._short_window
+        )
 
     def close(self) -> None:
         """Save the KV that has not reached the blob stores yet, and stop the threads that write and read them."""
@@ -115,6 +119,7 @@ class Engine:
         self._update_writer()
 
     def cancel(self, sequence: Sequence) -> None:
+        self.idle_work.remove(sequence)
         self.scheduler.remove(sequence)
         self._update_writer()
 

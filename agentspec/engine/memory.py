@@ -16,6 +16,8 @@ from agentspec.engine.spill.writer import KvSpillWriter
 # Sequences grow by this many slots at a time, so that those decoding together do not interleave.
 GROWTH = 32
 _MIN_TOKENS_FOR_STATE = 64
+_STALE_SECONDS = 300
+"""KV that has not been used for this long is worth less than that of a prompt which is expected."""
 
 
 class KvSlotAllocator:
@@ -42,6 +44,11 @@ class KvSlotAllocator:
     def available(self) -> int:
         return self._free.count + self._cache.evictable
 
+    @property
+    def takes_idle_work(self) -> bool:
+        """Return whether KV can be computed ahead. A recurrent model's would displace a request's saved state."""
+        return self.prefix_cache and self._recurrent is None
+
     def attach(self, sequence: Sequence) -> None:
         """Start the sequence from its longest cached prefix. For a recurrent model, that ends at a saved state."""
         prefix = self._cache.match(sequence.kv_scope, sequence.tokens[: sequence.first_output])
@@ -63,13 +70,17 @@ class KvSlotAllocator:
             return False
         if missing > 0:
             count = min(missing + GROWTH - 1, self.available, sequence.max_length - len(sequence.slots))
-            if count > self._free.count:
-                on_evict = self._host_cache.keep if self._host_cache else None
-                evicted = self._cache.evict(count - self._free.count, on_evict)
-                if self._writer:
-                    self._writer.before_reuse(evicted, wait=self._host_cache is None)
-                self._free.give_back(evicted)
+            self._evict_for(count)
             sequence.slots = np.concatenate([sequence.slots, self._free.take(count)])
+        return True
+
+    def grow_idle(self, sequence: Sequence, length: int) -> bool:
+        """Give idle work slots for `length` tokens, if enough are free or stale."""
+        missing = length - len(sequence.slots)
+        self._evict_for(missing, _STALE_SECONDS)
+        if missing > self._free.count:
+            return False
+        sequence.slots = np.concatenate([sequence.slots, self._free.take(missing)])
         return True
 
     def restore_from_host(self, sequence: Sequence) -> None:
@@ -99,6 +110,19 @@ class KvSlotAllocator:
         sequence.slots = no_ints()
         sequence.computed = 0
 
+    def release_idle(self, sequence: Sequence) -> None:
+        """Cache what idle work has computed, as just stale, so that it is evicted before any KV in recent use.
+
+        It is not saved to the blob stores until a request has used it.
+        """
+        computed = sequence.computed
+        prefix = self._cache.insert(sequence.kv_scope, sequence.tokens[:computed], sequence.slots[:computed])
+        self._free.give_back(sequence.slots[computed:])
+        self._share(sequence, prefix, _STALE_SECONDS)
+        self._share(sequence, None, _STALE_SECONDS)
+        sequence.slots = no_ints()
+        sequence.computed = 0
+
     def census(self, running: Iterable[Sequence]) -> dict[str, Ints]:
         """List every slot by its holder. Each slot appears exactly once, unless there is a bug."""
         nodes = list(self._cache.nodes())
@@ -109,11 +133,21 @@ class KvSlotAllocator:
             "in use": np.concatenate([no_ints(), *pinned, *map(_own_slots, running)]),
         }
 
-    def _share(self, sequence: Sequence, prefix: CachedPrefix | None) -> None:
+    def _evict_for(self, count: int, min_age: float = 0) -> None:
+        """Evict until `count` slots are free, sparing what was used in the last `min_age` seconds."""
+        if count <= self._free.count:
+            return
+        on_evict = self._host_cache.keep if self._host_cache else None
+        evicted = self._cache.evict(count - self._free.count, on_evict, min_age)
+        if self._writer:
+            self._writer.before_reuse(evicted, wait=self._host_cache is None)
+        self._free.give_back(evicted)
+
+    def _share(self, sequence: Sequence, prefix: CachedPrefix | None, age: float = 0) -> None:
         if prefix is not None:
             self._cache.pin(prefix)
         if sequence.shared is not None:
-            self._cache.unpin(sequence.shared)
+            self._cache.unpin(sequence.shared, age)
         sequence.shared = prefix
 
 

@@ -1,9 +1,10 @@
 """The prefix cache: a radix tree from token prefixes to the slots that hold their KV."""
 
 import heapq
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from time import perf_counter
 
 import numpy as np
 
@@ -23,7 +24,7 @@ class RadixNode:
     parent: "RadixNode | None"
     children: dict[Key, "RadixNode"] = field(default_factory=dict)
     pins: int = 0
-    last_used: int = 0
+    last_used: float = -math.inf
 
     def __lt__(self, other: "RadixNode") -> bool:
         return self.last_used < other.last_used
@@ -41,7 +42,6 @@ class RadixCache:
     def __init__(self) -> None:
         self.evictable = 0
         self._root = RadixNode(0, no_ints(), no_ints(), None)
-        self._clock = count(1)
 
     def match(self, scope: str, tokens: Ints) -> CachedPrefix:
         """Return the longest cached prefix of these tokens."""
@@ -77,20 +77,25 @@ class RadixCache:
                 self.evictable -= len(node.slots)
             node.pins += 1
 
-    def unpin(self, prefix: CachedPrefix) -> None:
-        now = next(self._clock)
+    def unpin(self, prefix: CachedPrefix, age: float = 0) -> None:
+        """Let go of a prefix, which counts as used `age` seconds ago, unless it has been used since."""
+        used = perf_counter() - age
         for node in _path(prefix.end):
             node.pins -= 1
-            node.last_used = now
+            node.last_used = max(node.last_used, used)
             if node.pins == 0:
                 self.evictable += len(node.slots)
 
-    def evict(self, wanted: int, on_evict: EvictionCallback | None = None) -> Ints:
-        """Give up `wanted` slots, from the tails of the least recently used prefixes."""
+    def evict(self, wanted: int, on_evict: EvictionCallback | None = None, min_age: float = 0) -> Ints:
+        """Give up `wanted` slots, from the tails of the least recently used prefixes.
+
+        Those used in the last `min_age` seconds are kept, even if that leaves too few.
+        """
+        cutoff = perf_counter() - min_age
         leaves = [node for node in self.nodes() if not node.children and not node.pins]
         heapq.heapify(leaves)
         freed = [no_ints()]
-        while wanted > 0 and leaves:
+        while wanted > 0 and leaves and leaves[0].last_used <= cutoff:
             leaf = heapq.heappop(leaves)
             kept = max(0, len(leaf.slots) - wanted)
             if on_evict:

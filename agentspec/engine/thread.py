@@ -3,9 +3,10 @@
 import logging
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from agentspec.engine.engine import Engine, StepFailure, StepOutput
+from agentspec.engine.idle import GRACE_SECONDS
 from agentspec.engine.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,10 @@ class EngineThread:
     def add(self, sequence: Sequence, listener: Listener) -> None:
         self._commands.put(lambda: self._add(sequence, listener))
 
+    def expect(self, sequence: Sequence) -> None:
+        """Have an expected prompt computed in idle time, until it is cancelled."""
+        self._commands.put(lambda: self.engine.idle_work.add(sequence))
+
     def cancel(self, sequence: Sequence) -> None:
         self._commands.put(lambda: self._cancel(sequence))
 
@@ -45,7 +50,7 @@ class EngineThread:
                     for result in self.engine.step():
                         self._report(result)
                     continue
-                command = self._commands.get()
+                command = self._next_command()
                 if command is None:
                     return
                 command()
@@ -55,6 +60,17 @@ class EngineThread:
                 self.engine.reset()
                 for sequence in list(self._listeners):
                     self._report(StepFailure(sequence, error))
+
+    def _next_command(self) -> Callable[[], None] | None:
+        """Wait for a command, and do idle work meanwhile."""
+        pause = GRACE_SECONDS
+        while self.engine.idle and self.engine.idle_work.has_work:
+            try:
+                return self._commands.get(timeout=pause)
+            except Empty:
+                pause = 0
+            self.engine.idle_work.step()
+        return self._commands.get()
 
     def _add(self, sequence: Sequence, listener: Listener) -> None:
         self._listeners[sequence] = listener

@@ -66,9 +66,10 @@ def serving(folder, config, *arguments, env=None):
 
 
 @contextmanager
-def serving_here(catalog, store, timings=None):
+def serving_here(catalog, store, timings=None, tools=None):
     """The same app on a thread of this process, for tests that reach inside or cannot wait 15 seconds."""
-    server = uvicorn.Server(uvicorn.Config(create_app(catalog, store, timings=timings), log_config=None, ws="none"))
+    app = create_app(catalog, store, timings=timings, tools=tools)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()

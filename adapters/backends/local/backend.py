@@ -12,13 +12,14 @@ from agentspec.adapters.backends.local.completion import CompletionDetokenizer, 
 from agentspec.adapters.backends.local.constraints import GrammarCompiler
 from agentspec.adapters.backends.local.detokenizer import ReplyDetokenizer
 from agentspec.adapters.backends.local.earlier_replies import DraftingReplyCache
+from agentspec.adapters.backends.local.idle_work import IdleWorkPlanner
 from agentspec.adapters.backends.local.phases import PrefillDecodeTracer
 from agentspec.adapters.backends.local.prompt import PromptBuilder, TokenizedPrompt
 from agentspec.core.backend import ReplyScore
 from agentspec.core.errors import ApiError, ContextOverflowError, DeviceLostError, InvalidRequestError, QueueFullError
 from agentspec.core.estimate import estimate_tokens
-from agentspec.core.events import Event, Finish, ModelAttempt, ReplyMetadata, Usage
-from agentspec.core.messages import Message
+from agentspec.core.events import Event, Finish, ModelAttempt, PartEnd, ReplyMetadata, Usage
+from agentspec.core.messages import Message, ReplyPart
 from agentspec.core.request import CompletionPrompts, ForkProbePrefix, Request
 from agentspec.core.spans import Span
 from agentspec.engine.checkpoint import Checkpoint
@@ -44,6 +45,8 @@ class LocalBackend:
         history: DraftingReplyCache | None,
         max_queue: int,
         on_fault: Callable[[str], object],
+        *,
+        idle_prefill: bool,
     ) -> None:
         """Wrap a loaded engine. `on_fault` is told of a failure that only a restart mends."""
         self.engine = engine
@@ -57,6 +60,9 @@ class LocalBackend:
         self._defaults = checkpoint.generation if checkpoint.generation.get("do_sample") else {}
         self._constraints = GrammarCompiler(prompt_builder, checkpoint.vocabulary_size)
         self._thread = EngineThread(engine)
+        self._idle_work = None
+        if idle_prefill and engine.memory.takes_idle_work:
+            self._idle_work = IdleWorkPlanner(prompt_builder, self._thread, self.window)
         self._forkable_replies: dict[str | None, tuple[Sequence, ReplyDetokenizer]] = {}
 
     def stream(self, request: Request) -> AsyncGenerator[Event]:
@@ -84,6 +90,8 @@ class LocalBackend:
 
     async def _reply(self, request: Request) -> AsyncGenerator[Event]:
         started = time.perf_counter()
+        if self._idle_work:
+            self._idle_work.note_request(request)
         prompt, sequence = await asyncio.to_thread(self._prepare, request)
         if self._history:
             sequence.earlier_replies = await self._history.of(request.caller)
@@ -92,6 +100,7 @@ class LocalBackend:
         yield ReplyMetadata(prompt=Usage(sequence.prompt_length))
         if request.fork_id:
             self._forkable_replies[request.fork_id] = (sequence, detokenizer)
+        parts: list[ReplyPart] = []
         try:
             async with aclosing(self._run(sequence, request.span)) as steps:
                 while detokenizer.reason is None:
@@ -99,6 +108,8 @@ class LocalBackend:
                     if sequence.reused and not detokenizer.usage.output_tokens:
                         yield ReplyMetadata(prompt=Usage(sequence.prompt_length, cached_tokens=sequence.reused))
                     for event in detokenizer.read(step):
+                        if isinstance(event, PartEnd):
+                            parts.append(event.part)
                         yield event
         finally:
             self._forkable_replies.pop(request.fork_id, None)
@@ -108,6 +119,8 @@ class LocalBackend:
         if request.tool_choice.mode == "required" and detokenizer.reason == "stop":
             problem = "did not write the tool call that tool_choice requires. A larger model is more likely to"
             raise ApiError(f"{self._checkpoint.name} {problem}.", 500)
+        if self._idle_work and detokenizer.reason != "length":
+            self._idle_work.note_reply(request, parts)
         attempt = ModelAttempt(self._checkpoint.name, detokenizer.usage, time.perf_counter() - started)
         yield Finish(detokenizer.reason, detokenizer.usage, (attempt,), detokenizer.stop_sequence)
 
@@ -176,6 +189,8 @@ class LocalBackend:
         return ReplyScore(tuple(sequence.odds), Usage(sequence.prompt_length, cached_tokens=sequence.reused or 0))
 
     async def aclose(self) -> None:
+        if self._idle_work:
+            self._idle_work.close()
         await asyncio.to_thread(self._thread.stop)
         if self._history:
             await self._history.aclose()

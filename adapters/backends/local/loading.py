@@ -69,7 +69,13 @@ class LocalModelLoader:
             *(plan.kv_bytes / 1e9, prompt_builder.form.name),
         )
         return LocalBackend(
-            plan.checkpoint, prompt_builder, engine, history if drafter else None, settings.max_queue, on_fault
+            plan.checkpoint,
+            prompt_builder,
+            engine,
+            history if drafter else None,
+            settings.max_queue,
+            on_fault,
+            idle_prefill=settings.idle_prefill,
         )
 
     def runner(self, plan: ModelLoadPlan, threads: int | None = None) -> ModelRunner:

@@ -23,6 +23,7 @@ from agentspec.policies.prefetch.pending_call import ToolCallContext
 from agentspec.policies.prefetch.prefetcher import Prefetcher
 from agentspec.policies.prefetch.run import PrefetchRun
 from agentspec.policies.prefetch.tools import AgentTools, ToolInvocation, ValidatedToolCall
+from agentspec.policies.prefetch.turn import PrefetchTurn
 from agentspec.policies.prefetch.writes import WriteTracker
 from agentspec.policies.validation import is_valid
 
@@ -87,7 +88,11 @@ class McpPrefetcher:
         turn = self._prefetcher.begin(caller.run, request, agent_tools, call_context)
         reads = self._prefetcher.seconds_of(name for name, tool in proxied.items() if tool.server.is_read(tool.entry))
         try:
-            request_with_reads = replace(request, client_reads={**reads, **request.client_reads})
+            request_with_reads = replace(
+                request,
+                client_reads={**reads, **request.client_reads},
+                prefetched_result=partial(_prefetched_text, turn),
+            )
             async with aclosing(backend.stream(request_with_reads)) as events:
                 async for event in events:
                     turn.see(event)
@@ -151,6 +156,18 @@ async def _send(tool: ProxiedMcpListEntry, params: Json, exchange: McpRequestCha
     upstream_params = params | {"name": tool.entry["name"]}
     headers = mcp_param_headers(x_mcp_header_map(tool.entry["inputSchema"]), params.get("arguments") or {})
     return await tool.server.request("tools/call", upstream_params, exchange, headers)
+
+
+async def _prefetched_text(turn: PrefetchTurn, call: ToolCall) -> str | None:
+    """Wait for the guess at a call, and return its result as most clients give it to the model."""
+    guess = turn.guess_of(call)
+    if guess is None:
+        return None
+    await guess.pending.wait_async()
+    result: Json | None = guess.pending.result
+    if guess.is_lost or result is None:
+        return None
+    return "\n".join(block["text"] for block in result.get("content", ()) if block.get("type") == "text")
 
 
 def _invocation(tool: ProxiedMcpListEntry, params: Json) -> ToolInvocation:
