@@ -13,6 +13,7 @@ from agentspec.bench.engine import serving
 from agentspec.bench.engine.client import timed_request
 from agentspec.bench.engine.context import EngineBenchContext
 from agentspec.bench.engine.decoding import DecodeBenchmark
+from agentspec.bench.engine.idle import idle_time
 from agentspec.bench.engine.recordings import read_files
 from agentspec.bench.engine.rows import BenchResultRow, report
 from agentspec.config import Config, LocalModelSettings
@@ -62,6 +63,7 @@ def _run_measures(context: EngineBenchContext, names: list[str]) -> Iterator[Ben
         "prose": lambda: DecodeBenchmark(context, loader).prose(),
         "hostile": lambda: DecodeBenchmark(context, loader).hostile(),
         "agents": lambda: serving.agents(context),
+        "idle": lambda: idle_time(context, loader),
         "restart": lambda: serving.restart(context),
         "step": lambda: DecodeBenchmark(context, loader).one_step(),
         "memory": lambda: serving.memory(context),
