@@ -42,6 +42,7 @@ class _TimedTurn:
     seconds: float
     computed: int
     """The prompt's tokens that were not cached."""
+    reasoning_tokens: int
     texts: tuple[str, ...]
 
 
@@ -110,13 +111,16 @@ async def _timed_turn(backend: LocalBackend, request: Request, city: str, keeps_
     answer = await collect(backend.stream(replace(following, max_tokens=_COMPARED_TOKENS)))
     usage = first.finish.usage
     texts = tuple(map(text_of, reply.parts + answer.parts))
-    return _TimedTurn(seconds, usage.input_tokens - usage.cached_tokens, texts)
+    return _TimedTurn(seconds, usage.input_tokens - usage.cached_tokens, reply.finish.usage.reasoning_tokens, texts)
 
 
 def _row(measure: str, on: list[_TimedTurn], off: list[_TimedTurn]) -> BenchResultRow:
     is_same = [turn.texts for turn in on] == [turn.texts for turn in off]
     same = "the same text" if is_same else "another text"
     notes = (_computed_note(on), f"{_computed_note(off)}, {same}")
+    reasoning_tokens = median(turn.reasoning_tokens for turn in on)
+    if reasoning_tokens:
+        measure += f" ({reasoning_tokens:.0f} tokens)"
     return faster(measure, _median_seconds(on), "no idle work", _median_seconds(off), notes)
 
 
