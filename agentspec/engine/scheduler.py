@@ -80,16 +80,25 @@ class Scheduler:
                 return self.schedule()
         ready = [sequence for sequence in self.running if not (self._restorer and sequence in self._restorer)]
         decoding = [ScheduledSequence(sequence, 1) for sequence in ready if sequence.pending == 1]
-        budget = self._prefill_chunk
-        if decoding:
-            # Streams wait for the whole pass, so prompts take less of it while any are open.
-            budget = max(1, budget // 4)
         prefilling = [sequence for sequence in ready if sequence.pending > 1]
+        budget = self._prefill_budget(len(decoding), len(prefilling) + len(self.waiting))
         # The oldest prompt is sure of half. The rest goes to the shortest, so a cached turn is not stuck behind it.
         shares = {sequence: min(sequence.pending, (budget + 1) // 2) for sequence in prefilling[:1]}
         for sequence in sorted(prefilling, key=lambda prompt: self._awaited.get(prompt, prompt.pending)):
             shares[sequence] = min(sequence.pending, shares.get(sequence, 0) + budget - sum(shares.values()))
         return decoding + [ScheduledSequence(sequence, count) for sequence, count in shares.items() if count]
+
+    def _prefill_budget(self, streams: int, prompts: int) -> int:
+        """Return the rows that prompts may take in a pass.
+
+        Streams wait for the whole pass, so prompts take less of it while any are open. But every pass has a fixed
+        cost, so a backlog of prompts is cleared in fewer and larger ones.
+        """
+        if not streams:
+            return self._prefill_chunk
+        if prompts > 1:
+            return max(1, self._prefill_chunk // 2)
+        return max(1, self._prefill_chunk // 4)
 
     def _make_room(self) -> None:
         """Give every running sequence slots for its tokens.

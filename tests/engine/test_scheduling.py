@@ -137,6 +137,20 @@ def test_a_stream_advances_in_every_pass_of_another_prompt():
     assert len(written(stream)) == 11
 
 
+def test_a_backlog_of_prompts_takes_half_of_each_pass_and_the_oldest_is_not_starved():
+    runner = HashRunner(1000, prefill_chunk=16)
+    engine = Engine(runner)
+    engine.add(sequence_of([1], 100))
+    engine.step()
+    oldest = sequence_of([2] * 100)
+    engine.add(oldest)
+    for number in range(10):
+        engine.add(sequence_of([3 + number] * 4))
+        engine.step()
+    assert runner.passes[1:] == [[1, 4, 4]] * 10
+    assert oldest.computed == 40
+
+
 @pytest.mark.parametrize("cache", [False, True])
 def test_cancelling_frees_the_slots(cache):
     engine, sequence = Engine(HashRunner(200), prefix_cache=cache), sequence_of([1] * 100, 50)
