@@ -75,7 +75,7 @@ async def load(tmp_path):
     def loaded(runner="tuned", **options):
         settings = LocalModelSettings(model=model, device="cpu", precision="float32", threads=1, **options)
         planned = plan_models({"m": settings})["m"]
-        plan = replace(planned.plan, runner=runner, fast_paths=["sampling"], capacity=1024)
+        plan = replace(planned.plan, runner=runner, fast_paths=[], capacity=1024)
         return aclosing(LocalModelLoader(config, store).load(replace(planned, plan=plan)))
 
     yield loaded
