@@ -25,6 +25,7 @@ _ENGINE_MEASURES = [
     "prose",
     "hostile",
     "agents",
+    "idle",
     "restart",
     "step",
     "memory",
