@@ -18,6 +18,7 @@ from agentspec.cli.arguments import (
 from agentspec.core.errors import SetupError
 
 _ENGINE_MEASURES = ["episodes", "late-turn", "follow", "prose", "hostile", "agents", "restart", "step", "memory"]
+_ENGINE_MEASURES += ["host"]
 
 
 def with_benchmark_named(words: list[str]) -> list[str]:

@@ -13,6 +13,7 @@ from agentspec.bench.engine import serving
 from agentspec.bench.engine.client import timed_request
 from agentspec.bench.engine.context import EngineBenchContext
 from agentspec.bench.engine.decoding import DecodeBenchmark
+from agentspec.bench.engine.host import measure_host
 from agentspec.bench.engine.recordings import read_files
 from agentspec.bench.engine.rows import BenchResultRow, report
 from agentspec.config import Config, LocalModelSettings
@@ -61,6 +62,7 @@ def _run_measures(context: EngineBenchContext, names: list[str]) -> Iterator[Ben
         "follow": lambda: DecodeBenchmark(context, loader).following(),
         "prose": lambda: DecodeBenchmark(context, loader).prose(),
         "hostile": lambda: DecodeBenchmark(context, loader).hostile(),
+        "host": lambda: measure_host(context, loader),
         "agents": lambda: serving.agents(context),
         "restart": lambda: serving.restart(context),
         "step": lambda: DecodeBenchmark(context, loader).one_step(),

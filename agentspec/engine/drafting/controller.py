@@ -68,7 +68,10 @@ class _SequenceDraftState:
 class DraftController:
     """Builds each sequence's draft from the sources' guesses, for as long as a further row is likely to pay."""
 
-    def __init__(self, cost_model: ForwardPassCostModel, sources: list[DraftSource]) -> None:
+    def __init__(
+        self, cost_model: ForwardPassCostModel, sources: list[DraftSource], min_row_cost: float = _MIN_ROW_COST
+    ) -> None:
+        self._min_row_cost = min_row_cost
         self._cost_model = cost_model
         self._source_stats = list(map(_DraftSourceStats, sources))
         self._states: WeakKeyDictionary[Sequence, _SequenceDraftState] = WeakKeyDictionary()
@@ -122,7 +125,7 @@ class DraftController:
             shape = shapes[sequence]
             longer = {sequence: ForwardPassShape(shape.rows + 1, shape.context, shape.outputs + 1)}
             row_seconds = max(
-                self._cost_model.seconds((shapes | longer).values()) - seconds, _MIN_ROW_COST * token_seconds
+                self._cost_model.seconds((shapes | longer).values()) - seconds, self._min_row_cost * token_seconds
             )
             if reach_chance * token_seconds <= row_seconds:
                 break
