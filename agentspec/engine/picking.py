@@ -1,5 +1,6 @@
 """Describes what the engine wants from a pass's logits, so that a runner can sample on the device that holds them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -60,10 +61,32 @@ def answers_on_host(
 
 def sample_on_host(request: SamplingRequest, rows: Floats) -> SamplingResult:
     odds = [float(np.exp(row[token] - row.max())) for token, row in zip(request.scored, rows, strict=False)]
-    picks = (
-        request.sampler.pick(
-            row, request.position + index, request.written_before(index), request.grammar, request.prompted
-        )
-        for index, row in enumerate(rows[len(odds) :])
-    )
-    return SamplingResult(odds, picks)
+    picking = _largest_of_rows if request.sampler.takes_largest else _sampled_from_rows
+    return SamplingResult(odds, picking(request, rows[len(odds) :]))
+
+
+def _sampled_from_rows(request: SamplingRequest, rows: Floats) -> Iterator[SampledToken]:
+    for index, row in enumerate(rows):
+        yield _pick(request, index, row)
+
+
+def _largest_of_rows(request: SamplingRequest, rows: Floats) -> Iterator[SampledToken]:
+    """Yield the sampler's picks, but take in bulk those that are simply a row's largest logit and the drafted token."""
+    tokens = rows.argmax(1).tolist()
+    plain = 0
+    for token, drafted in zip(tokens, request.draft, strict=False):
+        if token != drafted or not math.isfinite(rows.item(plain, token)):
+            break
+        plain += 1
+    if plain and request.grammar and not request.grammar.allows(tokens[:plain]):
+        plain = 0
+    if plain and not len(request.written) and tokens[0] in request.sampler.banned_first:
+        plain = 0
+    yield from map(SampledToken, tokens[:plain])
+    for index in range(plain, len(rows)):
+        yield _pick(request, index, rows[index])
+
+
+def _pick(request: SamplingRequest, index: int, row: Floats) -> SampledToken:
+    written = request.written_before(index)
+    return request.sampler.pick(row, request.position + index, written, request.grammar, request.prompted)

@@ -6,6 +6,7 @@ equals the pick, so drafting changes neither the distribution nor, for a given s
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +18,7 @@ NOT_FINITE = "the model produced logits that are not finite"
 _MIN_TEMPERATURE = 1e-5
 
 
-@dataclass(frozen=True, slots=True)
-class SampledToken:
+class SampledToken(NamedTuple):
     token: int
     logprob: float | None = None
     """The log probability under the model's own distribution: before temperature, penalties and truncation."""
@@ -69,6 +69,12 @@ class TokenSampler:
     @property
     def greedy(self) -> bool:
         return self.temperature < _MIN_TEMPERATURE
+
+    @property
+    def takes_largest(self) -> bool:
+        """Return whether a pick is the largest logit and nothing more, unless that token is banned or ungrammatical."""
+        penalises = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return self.greedy and not (penalises or self.logit_bias) and self.logprobs is None
 
     @property
     def truncates(self) -> bool:

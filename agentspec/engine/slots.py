@@ -14,7 +14,9 @@ class FreeKvSlots:
         """Take the lowest free slots, so that they come in runs: attention reads neighbours together."""
         if count > self.count:
             raise RuntimeError(f"{count} slots were asked for, and {self.count} are free")
-        slots = self.all()[:count]
+        first = int(self._is_free.argmax())
+        is_one_run = self._is_free[first : first + count].all()
+        slots = np.arange(first, first + count, dtype=np.int32) if is_one_run else self.all()[:count]
         self._is_free[slots] = False
         self.count -= count
         return slots

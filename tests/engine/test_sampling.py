@@ -8,6 +8,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from agentspec.engine.arrays import no_ints
 from agentspec.engine.engine import Engine
+from agentspec.engine.picking import SamplingRequest, sample_on_host
 from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from tests.support.models import controller, finish, written
@@ -71,6 +72,20 @@ def test_logprobs_are_the_models_own():
 def test_logits_that_are_not_numbers_are_an_error():
     with pytest.raises(FloatingPointError):
         TokenSampler().pick(np.array([0, np.nan], np.float32), 0, no_ints())
+
+
+@pytest.mark.parametrize("options", [{}, {"banned_first": (1,)}, {"logit_bias": {3: 9}}, {"presence_penalty": 9}])
+@pytest.mark.parametrize("draft", [[], [1, 1, 1], [1, 2, 1]])
+def test_the_picks_for_a_draft_are_those_of_each_row_alone(options, draft):
+    request = SamplingRequest(no_ints(), len(draft) + 1, TokenSampler(**options), draft=draft)
+    alone = [request.sampler.pick(LOGITS, row, request.written_before(row)) for row in range(request.picks)]
+    assert list(sample_on_host(request, np.tile(LOGITS, (request.picks, 1))).picks) == alone
+
+
+def test_a_drafted_token_whose_logit_is_not_a_number_is_an_error():
+    rows = np.array([[0, np.nan], [0, 1]], np.float32)
+    with pytest.raises(FloatingPointError):
+        next(sample_on_host(SamplingRequest(no_ints(), 2, draft=[1]), rows).picks)
 
 
 class MarkovRunner:

@@ -18,6 +18,7 @@ from agentspec.core.messages import Reasoning, Text, ToolCall
 from agentspec.core.request import OutputFormat, Request, Tool, ToolChoice
 from agentspec.engine.arrays import no_ints
 from agentspec.engine.drafting.lookup import SchemaDraftSource
+from agentspec.engine.picking import SamplingRequest, sample_on_host
 from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
 from tests.support.templates import ASK, TEMPLATES, WRITTEN, prompter_with, transcribed
@@ -290,3 +291,19 @@ def test_the_schemas_draft_the_fixed_text_of_the_tool_that_is_being_called(famil
     for token in family.encode('<tool_call>[{"name": "book", "arguments": {"city": "Oslo", "n'):
         sequence.append(token)
     assert SchemaDraftSource().guess(sequence, sequence.tokens).token == family.encode("ights")[0]
+
+
+def test_a_drafted_token_that_the_model_prefers_is_still_held_to_the_grammar(families):
+    family, request = families["smollm2"], REQUESTS["auto"]
+    grammar, _ = family.constraints.of(request, family.prompt_builder.prompt(request))
+    wish = family.encode('<tool_call>[{"name": "zebra crossing"')
+    rows = np.zeros((len(wish), len(grammar.next_tokens())), np.float32)
+    rows[np.arange(len(wish)), wish] = 1
+    picked = []
+    for pick in sample_on_host(SamplingRequest(no_ints(), len(wish), draft=wish[:-1], grammar=grammar), rows).picks:
+        picked.append(pick.token)
+        if picked != wish[: len(picked)]:
+            break
+        grammar.advance(pick.token)
+    assert 5 < len(picked) < len(wish)
+    assert grammar.allows(picked[-1:])
