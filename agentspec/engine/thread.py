@@ -1,6 +1,7 @@
 """Runs an engine on a thread of its own."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -12,6 +13,12 @@ log = logging.getLogger(__name__)
 
 Listener = Callable[[StepOutput | StepFailure], object]
 
+_SWITCH_SECONDS = 0.0001
+"""The longest wait for the interpreter lock while another thread runs Python.
+
+A step gives the lock up dozens of times, in numpy and the kernels. Python's default would let each cost it 5 ms.
+"""
+
 
 class EngineThread:
     """Steps an engine, and reports each sequence's results to its listener.
@@ -20,6 +27,7 @@ class EngineThread:
     """
 
     def __init__(self, engine: Engine) -> None:
+        sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
         self.engine = engine
         self._listeners: dict[Sequence, Listener] = {}
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
