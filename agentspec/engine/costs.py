@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from operator import mul
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from agentspec.engine.runners.base import ModelRunner, RecurrentModelRunner, Seq
 _SAMPLES_PER_KIND = 5
 _KINDS_KEPT = 48
 _PASSES_BETWEEN_FITS = 64
+_HIDDEN_ROWS = (2, 4, 8)
+_HIDDEN_OWN_ROWS = 4
 _PROBE_CONTEXT = 1024
 _WIDE_PROBE_CONTEXT = 4096
 _WIDE_CHUNK = 1024
@@ -38,12 +41,28 @@ class ForwardPassCostModel:
     """
 
     def __init__(self) -> None:
-        self._weights = [1.0]
+        self._weights = [1.0] + [0.0] * (len(_terms([])) - 1)
         self._samples: dict[tuple[int, ...], deque[tuple[float, list[float]]]] = {}
         self._unfitted = 0
 
     def seconds(self, shapes: Iterable[ForwardPassShape]) -> float:
         return float(sum(map(mul, self._weights, _terms(shapes))))
+
+    def row_seconds(self, pass_rows: float, shape: ForwardPassShape) -> Iterator[float]:
+        """Yield what each further row of a sequence, with its logits, adds to a pass that has `pass_rows` rows."""
+        _, row, *later, output, _, attended, attended_later = self._weights
+        context = shape.context / 1000
+        own_rows = shape.rows
+        while True:
+            seconds = row + output + attended * context
+            seconds += sum(weight for weight, first in zip(later, _HIDDEN_ROWS, strict=True) if pass_rows >= first)
+            if own_rows >= _HIDDEN_OWN_ROWS:
+                seconds += attended_later * context
+                if pass_rows >= _HIDDEN_ROWS[-1]:
+                    yield from repeat(seconds)
+            yield seconds
+            pass_rows += 1
+            own_rows += 1
 
     @contextmanager
     def timing(self, chunks: list[SequenceChunk]) -> Iterator[None]:
@@ -124,6 +143,6 @@ def _terms(shapes: Iterable[ForwardPassShape]) -> list[float]:
         outputs += shape.outputs
         read += shape.context
         attended += shape.context * shape.rows
-        attended_later += shape.context * max(0, shape.rows - 4)
-    later = [max(0, rows - first) for first in (2, 4, 8)]
+        attended_later += shape.context * max(0, shape.rows - _HIDDEN_OWN_ROWS)
+    later = [max(0, rows - first) for first in _HIDDEN_ROWS]
     return [1, rows, *later, outputs, read / 1000, attended / 1000, attended_later / 1000]

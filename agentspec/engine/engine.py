@@ -5,8 +5,6 @@ import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from agentspec.engine.costs import ForwardPassCostModel, ForwardPassShape
 from agentspec.engine.drafting.base import TokenDrafter
 from agentspec.engine.memory import KvSlotAllocator
@@ -222,7 +220,7 @@ def _chunk_of(scheduled: ScheduledSequence, draft: list[int]) -> SequenceChunk:
     """Build a sequence's input to the pass: its scheduled tokens, and then its draft."""
     sequence = scheduled.sequence
     end = sequence.computed + scheduled.count
-    tokens = np.concatenate([sequence.tokens[sequence.computed : end], np.array(draft, np.int32)])
+    tokens = sequence.with_draft(draft)[sequence.computed : end + len(draft)].copy()
     slots = sequence.slots[: end + len(draft)]
     outputs = max(0, end - sequence.first_output) + len(draft)
     return SequenceChunk(tokens, slots, outputs, sequence.kv_scope, sequence.boundaries, sequence.long, id(sequence))

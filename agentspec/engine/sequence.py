@@ -1,7 +1,6 @@
 """One generation, from its prompt to its last token."""
 
 from collections.abc import Collection, Iterable
-from itertools import takewhile
 from typing import Literal
 
 import numpy as np
@@ -35,7 +34,7 @@ class Sequence:
         self.scope = scope
         self.prompt_length = self.length = len(given)
         self.max_length = len(given) + max_tokens
-        self._end_tokens = end_tokens
+        self.end_tokens = end_tokens
         self._prompted = None
         if sampler.repetition_penalty != 1:
             self._prompted = np.unique(given)
@@ -85,15 +84,25 @@ class Sequence:
         """Return the first position whose logits are still wanted. It has to run, even if its KV is cached."""
         return self.length - 1 - self.unscored
 
+    def with_draft(self, draft: list[int]) -> Ints:
+        """Return the tokens and then this draft, in an array that the next draft or token overwrites."""
+        end = self.length + len(draft)
+        self._tokens[self.length : end] = draft
+        return self._tokens[:end]
+
     def sampling_request(self, outputs: int, draft: list[int]) -> SamplingRequest:
         """Say what to score and sample in a pass that gives `outputs` rows of logits, the draft's included."""
         scored = self._tokens[self.first_output + 1 :][: min(self.unscored, outputs)]
-        reachable = list(takewhile(lambda token: token not in self._end_tokens, draft))
+        reachable = draft[: self.before_end(draft)]
         written = self.tokens[self.prompt_length :]
         picks = outputs - len(scored)
         return SamplingRequest(
             scored, picks, self.sampler, self.length, written, reachable, self.grammar, self._prompted
         )
+
+    def before_end(self, tokens: list[int] | tuple[int, ...]) -> int:
+        """Count the tokens before the first end token."""
+        return min((tokens.index(token) for token in self.end_tokens if token in tokens), default=len(tokens))
 
     def record_odds(self, odds: list[float]) -> None:
         self.odds += odds
@@ -102,7 +111,7 @@ class Sequence:
     def append(self, token: int) -> Ending | None:
         self._tokens[self.length] = token
         self.length += 1
-        if token in self._end_tokens:
+        if token in self.end_tokens:
             return "end_token"
         if self.grammar:
             self.grammar.advance(token)

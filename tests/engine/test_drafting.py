@@ -1,15 +1,16 @@
 """The sources of drafts and their controller. Costs are set, not timed."""
 
 import random
-from itertools import product
+from itertools import islice, product
 
 import numpy as np
 import pytest
 
+from agentspec.engine.arrays import common_length
 from agentspec.engine.costs import ForwardPassCostModel, ForwardPassShape
 from agentspec.engine.drafting.base import DraftSource, TokenProposal
-from agentspec.engine.drafting.calibration import AcceptanceCalibration, evidence
-from agentspec.engine.drafting.lookup import GAP, EarlierReplyDraftSource, PromptLookup
+from agentspec.engine.drafting.calibration import AcceptanceCalibration, TokenCalibration, evidence
+from agentspec.engine.drafting.lookup import GAP, PromptLookup
 from agentspec.engine.drafting.small_model import DraftModelSource
 from agentspec.engine.engine import Engine
 from agentspec.engine.runners.base import SequenceChunk
@@ -44,8 +45,72 @@ def test_a_lookup_is_surer_of_a_longer_match():
 
 
 def test_a_lookup_does_not_run_from_one_reply_into_the_next():
-    assert guess(EarlierReplyDraftSource(), [0, 1], earlier=[1, 2, GAP, 3]).token == 2
-    assert guess(EarlierReplyDraftSource(), [1, 2], earlier=[1, 2, GAP, 3]) is None
+    assert guess(PromptLookup(), [0, 1], earlier=[1, 2, GAP, 3]).token == 2
+    assert guess(PromptLookup(), [1, 2], earlier=[1, 2, GAP, 3]) is None
+
+
+def test_of_equal_matches_the_one_that_is_being_edited_wins():
+    line = [20, 21, 22, 23, 24, 25]
+    assert guess(PromptLookup(), [*line, 30, 1, 7, *TEXT[:40], 31, 1, 8, *TEXT[40:80], *line, 32, 1]).token == 7
+
+
+def test_the_longest_match_is_found_among_many_short_ones():
+    short = [token for other in TEXT[:300] for token in (other + 2000, 1, 8)]
+    assert guess(PromptLookup(), [*range(10, 30), 1, 7, *short, *range(10, 30), 1]).token == 7
+
+
+def test_a_copy_is_proposed_as_far_as_its_originals_agree():
+    start = TEXT[:20]
+    assert guess(PromptLookup(), [*start, 1, 2, 3, 4, *start, 1, 2, 3, 5, *start]).run == (2, 3)
+    assert guess(PromptLookup(), start, earlier=[*start, 1, 2, GAP, 3]).run == (2,)
+    assert guess(PromptLookup(), [*start, 1, 2, 3, *start[-3:]]).run == ()
+
+
+class CountedLookup(PromptLookup):
+    asked = 0
+
+    def guess(self, sequence, tokens):
+        self.asked += 1
+        return super().guess(sequence, tokens)
+
+
+def follow(drafter, sequence, reply):
+    """Write this reply, and return each step's draft and how much of it was right."""
+    steps = []
+    while (start := sequence.length - sequence.prompt_length) < len(reply):
+        limits = {sequence: min(31, len(reply) - start - 1)}
+        draft = drafter.drafts(limits, {sequence: ForwardPassShape(1, sequence.length, 1)})[sequence]
+        right = common_length(np.array(draft), np.array(reply[start:]))
+        picked = reply[start : start + right + 1]
+        for token in picked:
+            sequence.append(token)
+        drafter.learn(sequence, picked)
+        steps.append((draft, right))
+    return steps
+
+
+def test_a_long_copy_takes_few_lookups_and_is_found_again_after_an_edit():
+    lookup, reply = CountedLookup(), [*TEXT[:300], 1000, *TEXT[303:600]]
+    steps = follow(controller(lookup, row=0.01), Sequence(TEXT[:700], TokenSampler(), 700), reply)
+    assert len(steps) < 40
+    assert sum(right < len(draft) for draft, right in steps) <= 2
+    assert lookup.asked < 60
+
+
+def test_no_row_is_spent_on_an_end_token():
+    reply = [*TEXT[:60], 1000]
+    sequence = Sequence([*reply, *TEXT[60:99]], TokenSampler(), 200, end_tokens={1000})
+    drafts = [draft for draft, _ in follow(controller(row=0.01), sequence, [*reply, *TEXT[60:99]])]
+    assert sum(map(len, drafts)) > 60
+    assert not any(1000 in draft for draft in drafts)
+
+
+def test_a_token_at_which_copies_have_ended_is_trusted_less():
+    calibration = TokenCalibration()
+    for _ in range(10):
+        calibration.learn_run(1, 2, 0 - calibration.run_chance(1, 2))
+        calibration.learn_run(3, 4, 1 - calibration.run_chance(3, 4))
+    assert calibration.run_chance(1, 2) < 0.3 < 0.8 < calibration.run_chance(3, 4)
 
 
 def test_calibration_learns_how_often_each_claim_comes_true():
@@ -69,6 +134,12 @@ def test_the_cost_curve_recovers_a_machine_from_noisy_passes_and_stalls():
     for rows, context in product((1, 5, 30), (500, 6000)):
         assert curve.seconds([ForwardPassShape(rows, context, 1)]) == pytest.approx(seconds(rows, context), rel=0.15)
 
+    for own, others in product((1, 3, 9), (0, 2, 20)):
+        rest = ForwardPassShape(others, 500, 0)
+        passes = [curve.seconds([ForwardPassShape(own + more, 3000, 1 + more), rest]) for more in range(13)]
+        further = curve.row_seconds(own + others, ForwardPassShape(own, 3000, 1))
+        assert list(islice(further, 12)) == pytest.approx(np.diff(passes))
+
 
 class Oracle(DraftSource):
     """Right about TEXT at this rate, and always claims the same."""
@@ -82,12 +153,14 @@ class Oracle(DraftSource):
 
     def guess(self, sequence, tokens):
         self.asked += 1
-        return TokenProposal(TEXT[len(tokens)] if self.chance.random() < self.rate else 1000, self.claim)
+        error = 0 if self.chance.random() < self.rate else self.chance.randrange(1, 1000)
+        return TokenProposal((TEXT[len(tokens)] + error) % 1000, self.claim)
 
 
 def speed_up(drafter, row, streams=1, tokens=2000, token_at=lambda position, draft: TEXT[position]):
     """A simulation: a pass costs 1, and `row` for each of its rows. Also gives the mean length of a draft."""
-    sequences, seconds, lengths = [Sequence(TEXT[:1], TokenSampler(), 2900) for _ in range(streams)], 0, []
+    sequences = [Sequence(TEXT[:1], TokenSampler(), 2900, scope=str(caller)) for caller in range(streams)]
+    seconds, lengths = 0, []
     while sequences[0].length < tokens:
         drafts = drafter.drafts(
             dict.fromkeys(sequences, 31), {one: ForwardPassShape(1, one.length, 1) for one in sequences}
@@ -114,6 +187,14 @@ def test_whatever_a_source_claims_the_drafts_come_near_the_best_fixed_length(rat
 def test_drafts_shrink_under_load_down_to_none():
     lengths = [speed_up(controller(Oracle(0.7)), 0.1, streams, tokens=150)[1] for streams in (1, 8, 64)]
     assert lengths[0] > 2 > lengths[1] > 0.5 > 0.1 > lengths[2]
+
+
+def test_beside_a_prompt_no_row_is_spent_on_a_pass_that_runs_anyway():
+    """Rows are all that a stream adds here, so a draft can only add to them."""
+    stream, prompt = Sequence(TEXT[:1], TokenSampler(), 99), Sequence(TEXT, TokenSampler(), 1)
+    alone = {stream: ForwardPassShape(1, 0, 1)}
+    assert controller(Oracle(1, 0.9)).drafts({stream: 31}, alone)[stream]
+    assert not controller(Oracle(1, 0.9)).drafts({stream: 31}, alone | {prompt: ForwardPassShape(48, 0, 0)})[stream]
 
 
 def test_the_source_with_the_better_record_is_believed():

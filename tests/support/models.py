@@ -3,6 +3,7 @@
 import copy
 import zlib
 from dataclasses import replace
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -173,6 +174,9 @@ class SetCurve(ForwardPassCostModel):
 
     def seconds(self, shapes):
         return self.base + self.row * sum(shape.rows for shape in shapes)
+
+    def row_seconds(self, pass_rows, shape):
+        return repeat(self.row)
 
     def record(self, shapes, seconds):
         pass

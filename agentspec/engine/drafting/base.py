@@ -13,10 +13,14 @@ class TokenProposal(NamedTuple):
     """The source's own estimate. The controller corrects it by the source's record."""
     matched: int = 1
     """How many of the last tokens the source has found elsewhere."""
+    places: int = 1
+    """In how many places this token follows them."""
+    run: tuple[int, ...] = ()
+    """The tokens after this one, if the text is a copy. No source is asked again while the reply follows them."""
 
 
 class DraftSource(Protocol):
-    """Guesses one token at a time. Its `tokens` argument is the sequence's tokens, and then the draft so far."""
+    """Guesses the next token. Its `tokens` argument is the sequence's tokens, and then the draft so far."""
 
     def guess(self, sequence: Sequence, tokens: Ints) -> TokenProposal | None: ...
 

@@ -7,25 +7,21 @@ Text can be built to defeat any estimate, so rows are also paid for from a balan
 """
 
 from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from agentspec.engine.arrays import Ints
 from agentspec.engine.costs import ForwardPassCostModel, ForwardPassShape
 from agentspec.engine.drafting.base import DraftSource, TokenProposal
-from agentspec.engine.drafting.calibration import AcceptanceCalibration, Evidence, evidence
-from agentspec.engine.drafting.lookup import (
-    EarlierReplyDraftSource,
-    ForkHintDraftSource,
-    PromptLookup,
-    SchemaDraftSource,
-)
+from agentspec.engine.drafting.calibration import AcceptanceCalibration, Evidence, TokenCalibration, evidence
+from agentspec.engine.drafting.lookup import ForkHintDraftSource, PromptLookup, SchemaDraftSource
 from agentspec.engine.sequence import Sequence
 
 _STEPS_AVERAGED = 32
+_CALLERS_KEPT = 32
 _OFFSET_RATE = 0.2
 _OFFSET_FADE = 0.99
 _TRIAL_SHARE = 0.003
@@ -36,6 +32,7 @@ _ALLOWANCE = 0.005
 """What each step adds to the balance, in tokens' worth of time. It is the most that drafting loses in the long run."""
 _MIN_ROW_COST = 0.05
 """The least cost of a row, as a share of a token's time: a noisy cost model can show a row as free."""
+_MIN_STREAM_SHARE = 0.001
 
 
 class _DraftSourceStats:
@@ -49,18 +46,26 @@ class _DraftSourceStats:
 
 class _RatedTokenProposal(NamedTuple):
     stats: _DraftSourceStats
-    token: int
+    guess: TokenProposal
     features: Evidence
     chance: float
+
+
+_DraftPosition = tuple[int, int, float, list[_RatedTokenProposal]]
+"""The token before a position, the guess for it, its chance, and the proposals. A token of a run has no proposals."""
 
 
 @dataclass(slots=True)
 class _SequenceDraftState:
     """How each source is doing on a sequence, and what the sequence's last draft was made from."""
 
+    token_calibration: TokenCalibration
     offsets: dict[_DraftSourceStats, float] = field(default_factory=dict)
-    proposals: list[list[_RatedTokenProposal]] = field(default_factory=list)
-    """The proposals for each position of the last draft, and the one at which it stopped."""
+    positions: list[_DraftPosition] = field(default_factory=list)
+    """The positions of the last draft, and the one at which it stopped."""
+    run: list[int] = field(default_factory=list)
+    """The text that the reply seems to be copying, from the position `run_start` on."""
+    run_start: int = 0
     rows: int = 1
     source_seconds: float = 0
 
@@ -74,6 +79,10 @@ class DraftController:
         self._min_row_cost = min_row_cost
         self._cost_model = cost_model
         self._source_stats = list(map(_DraftSourceStats, sources))
+        # It is learned from a caller's text, so it must not shape the drafts of another.
+        self._token_calibration_of: Callable[[str], TokenCalibration] = lru_cache(_CALLERS_KEPT)(
+            lambda scope: TokenCalibration()
+        )
         self._states: WeakKeyDictionary[Sequence, _SequenceDraftState] = WeakKeyDictionary()
         self._mean_rows = self._mean_tokens = 1.0
         self._mean_source_seconds = self._trial_seconds = 0.0
@@ -82,26 +91,27 @@ class DraftController:
     def drafts(
         self, limits: dict[Sequence, int], shapes: dict[Sequence, ForwardPassShape]
     ) -> dict[Sequence, list[int]]:
-        # The more streams share a pass, the less a token takes, and so the less a guess is worth.
-        # A fork does not count, or it would slow its parent by more than its own rows.
-        streams = [sequence for sequence in limits if sequence.parent is None] or list(limits)
-        usual = [ForwardPassShape(self._mean_rows, sequence.length, self._mean_rows) for sequence in streams]
-        token_seconds = (self._cost_model.seconds(usual) / len(streams) + self._mean_source_seconds) / self._mean_tokens
+        token_seconds = self._token_seconds(limits, shapes)
         self._trial_seconds += _TRIAL_SHARE * token_seconds * self._mean_tokens
-        shapes = dict(shapes)
+        pass_rows = sum(shape.rows for shape in shapes.values())
         drafts = {}
         for sequence, limit in limits.items():
-            drafts[sequence] = self._draft(sequence, limit, shapes, token_seconds)
+            row_seconds = self._cost_model.row_seconds(pass_rows, shapes[sequence])
+            drafts[sequence] = self._draft(sequence, limit, row_seconds, token_seconds)
+            pass_rows += len(drafts[sequence])
         return drafts
 
     def learn(self, sequence: Sequence, picked: list[int]) -> None:
         """Score every source at every position reached, whether or not its guess was drafted."""
         state = self._states[sequence]
-        for proposals, token in zip(state.proposals, picked, strict=False):
+        for (previous, guessed, chance, proposals), token in zip(state.positions, picked, strict=False):
+            if not proposals:
+                state.token_calibration.learn_run(previous, guessed, (guessed == token) - chance)
+                continue
+            state.token_calibration.learn(previous, guessed, (guessed == token) - chance)
             for proposal in proposals:
                 stats = proposal.stats
-                outcome = 1 if proposal.token == token else 0
-                surprise = outcome - proposal.chance
+                surprise = (proposal.guess.token == token) - proposal.chance
                 stats.calibration.learn(proposal.features, surprise)
                 offset = state.offsets.get(stats, 0)
                 state.offsets[stats] = _OFFSET_FADE * offset + _OFFSET_RATE * surprise
@@ -110,57 +120,76 @@ class DraftController:
         self._mean_tokens += (len(picked) - self._mean_tokens) / _STEPS_AVERAGED
         self._mean_source_seconds += (state.source_seconds - self._mean_source_seconds) / _STEPS_AVERAGED
 
-    def _draft(
-        self, sequence: Sequence, limit: int, shapes: dict[Sequence, ForwardPassShape], token_seconds: float
-    ) -> list[int]:
-        """Draft for one sequence, and add its rows to `shapes`. `token_seconds` is what a token takes on average."""
-        state = self._states.setdefault(sequence, _SequenceDraftState())
-        state.proposals = []
+    def _token_seconds(self, limits: dict[Sequence, int], shapes: dict[Sequence, ForwardPassShape]) -> float:
+        """Return what a token adds to the time of all requests on average, which is what a right guess saves."""
+        # The more streams share a pass, the less a token takes, and so the less a guess is worth.
+        # A fork does not count, or it would slow its parent by more than its own rows.
+        streams = [sequence for sequence in limits if sequence.parent is None] or list(limits)
+        usual = [ForwardPassShape(self._mean_rows, sequence.length, self._mean_rows) for sequence in streams]
+        prompts = [shape for sequence, shape in shapes.items() if sequence not in limits]
+        seconds = self._cost_model.seconds(usual + prompts)
+        if prompts:
+            # Their pass reads the weights in any case. Noise in the fit must not make the streams look free.
+            seconds = max(seconds - self._cost_model.seconds(prompts), _MIN_STREAM_SHARE * seconds)
+        return (seconds / len(streams) + self._mean_source_seconds) / self._mean_tokens
+
+    def _draft(self, sequence: Sequence, limit: int, row_seconds: Iterator[float], token_seconds: float) -> list[int]:
+        """Draft for one sequence. `row_seconds` yields what each further row adds to the pass."""
+        state = self._states.get(sequence)
+        if state is None:
+            state = self._states[sequence] = _SequenceDraftState(self._token_calibration_of(sequence.scope))
+        state.positions = []
         state.source_seconds = 0
-        tokens = np.concatenate([sequence.tokens, np.empty(limit, np.int32)])
-        end = sequence.length
+        draft: list[int] = []
+        previous = int(sequence.tokens[-1])
+        run = iter(_rest_of_run(sequence, state))
         reach_chance = 1.0
-        seconds = self._cost_model.seconds(shapes.values())
-        while end < len(tokens):
-            shape = shapes[sequence]
-            longer = {sequence: ForwardPassShape(shape.rows + 1, shape.context, shape.outputs + 1)}
-            row_seconds = max(
-                self._cost_model.seconds((shapes | longer).values()) - seconds, self._min_row_cost * token_seconds
-            )
-            if reach_chance * token_seconds <= row_seconds:
+        for seconds in islice(row_seconds, max(limit, 0)):
+            row_cost = max(seconds / token_seconds, self._min_row_cost)
+            if reach_chance <= row_cost:
                 break
-            asked = state.source_seconds
-            affordable = self._balance * token_seconds >= row_seconds
-            saving = reach_chance * token_seconds if affordable else 0.0
-            proposals = self._collect_proposals(sequence, tokens[:end], state, saving, row_seconds)
-            self._balance -= (state.source_seconds - asked) / token_seconds
-            state.proposals.append(proposals)
-            best = max(proposals, key=lambda proposal: proposal.chance, default=None)
-            if best is None or not affordable or reach_chance * best.chance * token_seconds <= row_seconds:
+            affordable = self._balance >= row_cost
+            token = next(run, None)
+            if token is None:
+                asked = state.source_seconds
+                saving = reach_chance * token_seconds if affordable else 0.0
+                proposals = self._collect_proposals(sequence, draft, state, saving, row_cost * token_seconds)
+                self._balance -= (state.source_seconds - asked) / token_seconds
+                if not proposals:
+                    break
+                _, guess, _, chance = max(proposals, key=lambda proposal: proposal.chance)
+                token = guess.token
+                run = iter(_start_run(sequence, state, draft, guess))
+            else:
+                proposals = []
+                chance = state.token_calibration.run_chance(previous, token)
+            state.positions.append((previous, token, chance, proposals))
+            reach_chance *= chance
+            # The model picks an end token from the row before it, and nothing follows one.
+            if not affordable or reach_chance <= row_cost or token in sequence.end_tokens:
                 break
-            tokens[end] = best.token
-            end += 1
-            reach_chance *= best.chance
-            self._balance -= row_seconds / token_seconds
-            shapes |= longer
-            seconds = self._cost_model.seconds(shapes.values())
+            draft.append(token)
+            previous = token
+            self._balance -= row_cost
         sequence.drafting_seconds += state.source_seconds
-        state.rows = 1 + end - sequence.length
-        return list(tokens[sequence.length : end].tolist())
+        state.rows = 1 + len(draft)
+        return draft
 
     def _collect_proposals(
-        self, sequence: Sequence, tokens: Ints, state: _SequenceDraftState, saving: float, row_seconds: float
+        self, sequence: Sequence, draft: list[int], state: _SequenceDraftState, saving: float, row_seconds: float
     ) -> list[_RatedTokenProposal]:
-        """Collect proposals for the next token from the sources worth asking.
+        """Collect proposals for the token after `draft` from the sources worth asking.
 
         `saving` is the seconds that a right guess here saves, and `row_seconds` is what its row adds to the pass.
         """
         guesses: dict[_DraftSourceStats, TokenProposal] = {}
-        draft = tokens[sequence.length :].tolist()
+        tokens = sequence.with_draft(draft)
+        previous = int(tokens[-1])
         for stats in self._source_stats:
             cost = stats.source.seconds(sequence, tokens)
             if cost:
-                if _expected_gain(stats, _rate_proposals(guesses, state), state, saving, row_seconds) <= cost:
+                known = _rate_proposals(guesses, previous, state)
+                if _expected_gain(stats, known, state, saving, row_seconds) <= cost:
                     if draft or self._trial_seconds < _catch_up_seconds(cost):
                         continue
                     self._trial_seconds = 0
@@ -170,11 +199,33 @@ class DraftController:
                 guesses[stats] = guess
                 if cost:
                     stats.claims.append(evidence(guess, []))
-        return _rate_proposals(guesses, state)
+        return _rate_proposals(guesses, previous, state)
 
 
 def lookups() -> list[DraftSource]:
-    return [ForkHintDraftSource(), PromptLookup(), EarlierReplyDraftSource(), SchemaDraftSource()]
+    return [ForkHintDraftSource(), PromptLookup(), SchemaDraftSource()]
+
+
+def _start_run(sequence: Sequence, state: _SequenceDraftState, draft: list[int], guess: TokenProposal) -> list[int]:
+    """Keep the guess's run for later steps, and return it. One that leaves the grammar is dropped."""
+    state.run = []
+    if not guess.run:
+        return []
+    run = list(guess.run[: sequence.before_end(guess.run)])
+    expected = [*draft, guess.token, *run]
+    if sequence.grammar and not sequence.grammar.allows(expected):
+        return []
+    state.run = expected
+    state.run_start = sequence.length
+    return run
+
+
+def _rest_of_run(sequence: Sequence, state: _SequenceDraftState) -> list[int]:
+    """Return what is left of an earlier step's run, if the reply has followed it so far."""
+    count = sequence.length - state.run_start
+    if count < len(state.run) and sequence.tokens[state.run_start :].tolist() == state.run[:count]:
+        return state.run[count:]
+    return []
 
 
 def _catch_up_seconds(cost: float) -> float:
@@ -183,13 +234,13 @@ def _catch_up_seconds(cost: float) -> float:
 
 
 def _rate_proposals(
-    guesses: dict[_DraftSourceStats, TokenProposal], state: _SequenceDraftState
+    guesses: dict[_DraftSourceStats, TokenProposal], previous: int, state: _SequenceDraftState
 ) -> list[_RatedTokenProposal]:
     proposals = []
     for stats, guess in guesses.items():
         features = evidence(guess, [other for source, other in guesses.items() if source is not stats])
-        chance = stats.calibration.chance(features, state.offsets.get(stats, 0))
-        proposals.append(_RatedTokenProposal(stats, guess.token, features, chance))
+        offset = state.offsets.get(stats, 0) + state.token_calibration.offset(previous, guess.token)
+        proposals.append(_RatedTokenProposal(stats, guess, features, stats.calibration.chance(features, offset)))
     return proposals
 
 
