@@ -1,5 +1,7 @@
 """Constrained decoding: limits a sequence's tokens to those that fit a grammar."""
 
+from functools import reduce
+
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
@@ -17,8 +19,8 @@ class GrammarMatcher:
 
     def next_tokens(self) -> NDArray[np.bool_]:
         """Return a mask of the tokens that may come next."""
-        by_way = [np.all([_next_tokens(matcher) for matcher in way], axis=0) for way in self.ways]
-        return np.asarray(np.any(by_way, axis=0))
+        by_way = [reduce(np.logical_and, map(_next_tokens, way)) for way in self.ways]
+        return reduce(np.logical_or, by_way)
 
     def along(self, draft: list[int]) -> list[NDArray[np.bool_]]:
         """Return the mask of next tokens here and after each drafted token, as far as the draft fits.

@@ -78,10 +78,13 @@ def _step_rows(context: EngineBenchContext, loader: LocalModelLoader) -> Iterato
     passage = context.decode(tokens[: min(context.scaled(_REPLY_TOKENS), length // 4)])
     plain = Request("m", (Message("user", (Text("Write it out again."),)),))
     call = ToolCall("call", _WRITE_FILE.name, dumps({"text": passage}).decode())
-    cases = {"no grammar": (plain, Text(passage)), "a tool grammar": (replace(plain, tools=(_WRITE_FILE,)), call)}
+    cases = {
+        "no grammar": (plain, Message("assistant", (Text(passage),))),
+        "a tool grammar": (replace(plain, tools=(_WRITE_FILE,)), Message("assistant", (call,))),
+    }
     grammars = GrammarCompiler(prompt_builder, context.plan.checkpoint.vocabulary_size)
-    for name, (request, part) in cases.items():
-        _, script = prompt_builder.with_reply(request, Message("assistant", (part,)))
+    for name, (request, reply) in cases.items():
+        _, script = prompt_builder.with_reply(request, reply)
         prompt = [*script, *tokens[len(script) : length]]
         sequence = Sequence(prompt, TokenSampler(), len(script), prompt_builder.end_tokens)
         sequence.earlier_replies = np.array(tokens[length:], np.int32)

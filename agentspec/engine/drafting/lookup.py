@@ -102,7 +102,7 @@ def _lookup_next(text: Ints, tokens: Ints, allowed: Callable[[int], bool] | None
 
 def _best_places(text: Ints, last: Ints) -> NDArray[np.intp]:
     """Return the places in `text` that match most of `last`, which runs backward. Of equals, the latest are kept."""
-    places = (text[:-1] == last[0]).nonzero()[0]
+    places: NDArray[np.intp] = (text[:-1] == last[0]).nonzero()[0]
     for back in range(1, len(last)):
         if len(places) <= _MAX_PLACES:
             return places
