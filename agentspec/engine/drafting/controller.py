@@ -33,6 +33,7 @@ _ALLOWANCE = 0.005
 _MIN_ROW_COST = 0.05
 """The least cost of a row, as a share of a token's time: a noisy cost model can show a row as free."""
 _MIN_STREAM_SHARE = 0.001
+"""The least share of a pass that its streams are taken to cost, for the same reason."""
 
 
 class _DraftSourceStats:
@@ -129,7 +130,7 @@ class DraftController:
         prompts = [shape for sequence, shape in shapes.items() if sequence not in limits]
         seconds = self._cost_model.seconds(usual + prompts)
         if prompts:
-            # Their pass reads the weights in any case. Noise in the fit must not make the streams look free.
+            # Their pass reads the weights in any case.
             seconds = max(seconds - self._cost_model.seconds(prompts), _MIN_STREAM_SHARE * seconds)
         return (seconds / len(streams) + self._mean_source_seconds) / self._mean_tokens
 
