@@ -24,6 +24,7 @@ _ENGINE_MEASURES = [
     "follow",
     "prose",
     "hostile",
+    "host",
     "agents",
     "idle",
     "restart",
