@@ -7,9 +7,9 @@ from operator import mul
 from agentspec.engine.drafting.base import TokenProposal
 
 _LEARNING_RATE = 0.01
-_TOKEN_RATE = 0.4
-_RUN_RATE = 0.1
-_RUN_LOG_ODDS = 3.0
+_TOKEN_RATE = 0.8
+_RUN_RATE = 0.03
+_RUN_LOG_ODDS = 2.0
 
 Evidence = tuple[float, ...]
 

@@ -23,9 +23,9 @@ _LONGEST_RUN = 160
 _MAX_COPIES = 8
 
 # A place's votes are the product of these factors. What has not been seen has one vote.
+# They, and the rates in calibration.py, were fitted to commits of this repository, each drafted from its old file.
 _BY_MATCH = 0.2 * np.arange(_WINDOW + 1) ** 2.0
 _BY_OVERLAP = np.exp(0.12 * np.arange(_WINDOW + 1))
-_DISTANCE_POWER = -0.2
 _OVERLAP_TOKENS = 16
 _OVERLAP_BUCKETS = 4096
 
@@ -69,8 +69,8 @@ class ForkHintDraftSource(DraftSource):
 def _lookup_next(text: Ints, tokens: Ints, allowed: Callable[[int], bool] | None = None) -> TokenProposal | None:
     """Guess the next token from what follows the last `tokens` in `text`, which begins with a window of gaps.
 
-    Each place where they occur votes for what comes next there. It has more votes if its match is longer, if it is
-    later in the text, and if the tokens before it are among the last ones in any order, as in an edited copy.
+    Each place where they occur votes for what comes next there. It has more votes if its match is longer, and if
+    the tokens before it are among the last ones in any order, as in an edited copy.
     """
     last = tokens[: -_WINDOW - 1 : -1]
     places = _best_places(text, last)
@@ -82,7 +82,7 @@ def _lookup_next(text: Ints, tokens: Ints, allowed: Callable[[int], bool] | None
     is_recent = np.zeros(_OVERLAP_BUCKETS, np.int8)
     is_recent[last[:_OVERLAP_TOKENS] % _OVERLAP_BUCKETS] = 1
     overlaps = is_recent.take(before, mode="wrap").sum(1)
-    weights = _BY_MATCH[matches] * _BY_OVERLAP[overlaps] * (len(text) - places) ** _DISTANCE_POWER
+    weights = _BY_MATCH[matches] * _BY_OVERLAP[overlaps]
 
     following = text[places + 1].tolist()
     votes: dict[int, float] = {}
