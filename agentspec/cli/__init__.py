@@ -46,7 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     add_estimate(commands)
 
     serve = add_command(commands, "serve", _serve, "start the proxy")
-    serve.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face id or a folder, to run locally")
+    serve.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a Hugging Face id, a folder or a GGUF, to run locally"
+    )
     serve.add_argument("--config", type=Path, help="a config file (without MODEL or --weak: agentspec.toml)")
     serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     serve.add_argument("--port", type=port, default=8000, help="default: %(default)s; 0 takes any free port")
@@ -76,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     statusline.add_argument("--config", type=Path, help="the proxy's config (default: agentspec.toml, if there is one)")
 
     doctor = add_command(commands, "doctor", _doctor, "check the device, the store, the keys and the upstreams")
-    doctor.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face id or a folder, as for serve")
+    doctor.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face id, a folder or a GGUF, as for serve")
     doctor.add_argument("--config", type=Path, help="the proxy's config (default: agentspec.toml, if there is one)")
     doctor.add_argument("--measure", action="store_true", help="time both models, and say what the pair can give")
     doctor.add_argument(

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 _LARGEST_MULTIPLE = 1000
 _MODEL_HELP = (
-    "as [KIND:]MODEL[@URL]: claude-…, gpt-…, cerebras:…, groq:…, llama@http://host:8080, a Hugging Face id or a folder"
+    "as [KIND:]MODEL[@URL]: claude-…, gpt-…, cerebras:…, groq:…, llama@http://host:8080, a Hugging Face id or a path"
 )
 
 

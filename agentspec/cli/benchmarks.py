@@ -49,7 +49,7 @@ def add_benchmarks(benchmarks: Any) -> None:
 
     engine = add_command(benchmarks, "engine", _bench_engine, "the local engine's speed, beside other servers")
     engine.add_argument("files", type=Path, nargs="+", metavar="EPISODES", help="JSON lines of messages and tools")
-    engine.add_argument("--model", required=True, help="a Hugging Face id or a folder")
+    engine.add_argument("--model", required=True, help="a Hugging Face id, a folder or a GGUF")
     engine.add_argument("--draft-model", metavar="MODEL", help="a smaller one, as the setting draft_model")
     engine.add_argument(
         "--peer", type=_peer, action="append", default=[], metavar="NAME=URL", help="a fresh server of the same model"
@@ -68,7 +68,7 @@ def add_benchmarks(benchmarks: Any) -> None:
 
     gpu = add_command(benchmarks, "gpu", _bench_gpu, "the engine on an NVIDIA card, beside transformers' generate")
     gpu.add_argument("files", type=Path, nargs="*", metavar="EPISODES", help="JSON lines of messages and tools")
-    gpu.add_argument("--model", help="a Hugging Face id or a folder (default: random weights of 8B shape)")
+    gpu.add_argument("--model", help="a Hugging Face id, a folder or a GGUF (default: random weights of 8B shape)")
     gpu.add_argument("--episodes", type=count, default=2, help="from each file (default: %(default)s)")
     gpu.add_argument("--turns", type=count, default=10, help="of each episode (default: %(default)s)")
 
@@ -108,7 +108,7 @@ def add_benchmarks(benchmarks: Any) -> None:
         benchmarks, "calls", _bench_calls, "tool-call accuracy under step review, with two local models"
     )
     calls.add_argument("cases", type=Path, help="JSON lines of tools, messages and accepted calls")
-    calls.add_argument("--weak", metavar="MODEL", required=True, help="a Hugging Face id or a folder")
+    calls.add_argument("--weak", metavar="MODEL", required=True, help="a Hugging Face id, a folder or a GGUF")
     calls.add_argument("--strong", metavar="MODEL", required=True, help="likewise")
     calls.add_argument("--count", type=count, default=100, help="cases, evenly spaced (default: %(default)s)")
 
@@ -124,7 +124,7 @@ def add_benchmarks(benchmarks: Any) -> None:
 
     fork = add_command(benchmarks, "fork", _bench_fork, "hit rates and wall time of the fork, on a local model")
     fork.add_argument("cases", type=Path, help="JSON lines of tools and messages")
-    fork.add_argument("--model", required=True, help="a Hugging Face id or a folder")
+    fork.add_argument("--model", required=True, help="a Hugging Face id, a folder or a GGUF")
     fork.add_argument("--count", type=count, default=20, help="cases, evenly spaced (default: %(default)s)")
     fork.add_argument("--tool-ms", type=count, default=3000, help="how long a tool takes (default: %(default)s)")
     fork.add_argument("--no-reasoning", action="store_true", help="do not prompt the model to reason first")

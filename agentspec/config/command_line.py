@@ -49,16 +49,18 @@ def entry_for(spec: str) -> Json:
     if parts["url"]:  # a provider's key is not sent to another address
         kind_there = host.kind if host else parts["kind"]
         return {"kind": kind_there or "openai", "model": model, "base_url": parts["url"]}
-    if re.search(r"@[\w.-]+(:\d+|/)", model) and not Path(model).is_dir():
+    if re.search(r"@[\w.-]+(:\d+|/)", model) and not Path(model).exists():
         raise SetupError(f"The address in {spec!r} must begin with http:// or https://.")
     if host:
         return {"kind": host.kind, "model": model, "base_url": host.base_url, "api_key_env": host.key_variable}
     by_name = next((kind for pattern, kind in _KINDS_BY_NAME.items() if re.fullmatch(pattern, model)), None)
     kind = parts["kind"] or by_name
+    if not parts["kind"] and model.endswith(".gguf"):
+        kind = "local"
     if kind is None and "/" not in model and not Path(model).is_dir():
         raise SetupError(
             f"It is not clear where {spec!r} runs. Write anthropic:MODEL, openai:MODEL, responses:MODEL, "
-            "cerebras:MODEL, groq:MODEL or MODEL@URL, or give a Hugging Face id or a folder."
+            "cerebras:MODEL, groq:MODEL or MODEL@URL, or give a Hugging Face id, a folder or a GGUF file."
         )
     entry = {"kind": kind or "local", "model": model}
     if kind in _KEYS:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from agentspec.config.explain import explain
-from agentspec.config.models import LocalModelSettings
+from agentspec.config.models import LocalModelSettings, model_path
 from agentspec.config.text import read_text
 from agentspec.config.variables import with_variables
 from agentspec.config.whole import Config, Key, Problem, cross_check
@@ -50,8 +50,8 @@ def _relative_to(folder: Path, config: Config) -> Config:
     """Resolve the config's relative paths from the folder that holds the file."""
     models = dict(config.models)
     for name, entry in models.items():
-        if isinstance(entry, LocalModelSettings) and (entry.model.startswith(".") or (folder / entry.model).is_dir()):
-            models[name] = entry.model_copy(update={"model": str((folder / entry.model).resolve())})
+        if isinstance(entry, LocalModelSettings):
+            models[name] = entry.model_copy(update={"model": model_path(entry.model, folder)})
     state_dir = str(folder / Path(config.state_dir).expanduser())
     servers = {
         name: server.model_copy(update={"cwd": str((folder / Path(server.cwd or ".").expanduser()).resolve())})

@@ -1,6 +1,7 @@
 """Defines the settings of a single model, local or remote."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
@@ -110,10 +111,22 @@ class ModelEntrySettings(Settings):
     """This many requests may wait for the model, in the order of their arrival. The next one gets a 429."""
 
 
+def model_path(model: str, folder: Path = Path()) -> str:
+    """Make a local model's path absolute, starting from `folder`. A Hugging Face id is returned as it is."""
+    path = folder / Path(model).expanduser()
+    if path.is_file():
+        # A link keeps its name, by which the other parts of a split GGUF are found.
+        return str(path.parent.resolve() / path.name)
+    if path.is_dir() or model.startswith("."):
+        return str(path.resolve())
+    return model
+
+
 class LocalModelSettings(ModelEntrySettings):
     kind: Literal["local"] = "local"
     model: str = Field(min_length=1)
-    """Names the model, as a Hugging Face id or a folder. Set `HF_TOKEN` for a gated model."""
+    """Names the model, as a Hugging Face id, a folder or a [GGUF file](local-models.md#gguf). Set `HF_TOKEN` for a
+    gated model."""
     speculate: bool = True
     """Turns on [speculative decoding](local-models.md#drafting)."""
     draft_model: str | None = Field(default=None, min_length=1)

@@ -13,11 +13,14 @@ from xxhash import xxh3_128
 
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json, object_or_none
+from agentspec.engine.gguf.tensor import GgufTensor
 from agentspec.engine.models import spec_of
 from agentspec.engine.models.rotation import ropes_of, short_window, yarn_window
 from agentspec.engine.models.spec import ModelSpec, UnsupportedModelConfigError
 
 ELSEWHERE = 'Run it in another server, and name that as an upstream with kind = "openai".'
+
+StoredTensor = torch.Tensor | GgufTensor
 
 _UNSTATED_WINDOW = 32_768
 """The context window of a model that has no positions to run out of, such as a recurrent one."""
@@ -41,7 +44,7 @@ class Checkpoint:
         """Read config.json alone, so that a model can be refused before its weights are fetched."""
         raw_config = read_json(folder / "config.json")
         if raw_config is None:
-            raise SetupError(f"{name} has no config.json. Give a model in the Hugging Face format (not GGUF or ONNX).")
+            raise SetupError(f"{name} has no config.json and no GGUF file.")
         _check_architecture(name, raw_config)
         try:
             whole = AutoConfig.from_pretrained(folder)
@@ -103,9 +106,9 @@ class Checkpoint:
         index = read_json(self.folder / "model.safetensors.index.json")
         return sorted(set(index.get("weight_map", {}).values())) if index else ["model.safetensors"]
 
-    def weights(self, prefix: str = "") -> dict[str, torch.Tensor]:
+    def weights(self, prefix: str = "") -> dict[str, StoredTensor]:
         """Map the tensors whose names begin with `prefix` from disk, and key them by the rest of the name."""
-        tensors: dict[str, torch.Tensor] = {}
+        tensors: dict[str, StoredTensor] = {}
         for file in map(self._open, self.weight_files()):
             keys = file.keys()
             for key in keys:
@@ -121,6 +124,10 @@ class Checkpoint:
             raise SetupError(f"{self.name} has no {name}. Only safetensors weights are read.") from None
         except (SafetensorError, OSError) as error:
             raise SetupError(f"{self.folder / name} is damaged ({error}). Fetch it again.") from error
+
+
+def as_floats(tensor: StoredTensor) -> torch.Tensor:
+    return tensor.floats() if isinstance(tensor, GgufTensor) else tensor
 
 
 def read_json(path: Path) -> Json | None:

@@ -1,4 +1,4 @@
-"""Finds a model's files: in a folder, or on the Hugging Face Hub."""
+"""Finds a model's files: on disk, or on the Hugging Face Hub."""
 
 import logging
 from pathlib import Path
@@ -15,6 +15,8 @@ from huggingface_hub.errors import (
 
 from agentspec.core.errors import SetupError
 from agentspec.engine.checkpoint import Checkpoint
+from agentspec.engine.gguf.files import models_among, open_gguf
+from agentspec.engine.gguf.hub import open_on_hub, split_reference
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +34,21 @@ _DESCRIPTION_FILES = [
 
 
 def find_checkpoint(model: str) -> Checkpoint:
-    """Open a model by folder or by Hugging Face id, fetching everything but the weights."""
-    if _is_folder(model):
-        return Checkpoint.open(model, Path(model).expanduser())
-    if model.startswith((".", "/", "~")) or Path(model).exists():
-        raise SetupError(f"{model} is not a folder. Give a folder that holds config.json, or a Hugging Face id.")
-    config = _fetch(model, "config.json")
+    """Open a model by path or by Hugging Face id, fetching everything but the weights."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return _in_folder(model, path)
+    if path.is_file():
+        return open_gguf(model, path)
+    repository, wanted = split_reference(model)
+    if model.startswith((".", "/", "~")) or (model.endswith(".gguf") and not wanted):
+        raise SetupError(
+            f"{model} is not a folder or a file. Give a folder that holds config.json, a GGUF file, "
+            "or a Hugging Face id."
+        )
+    config = None if wanted else _fetch(repository, "config.json")
     if config is None:
-        raise SetupError(f"{model} has no config.json. Give a model in the Hugging Face format (not GGUF or ONNX).")
+        return _gguf_on_hub(model)
     checkpoint = Checkpoint.open(model, config.parent)
     for name in _DESCRIPTION_FILES[1:]:
         _fetch(model, name, revision=config.parent.name, optional=True)
@@ -47,13 +56,30 @@ def find_checkpoint(model: str) -> Checkpoint:
 
 
 def fetch_weights(checkpoint: Checkpoint) -> None:
-    if not _is_folder(checkpoint.name):
+    if not Path(checkpoint.name).expanduser().exists():
+        repository, _ = split_reference(checkpoint.name)
         for name in checkpoint.weight_files():
-            _fetch(checkpoint.name, name, revision=checkpoint.folder.name)
+            _fetch(repository, name, revision=checkpoint.folder.name)
 
 
-def _is_folder(model: str) -> bool:
-    return Path(model).expanduser().is_dir()
+def _in_folder(model: str, folder: Path) -> Checkpoint:
+    """Open a folder's safetensors if it has them, and otherwise its one GGUF model."""
+    found = models_among(path.name for path in folder.glob("*.gguf"))
+    if not found or any(folder.glob("*.safetensors")):
+        return Checkpoint.open(model, folder)
+    if len(found) > 1:
+        raise SetupError(f"{model} holds several GGUF models. Give the path of one: {', '.join(found)}.")
+    return open_gguf(model, folder / found[0])
+
+
+def _gguf_on_hub(model: str) -> Checkpoint:
+    repository, _ = split_reference(model)
+    try:
+        return open_on_hub(model)
+    except SetupError:
+        raise
+    except Exception as error:  # the HTTP client's errors share no base with the Hub's
+        raise _hub_failure(repository, "the GGUF files", error) from error
 
 
 def _fetch(model: str, name: str, revision: str | None = None, *, optional: bool = False) -> Path | None:
@@ -61,22 +87,26 @@ def _fetch(model: str, name: str, revision: str | None = None, *, optional: bool
         return Path(hf_hub_download(model, name, revision=revision))
     except RemoteEntryNotFoundError:
         return None
-    except GatedRepoError:
-        raise SetupError(f"{model} is gated. Accept its terms on huggingface.co, then set HF_TOKEN.") from None
-    except (RepositoryNotFoundError, HFValidationError):
-        raise SetupError(
-            f"{model} is neither a folder nor a model on Hugging Face. Check the spelling, "
-            "or set HF_TOKEN if it is private."
-        ) from None
-    except (LocalEntryNotFoundError, HfHubHTTPError, OSError) as error:
+    except (HFValidationError, HfHubHTTPError, OSError) as error:
         if optional and isinstance(error, LocalEntryNotFoundError):
             # Mirrors answer for an absent file with a bare 403 or 404.
             answer = error.__cause__
             if not (isinstance(answer, HfHubHTTPError) and answer.response.status_code in (403, 404)):
                 log.warning("Hugging Face cannot be reached, so %s is taken to have no %s.", model, name)
             return None
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise SetupError(
-            f"Could not fetch {name} of {model} from Hugging Face ({cause}). "
-            "Check the name and the network, or give a folder."
-        ) from error
+        raise _hub_failure(model, name, error) from error
+
+
+def _hub_failure(model: str, wanted: str, error: Exception) -> SetupError:
+    if isinstance(error, GatedRepoError):
+        return SetupError(f"{model} is gated. Accept its terms on huggingface.co, then set HF_TOKEN.")
+    if isinstance(error, RepositoryNotFoundError | HFValidationError):
+        return SetupError(
+            f"{model} is neither a folder nor a model on Hugging Face. Check the spelling, "
+            "or set HF_TOKEN if it is private."
+        )
+    cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    return SetupError(
+        f"Could not fetch {wanted} of {model} from Hugging Face ({cause}). "
+        "Check the name and the network, or give a folder."
+    )

@@ -39,14 +39,14 @@ def _load_tuned(plan: ModelLoadPlan, threads: int, track: Track, cache: WeightCa
     def pack() -> Named:
         # First, because it also names any tensor that is missing or misshapen.
         yield REFERENCE, _reference_logits(plan)
-        yield from packed_arrays(checkpoint, plan.precision, track)
+        yield from packed_arrays(checkpoint, plan.packing, track)
 
     if cache:
-        weights = cache.load(checkpoint, plan.precision, plan.weight_bytes, pack)
+        weights = cache.load(checkpoint, plan.packing, plan.weight_bytes, pack)
     else:
         weights = PackedWeights.in_memory(pack())
     runner = TunedCpuRunner(checkpoint, weights, plan.capacity, threads=threads)
-    trust.check_runner(checkpoint, runner, weights.arrays[REFERENCE], trust.allowed_error(plan.precision))
+    trust.check_runner(checkpoint, runner, weights.arrays[REFERENCE], trust.allowed_error(plan.packing))
     return runner
 
 

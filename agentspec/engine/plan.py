@@ -11,6 +11,8 @@ from agentspec.core.errors import SetupError
 from agentspec.engine import devices
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.footprint import ModelFootprint, footprint_of
+from agentspec.engine.gguf.checkpoint import GgufCheckpoint
+from agentspec.engine.gguf.sizes import PackedSizes, packed_sizes
 from agentspec.engine.gpu.geometry import ModelDimensions, unsupported_trait
 from agentspec.engine.gpu.paths import PATHS, GpuFastPathStatus, check_paths
 from agentspec.engine.kernels import kernels_built
@@ -60,6 +62,13 @@ class ModelLoadPlan:
     """What keeps the model from the tuned runners, if anything does."""
     fast_paths: Collection[str]
     capacity: int = 0
+    mixed: bool = False
+    """A GGUF's 4-bit matrices stay in int4, and its others are in int8."""
+
+    @property
+    def packing(self) -> str:
+        """Name the form in which the tuned runner packs the weights."""
+        return "mixed" if self.mixed else self.precision
 
     @property
     def window(self) -> int:
@@ -78,6 +87,8 @@ class ModelLoadPlan:
 
     @property
     def weight_bytes(self) -> int:
+        if self._gguf_sizes:
+            return self._gguf_sizes.whole
         sizes = self.footprint
         # In int8 the general runner keeps its table of embeddings beside the packed head.
         stored_once = sizes.tied and not (self.runner == "general" and self.precision == "int8")
@@ -85,11 +96,15 @@ class ModelLoadPlan:
         if not stored_once:
             in_tables += sizes.embedding
         table_bytes = in_tables * (4 if self.precision == "float32" else 2)
+        if self.runner == "tuned" and self.precision == "int4":
+            table_bytes = in_tables * 17 // 16
         return self._matrix_bytes(sizes.matrices) + table_bytes + sizes.others * self._number_bytes
 
     @property
     def step_bytes(self) -> int:
         """Return the size of the weights that a pass of one token reads."""
+        if self._gguf_sizes:
+            return self._gguf_sizes.step
         return self._matrix_bytes(self.footprint.step_matrices)
 
     @property
@@ -109,6 +124,13 @@ class ModelLoadPlan:
     @property
     def geometry(self) -> ModelDimensions:
         return ModelDimensions.of(self.checkpoint.required_spec)
+
+    @property
+    def _gguf_sizes(self) -> PackedSizes | None:
+        """Return the sizes of the weights, if they depend on the types of a GGUF's tensors."""
+        if isinstance(self.checkpoint, GgufCheckpoint) and self.runner == "tuned" and self.precision != "float32":
+            return packed_sizes(self.checkpoint, self.packing)
+        return None
 
     @property
     def _number_bytes(self) -> int:
@@ -175,9 +197,13 @@ def _placed(options: ModelLoadOptions, choice: devices.DeviceChoice) -> ModelLoa
                 f"{options.checkpoint.name} cannot run in int4, because {why_general}. Leave precision out."
             )
     footprint = footprint_of(options.checkpoint)
-    return ModelLoadPlan(
+    plan = ModelLoadPlan(
         options.checkpoint, footprint, device, choice.why, precision, runner, why_general, options.fast_paths
     )
+    has_int4 = isinstance(options.checkpoint, GgufCheckpoint) and options.checkpoint.has_int4
+    if has_int4 and options.precision == "auto" and runner == "tuned":
+        return replace(plan, precision="int4", mixed=True)
+    return plan
 
 
 def _precision(options: ModelLoadOptions, device: torch.device) -> Precision:
@@ -236,7 +262,7 @@ def _capacity(plan: ModelLoadPlan, kv_bytes: int | None, free: int, others: list
         remedy = ""
         if plan.precision == "float32":
             remedy += ', or remove precision = "float32"'
-        elif plan.precision != "int4" and plan.runner != "general":
+        elif plan.packing != "int4" and plan.runner != "general":
             remedy += ', or set precision = "int4"'
         if on_card:
             remedy += ', or set device = "cpu", or run it on vLLM or SGLang as an upstream of kind "openai"'

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -12,9 +13,9 @@ from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from agentspec.engine.arrays import Floats, Ints
-from agentspec.engine.checkpoint import Checkpoint
-from agentspec.engine.general.loading import misshapen_tensor, missing_tensor
-from agentspec.engine.weights.source import expert_matrices
+from agentspec.engine.checkpoint import Checkpoint, StoredTensor, as_floats
+from agentspec.engine.general.loading import stored_parameter, stored_tensor
+from agentspec.engine.weights.source import row_slices
 
 _CPU = torch.device("cpu")
 
@@ -37,7 +38,7 @@ def logits_from_disk(checkpoint: Checkpoint, tokens: Ints, device: torch.device 
 
     def fill(prefix: str, module: nn.Module, inputs: object) -> None:
         for name, parameter in module.named_parameters(prefix, recurse=False):
-            parameter.data = _stored_tensor(checkpoint, stored, name, parameter).to(device).float()
+            parameter.data = stored_parameter(checkpoint, stored, name, parameter).to(device).float()
 
     def empty(module: nn.Module, *unused: object) -> None:
         for parameter in module.parameters(recurse=False):
@@ -46,11 +47,29 @@ def logits_from_disk(checkpoint: Checkpoint, tokens: Ints, device: torch.device 
     config = copy.deepcopy(checkpoint.config)
     with no_init_weights():  # so the weights' memory is never touched
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    embedding = model.get_input_embeddings()
+    table = stored_tensor(checkpoint, stored, "model.embed_tokens.weight", embedding.weight)
+    model.lm_head = _SlicedHead(stored_tensor(checkpoint, stored, "lm_head.weight", model.lm_head.weight))
     for prefix, module in model.named_modules():
         empty(module)
-        module.register_forward_pre_hook(partial(fill, prefix))
-        module.register_forward_hook(empty)
-    return plain_logits(model.to(device).eval(), tokens, device)
+        if module is not embedding:
+            module.register_forward_pre_hook(partial(fill, prefix))
+            module.register_forward_hook(empty)
+    # The table gets one row for each position, and so the positions stand in for the tokens.
+    embedding.weight = nn.Parameter(torch.cat([as_floats(table[token : token + 1]) for token in tokens]).float())
+    embedding.padding_idx = None
+    return plain_logits(model.to(device).eval(), np.arange(len(tokens), dtype=np.int32), device)
+
+
+class _SlicedHead(nn.Module):
+    """Computes the logits with a few of the head's rows in memory at a time."""
+
+    def __init__(self, head: StoredTensor) -> None:
+        super().__init__()
+        self._slices = row_slices(head)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return torch.cat([nn.functional.linear(hidden, as_floats(rows).to(hidden)) for rows in self._slices], dim=-1)
 
 
 class _LinearInFloat32(TorchFunctionMode):
@@ -64,24 +83,3 @@ class _LinearInFloat32(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         widened: list[Any] = [arg if arg is None else arg.float() for arg in args]
         return func(*widened).to(args[0].dtype)
-
-
-def _stored_tensor(
-    checkpoint: Checkpoint, stored: dict[str, torch.Tensor], name: str, wanted: nn.Parameter
-) -> torch.Tensor:
-    module, _, own_name = name.rpartition(".")
-    if name == "lm_head.weight" and name not in stored and checkpoint.required_spec.tied:
-        name = "model.embed_tokens.weight"
-    try:
-        if wanted.dim() == 3:
-            which = ["gate_up_proj", "down_proj"].index(own_name)
-            tensor = torch.stack([expert_matrices(stored, module, number)[which] for number in range(len(wanted))])
-        else:
-            tensor = stored[name]
-    except KeyError as error:
-        raise missing_tensor(checkpoint, error.args[0]) from None
-    except (IndexError, RuntimeError):  # experts that are too few, or unequal
-        raise missing_tensor(checkpoint, name) from None
-    if tensor.shape != wanted.shape:
-        raise misshapen_tensor(checkpoint, name, tensor.shape, wanted.shape)
-    return tensor

@@ -16,6 +16,7 @@ from agentspec.config.command_line import (
     with_callers_key_if_none,
     without_model,
 )
+from agentspec.config.models import model_path
 from agentspec.config.providers import draft_settings_for
 from agentspec.core.errors import SetupError
 from agentspec.core.jsontext import Json
@@ -215,16 +216,13 @@ def _context_window(model: LocalModelSettings | RemoteModelSettings) -> int | No
 
 
 def _with_absolute_path(entry: Json) -> Json:
-    """Make a local model's folder absolute.
+    """Make a local model's path absolute.
 
     Paths in a config are relative to the file, and those in a command are not.
     """
     if entry["kind"] != "local":
         return entry
-    folder = Path(entry["model"]).expanduser()
-    if folder.is_dir():
-        return entry | {"model": str(folder.resolve())}
-    return entry
+    return entry | {"model": model_path(entry["model"])}
 
 
 def _toml(entry: Json) -> str:

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from agentspec.adapters.backends.local.vocabulary import Vocabulary
 from agentspec.core.errors import SetupError
 from agentspec.engine.checkpoint import Checkpoint
+from agentspec.engine.gguf.checkpoint import GgufCheckpoint
 
 _SAMPLE = 'Hello there, it is 12:45.\n\n    {"path": "a_b.txt"}'
 
@@ -20,6 +21,8 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     `AutoTokenizer` builds the class that the config names around the file's vocabulary. Where that class is
     wrong, as in DeepSeek-R1-Distill-Llama, the result may lose every space and give no error.
     """
+    if isinstance(checkpoint, GgufCheckpoint):
+        return _from_gguf(checkpoint)
     path = checkpoint.folder / "tokenizer.json"
     if not path.is_file():
         raise SetupError(f"{checkpoint.name} has no tokenizer.json. Save its tokenizer with transformers.")
@@ -32,6 +35,14 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
         return PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
     except Exception as error:  # tokenizers raises a bare Exception
         raise SetupError(f"{checkpoint.name} has a tokenizer that cannot be read: {error}") from error
+
+
+def _from_gguf(checkpoint: GgufCheckpoint) -> Any:
+    try:
+        from agentspec.adapters.backends.local.gguf_tokenizer import read_gguf_tokenizer
+    except ImportError as error:
+        raise SetupError(f"A GGUF's tokenizer needs a newer transformers ({error}). Install 5.27 or later.") from error
+    return read_gguf_tokenizer(checkpoint)
 
 
 def _round_trip(tokenizer: Tokenizer) -> tuple[list[int], str]:

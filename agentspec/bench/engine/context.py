@@ -12,6 +12,7 @@ from agentspec.adapters.backends.local.planning import LocalModelPlan
 from agentspec.adapters.backends.local.prompt import PromptBuilder
 from agentspec.bench.engine.recordings import RecordedEpisode
 from agentspec.bench.processes import ServerProcess, started
+from agentspec.config.models import model_path
 from agentspec.engine.plan import ModelLoadPlan
 
 
@@ -36,7 +37,7 @@ class EngineBenchContext:
 
     @property
     def model(self) -> str:
-        return _absolute_if_folder(self.plan.checkpoint.name)
+        return model_path(self.plan.checkpoint.name)
 
     def scaled(self, full: int) -> int:
         return full // 4 if self.quick else full
@@ -81,10 +82,5 @@ class EngineBenchContext:
             yield server
 
 
-def _absolute_if_folder(model: str) -> str:
-    folder = Path(model).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else model
-
-
 def _quoted(model: str) -> str:
-    return json.dumps(_absolute_if_folder(model), ensure_ascii=False)
+    return json.dumps(model_path(model), ensure_ascii=False)

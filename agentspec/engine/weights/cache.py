@@ -63,7 +63,7 @@ class WeightCache:
         `size` is about how many bytes `pack` gives.
         """
         source = Path(checkpoint.name).expanduser()
-        model = os.fsencode(source.resolve()) if source.is_dir() else checkpoint.name.encode()
+        model = os.fsencode(source.resolve()) if source.exists() else checkpoint.name.encode()
         path = self._folder / f"{xxh3_128(model).hexdigest()}-{precision}.packed"
         stamp = f"{_FORMAT} {checkpoint.stamp}"
         found = _mapped(path, stamp)

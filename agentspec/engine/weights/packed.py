@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from agentspec.engine.arrays import Floats, Ints
-from agentspec.engine.checkpoint import Checkpoint
+from agentspec.engine.checkpoint import Checkpoint, StoredTensor, as_floats
+from agentspec.engine.gguf.tensor import GgufTensor
 from agentspec.engine.kernels.packing import (
     GROUP,
     TILE,
@@ -16,14 +17,15 @@ from agentspec.engine.kernels.packing import (
     Matrix,
     PackedLinear,
     end_to_end,
+    joined,
     pack,
     pack_gated,
     unpack_rows,
 )
 from agentspec.engine.models.rotation import RopeSpec
 from agentspec.engine.models.spec import LayerSpec, MlpSpec, ModelSpec, TensorNames
-from agentspec.engine.weights.int4 import quantise_int4
-from agentspec.engine.weights.source import CheckpointTensors, LinearTensors
+from agentspec.engine.weights.int4 import Int4Matrix, quantise_int4
+from agentspec.engine.weights.source import CheckpointTensors, StoredLinear, as_stored, row_slices
 
 Arrays = Mapping[str, NDArray[Any]]
 Named = Iterator[tuple[str, NDArray[Any]]]
@@ -33,7 +35,10 @@ _GATES = {"silu": GateActivation.SILU, "gelu_tanh": GateActivation.GELU_TANH}
 
 
 def packed_arrays(checkpoint: Checkpoint, precision: str, track: Track) -> Named:
-    """Pack a model in "float32", "int8" or "int4". In int4 the head stays in int8, since it suffers most."""
+    """Pack a model in "float32", "int8", "int4" or "mixed", which is int8 for all that is not stored in 4 bits.
+
+    The head and the embeddings are never rounded to int4, since they suffer most.
+    """
     spec = checkpoint.required_spec
     for index in track(range(len(spec.layers))):
         # Opened for each layer, so that the mapped originals do not pile up in memory.
@@ -41,13 +46,9 @@ def packed_arrays(checkpoint: Checkpoint, precision: str, track: Track) -> Named
         for name, array in _layer(tensors, spec.layers[index], spec.names, precision):
             yield f"{index}.{name}", array
     tensors = CheckpointTensors(checkpoint, spec)
-    yield from _named("head", pack(tensors.head(), None, int8=precision != "float32"), tensors.final_norm())
+    yield from _named("head", _table(tensors.stored_head(), precision), tensors.final_norm())
     if not tensors.is_tied():
-        embedding = tensors.embedding()
-        if embedding.dtype == torch.bfloat16:
-            # numpy has no bfloat16, so its bits are kept.
-            embedding = embedding.view(torch.uint16)
-        yield "embedding", embedding.numpy()
+        yield from _embedding(tensors.stored_embedding(), precision)
     for rotation, name in rotation_names(spec).items():
         yield name, rotation.table(checkpoint.context_window).numpy()
 
@@ -77,6 +78,8 @@ def precision_of(arrays: Arrays) -> str:
 
 def embedded(arrays: Arrays, head: PackedLinear, tokens: Ints) -> Floats:
     """Look up these tokens' embeddings. A tied model has them in its head."""
+    if "embedding.weights" in arrays:
+        return unpack_rows(projection(arrays, "embedding"), tokens)
     if "embedding" not in arrays:
         return unpack_rows(head, tokens)
     rows = arrays["embedding"][tokens]
@@ -85,13 +88,33 @@ def embedded(arrays: Arrays, head: PackedLinear, tokens: Ints) -> Floats:
     return rows.astype(np.float32)
 
 
+def _embedding(table: StoredTensor, precision: str) -> Named:
+    """Pack the embeddings where memory is short or GGUF has rounded them, and otherwise keep their floats."""
+    if precision == "int4" or (precision != "float32" and isinstance(table, GgufTensor)):
+        yield from _named("embedding", _table(table, precision))
+        return
+    embedding = as_floats(table)
+    if embedding.dtype == torch.bfloat16:
+        # numpy has no bfloat16, so its bits are kept.
+        embedding = embedding.view(torch.uint16)
+    yield "embedding", embedding.numpy()
+
+
+def _table(table: StoredTensor, precision: str) -> PackedLinear:
+    """Pack a matrix that has a row for each token."""
+    if precision == "int4":
+        precision = "mixed"
+    slices = [_plain(StoredLinear([rows]), precision) for rows in row_slices(table)]
+    return end_to_end(slices)._replace(outputs=len(table))
+
+
 def _layer(tensors: CheckpointTensors, layer: LayerSpec, names: TensorNames, precision: str) -> Named:
     norm = tensors.norm(names.attention_norm)
-    yield from _named("qkv", _plain(tensors.matrix(*names.qkv), precision, norm), norm)
+    yield from _named("qkv", _plain(tensors.stored(*names.qkv), precision, norm), norm)
     if layer.attention.head_norms:
         yield "query_norm", tensors.norm(names.query_norm).numpy()
         yield "key_norm", tensors.norm(names.key_norm).numpy()
-    yield from _named("attention_out", _plain(tensors.matrix(names.attention_out), precision))
+    yield from _named("attention_out", _plain(tensors.stored(names.attention_out), precision))
     if names.attention_out_norm:
         yield "attention_out_norm", tensors.norm(names.attention_out_norm).numpy()
     yield from _mlp(tensors, layer.mlp, names, precision)
@@ -102,11 +125,11 @@ def _layer(tensors: CheckpointTensors, layer: LayerSpec, names: TensorNames, pre
 def _mlp(tensors: CheckpointTensors, mlp: MlpSpec, names: TensorNames, precision: str) -> Named:
     norm = tensors.norm(names.mlp_norm)
     if mlp.routing is None:
-        yield from _named("gated", _gated(tensors.matrix(*names.gate_and_up), mlp, precision, norm), norm)
-        yield from _named("mlp_out", _plain(tensors.matrix(names.mlp_out), precision))
+        yield from _named("gated", _gated(tensors.stored(*names.gate_and_up), mlp, precision, norm), norm)
+        yield from _named("mlp_out", _plain(tensors.stored(names.mlp_out), precision))
         return
     # It is small, and a rounded score would send tokens to other experts.
-    yield from _named("router", _plain(tensors.matrix(names.router), "float32"), norm)
+    yield from _named("router", _plain(tensors.stored(names.router), "float32"), norm)
     gated = []
     outs = []
     for number in range(mlp.routing.experts):
@@ -117,25 +140,28 @@ def _mlp(tensors: CheckpointTensors, mlp: MlpSpec, names: TensorNames, precision
     yield from _named("mlp_out", end_to_end(outs))
 
 
-def _plain(linear: LinearTensors, precision: str, norm: torch.Tensor | None = None) -> PackedLinear:
+def _plain(linear: StoredLinear, precision: str, norm: torch.Tensor | None = None) -> PackedLinear:
     return pack(_to_pack(linear, precision, norm), linear.bias, int8=precision != "float32")
 
 
-def _gated(joined: LinearTensors, mlp: MlpSpec, precision: str, norm: torch.Tensor) -> PackedLinear:
-    both = _to_pack(joined, precision, norm)
+def _gated(linear: StoredLinear, mlp: MlpSpec, precision: str, norm: torch.Tensor) -> PackedLinear:
+    both = _to_pack(linear, precision, norm)
     gate = both[: len(both) // 2]
     up = both[len(both) // 2 :]
     gate_bias = up_bias = None
-    if joined.bias is not None:
-        gate_bias, up_bias = joined.bias.chunk(2)
+    if linear.bias is not None:
+        gate_bias, up_bias = linear.bias.chunk(2)
     return pack_gated(gate, up, gate_bias, up_bias, int8=precision != "float32", activation=_GATES[mlp.activation])
 
 
-def _to_pack(linear: LinearTensors, precision: str, norm: torch.Tensor | None) -> Matrix:
-    """Return a matrix in 4 bits if the precision is int4. The norm before it tells which inputs are large."""
+def _to_pack(linear: StoredLinear, precision: str, norm: torch.Tensor | None) -> Matrix:
+    """Join a linear layer's matrices, in 4 bits if the precision allows. The norm before it tells the large inputs."""
+    if precision in ("float32", "int8"):
+        return linear.joined().weight
+    parts = [as_stored(part) for part in linear.parts]
     if precision == "int4":
-        return quantise_int4(linear.weight, norm)
-    return linear.weight
+        parts = [part if isinstance(part, Int4Matrix) else quantise_int4(part, norm) for part in parts]
+    return joined(parts)
 
 
 def _named(name: str, packed: PackedLinear, norm: torch.Tensor | None = None) -> Named:

@@ -1,0 +1,1 @@
+"""Reads a model from GGUF files, and presents it as transformers would have it."""
