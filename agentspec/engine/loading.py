@@ -40,6 +40,7 @@ def _load_tuned(plan: ModelLoadPlan, threads: int, track: Track, cache: WeightCa
         # First, because it also names any tensor that is missing or misshapen.
         yield REFERENCE, _reference_logits(plan)
         yield from packed_arrays(checkpoint, plan.packing, track)
+        machine.release_freed_memory()
 
     if cache:
         weights = cache.load(checkpoint, plan.packing, plan.weight_bytes, pack)

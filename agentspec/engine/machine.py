@@ -1,7 +1,9 @@
 """Finds the cores and memory that this process may use, container limits included."""
 
+import ctypes
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -28,6 +30,12 @@ def available_memory() -> int:
         limit - resident for limit in _cgroup_numbers("memory.max") + _cgroup_numbers("memory/memory.limit_in_bytes")
     ]
     return int(min(limits))
+
+
+def release_freed_memory() -> None:
+    """Return freed memory to the system. glibc would keep hundreds of megabytes of it after a model is packed."""
+    with suppress(AttributeError, OSError, TypeError):  # only with glibc
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroup_numbers(name: str) -> list[int]:

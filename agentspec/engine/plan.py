@@ -30,6 +30,9 @@ _GPU_WORKING_BYTES = 1_500_000_000
 _WINDOWS_KEPT = 4
 _GPU_WINDOWS_KEPT = 32
 _DEFAULT_KV_BYTES = 4_000_000_000
+_MOST_CPU_SHARE = 0.9
+_SHORT_CONTEXT = 8192
+"""On a CPU, KV takes more than half of the spare memory only to hold this many tokens."""
 _LEAST_STATE_BYTES = 250_000_000
 _MOST_STATE_BYTES = 4_000_000_000
 _GPU_SHARE = 0.85
@@ -281,7 +284,8 @@ def _capacity(plan: ModelLoadPlan, kv_bytes: int | None, free: int, others: list
             wanted = min(_WINDOWS_KEPT * window, max(window, _DEFAULT_KV_BYTES // slot))
             share = 0.5
         affordable = int(share * (spare + shared) - shared) // token_bytes
-        return max(SMALLEST_CACHE, min(wanted, affordable))
+        most = int(_MOST_CPU_SHARE * (spare + shared) - shared) // token_bytes
+        return max(SMALLEST_CACHE, min(wanted, affordable), 0 if on_card else min(window, _SHORT_CONTEXT, most))
     if kv_bytes > spare:
         and_others = " and the other models" if others else ""
         raise SetupError(

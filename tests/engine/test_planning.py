@@ -71,6 +71,13 @@ def test_models_that_fit_only_alone_are_refused_before_any_is_loaded(cards, mode
         make_plans([ModelLoadOptions(model(), "cuda:1")] * 2)
 
 
+def test_an_8b_model_in_int4_gets_a_context_of_8192_in_7_gb(model, monkeypatch):
+    monkeypatch.setattr(devices, "free_memory", lambda device: 7 * GB)
+    (plan,) = make_plans([ModelLoadOptions(model(), "cpu", "int4")])
+    assert plan.capacity == 8192
+    assert total([plan]) < 7 * GB
+
+
 def test_tied_embeddings_count_once(cards, model):
     apart, tied = (make_plans([ModelLoadOptions(model(tie_word_embeddings=tie))])[0] for tie in (False, True))
     assert (apart.weight_bytes - tied.weight_bytes, apart.step_bytes) == (2 * 128_256 * 4096, tied.step_bytes)

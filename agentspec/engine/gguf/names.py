@@ -49,7 +49,7 @@ _HEAD_COUNTS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"
 
 def renamed_tensors(name: str, tensors: dict[str, GgufTensor], config: Json) -> dict[str, GgufTensor]:
     """Rename a file's tensors, split its stacks of experts, and mark what llama.cpp's converter changed."""
-    renamed = {}
+    renamed: dict[str, GgufTensor] = {}
     for stored_name, tensor in tensors.items():
         if stored_name in ROPE_TENSORS:
             continue
