@@ -61,7 +61,7 @@ def parse_header(start: Path, path: Path) -> GgufHeader:
 class _HeaderReader(GGUFReader):
     """gguf's reader, changed to leave the tensors unread and to read each array in one piece.
 
-    The original makes two numpy views of every string, which for a large vocabulary takes most of a gigabyte.
+    The original makes two numpy views of every string, which for a large vocabulary takes over half a gigabyte.
     """
 
     tensor_fields: list[ReaderField]
