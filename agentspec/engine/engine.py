@@ -5,10 +5,9 @@ import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from agentspec.engine.costs import ForwardPassCostModel, ForwardPassShape
 from agentspec.engine.drafting.base import TokenDrafter
+from agentspec.engine.idle import IdlePrefill
 from agentspec.engine.memory import KvSlotAllocator
 from agentspec.engine.picking import Picker, picker_of
 from agentspec.engine.runners.base import ModelRunner, RecurrentModelRunner, SequenceChunk
@@ -96,6 +95,9 @@ class Engine:
         if self._recurrent:
             max_running = min(MAX_RUNNING, self._recurrent.max_sequences)
         self.scheduler = Scheduler(self.memory, self._runner.prefill_chunk, self._restorer, max_running)
+        self.idle_work = IdlePrefill(
+            self.memory, self._picker, self.curve, self._runner.prefill_chunk, self._short_window
+        )
 
     def close(self) -> None:
         """Save the KV that has not reached the blob stores yet, and stop the threads that write and read them."""
@@ -115,6 +117,7 @@ class Engine:
         self._update_writer()
 
     def cancel(self, sequence: Sequence) -> None:
+        self.idle_work.remove(sequence)
         self.scheduler.remove(sequence)
         self._update_writer()
 
@@ -222,7 +225,7 @@ def _chunk_of(scheduled: ScheduledSequence, draft: list[int]) -> SequenceChunk:
     """Build a sequence's input to the pass: its scheduled tokens, and then its draft."""
     sequence = scheduled.sequence
     end = sequence.computed + scheduled.count
-    tokens = np.concatenate([sequence.tokens[sequence.computed : end], np.array(draft, np.int32)])
+    tokens = sequence.with_draft(draft)[sequence.computed : end + len(draft)].copy()
     slots = sequence.slots[: end + len(draft)]
     outputs = max(0, end - sequence.first_output) + len(draft)
     return SequenceChunk(tokens, slots, outputs, sequence.kv_scope, sequence.boundaries, sequence.long, id(sequence))

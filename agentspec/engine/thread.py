@@ -1,16 +1,24 @@
 """Runs an engine on a thread of its own."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from agentspec.engine.engine import Engine, StepFailure, StepOutput
+from agentspec.engine.idle import GRACE_SECONDS
 from agentspec.engine.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
 Listener = Callable[[StepOutput | StepFailure], object]
+
+_SWITCH_SECONDS = 0.0001
+"""The longest wait for the interpreter lock while another thread runs Python.
+
+A step gives the lock up dozens of times, in numpy and the kernels. Python's default would let each cost it 5 ms.
+"""
 
 
 class EngineThread:
@@ -20,6 +28,7 @@ class EngineThread:
     """
 
     def __init__(self, engine: Engine) -> None:
+        sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
         self.engine = engine
         self._listeners: dict[Sequence, Listener] = {}
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -28,6 +37,10 @@ class EngineThread:
 
     def add(self, sequence: Sequence, listener: Listener) -> None:
         self._commands.put(lambda: self._add(sequence, listener))
+
+    def expect(self, sequence: Sequence) -> None:
+        """Have an expected prompt computed in idle time, until it is cancelled."""
+        self._commands.put(lambda: self.engine.idle_work.add(sequence))
 
     def cancel(self, sequence: Sequence) -> None:
         self._commands.put(lambda: self._cancel(sequence))
@@ -45,7 +58,7 @@ class EngineThread:
                     for result in self.engine.step():
                         self._report(result)
                     continue
-                command = self._commands.get()
+                command = self._next_command()
                 if command is None:
                     return
                 command()
@@ -55,6 +68,17 @@ class EngineThread:
                 self.engine.reset()
                 for sequence in list(self._listeners):
                     self._report(StepFailure(sequence, error))
+
+    def _next_command(self) -> Callable[[], None] | None:
+        """Wait for a command, and do idle work meanwhile."""
+        pause = GRACE_SECONDS
+        while self.engine.idle and self.engine.idle_work.has_work:
+            try:
+                return self._commands.get(timeout=pause)
+            except Empty:
+                pause = 0
+            self.engine.idle_work.step()
+        return self._commands.get()
 
     def _add(self, sequence: Sequence, listener: Listener) -> None:
         self._listeners[sequence] = listener

@@ -99,7 +99,7 @@ def joined(matrices: list[Matrix]) -> Matrix:
 
 def end_to_end(experts: list[PackedLinear]) -> PackedLinear:
     """Join projections of one shape and without biases, as a layer with a router takes them."""
-    parts = {}
+    parts: dict[str, Any] = {}
     for name in ("weights", "scales", "offsets"):
         arrays = [getattr(expert, name) for expert in experts]
         if arrays[0] is not None:
@@ -117,7 +117,7 @@ def unpack_rows(packed: PackedLinear, rows: Ints) -> Floats:
         quads = packed.weights.view(np.uint32).reshape(tiles, groups, -1, TILE)[tile, :, :, lane]
         zero_point = _INT8_ZERO_POINT
         if size < GROUP * TILE:
-            quads = np.stack([quads, quads >> 4], axis=-1) & 0x0F0F0F0F
+            quads = np.stack([quads, quads >> 4], axis=-1) & np.uint32(0x0F0F0F0F)
             zero_point = ZERO_POINT
         numbers = np.ascontiguousarray(quads).view(np.uint8).reshape(len(rows), groups, GROUP).astype(np.float32)
         numbers -= zero_point
@@ -129,9 +129,10 @@ def unpack_rows(packed: PackedLinear, rows: Ints) -> Floats:
 
 def _int8_steps(groups: torch.Tensor) -> torch.Tensor:
     """Return the finest steps in float16 that keep each group of weights within the limits in csrc/kernels.h."""
-    squares = groups.square()
+    # In float64 the order of a sum, which varies by CPU, is lost in the rounding. So replicas can share their KV.
+    squares = groups.double().square_()
     in_front = torch.arange(GROUP) % _QUAD < 2
-    halves = squares @ torch.stack([in_front, ~in_front], dim=1).float()
+    halves = squares @ torch.stack([in_front, ~in_front], dim=1).double()
     # Rounding 16 numbers can lengthen them by 2.
     by_length = halves.amax(-1).sqrt_() / (_LONGEST_HALF - 2)
     steps = torch.maximum(by_length, squares.amax(-1).sqrt_() / 127)
