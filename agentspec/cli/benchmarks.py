@@ -69,6 +69,7 @@ def add_benchmarks(benchmarks: Any) -> None:
     gpu = add_command(benchmarks, "gpu", _bench_gpu, "the engine on an NVIDIA card, beside transformers' generate")
     gpu.add_argument("files", type=Path, nargs="*", metavar="EPISODES", help="JSON lines of messages and tools")
     gpu.add_argument("--model", help="a Hugging Face id or a folder (default: random weights of 8B shape)")
+    gpu.add_argument("--precision", choices=["auto", "int4"], default="auto", help="of the weights (default: 16 bits)")
     gpu.add_argument("--episodes", type=count, default=2, help="from each file (default: %(default)s)")
     gpu.add_argument("--turns", type=count, default=10, help="of each episode (default: %(default)s)")
 
@@ -178,7 +179,7 @@ def _bench_gpu(arguments: argparse.Namespace) -> None:
         name: [recording.flat for recording in recordings[: arguments.episodes]]
         for name, recordings in read_files(arguments.files).items()
     }
-    measure_gpu(files, arguments.model, arguments.turns)
+    measure_gpu(files, arguments.model, arguments.turns, arguments.precision)
 
 
 def _bench_overhead(arguments: argparse.Namespace) -> None:

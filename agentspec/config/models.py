@@ -78,7 +78,7 @@ ToolFormatName = Literal[
 ]
 ServerName = Literal["vllm", "sglang", "llama.cpp"]
 ThinkTags = Literal["auto", "split", "opened", "off"]
-FastPath = Literal["attention", "fused", "graphs", "sampling", "host_cache"]
+FastPath = Literal["attention", "fused", "int4", "graphs", "sampling", "host_cache"]
 
 
 class Settings(BaseModel):
@@ -124,8 +124,8 @@ class LocalModelSettings(ModelEntrySettings):
     """Sets the precision to `"int4"`, `"int8"` (CPU only), `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is int8
     on a CPU and bfloat16 on a GPU (float16 before Ampere)."""
     device: Annotated[str, AfterValidator(_device_name)] = "auto"
-    """Runs the model on `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`. `"auto"` takes a [GPU](gpu.md) if torch can run on
-    one."""
+    """Runs the model on `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`. `"auto"` takes a [GPU](gpu.md) if the model fits and
+    runs on one, and otherwise the CPU."""
     kv_memory: ByteSize | None = None
     """Sets the memory budget of the KV cache, such as `"2GB"`. The default is described below. A budget that holds less
     than the model's context window shortens the window."""

@@ -54,9 +54,9 @@ class Config(Settings):
     """State expires this many days after its last use."""
     state_size: ByteSize = Field(default=ByteSize(10**9), gt=0)
     """Limits the size of the state, apart from weights and KV."""
-    kv_disk_size: ByteSize = Field(default=ByteSize(10**10), ge=0)
+    kv_disk_size: ByteSize | None = Field(default=None, ge=0)
     """Limits the [KV cache](local-models.md#kv-after-an-eviction-or-a-restart) that local models keep under
-    `state_dir`. 0 keeps none."""
+    `state_dir`. 0 keeps none. By default it is 10 GB, and models on the [GPU runner](gpu.md#memory) keep none."""
     kv_redis_size: ByteSize = Field(default=ByteSize(10**9), ge=0)
     """Limits the KV cache that they keep in Redis, if `redis_url` is set. 0 keeps none."""
     models: dict[str, ModelSettings] = Field(default_factory=dict)

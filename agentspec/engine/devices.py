@@ -11,6 +11,8 @@ from agentspec.engine import machine
 
 log = logging.getLogger(__name__)
 
+_OUT_OF_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
 
 class DeviceChoice(NamedTuple):
     device: torch.device
@@ -41,6 +43,20 @@ def free_memory(device: torch.device) -> int:
 
 def has_bfloat16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def triton_uses_tensor_cores(device: torch.device) -> bool:
+    """Return False for a card before Ampere, such as a T4: since version 3.3, Triton leaves its tensor cores idle."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Return whether a card's lack of memory led to this error. CUDA and cuBLAS say so only in their messages."""
+    while error is not None:
+        if isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def described(device: torch.device) -> str:

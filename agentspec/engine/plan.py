@@ -26,12 +26,25 @@ _STEP_BYTES = 4
 _WORKING_BYTES = 500_000_000
 _GPU_WORKING_BYTES = 1_500_000_000
 _WINDOWS_KEPT = 4
-_GPU_WINDOWS_KEPT = 32
+_GPU_WINDOWS_KEPT = 8
 _DEFAULT_KV_BYTES = 4_000_000_000
 _LEAST_STATE_BYTES = 250_000_000
 _MOST_STATE_BYTES = 4_000_000_000
-_GPU_SHARE = 0.85
+_KV_SHARE = 0.5
 """KV's share of the memory left beside the weights. The rest is for fragmentation, and for other programs."""
+_MOST_GPU_SHARE = 0.85
+_AGENT_CONTEXT = 32_768
+"""On a card, KV takes more than its share only to hold this many tokens, which a coding agent needs."""
+_LEAST_AUTO_CONTEXT = 4096
+"""A card with room for fewer tokens would refuse most prompts of an agent, so "auto" passes it over."""
+
+
+class _PlacementError(SetupError):
+    """A model cannot run on the device that was chosen for it, and might on another."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(f"{problem}. {remedy}.")
+        self.problem = problem
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +120,13 @@ class ModelLoadPlan:
         return self.weight_bytes + 4 * self.footprint.angles + self.state_bytes + unpacked + working
 
     @property
+    def gpu_dtype(self) -> torch.dtype:
+        """Return the type of the GPU runner's activations and KV, and of its weights that are not in 4 bits."""
+        name = _half_precision(self.device) if self.precision == "int4" else self.precision
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+
+    @property
     def geometry(self) -> ModelDimensions:
         return ModelDimensions.of(self.checkpoint.required_spec)
 
@@ -121,13 +141,15 @@ class ModelLoadPlan:
         """Return the size of this many numbers of matrices, the head's among them."""
         if self.precision == "int4":
             head = self.footprint.embedding
-            return ((numbers - head) * 9 + head * 17) // 16
+            head_bytes = head * 2 if self.runner == "gpu" else head * 17 // 16
+            return (numbers - head) * 9 // 16 + head_bytes
         if self.precision == "int8":
             return numbers * 17 // 16
         return numbers * self._number_bytes
 
     def check_paths(self) -> dict[str, GpuFastPathStatus]:
-        return check_paths(self.geometry, self.device, self.precision, self.fast_paths)
+        activations = str(self.gpu_dtype).removeprefix("torch.")
+        return check_paths(self.geometry, self.device, activations, self.fast_paths, int4=self.precision == "int4")
 
 
 def make_plan(
@@ -139,10 +161,48 @@ def make_plan(
 def make_plans(all_options: Sequence[ModelLoadOptions]) -> list[ModelLoadPlan]:
     """Plan several models, sizing together those that share a memory.
 
-    Those with a KV budget of their own come first, and the rest share what is left.
+    A model whose device is "auto" goes to the CPU if the GPU cannot take it beside those before it.
     """
-    choices = {name: devices.choose_device(name) for name in {options.device for options in all_options}}
-    plans = [_placed(options, choices[options.device]) for options in all_options]
+    by_name = {name: devices.choose_device(name) for name in {options.device for options in all_options}}
+    choices = [by_name[options.device] for options in all_options]
+    on_gpu = [at for at, choice in enumerate(choices) if choice.device.type != "cpu"]
+    admitted = [at for at in on_gpu if all_options[at].device != "auto"]
+    problems = []
+    for at in [at for at in on_gpu if at not in admitted]:
+        problem = _why_not_on_gpu([(all_options[index], choices[index]) for index in [*admitted, at]])
+        if problem:
+            choices[at] = devices.DeviceChoice(torch.device("cpu"), problem)
+            problems.append(problem)
+        else:
+            admitted.append(at)
+    try:
+        plans = _sized(list(zip(all_options, choices, strict=True)))
+    except SetupError as error:
+        if problems:
+            raise SetupError(f"{error} The GPU was passed over: {'; '.join(problems)}.") from None
+        raise
+    for problem in problems:
+        log.warning("Going on with the CPU: %s", problem)
+    return plans
+
+
+def _why_not_on_gpu(models: Sequence[tuple[ModelLoadOptions, devices.DeviceChoice]]) -> str | None:
+    """Say why the last of these models cannot join the others on its GPU, or return None if it can."""
+    try:
+        plan = _sized(models)[-1]
+    except _PlacementError as error:
+        return error.problem
+    options, _ = models[-1]
+    is_cramped = plan.capacity < min(plan.checkpoint.context_window, _LEAST_AUTO_CONTEXT)
+    if is_cramped and plan.device.type == "cuda" and _kv_budget(options, plan) is None:
+        return f"{plan.device} has room for only {plan.capacity:,} tokens beside the weights of {plan.checkpoint.name}"
+    return None
+
+
+def _sized(models: Sequence[tuple[ModelLoadOptions, devices.DeviceChoice]]) -> list[ModelLoadPlan]:
+    """Plan models on these devices. Those with a KV budget of their own come first, and the rest share what is left."""
+    all_options = [options for options, _ in models]
+    plans = [_placed(options, choice) for options, choice in models]
     budgets = [_kv_budget(options, plan) for options, plan in zip(all_options, plans, strict=True)]
     free = {memory: devices.free_memory(memory) for memory in set(map(_memory_of, plans))}
     # By window, so that what a short one cannot use goes to the longer.
@@ -171,8 +231,8 @@ def _placed(options: ModelLoadOptions, choice: devices.DeviceChoice) -> ModelLoa
     if why_general:
         runner = "general"
         if precision == "int4":
-            raise SetupError(
-                f"{options.checkpoint.name} cannot run in int4, because {why_general}. Leave precision out."
+            raise _PlacementError(
+                f"{options.checkpoint.name} cannot run in int4, because {why_general}", "Leave precision out"
             )
     footprint = footprint_of(options.checkpoint)
     return ModelLoadPlan(
@@ -182,13 +242,12 @@ def _placed(options: ModelLoadOptions, choice: devices.DeviceChoice) -> ModelLoa
 
 def _precision(options: ModelLoadOptions, device: torch.device) -> Precision:
     if device.type != "cpu":
-        if options.precision in ("int4", "int8"):
-            raise SetupError(
-                f'precision = "{options.precision}" runs only on the CPU. '
-                f'Leave it out for {device}, or set device = "cpu".'
+        if options.precision == "int8":
+            raise _PlacementError(
+                'precision = "int8" runs only on the CPU', f'Leave it out for {device}, or set device = "cpu"'
             )
         if options.precision == "auto":
-            return "bfloat16" if devices.has_bfloat16(device) else "float16"
+            return _half_precision(device)
     elif options.precision in ("auto", "int8", "float32") and not kernels_built():
         log.warning(
             "The C kernels were not built, so %s runs on torch in float32, several times slower. "
@@ -197,6 +256,10 @@ def _precision(options: ModelLoadOptions, device: torch.device) -> Precision:
         )
         return "float32"
     return "int8" if options.precision == "auto" else options.precision
+
+
+def _half_precision(device: torch.device) -> Precision:
+    return "bfloat16" if devices.has_bfloat16(device) else "float16"
 
 
 def _why_general(checkpoint: Checkpoint, device: torch.device, precision: Precision) -> str:
@@ -240,27 +303,32 @@ def _capacity(plan: ModelLoadPlan, kv_bytes: int | None, free: int, others: list
             remedy += ', or set precision = "int4"'
         if on_card:
             remedy += ', or set device = "cpu", or run it on vLLM or SGLang as an upstream of kind "openai"'
-        raise SetupError(
+        raise _PlacementError(
             f"{name} needs {_gigabytes(plan.needed_bytes + SMALLEST_CACHE * slot)} in {plan.precision}, "
-            f"and {plan.device} has {_gigabytes(max(free, 0))} free{beside}. Choose a smaller model{remedy}."
+            f"and {plan.device} has {_gigabytes(max(free, 0))} free{beside}",
+            f"Choose a smaller model{remedy}",
         )
     if kv_bytes is None:
         window = plan.checkpoint.context_window
         # The models that are still without a budget get room for as many tokens each.
         token_bytes = slot + sum(other.slot_bytes for other in others if not other.capacity)
+
+        def affordable(share: float) -> int:
+            return int(share * (spare + shared) - shared) // token_bytes
+
+        least = SMALLEST_CACHE
         if on_card:
             wanted = _GPU_WINDOWS_KEPT * window
-            share = _GPU_SHARE
+            least = max(least, min(window, _AGENT_CONTEXT, affordable(_MOST_GPU_SHARE)))
         else:
             wanted = min(_WINDOWS_KEPT * window, max(window, _DEFAULT_KV_BYTES // slot))
-            share = 0.5
-        affordable = int(share * (spare + shared) - shared) // token_bytes
-        return max(SMALLEST_CACHE, min(wanted, affordable))
+        return max(least, min(wanted, affordable(_KV_SHARE)))
     if kv_bytes > spare:
         and_others = " and the other models" if others else ""
-        raise SetupError(
+        raise _PlacementError(
             f"kv_memory is {_gigabytes(kv_bytes)}, and {plan.device} has {_gigabytes(spare)} free "
-            f"beside the weights of {name}{and_others}. Lower kv_memory."
+            f"beside the weights of {name}{and_others}",
+            "Lower kv_memory",
         )
     if kv_bytes < SMALLEST_CACHE * slot:
         raise SetupError(

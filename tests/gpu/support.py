@@ -22,11 +22,12 @@ needs_card = pytest.mark.skipif(not ON_CARD, reason="needs an NVIDIA card")
 
 def kernels():
     """Each kernel's module and name."""
-    from agentspec.engine.gpu import attention, fused
+    from agentspec.engine.gpu import attention, fused, int4_matmul
 
     return [
         *((attention, name) for name in ("attend_tiles", "join_splits")),
         *((fused, name) for name in ("add_and_norm_row", "rotate_and_cache_row", "gate_row")),
+        (int4_matmul, "multiply_tile"),
     ]
 
 
@@ -87,6 +88,6 @@ def verdicts(*on):
     return {name: GpuFastPathStatus(name in on, "the test says so") for name in PATHS}
 
 
-def gpu_runner(checkpoint, capacity, *on, dtype=torch.float32, capture=new_capture):
-    weights = load_weights(checkpoint, DEVICE, dtype)
+def gpu_runner(checkpoint, capacity, *on, dtype=torch.float32, capture=new_capture, int4=False):
+    weights = load_weights(checkpoint, DEVICE, dtype, int4=int4)
     return GpuRunner(weights, capacity, verdicts(*on), checkpoint.weights_digest, capture)

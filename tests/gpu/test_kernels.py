@@ -96,7 +96,7 @@ def test_the_fused_kernels_match_torch(seed):
         compare(got, wanted)
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [75, 80, 90])
 def test_every_launch_of_an_8b_model_compiles_ahead_of_time(architecture, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.gpu.compile", str(architecture)]
@@ -107,5 +107,5 @@ def test_every_launch_of_an_8b_model_compiles_ahead_of_time(architecture, tmp_pa
     for one in built:
         assert one["target"].startswith(f"sm_{architecture}")
         assert one["binary"] > 1000
-        assert one["shared"] <= 99 * 1024  # what a consumer card has
-        assert one["tensor_cores"] == (one["name"] == "attend_tiles")
+        assert one["shared"] <= (99 if architecture >= 80 else 64) * 1024  # what a consumer card and a T4 have
+        assert one["tensor_cores"] == (architecture >= 80 and one["name"] in ("attend_tiles", "multiply_tile"))

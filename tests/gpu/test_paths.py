@@ -40,9 +40,15 @@ def test_sound_paths_pass():
 
 @needs_card
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32"])
-def test_all_paths_pass_at_the_sizes_of_an_8b_model(tmp_path, precision):
+@pytest.mark.parametrize("int4", [False, True])
+def test_all_paths_pass_at_the_sizes_of_an_8b_model(tmp_path, precision, int4):
     (tmp_path / "config.json").write_text(json.dumps(SHAPE_8B))
-    assert off(check_paths(ModelDimensions.of(Checkpoint.open("8B", tmp_path).required_spec), DEVICE, precision)) == {}
+    assert (
+        off(
+            check_paths(ModelDimensions.of(Checkpoint.open("8B", tmp_path).required_spec), DEVICE, precision, int4=int4)
+        )
+        == {}
+    )
 
 
 def test_a_path_that_differs_crashes_or_raises_is_turned_off_and_the_rest_are_still_tried(
@@ -55,7 +61,7 @@ def test_a_path_that_differs_crashes_or_raises_is_turned_off_and_the_rest_are_st
     assert problems.pop("attention").startswith("it differs from the torch reference by ")
     assert re.fullmatch(r"its trial crashed with status -6 \(it printed: .*No Python.h here.\)", problems.pop("fused"))
     assert problems == {"graphs": "they need Triton attention", "sampling": "ZeroDivisionError: division by zero"}
-    assert [PATHS[name] in caplog.text for name in PATHS] == [True, True, True, True, False]
+    assert [PATHS[name] in caplog.text for name in PATHS] == [True, True, False, True, True, False]
 
 
 def test_without_a_second_process_or_triton_the_trials_run_here(monkeypatch, caplog):
@@ -77,13 +83,15 @@ def test_a_trial_that_hangs_is_given_up(tmp_path, monkeypatch, said):
     assert off(check_paths(SMALL, DEVICE, "float32", ["fused"]))["fused"] == "its trial did not end within 1 s"
 
 
-@pytest.mark.parametrize("trained", [False, True])
-def test_the_benchmark_takes_every_measure(tiny, trained):
-    plan = replace(make_plan(tiny[1], str(DEVICE), "float32"), runner="gpu", fast_paths=PATHS if ON_CARD else ())
+@pytest.mark.parametrize(("trained", "precision"), [(False, "int4"), (True, "float32")])
+def test_the_benchmark_takes_every_measure(tiny, trained, precision):
+    plan = replace(make_plan(tiny[1], str(DEVICE), precision), runner="gpu", fast_paths=PATHS if ON_CARD else ())
     said = [{"role": role, "content": "One two three four five six seven. " * 3} for role in ("user", "assistant")]
     rows = {
         row.measure: row for row in measured(plan, {"talk": [said * 2]}, GpuBenchSizes(100, 3, 40), trained=trained)
     }
     assert "as long" in rows["One-token step after 100 tokens"].ratio
     assert ", 48 tokens, " in rows["Decoding, following talk"].ours
-    assert rows["Picks that flip in blocks of 32"].ours == "0 of 40"
+    assert rows["Paths"].ours.startswith(f"{precision} weights")
+    flips = "0" if precision == "float32" else r"\d+"
+    assert re.fullmatch(f"{flips} of 40", rows["Picks that flip in blocks of 32"].ours)

@@ -23,7 +23,7 @@ REQUEST = Request(
 
 async def test_it_makes_the_tuned_runners_call_and_is_warm_after_a_restart(tmp_path, monkeypatch):
     monkeypatch.setattr(GpuRunner, "prefill_chunk", 256)  # spares a CPU the long probes of the cost curve
-    config = Config(state_dir=str(tmp_path))
+    config = Config(state_dir=str(tmp_path), kv_disk_size="1GB")
     loader, replies = LocalModelLoader(config, store := open_store(config)), []
     entry = LocalModelSettings(model=SMALL_MODEL, precision="float32", kv_memory="30MB", device="cpu")
     planned = plan_models({"m": entry})["m"]

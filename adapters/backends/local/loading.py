@@ -1,17 +1,21 @@
 """Loads a planned model's weights, and builds its engine and its backend."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from rich.console import Console
 from rich.progress import track
 
 from agentspec.adapters.backends.local.backend import LocalBackend
 from agentspec.adapters.backends.local.earlier_replies import DraftingReplyCache
-from agentspec.adapters.backends.local.planning import LocalModelPlan
+from agentspec.adapters.backends.local.planning import LocalModelPlan, plan_models
 from agentspec.config import Config
+from agentspec.core.errors import SetupError
+from agentspec.engine import devices
 from agentspec.engine.costs import measure_cost_model
 from agentspec.engine.drafting.base import DraftSource
 from agentspec.engine.drafting.controller import DraftController, lookups
@@ -29,6 +33,8 @@ from agentspec.state.store import RetentionPolicy, Store
 
 log = logging.getLogger(__name__)
 
+_DEFAULT_DISK_BYTES = 10**10
+
 
 class LocalModelLoader:
     def __init__(self, config: Config, store: Store) -> None:
@@ -36,16 +42,37 @@ class LocalModelLoader:
         lifetime = config.state_days * 86_400
         self._store = store
         self._weights = WeightCache(folder / "weights", lifetime)
-        disk = DiskBlobCache(folder / "kv", RetentionPolicy(lifetime, config.kv_disk_size))
+        disk_bytes = _DEFAULT_DISK_BYTES if config.kv_disk_size is None else config.kv_disk_size
+        disk = DiskBlobCache(folder / "kv", RetentionPolicy(lifetime, disk_bytes))
         with suppress(OSError):
             disk.remove_expired()
         self._blob_stores: list[KvBlobCache] = []
-        if config.kv_disk_size:
+        # Reading KV off a card stalls its passes, so there the disk is used only if the user asks for it.
+        self._gpu_blob_stores: list[KvBlobCache] = []
+        if disk_bytes:
             self._blob_stores.append(disk)
+        if config.kv_disk_size:
+            self._gpu_blob_stores.append(disk)
         if config.redis_url and config.kv_redis_size:
-            self._blob_stores.append(RedisBlobCache(config.redis_url, RetentionPolicy(lifetime, config.kv_redis_size)))
+            redis = RedisBlobCache(config.redis_url, RetentionPolicy(lifetime, config.kv_redis_size))
+            self._blob_stores.append(redis)
+            self._gpu_blob_stores.append(redis)
 
     def load(self, planned: LocalModelPlan, on_fault: Callable[[str], object] = str) -> LocalBackend:
+        """Load a model as planned. If its device is "auto" and the card runs out of memory, load it on the CPU."""
+        try:
+            return self._load(planned, on_fault)
+        except (SetupError, RuntimeError) as error:
+            if planned.settings.device != "auto" or not devices.is_out_of_memory(error):
+                raise
+        log.warning("Going on with the CPU: the card ran out of memory while loading %s", planned.plan.checkpoint.name)
+        # Only now is the error gone, whose frames held the weights.
+        gc.collect()
+        torch.cuda.empty_cache()
+        on_cpu = planned.settings.model_copy(update={"device": "cpu"})
+        return self._load(plan_models({"": on_cpu})[""], on_fault)
+
+    def _load(self, planned: LocalModelPlan, on_fault: Callable[[str], object]) -> LocalBackend:
         settings = planned.settings
         plan = planned.plan
         prompt_builder = planned.prompt_builder
@@ -59,7 +86,7 @@ class LocalModelLoader:
             drafter,
             prefix_cache=settings.prefix_cache,
             curve=curve,
-            blob_stores=self._blob_stores,
+            blob_stores=self._gpu_blob_stores if plan.runner == "gpu" else self._blob_stores,
             host_blocks=host_blocks,
         )
         history = DraftingReplyCache(self._store, prompt_builder.vocabulary.digest, plan.checkpoint.vocabulary_size)

@@ -30,7 +30,7 @@ from agentspec.engine.gpu.weights import random_weights
 from agentspec.engine.hub import fetch_weights, find_checkpoint
 from agentspec.engine.loading import load_runner
 from agentspec.engine.picking import SamplingRequest, picker_of
-from agentspec.engine.plan import ModelLoadPlan, make_plan
+from agentspec.engine.plan import ModelLoadPlan, Precision, make_plan
 from agentspec.engine.runners.base import ModelRunner, SequenceChunk
 from agentspec.engine.runners.gpu import GpuRunner
 from agentspec.engine.sampler import TokenSampler
@@ -62,7 +62,9 @@ class GpuBenchSizes:
     turns: int | None = None
 
 
-def measure_gpu(files: dict[str, list[list[Json]]], model: str | None, turns: int | None = None) -> None:
+def measure_gpu(
+    files: dict[str, list[list[Json]]], model: str | None, turns: int | None = None, precision: Precision = "auto"
+) -> None:
     """Run the GPU measures and print their table.
 
     `files` holds the messages of each file's episodes, with tools and calls written into their text.
@@ -73,7 +75,7 @@ def measure_gpu(files: dict[str, list[list[Json]]], model: str | None, turns: in
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPE_8B))
         checkpoint = find_checkpoint(model) if model else Checkpoint.open("a model of 8B shape", Path(folder))
-        plan = make_plan(checkpoint)
+        plan = make_plan(checkpoint, str(device), precision)
         if model:
             fetch_weights(checkpoint)
         title = f"{model or 'Random weights of 8B shape'}, {plan.precision} on {devices.described(device)}"
@@ -111,7 +113,9 @@ def measured(
 def _random_runner(plan: ModelLoadPlan) -> ModelRunner:
     paths = plan.check_paths()
     checkpoint = plan.checkpoint
-    weights = random_weights(plan.geometry, checkpoint.context_window, plan.device, getattr(torch, plan.precision))
+    weights = random_weights(
+        plan.geometry, checkpoint.context_window, plan.device, plan.gpu_dtype, int4=plan.precision == "int4"
+    )
     return GpuRunner(weights, plan.capacity, paths, lambda: "random")
 
 
@@ -206,10 +210,11 @@ def _following(harness: EngineHarness, name: str, turns: list[TokenizedTurn], pe
 def _generate_seconds(plan: ModelLoadPlan, files: dict[str, list[TokenizedTurn]]) -> dict[str, float]:
     """Time transformers' generate on each file's turns.
 
-    It always runs on random weights: with the picks forced, their values change nothing.
+    It always runs on random weights: with the picks forced, their values change nothing. Beside int4 it runs in
+    16 bits.
     """
     with plan.device:
-        model: Any = AutoModelForCausalLM.from_config(plan.checkpoint.config, dtype=getattr(torch, plan.precision))
+        model: Any = AutoModelForCausalLM.from_config(plan.checkpoint.config, dtype=plan.gpu_dtype)
     model.eval().generation_config.update(eos_token_id=None, pad_token_id=0)
 
     def follow(prompt: list[int], reply: list[int]) -> float:

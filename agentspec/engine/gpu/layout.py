@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from agentspec.engine import devices
 from agentspec.engine.arrays import Ints
 from agentspec.engine.gpu.geometry import ModelDimensions
 from agentspec.engine.runners.base import SequenceChunk
@@ -96,6 +97,8 @@ class BatchLayout:
         if device.type == "cuda":
             processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._group = geometry.group
+        # Without tensor cores a large tile's sums do not fit in registers.
+        self._most_queries = _MANY_QUERIES if devices.triton_uses_tensor_cores(device) else _FEW_QUERIES
         self._vocabulary = geometry.vocabulary
         self._spare_slot = spare_slot
         self._busy_programs = max(1, 2 * processors // geometry.kv_heads)
@@ -147,5 +150,5 @@ class BatchLayout:
 
     def _tile(self, rows: int) -> tuple[int, int]:
         few = rows * self._group <= _FEW_QUERIES
-        queries = max(_FEW_QUERIES if few else _MANY_QUERIES, 1 << (self._group - 1).bit_length())
+        queries = max(_FEW_QUERIES if few else self._most_queries, 1 << (self._group - 1).bit_length())
         return queries, queries // self._group

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 PATHS = {
     "attention": "Triton attention",
     "fused": "fused norms, rotation and gate",
+    "int4": "Triton's 4-bit matmul",
     "graphs": "CUDA graphs",
     "sampling": "sampling on the device",
     "host_cache": "KV in pinned host memory",
@@ -36,19 +37,29 @@ class GpuFastPathStatus(NamedTuple):
 
 
 def check_paths(
-    geometry: ModelDimensions, device: torch.device, precision: str, wanted: Collection[str] = tuple(PATHS)
+    geometry: ModelDimensions,
+    device: torch.device,
+    precision: str,
+    wanted: Collection[str] = tuple(PATHS),
+    *,
+    int4: bool = False,
 ) -> dict[str, GpuFastPathStatus]:
-    """Return the status of each fast path, and log any that was wanted and is off."""
+    """Return the status of each fast path, and log any that was wanted and is off.
+
+    `precision` is that of the activations. The path for 4-bit weights is listed only with `int4`.
+    """
+    names = [name for name in PATHS if int4 or name != "int4"]
+    wanted = set(wanted) & set(names)
     problems: dict[str, str | None] = {name: "fast_paths leaves it out" for name in PATHS if name not in wanted}
     while len(problems) < len(PATHS):
-        problems |= _test_in_subprocess(self_tests.GpuSelfTestConfig(geometry, str(device), precision, problems))
-    for name in PATHS:
+        problems |= _test_in_subprocess(self_tests.GpuSelfTestConfig(geometry, str(device), precision, problems, int4))
+    for name in names:
         problem = problems[name]
         if name in wanted and problem:
             warn_off(name, problem)
     return {
         name: GpuFastPathStatus(not problems[name], problems[name] or "it matches the torch reference")
-        for name in PATHS
+        for name in names
     }
 
 

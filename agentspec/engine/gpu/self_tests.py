@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from agentspec.engine.gpu import reference
 from agentspec.engine.gpu.capture import CudaGraphCapture
 from agentspec.engine.gpu.fixed_passes import CudaGraphPasses
 from agentspec.engine.gpu.geometry import ModelDimensions
+from agentspec.engine.gpu.int4_matrix import GpuInt4Matrix, multiply_on_torch
 from agentspec.engine.gpu.layout import BUCKETS
 from agentspec.engine.gpu.model import GpuModel
 from agentspec.engine.gpu.pinned import PinnedKvBlocks
@@ -29,6 +31,7 @@ MARK = "trial "
 _CAPACITY = 1024
 # Rows and context of each sequence: a step, a ragged verification, and a prompt too large for a bucket.
 _PASSES = [[(1, 700)], [(19, 400), (1, 5), (3, 0)], [(BUCKETS[-1] + 9, 30), (2, 70)]]
+_INT4_ROWS = 70
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,7 @@ class GpuSelfTestConfig:
     precision: str
     problems: dict[str, str | None]
     """The problem, or None, of each path that is decided already."""
+    int4: bool = False
 
 
 class _GpuFastPathSelfTests:
@@ -46,7 +50,9 @@ class _GpuFastPathSelfTests:
         self._device = torch.device(config.device)
         self.problems = dict(config.problems)
         small = replace(config.geometry, windows=(None,), vocabulary=256)
-        self._weights = random_weights(small, _CAPACITY, self._device, getattr(torch, config.precision))
+        self._weights = random_weights(
+            small, _CAPACITY, self._device, getattr(torch, config.precision), int4=config.int4
+        )
         self._model = GpuModel(self._weights, _CAPACITY, triton_attention=False, fused=False)
         self._generator = torch.Generator(self._device).manual_seed(0)
         self._model.pool.normal_(generator=self._generator)
@@ -85,12 +91,30 @@ class _GpuFastPathSelfTests:
         for got, wanted in zip(*results, strict=True):
             compare(got, wanted)
 
+    def int4(self) -> None:
+        from agentspec.engine.gpu.int4_matmul import multiply
+
+        layer = self._weights.layers[0]
+        for linear in (layer.qkv, layer.attention_out, layer.gated, layer.mlp_out):
+            plain = cast(GpuInt4Matrix, linear.weight)
+            x = self._random(_INT4_ROWS, plain.inputs)
+            for matrix in (plain, replace(plain, offsets=plain.scales.flip(2))):
+                wanted = multiply_on_torch(x.float(), matrix)
+                compare(multiply(x, matrix), wanted)
+                compare(multiply(x[:1], matrix), wanted[:1])
+
     def graphs(self) -> None:
         if self.problems["attention"]:
             raise FastPathMismatchError("they need Triton attention")
         if self._device.type != "cuda":
             raise FastPathMismatchError("they need an NVIDIA card")
-        model = GpuModel(self._weights, _CAPACITY, triton_attention=True, fused=not self.problems["fused"])
+        model = GpuModel(
+            self._weights,
+            _CAPACITY,
+            triton_attention=True,
+            fused=not self.problems["fused"],
+            triton_int4=not self.problems["int4"],
+        )
         model.pool.normal_(generator=self._generator)
         CudaGraphPasses(model, CudaGraphCapture())
 
@@ -144,7 +168,7 @@ def run(config: GpuSelfTestConfig, begin: Callable[[str], object] = str) -> Iter
     device = torch.device(config.device)
     with using(device):
         tests = _GpuFastPathSelfTests(config)
-        for test in (tests.attention, tests.fused, tests.graphs, tests.sampling, tests.host_cache):
+        for test in (tests.attention, tests.fused, tests.int4, tests.graphs, tests.sampling, tests.host_cache):
             name = test.__name__
             if name in tests.problems:
                 continue

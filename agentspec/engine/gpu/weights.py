@@ -9,16 +9,25 @@ from torch.nn.functional import linear
 
 from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.gpu.geometry import ModelDimensions
+from agentspec.engine.gpu.int4_matrix import GpuInt4Matrix, multiply_on_torch
 from agentspec.engine.models import rotation
+from agentspec.engine.weights.int4 import Int4Matrix, quantise_int4
 from agentspec.engine.weights.source import CheckpointTensors
+
+Int4Matmul = Callable[[torch.Tensor, GpuInt4Matrix], torch.Tensor]
 
 
 class GpuLinear(NamedTuple):
-    weight: torch.Tensor
+    weight: torch.Tensor | GpuInt4Matrix
     bias: torch.Tensor | None = None
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return linear(x, self.weight, self.bias)
+    def __call__(self, x: torch.Tensor, int4_matmul: Int4Matmul = multiply_on_torch) -> torch.Tensor:
+        if isinstance(self.weight, torch.Tensor):
+            return linear(x, self.weight, self.bias)
+        out = int4_matmul(x, self.weight)
+        if self.bias is not None:
+            out += self.bias
+        return out
 
 
 class GpuRope(NamedTuple):
@@ -47,10 +56,24 @@ class GpuWeights:
     norm: torch.Tensor
     head: GpuLinear
 
+    @property
+    def precision(self) -> str:
+        """Name the precision of the narrowest matrix."""
+        linears = [part for layer in self.layers for part in layer if isinstance(part, GpuLinear)]
+        if any(isinstance(part.weight, GpuInt4Matrix) for part in linears):
+            return "int4"
+        return str(self.embedding.dtype).removeprefix("torch.")
+
 
 def load_weights(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, track: Callable[[range], Iterable[int]] = iter
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    track: Callable[[range], Iterable[int]] = iter,
+    *,
+    int4: bool = False,
 ) -> GpuWeights:
+    """Read a model onto the device. With `int4` the layers' matrices are in 4 bits, and the rest is in `dtype`."""
     spec = checkpoint.required_spec
     names = spec.names
     # Angles of zero leave a head as it is, so a layer without rotation needs no kernel of its own.
@@ -61,12 +84,13 @@ def load_weights(
     def layer(index: int) -> GpuLayerWeights:
         tensors = CheckpointTensors.of_layer(checkpoint, spec, index)
 
-        def joined(*modules: str) -> GpuLinear:
+        def joined(*modules: str, input_sizes: torch.Tensor | None = None) -> GpuLinear:
             weight, bias = tensors.matrix(*modules)
-            weight = weight.to(device, dtype)
             if bias is not None:
                 bias = bias.to(device, dtype)
-            return GpuLinear(weight, bias)
+            if int4:
+                return GpuLinear(_in_4_bits(weight, device, input_sizes), bias)
+            return GpuLinear(_in_floats(weight, device, dtype), bias)
 
         def norm(name: str) -> torch.Tensor:
             return tensors.norm(name).to(device)
@@ -76,34 +100,54 @@ def load_weights(
             query_norms = norm(names.query_norm).expand(spec.heads, -1)
             key_norms = norm(names.key_norm).expand(spec.kv_heads, -1)
             norms = torch.cat([query_norms, key_norms])
+        attention_norm = norm(names.attention_norm)
+        mlp_norm = norm(names.mlp_norm)
         return GpuLayerWeights(
-            norm(names.attention_norm),
-            joined(*names.qkv),
+            attention_norm,
+            joined(*names.qkv, input_sizes=attention_norm),
             GpuRope(angles[rotations[index]], norms, spec.epsilon),
             joined(names.attention_out),
-            norm(names.mlp_norm),
-            joined(*names.gate_and_up),
+            mlp_norm,
+            joined(*names.gate_and_up, input_sizes=mlp_norm),
             joined(names.mlp_out),
         )
 
     layers = [layer(index) for index in track(range(len(spec.layers)))]
     tensors = CheckpointTensors(checkpoint, spec)
-    embedding = tensors.embedding().to(device, dtype)
-    head = embedding if tensors.is_tied() else tensors.head().to(device, dtype)
+    embedding = _in_floats(tensors.embedding(), device, dtype)
+    head = embedding if tensors.is_tied() else _in_floats(tensors.head(), device, dtype)
     return GpuWeights(ModelDimensions.of(spec), embedding, layers, tensors.final_norm().to(device), GpuLinear(head))
 
 
-def random_weights(geometry: ModelDimensions, positions: int, device: torch.device, dtype: torch.dtype) -> GpuWeights:
+def _in_4_bits(
+    weight: torch.Tensor | Int4Matrix, device: torch.device, input_sizes: torch.Tensor | None = None
+) -> GpuInt4Matrix:
+    if isinstance(weight, torch.Tensor):
+        weight = quantise_int4(weight.to(device), input_sizes)
+    return GpuInt4Matrix.of(weight, device)
+
+
+def _in_floats(weight: torch.Tensor | Int4Matrix, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(weight, Int4Matrix):
+        weight = weight.dequantised()
+    return weight.to(dtype).to(device).contiguous()
+
+
+def random_weights(
+    geometry: ModelDimensions, positions: int, device: torch.device, dtype: torch.dtype, *, int4: bool = False
+) -> GpuWeights:
     """Make seeded random weights, scaled so that activations stay near 1."""
     generator = torch.Generator(device).manual_seed(0)
     width = geometry.width
     dim = geometry.head_dim
     rotated = geometry.heads + geometry.kv_heads
 
+    def floats(outputs: int, inputs: int) -> torch.Tensor:
+        return torch.empty(outputs, inputs, dtype=dtype, device=device).normal_(0, inputs**-0.5, generator=generator)
+
     def matrix(outputs: int, inputs: int) -> GpuLinear:
-        return GpuLinear(
-            torch.empty(outputs, inputs, dtype=dtype, device=device).normal_(0, inputs**-0.5, generator=generator)
-        )
+        weight = floats(outputs, inputs)
+        return GpuLinear(_in_4_bits(weight, device) if int4 else weight)
 
     def norm(*shape: int) -> torch.Tensor:
         return torch.empty(shape, device=device).normal_(1, 0.1, generator=generator)
@@ -122,5 +166,5 @@ def random_weights(geometry: ModelDimensions, positions: int, device: torch.devi
         )
         for _ in geometry.windows
     ]
-    embedding = matrix(geometry.vocabulary, width).weight.mul_(width**0.5)
-    return GpuWeights(geometry, embedding, layers, norm(width), matrix(geometry.vocabulary, width))
+    embedding = floats(geometry.vocabulary, width).mul_(width**0.5)
+    return GpuWeights(geometry, embedding, layers, norm(width), GpuLinear(floats(geometry.vocabulary, width)))

@@ -40,7 +40,10 @@ class GpuRunner:
         self.capacity = capacity
         self.paths = dict(paths)
         self._digest = digest
-        self._model = GpuModel(weights, capacity, triton_attention=paths["attention"].on, fused=paths["fused"].on)
+        triton_int4 = weights.precision == "int4" and paths["int4"].on
+        self._model = GpuModel(
+            weights, capacity, triton_attention=paths["attention"].on, fused=paths["fused"].on, triton_int4=triton_int4
+        )
         self._device = self._model.device
         self._pool = self._model.pool
         self.slot_bytes = self._pool[:, :, 0].nbytes
@@ -55,12 +58,11 @@ class GpuRunner:
                 self.paths["graphs"] = GpuFastPathStatus(False, problem_in(error))
                 warn_off("graphs", self.paths["graphs"].why)
         on = ", ".join(PATHS[name] for name, status in self.paths.items() if status.on)
-        precision = str(self._pool.dtype).removeprefix("torch.")
-        self.description = f"{precision} weights on {self._device} ({on or 'torch alone'})"
+        self.description = f"{weights.precision} weights on {self._device} ({on or 'torch alone'})"
 
     @cached_property
     def identity(self) -> str:
-        return f"gpu {_LAYOUT} {self._pool.dtype} {self._digest()}"
+        return f"gpu {_LAYOUT} {self._model.weights.precision} {self._pool.dtype} {self._digest()}"
 
     def forward(self, chunks: list[SequenceChunk]) -> list[Floats]:
         with using(self._device):
