@@ -26,6 +26,12 @@ TYPES = {
     torch.int32: "*i32",
     torch.uint8: "*u8",
 }
+# The rows of each pass that is compiled, by architecture. A T4 leaves large passes to torch.
+PASSES = {
+    75: {torch.float16: (1, 32)},
+    80: {torch.bfloat16: (1, 32, 2048), torch.float16: (1,)},
+    90: {torch.bfloat16: (1, 32, 2048)},
+}
 
 
 def shapes_only(dtype):
@@ -67,9 +73,8 @@ def main(architecture):
         print(json.dumps({"name": kernel.fn.__name__, "target": re.search(r"\.target (\w+)", ptx)[1]} | facts))
 
     from_ampere = architecture >= 80
-    passes = {torch.bfloat16: (1, 32, 2048), torch.float16: (1,)} if from_ampere else {torch.float16: (1, 32)}
     with intercepting(build), patch.object(devices, "triton_uses_tensor_cores", lambda device: from_ampere):
-        for dtype, sizes in passes.items():
+        for dtype, sizes in PASSES[architecture].items():
             model = GpuModel(shapes_only(dtype), 4096, triton_attention=True, fused=True, triton_int4=True)
             for rows in sizes:
                 model.hidden(model.batch([SequenceChunk(np.zeros(rows, np.int32), np.arange(4000, dtype=np.int32), 1)]))
