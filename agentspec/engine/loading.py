@@ -54,9 +54,9 @@ def _load_gpu(plan: ModelLoadPlan, track: Track) -> ModelRunner:
     checkpoint = plan.checkpoint
     paths = plan.check_paths()
     expected = _reference_logits(plan)
-    weights = load_weights(checkpoint, plan.device, plan.gpu_dtype, track, int4=plan.precision == "int4")
+    weights = load_weights(checkpoint, plan.device, plan.gpu_dtype, track, packing=plan.packing)
     runner = GpuRunner(weights, plan.capacity, paths, checkpoint.weights_digest)
-    trust.check_runner(checkpoint, runner, expected, trust.allowed_error(plan.precision))
+    trust.check_runner(checkpoint, runner, expected, trust.allowed_error(plan.packing))
     return runner
 
 

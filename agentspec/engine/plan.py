@@ -76,11 +76,11 @@ class ModelLoadPlan:
     fast_paths: Collection[str]
     capacity: int = 0
     mixed: bool = False
-    """A GGUF's 4-bit matrices stay in int4, and its others are in int8."""
+    """A GGUF's 4-bit matrices stay in int4, and its others are in int8, or in 16 bits on a card."""
 
     @property
     def packing(self) -> str:
-        """Name the form in which the tuned runner packs the weights."""
+        """Name the form in which a tuned runner packs the weights."""
         return "mixed" if self.mixed else self.precision
 
     @property
@@ -148,8 +148,9 @@ class ModelLoadPlan:
     @property
     def _gguf_sizes(self) -> PackedSizes | None:
         """Return the sizes of the weights, if they depend on the types of a GGUF's tensors."""
-        if isinstance(self.checkpoint, GgufCheckpoint) and self.runner == "tuned" and self.precision != "float32":
-            return packed_sizes(self.checkpoint, self.packing)
+        is_packed = self.runner != "general" and self.precision in ("int4", "int8")
+        if isinstance(self.checkpoint, GgufCheckpoint) and is_packed:
+            return packed_sizes(self.checkpoint, self.packing, on_gpu=self.runner == "gpu")
         return None
 
     @property
@@ -261,7 +262,7 @@ def _placed(options: ModelLoadOptions, choice: devices.DeviceChoice) -> ModelLoa
         options.checkpoint, footprint, device, choice.why, precision, runner, why_general, options.fast_paths
     )
     has_int4 = isinstance(options.checkpoint, GgufCheckpoint) and options.checkpoint.has_int4
-    if has_int4 and options.precision == "auto" and runner == "tuned":
+    if has_int4 and options.precision == "auto" and runner != "general":
         return replace(plan, precision="int4", mixed=True)
     return plan
 

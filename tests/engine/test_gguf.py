@@ -81,7 +81,7 @@ def test_the_general_runner_takes_a_gguf(tmp_path, family):
     assert worst_error(general_runner(opened(write_gguf(tmp_path / "model.gguf", model)), 1400), model) < 1e-3
 
 
-def test_the_gpu_runner_gets_the_weights_as_floats(tmp_path):
+def test_the_gpu_runner_gets_wider_weights_as_floats(tmp_path):
     model = wide_model()
     checkpoint = opened(write_gguf(tmp_path / "model.gguf", model, lambda name: Kind.Q8_0))
     weights = load_weights(checkpoint, torch.device("cpu"), torch.float32)

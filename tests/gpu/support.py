@@ -88,6 +88,6 @@ def verdicts(*on):
     return {name: GpuFastPathStatus(name in on, "the test says so") for name in PATHS}
 
 
-def gpu_runner(checkpoint, capacity, *on, dtype=torch.float32, capture=new_capture, int4=False):
-    weights = load_weights(checkpoint, DEVICE, dtype, int4=int4)
+def gpu_runner(checkpoint, capacity, *on, dtype=torch.float32, capture=new_capture, packing="floats"):
+    weights = load_weights(checkpoint, DEVICE, dtype, packing=packing)
     return GpuRunner(weights, capacity, verdicts(*on), checkpoint.weights_digest, capture)

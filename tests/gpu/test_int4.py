@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Kind
 
 from agentspec.engine import devices
 from agentspec.engine.gpu import fixed_passes, int4_matrix, layout, self_tests, weights
@@ -13,16 +14,34 @@ from agentspec.engine.gpu.int4_matrix import GpuInt4Matrix, multiply_on_torch
 from agentspec.engine.gpu.model import GpuModel
 from agentspec.engine.gpu.paths import PATHS
 from agentspec.engine.gpu.reference import compare
+from agentspec.engine.hub import find_checkpoint
 from agentspec.engine.loading import load_runner
 from agentspec.engine.plan import make_plan
+from agentspec.engine.reference import logits_from_disk
 from agentspec.engine.runners.base import SequenceChunk
 from agentspec.engine.runners.gpu import GpuRunner
 from agentspec.engine.weights.int4 import quantise_int4
-from agentspec.engine.weights.source import CheckpointTensors
 from tests.gpu.support import DEVICE, DTYPES, ON_CARD, gpu_runner, intercepting, new_capture, verdicts
-from tests.support.models import SHAPE, prompt, save_tiny_model, worst_error
+from tests.support.gguf_files import write_gguf
+from tests.support.models import SHAPE, prompt, save_tiny_model
 
 SMALL = ModelDimensions(32, 48, 2, 1, 16, 300, 1e-5, True, (None,))
+
+
+@pytest.fixture(scope="module")
+def gguf_file(tmp_path_factory):
+    """A model with biases, in 4 bits with and without offsets, but for two matrices. Its original is beside it."""
+    folder = tmp_path_factory.mktemp("gguf")
+    shape = SHAPE | {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    model, _ = save_tiny_model(folder / "original", ("qwen2", {}), shape)
+    kinds = {"blk.0.attn_v.weight": Kind.Q8_0, "blk.0.ffn_down.weight": Kind.Q8_0, "blk.1.attn_k.weight": Kind.Q4_1}
+    return write_gguf(folder / "model.gguf", model, lambda name: kinds.get(name, Kind.Q4_0))
+
+
+def bytes_of(matrix):
+    if torch.is_tensor(matrix):
+        return matrix.nbytes
+    return sum(part.nbytes for part in (matrix.codes, matrix.scales, matrix.offsets) if part is not None)
 
 
 def with_offsets(weight):
@@ -72,24 +91,18 @@ def test_the_self_test_passes_the_kernel_but_not_one_that_ignores_offsets(monkey
     assert "differs from the torch reference" in problem()
 
 
-def test_the_runner_matches_transformers_on_matrices_that_come_in_4_bits(tmp_path, monkeypatch):
-    model, checkpoint = save_tiny_model(tmp_path, "llama3")
-    for module in model.model.layers.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.weight.data = with_offsets(module.weight.data).dequantised()
-    stored = CheckpointTensors.matrix
+def test_the_runner_matches_transformers_on_a_ggufs_own_4_bit_matrices(gguf_file):
+    checkpoint = find_checkpoint(str(gguf_file))
+    runner = gpu_runner(checkpoint, 64, packing="mixed")
+    tokens = prompt(0, 20)
+    [logits] = runner.forward([SequenceChunk(tokens, np.arange(20, dtype=np.int32), 20)])
+    np.testing.assert_allclose(logits, logits_from_disk(checkpoint, tokens), atol=0.02)  # offsets are in float16
+    assert runner.description.startswith("int4 weights")
 
-    def in_4_bits(tensors, *names):
-        linear = stored(tensors, *names)
-        return linear._replace(weight=with_offsets(linear.weight))
 
-    monkeypatch.setattr(CheckpointTensors, "matrix", in_4_bits)
-    narrow = gpu_runner(checkpoint, 1400, int4=True)
-    wide = gpu_runner(checkpoint, 1400)
-    assert worst_error(narrow, model) < 1e-4
-    assert worst_error(wide, model) < 1e-4
-    assert narrow.description.startswith("int4 weights")
-    assert narrow.identity != wide.identity
+def test_stored_kv_is_not_shared_between_packings(gguf_file):
+    checkpoint = find_checkpoint(str(gguf_file))
+    assert len({gpu_runner(checkpoint, 8, packing=one).identity for one in ("floats", "mixed", "int4")}) == 3
 
 
 @pytest.mark.parametrize("kernel", [["int4"], []])
@@ -104,15 +117,15 @@ def test_a_graph_replays_either_product(monkeypatch, kernel):
     np.testing.assert_allclose(replayed.forward(chunks)[0], plain.forward(chunks)[0], atol=1e-3)
 
 
-def test_a_planned_model_loads_and_takes_the_memory_that_its_plan_says(tmp_path):
-    shape = SHAPE | {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "num_attention_heads": 12}
-    _, checkpoint = save_tiny_model(tmp_path, "mistral", shape)
-    plan = replace(make_plan(checkpoint, str(DEVICE), "int4"), runner="gpu", fast_paths=(), capacity=256)
+@pytest.mark.parametrize(("is_gguf", "precision"), [(False, "int4"), (True, "int4"), (True, "auto")])
+def test_a_planned_model_loads_and_takes_the_memory_that_its_plan_says(gguf_file, is_gguf, precision):
+    checkpoint = find_checkpoint(str(gguf_file if is_gguf else gguf_file.parent / "original"))
+    plan = replace(make_plan(checkpoint, str(DEVICE), precision), runner="gpu", fast_paths=(), capacity=256)
     runner = load_runner(plan)
     loaded = runner._model.weights
     matrices = [part.weight for layer in loaded.layers for part in layer if isinstance(part, weights.GpuLinear)]
-    in_4_bits = sum(matrix.codes.nbytes + matrix.scales.nbytes for matrix in matrices)
-    assert plan.step_bytes == in_4_bits + loaded.head.weight.nbytes
+    assert loaded.int4_matrices == (6 if precision == "auto" else 8)
+    assert plan.step_bytes == sum(map(bytes_of, matrices)) + loaded.head.weight.nbytes
     assert plan.weight_bytes == plan.step_bytes + loaded.embedding.nbytes
     assert plan.slot_bytes == runner.slot_bytes
 

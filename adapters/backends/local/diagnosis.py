@@ -40,7 +40,8 @@ def examine_models(entries: Mapping[str, LocalModelSettings]) -> Iterator[Doctor
 
 
 def _examine(subject: str, plan: ModelLoadPlan) -> Iterator[DoctorFinding]:
-    precision = "its own mix of int4 and int8" if plan.mixed else plan.precision
+    wider = "16 bits" if plan.runner == "gpu" else "int8"
+    precision = f"its own mix of int4 and {wider}" if plan.mixed else plan.precision
     place = f"{plan.checkpoint.name} in {precision} on {plan.device} ({plan.device_reason})"
     sizes = (
         f"{plan.weight_bytes / 1e9:.1f} GB of weights, KV for {plan.capacity:,} tokens ({plan.kv_bytes / 1e9:.1f} GB)"

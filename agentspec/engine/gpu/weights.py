@@ -12,7 +12,7 @@ from agentspec.engine.gpu.geometry import ModelDimensions
 from agentspec.engine.gpu.int4_matrix import GpuInt4Matrix, multiply_on_torch
 from agentspec.engine.models import rotation
 from agentspec.engine.weights.int4 import Int4Matrix, quantise_int4
-from agentspec.engine.weights.source import CheckpointTensors
+from agentspec.engine.weights.source import CheckpointTensors, StoredLinear, as_stored
 
 Int4Matmul = Callable[[torch.Tensor, GpuInt4Matrix], torch.Tensor]
 
@@ -57,10 +57,15 @@ class GpuWeights:
     head: GpuLinear
 
     @property
+    def int4_matrices(self) -> int:
+        """Count the matrices that are in 4 bits."""
+        linears = [part for layer in self.layers for part in layer if isinstance(part, GpuLinear)]
+        return sum(isinstance(part.weight, GpuInt4Matrix) for part in linears)
+
+    @property
     def precision(self) -> str:
         """Name the precision of the narrowest matrix."""
-        linears = [part for layer in self.layers for part in layer if isinstance(part, GpuLinear)]
-        if any(isinstance(part.weight, GpuInt4Matrix) for part in linears):
+        if self.int4_matrices:
             return "int4"
         return str(self.embedding.dtype).removeprefix("torch.")
 
@@ -71,9 +76,12 @@ def load_weights(
     dtype: torch.dtype,
     track: Callable[[range], Iterable[int]] = iter,
     *,
-    int4: bool = False,
+    packing: str = "floats",
 ) -> GpuWeights:
-    """Read a model onto the device. With `int4` the layers' matrices are in 4 bits, and the rest is in `dtype`."""
+    """Read a model onto the device, in `dtype`.
+
+    With `packing` "int4" the layers' matrices are in 4 bits, and with "mixed" only those that are stored so.
+    """
     spec = checkpoint.required_spec
     names = spec.names
     # Angles of zero leave a head as it is, so a layer without rotation needs no kernel of its own.
@@ -85,12 +93,11 @@ def load_weights(
         tensors = CheckpointTensors.of_layer(checkpoint, spec, index)
 
         def joined(*modules: str, input_sizes: torch.Tensor | None = None) -> GpuLinear:
-            weight, bias = tensors.matrix(*modules)
+            stored = tensors.stored(*modules)
+            bias = stored.bias
             if bias is not None:
                 bias = bias.to(device, dtype)
-            if int4:
-                return GpuLinear(_in_4_bits(weight, device, input_sizes), bias)
-            return GpuLinear(_in_floats(weight, device, dtype), bias)
+            return GpuLinear(_joined_on_device(stored, device, dtype, packing, input_sizes), bias)
 
         def norm(name: str) -> torch.Tensor:
             return tensors.norm(name).to(device)
@@ -114,23 +121,29 @@ def load_weights(
 
     layers = [layer(index) for index in track(range(len(spec.layers)))]
     tensors = CheckpointTensors(checkpoint, spec)
-    embedding = _in_floats(tensors.embedding(), device, dtype)
-    head = embedding if tensors.is_tied() else _in_floats(tensors.head(), device, dtype)
+    embedding = tensors.embedding().to(dtype).to(device)
+    head = embedding if tensors.is_tied() else tensors.head().to(dtype).to(device)
     return GpuWeights(ModelDimensions.of(spec), embedding, layers, tensors.final_norm().to(device), GpuLinear(head))
 
 
-def _in_4_bits(
-    weight: torch.Tensor | Int4Matrix, device: torch.device, input_sizes: torch.Tensor | None = None
-) -> GpuInt4Matrix:
+def _joined_on_device(
+    stored: StoredLinear, device: torch.device, dtype: torch.dtype, packing: str, input_sizes: torch.Tensor | None
+) -> torch.Tensor | GpuInt4Matrix:
+    """Join matrices that share an input. Those that are stored in 4 bits are never rounded again."""
+    if packing in ("int4", "mixed"):
+        parts = [as_stored(part) for part in stored.parts]
+        if packing == "int4" or all(isinstance(part, Int4Matrix) for part in parts):
+            return GpuInt4Matrix.of(
+                Int4Matrix.joined([_in_4_bits(part, device, input_sizes) for part in parts]), device
+            )
+    return stored.joined().weight.to(dtype).to(device)
+
+
+def _in_4_bits(weight: torch.Tensor | Int4Matrix, device: torch.device, input_sizes: torch.Tensor | None) -> Int4Matrix:
     if isinstance(weight, torch.Tensor):
-        weight = quantise_int4(weight.to(device), input_sizes)
-    return GpuInt4Matrix.of(weight, device)
-
-
-def _in_floats(weight: torch.Tensor | Int4Matrix, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    if isinstance(weight, Int4Matrix):
-        weight = weight.dequantised()
-    return weight.to(dtype).to(device).contiguous()
+        return quantise_int4(weight.to(device), input_sizes)
+    offsets = None if weight.offsets is None else weight.offsets.to(device)
+    return Int4Matrix(weight.codes.to(device), weight.scales.to(device), offsets, weight.inputs)
 
 
 def random_weights(
@@ -147,7 +160,7 @@ def random_weights(
 
     def matrix(outputs: int, inputs: int) -> GpuLinear:
         weight = floats(outputs, inputs)
-        return GpuLinear(_in_4_bits(weight, device) if int4 else weight)
+        return GpuLinear(GpuInt4Matrix.of(quantise_int4(weight), device) if int4 else weight)
 
     def norm(*shape: int) -> torch.Tensor:
         return torch.empty(shape, device=device).normal_(1, 0.1, generator=generator)

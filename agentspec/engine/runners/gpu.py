@@ -40,7 +40,7 @@ class GpuRunner:
         self.capacity = capacity
         self.paths = dict(paths)
         self._digest = digest
-        triton_int4 = weights.precision == "int4" and paths["int4"].on
+        triton_int4 = weights.int4_matrices > 0 and paths["int4"].on
         self._model = GpuModel(
             weights, capacity, triton_attention=paths["attention"].on, fused=paths["fused"].on, triton_int4=triton_int4
         )
@@ -62,7 +62,7 @@ class GpuRunner:
 
     @cached_property
     def identity(self) -> str:
-        return f"gpu {_LAYOUT} {self._model.weights.precision} {self._pool.dtype} {self._digest()}"
+        return f"gpu {_LAYOUT} {self._pool.dtype} {self._model.weights.int4_matrices} {self._digest()}"
 
     def forward(self, chunks: list[SequenceChunk]) -> list[Floats]:
         with using(self._device):
