@@ -11,6 +11,7 @@ from agentspec.engine.runners.base import ModelRunner
 from agentspec.engine.runners.gpu import GpuRunner
 from agentspec.engine.weights.cache import REFERENCE, PackedWeights, WeightCache
 from agentspec.engine.weights.packed import Named, Track, packed_arrays
+from agentspec.engine.weights.source import InputSizes
 
 
 def load_runner(
@@ -39,7 +40,7 @@ def _load_tuned(plan: ModelLoadPlan, threads: int, track: Track, cache: WeightCa
     def pack() -> Named:
         # First, because it also names any tensor that is missing or misshapen.
         yield REFERENCE, _reference_logits(plan)
-        yield from packed_arrays(checkpoint, plan.packing, track)
+        yield from packed_arrays(checkpoint, plan.packing, track, _input_sizes(plan))
         machine.release_freed_memory()
 
     if cache:
@@ -55,7 +56,9 @@ def _load_gpu(plan: ModelLoadPlan, track: Track) -> ModelRunner:
     checkpoint = plan.checkpoint
     paths = plan.check_paths()
     expected = _reference_logits(plan)
-    weights = load_weights(checkpoint, plan.device, plan.gpu_dtype, track, packing=plan.packing)
+    weights = load_weights(
+        checkpoint, plan.device, plan.gpu_dtype, track, packing=plan.packing, input_sizes=_input_sizes(plan)
+    )
     runner = GpuRunner(weights, plan.capacity, paths, checkpoint.weights_digest)
     trust.check_runner(checkpoint, runner, expected, trust.allowed_error(plan.packing))
     return runner
@@ -66,6 +69,15 @@ def _reference_logits(plan: ModelLoadPlan) -> Floats:
 
     with trust.refusing(plan.checkpoint):
         return trust.sampled(logits_from_disk(plan.checkpoint, trust.probe_tokens(plan.checkpoint), plan.device))
+
+
+def _input_sizes(plan: ModelLoadPlan) -> InputSizes | None:
+    if plan.packing != "int4":
+        return None
+    from agentspec.engine.reference import measure_input_sizes  # slow to import
+
+    with trust.refusing(plan.checkpoint):
+        return measure_input_sizes(plan.checkpoint, plan.device)
 
 
 def _load_general(plan: ModelLoadPlan, threads: int) -> ModelRunner:

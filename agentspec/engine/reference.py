@@ -15,9 +15,10 @@ from transformers.initialization import no_init_weights
 from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint, StoredTensor, as_floats
 from agentspec.engine.general.loading import stored_parameter, stored_tensor
-from agentspec.engine.weights.source import row_slices
+from agentspec.engine.weights.source import InputSizes, row_slices
 
 _CPU = torch.device("cpu")
+_CALIBRATION_TOKENS = 128
 
 
 def plain_logits(model: Any, tokens: Ints, device: torch.device = _CPU) -> Floats:
@@ -30,7 +31,36 @@ def plain_logits(model: Any, tokens: Ints, device: torch.device = _CPU) -> Float
 
 
 def logits_from_disk(checkpoint: Checkpoint, tokens: Ints, device: torch.device = _CPU) -> Floats:
-    """Compute the logits of a model with a spec in float32. Each module has its weights only while it runs.
+    """Compute the logits of a model with a spec in float32."""
+    return plain_logits(_model_on_disk(checkpoint, tokens, device), np.arange(len(tokens), dtype=np.int32), device)
+
+
+def measure_input_sizes(checkpoint: Checkpoint, device: torch.device = _CPU) -> InputSizes:
+    """Find how large each input of each matrix tends to be.
+
+    The same few inputs are large whatever the text, so random tokens serve, and no text is favoured.
+    """
+    size = checkpoint.vocabulary_size
+    count = min(_CALIBRATION_TOKENS, checkpoint.context_window)
+    tokens = np.random.default_rng(0).integers(min(300, size // 2), min(8000, size), count, np.int32)
+    sizes = {}
+
+    def record(name: str, module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        # The first token's activations are huge, and unlike any other's.
+        rows = inputs[0].flatten(0, -2)[1:]
+        sizes[name] = rows.square().mean(0).sqrt().cpu()
+
+    model = _model_on_disk(checkpoint, tokens, device)
+    model.lm_head = nn.Identity()
+    for name, module in model.model.layers.named_modules(prefix="model.layers"):
+        if hasattr(module, "weight") and module.weight.dim() == 2:
+            module.register_forward_pre_hook(partial(record, name))
+    plain_logits(model, np.arange(count, dtype=np.int32), device)
+    return sizes
+
+
+def _model_on_disk(checkpoint: Checkpoint, tokens: Ints, device: torch.device) -> Any:
+    """Return a model that takes the positions of these tokens. Each module has its weights only while it runs.
 
     Loading it whole could take twice the memory that it runs in.
     """
@@ -58,7 +88,7 @@ def logits_from_disk(checkpoint: Checkpoint, tokens: Ints, device: torch.device 
     # The table gets one row for each position, and so the positions stand in for the tokens.
     embedding.weight = nn.Parameter(torch.cat([as_floats(table[token : token + 1]) for token in tokens]).float())
     embedding.padding_idx = None
-    return plain_logits(model.to(device).eval(), np.arange(len(tokens), dtype=np.int32), device)
+    return model.to(device).eval()
 
 
 class _SlicedHead(nn.Module):

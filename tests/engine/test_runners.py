@@ -66,7 +66,6 @@ def test_the_tuned_runner_matches_transformers_in_float32(tiny, instruction_set)
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_the_tuned_runner_differs_from_transformers_only_by_its_rounding(tiny, precision, instruction_set, monkeypatch):
     model, checkpoint = tiny
-    monkeypatch.setattr(packed, "quantise_int4", lambda weight, norm: quantise_int4(weight))
     monkeypatch.setattr(tuned, "projection", lambda *given: packed.projection(*given)._replace(refines_all=True))
     runner = tuned_runner(checkpoint, CAPACITY, precision=precision, instruction_set=instruction_set)
     assert runner.description.startswith(precision)

@@ -12,7 +12,7 @@ from agentspec.engine.gpu.geometry import ModelDimensions
 from agentspec.engine.gpu.int4_matrix import GpuInt4Matrix, multiply_on_torch
 from agentspec.engine.models import rotation
 from agentspec.engine.weights.int4 import Int4Matrix, quantise_int4
-from agentspec.engine.weights.source import CheckpointTensors, StoredLinear, as_stored
+from agentspec.engine.weights.source import CheckpointTensors, InputSizes, StoredLinear, as_stored
 
 Int4Matmul = Callable[[torch.Tensor, GpuInt4Matrix], torch.Tensor]
 
@@ -77,6 +77,7 @@ def load_weights(
     track: Callable[[range], Iterable[int]] = iter,
     *,
     packing: str = "floats",
+    input_sizes: InputSizes | None = None,
 ) -> GpuWeights:
     """Read a model onto the device, in `dtype`.
 
@@ -90,14 +91,14 @@ def load_weights(
     angles = {rope: rope.table(checkpoint.context_window).to(device) for rope in set(rotations)}
 
     def layer(index: int) -> GpuLayerWeights:
-        tensors = CheckpointTensors.of_layer(checkpoint, spec, index)
+        tensors = CheckpointTensors.of_layer(checkpoint, spec, index, input_sizes)
 
-        def joined(*modules: str, input_sizes: torch.Tensor | None = None) -> GpuLinear:
+        def joined(*modules: str) -> GpuLinear:
             stored = tensors.stored(*modules)
             bias = stored.bias
             if bias is not None:
                 bias = bias.to(device, dtype)
-            return GpuLinear(_joined_on_device(stored, device, dtype, packing, input_sizes), bias)
+            return GpuLinear(_joined_on_device(stored, device, dtype, packing), bias)
 
         def norm(name: str) -> torch.Tensor:
             return tensors.norm(name).to(device)
@@ -107,15 +108,13 @@ def load_weights(
             query_norms = norm(names.query_norm).expand(spec.heads, -1)
             key_norms = norm(names.key_norm).expand(spec.kv_heads, -1)
             norms = torch.cat([query_norms, key_norms])
-        attention_norm = norm(names.attention_norm)
-        mlp_norm = norm(names.mlp_norm)
         return GpuLayerWeights(
-            attention_norm,
-            joined(*names.qkv, input_sizes=attention_norm),
+            norm(names.attention_norm),
+            joined(*names.qkv),
             GpuRope(angles[rotations[index]], norms, spec.epsilon),
             joined(names.attention_out),
-            mlp_norm,
-            joined(*names.gate_and_up, input_sizes=mlp_norm),
+            norm(names.mlp_norm),
+            joined(*names.gate_and_up),
             joined(names.mlp_out),
         )
 
@@ -127,14 +126,14 @@ def load_weights(
 
 
 def _joined_on_device(
-    stored: StoredLinear, device: torch.device, dtype: torch.dtype, packing: str, input_sizes: torch.Tensor | None
+    stored: StoredLinear, device: torch.device, dtype: torch.dtype, packing: str
 ) -> torch.Tensor | GpuInt4Matrix:
     """Join matrices that share an input. Those that are stored in 4 bits are never rounded again."""
     if packing in ("int4", "mixed"):
         parts = [as_stored(part) for part in stored.parts]
         if packing == "int4" or all(isinstance(part, Int4Matrix) for part in parts):
             return GpuInt4Matrix.of(
-                Int4Matrix.joined([_in_4_bits(part, device, input_sizes) for part in parts]), device
+                Int4Matrix.joined([_in_4_bits(part, device, stored.input_sizes) for part in parts]), device
             )
     return stored.joined().weight.to(dtype).to(device)
 

@@ -62,7 +62,7 @@ def quantise_int4(weight: torch.Tensor, input_sizes: torch.Tensor | None = None)
     padding = (0, -inputs % GROUP)
     importance = torch.ones(inputs, device=weight.device)
     if input_sizes is not None:
-        importance = input_sizes.float().square() + 1e-12
+        importance = input_sizes.to(weight.device, torch.float32).square() + 1e-12
     importance = pad(importance, padding).view(-1, GROUP)
     at_once = _NUMBERS_AT_ONCE if weight.device.type == "cpu" else _NUMBERS_AT_ONCE_ON_A_GPU
     codes = []

@@ -25,7 +25,7 @@ from agentspec.engine.kernels.packing import (
 from agentspec.engine.models.rotation import RopeSpec
 from agentspec.engine.models.spec import LayerSpec, MlpSpec, ModelSpec, TensorNames
 from agentspec.engine.weights.int4 import Int4Matrix, quantise_int4
-from agentspec.engine.weights.source import CheckpointTensors, StoredLinear, as_stored, row_slices
+from agentspec.engine.weights.source import CheckpointTensors, InputSizes, StoredLinear, as_stored, row_slices
 
 Arrays = Mapping[str, NDArray[Any]]
 Named = Iterator[tuple[str, NDArray[Any]]]
@@ -34,7 +34,7 @@ Track = Callable[[range], Iterable[int]]
 _GATES = {"silu": GateActivation.SILU, "gelu_tanh": GateActivation.GELU_TANH}
 
 
-def packed_arrays(checkpoint: Checkpoint, precision: str, track: Track) -> Named:
+def packed_arrays(checkpoint: Checkpoint, precision: str, track: Track, input_sizes: InputSizes | None = None) -> Named:
     """Pack a model in "float32", "int8", "int4" or "mixed", which is int8 for all that is not stored in 4 bits.
 
     The head and the embeddings are never rounded to int4, since they suffer most.
@@ -42,7 +42,7 @@ def packed_arrays(checkpoint: Checkpoint, precision: str, track: Track) -> Named
     spec = checkpoint.required_spec
     for index in track(range(len(spec.layers))):
         # Opened for each layer, so that the mapped originals do not pile up in memory.
-        tensors = CheckpointTensors.of_layer(checkpoint, spec, index)
+        tensors = CheckpointTensors.of_layer(checkpoint, spec, index, input_sizes)
         for name, array in _layer(tensors, spec.layers[index], spec.names, precision):
             yield f"{index}.{name}", array
     tensors = CheckpointTensors(checkpoint, spec)
@@ -110,7 +110,7 @@ def _table(table: StoredTensor, precision: str) -> PackedLinear:
 
 def _layer(tensors: CheckpointTensors, layer: LayerSpec, names: TensorNames, precision: str) -> Named:
     norm = tensors.norm(names.attention_norm)
-    yield from _named("qkv", _plain(tensors.stored(*names.qkv), precision, norm), norm)
+    yield from _named("qkv", _plain(tensors.stored(*names.qkv), precision), norm)
     if layer.attention.head_norms:
         yield "query_norm", tensors.norm(names.query_norm).numpy()
         yield "key_norm", tensors.norm(names.key_norm).numpy()
@@ -125,7 +125,7 @@ def _layer(tensors: CheckpointTensors, layer: LayerSpec, names: TensorNames, pre
 def _mlp(tensors: CheckpointTensors, mlp: MlpSpec, names: TensorNames, precision: str) -> Named:
     norm = tensors.norm(names.mlp_norm)
     if mlp.routing is None:
-        yield from _named("gated", _gated(tensors.stored(*names.gate_and_up), mlp, precision, norm), norm)
+        yield from _named("gated", _gated(tensors.stored(*names.gate_and_up), mlp, precision), norm)
         yield from _named("mlp_out", _plain(tensors.stored(names.mlp_out), precision))
         return
     # It is small, and a rounded score would send tokens to other experts.
@@ -134,18 +134,18 @@ def _mlp(tensors: CheckpointTensors, mlp: MlpSpec, names: TensorNames, precision
     outs = []
     for number in range(mlp.routing.experts):
         gate_and_up, out = tensors.expert(number)
-        gated.append(_gated(gate_and_up, mlp, precision, norm))
+        gated.append(_gated(gate_and_up, mlp, precision))
         outs.append(_plain(out, precision))
     yield from _named("gated", end_to_end(gated), norm)
     yield from _named("mlp_out", end_to_end(outs))
 
 
-def _plain(linear: StoredLinear, precision: str, norm: torch.Tensor | None = None) -> PackedLinear:
-    return pack(_to_pack(linear, precision, norm), linear.bias, int8=precision != "float32")
+def _plain(linear: StoredLinear, precision: str) -> PackedLinear:
+    return pack(_to_pack(linear, precision), linear.bias, int8=precision != "float32")
 
 
-def _gated(linear: StoredLinear, mlp: MlpSpec, precision: str, norm: torch.Tensor) -> PackedLinear:
-    both = _to_pack(linear, precision, norm)
+def _gated(linear: StoredLinear, mlp: MlpSpec, precision: str) -> PackedLinear:
+    both = _to_pack(linear, precision)
     gate = both[: len(both) // 2]
     up = both[len(both) // 2 :]
     gate_bias = up_bias = None
@@ -154,13 +154,13 @@ def _gated(linear: StoredLinear, mlp: MlpSpec, precision: str, norm: torch.Tenso
     return pack_gated(gate, up, gate_bias, up_bias, int8=precision != "float32", activation=_GATES[mlp.activation])
 
 
-def _to_pack(linear: StoredLinear, precision: str, norm: torch.Tensor | None) -> Matrix:
-    """Join a linear layer's matrices, in 4 bits if the precision allows. The norm before it tells the large inputs."""
+def _to_pack(linear: StoredLinear, precision: str) -> Matrix:
+    """Join a linear layer's matrices, in 4 bits if the precision allows."""
     if precision in ("float32", "int8"):
         return linear.joined().weight
     parts = [as_stored(part) for part in linear.parts]
     if precision == "int4":
-        parts = [part if isinstance(part, Int4Matrix) else quantise_int4(part, norm) for part in parts]
+        parts = [part if isinstance(part, Int4Matrix) else quantise_int4(part, linear.input_sizes) for part in parts]
     return joined(parts)
 
 

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, found by the part that they play in its spec."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,9 @@ from agentspec.engine.weights.int4 import Int4Matrix
 _ROWS_AT_ONCE = 2048
 """A multiple of the kernels' tile, so that slices which are packed apart can be put end to end."""
 
+InputSizes = Mapping[str, torch.Tensor]
+"""For each matrix's module, the root mean square of each of its inputs. Rounding to int4 goes by them."""
+
 
 class LinearTensors(NamedTuple):
     weight: torch.Tensor
@@ -23,6 +27,7 @@ class StoredLinear(NamedTuple):
     parts: list[StoredTensor]
     """The matrices of modules that share an input, as the checkpoint has them."""
     bias: torch.Tensor | None = None
+    input_sizes: torch.Tensor | None = None
 
     def joined(self) -> LinearTensors:
         return LinearTensors(torch.cat([as_floats(part) for part in self.parts]), self.bias)
@@ -31,13 +36,19 @@ class StoredLinear(NamedTuple):
 class CheckpointTensors:
     """The tensors under one prefix. They are read from disk on use, and leave memory when this is dropped."""
 
-    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, prefix: str = "") -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, spec: ModelSpec, prefix: str = "", input_sizes: InputSizes | None = None
+    ) -> None:
+        self._prefix = prefix
+        self._input_sizes = input_sizes or {}
         self._tensors = checkpoint.weights(prefix)
         self._spec = spec
 
     @classmethod
-    def of_layer(cls, checkpoint: Checkpoint, spec: ModelSpec, index: int) -> "CheckpointTensors":
-        return cls(checkpoint, spec, f"model.layers.{index}.")
+    def of_layer(
+        cls, checkpoint: Checkpoint, spec: ModelSpec, index: int, input_sizes: InputSizes | None = None
+    ) -> "CheckpointTensors":
+        return cls(checkpoint, spec, f"model.layers.{index}.", input_sizes)
 
     def norm(self, name: str) -> torch.Tensor:
         return as_floats(self._tensors[f"{name}.weight"]).float() + self._spec.norm_offset
@@ -49,13 +60,16 @@ class CheckpointTensors:
     def stored(self, *names: str) -> StoredLinear:
         """Find the matrices of these modules, which share an input, without reading them."""
         parts = [self._tensors[f"{name}.weight"] for name in names]
-        if f"{names[0]}.bias" not in self._tensors:
-            return StoredLinear(parts)
-        return StoredLinear(parts, torch.cat([as_floats(self._tensors[f"{name}.bias"]) for name in names]))
+        bias = None
+        if f"{names[0]}.bias" in self._tensors:
+            bias = torch.cat([as_floats(self._tensors[f"{name}.bias"]) for name in names])
+        return StoredLinear(parts, bias, self._input_sizes.get(self._prefix + names[0]))
 
     def expert(self, number: int) -> tuple[StoredLinear, StoredLinear]:
         """Return one expert's gates and values, and its output matrix."""
-        return expert_matrices(self._tensors, self._spec.names.experts, number)
+        names = self._spec.names
+        gate_and_up, out = expert_matrices(self._tensors, names.experts, number)
+        return gate_and_up._replace(input_sizes=self._input_sizes.get(self._prefix + names.router)), out
 
     def embedding(self) -> torch.Tensor:
         return as_floats(self.stored_embedding())
