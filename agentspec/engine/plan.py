@@ -329,7 +329,7 @@ def _capacity(plan: ModelLoadPlan, kv_bytes: int | None, free: int, others: list
         remedy = ""
         if plan.precision == "float32":
             remedy += ', or remove precision = "float32"'
-        elif plan.packing != "int4" and plan.runner != "general":
+        elif plan.precision != "int4" and plan.runner != "general":
             remedy += ', or set precision = "int4"'
         if on_card:
             remedy += ', or set device = "cpu", or run it on vLLM or SGLang as an upstream of kind "openai"'

@@ -66,6 +66,16 @@ def test_integer_sums_neither_overflow_nor_saturate_where_inputs_and_weights_lin
         assert error(kernels.project(x, packed), x @ unpack_rows(packed, np.arange(16)).T) < 0.012
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("norm", [None, np.ones(96, np.float32)])
+def test_an_input_that_is_not_finite_shows_in_its_own_row_alone(kernels, bad, norm):
+    x, weight = normal(0, 3, 96), torch.from_numpy(normal(1, 8, 96))
+    x[1, 42] = bad
+    for matrix in (weight, quantise_int4(weight)):
+        got = kernels.project(x, pack(matrix, None, int8=True)._replace(norm=norm))
+        assert np.isfinite(got).sum(1).tolist() == [8, 0, 8]
+
+
 def test_an_outlier_does_not_drown_the_inputs_beside_it(kernels):
     x, weight = normal(0, 9, 512), normal(1, 40, 512)
     x[:, 7], x[3, 300], weight[:, [7, 300]] = 300, -200, 0

@@ -42,10 +42,12 @@ def with_rounded_weights(model, precision):
     model = deepcopy(model)
     for name, parameter in model.named_parameters():
         is_head = parameter is model.lm_head.weight
-        if parameter.dim() == 1 or name.endswith("mlp.gate.weight") or ("embed" in name and not is_head):
+        is_table = is_head or "embed" in name
+        stays_in_floats = name.endswith("mlp.gate.weight") or (is_table and not is_head and precision == "int8")
+        if parameter.dim() == 1 or stays_in_floats:
             continue
         matrix = parameter.data.flatten(0, -2)
-        rounded = pack(matrix if is_head or precision == "int8" else quantise_int4(matrix), None, int8=True)
+        rounded = pack(matrix if is_table or precision == "int8" else quantise_int4(matrix), None, int8=True)
         matrix.copy_(torch.from_numpy(unpack_rows(rounded, np.arange(len(matrix)))))
     return model
 

@@ -20,8 +20,9 @@ from agentspec.bench.engine.harness import EngineHarness
 from agentspec.bench.engine.recordings import RecordedEpisode, tokens_of
 from agentspec.bench.engine.rows import BenchResultRow, faster
 from agentspec.core.backend import Backend
+from agentspec.core.errors import SetupError
 from agentspec.core.reply import collect
-from agentspec.engine.plan import Precision
+from agentspec.engine.plan import ModelLoadPlan, Precision
 from agentspec.engine.runners.base import ModelRunner, SequenceChunk
 from agentspec.engine.sampler import TokenSampler
 from agentspec.engine.sequence import Sequence
@@ -34,6 +35,18 @@ _STEPS = 40
 
 TextScorer = Callable[[list[int], int], float]
 """Gives the log probability of a text's tokens from an index on."""
+
+
+def check_comparable(plan: ModelLoadPlan, measures: list[str]) -> None:
+    """Refuse a measure that would compare a precision with itself, or with one that the model cannot run in."""
+    if "int4-step" in measures and plan.runner == "general":
+        raise SetupError(f"The measure int4-step needs a tuned runner, and {plan.why_general}.")
+    for measure, other in (("int4-step", "int4"), ("calls", "float32"), ("perplexity", "float32")):
+        if measure in measures and plan.precision == other:
+            raise SetupError(
+                f"The measure {measure} compares the model's precision with {other}, and that is {other} too. "
+                "Choose another with --precision."
+            )
 
 
 def perplexity(context: EngineBenchContext, loader: LocalModelLoader) -> Iterator[BenchResultRow]:

@@ -47,6 +47,7 @@ def measure_engine(paths: list[Path], options: EngineBenchOptions) -> None:
     settings = LocalModelSettings(model=options.model, draft_model=options.draft_model, precision=options.precision)
     planned = plan_models({"": settings})[""]
     plan = planned.plan
+    precision.check_comparable(plan, options.measures)
     if plan.device.type == "cuda":  # some measures hold two engines
         planned = replace(planned, plan=replace(plan, capacity=min(plan.capacity // 3, 4 * plan.window)))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that gigabytes of scratch files are deleted

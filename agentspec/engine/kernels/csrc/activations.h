@@ -38,6 +38,8 @@ INLINE float finest_step(const float *x) {
     }
     squares += SWAPPED(squares, 4);
     squares += SWAPPED(squares, 1);
+    /* The comparisons below would lose a NaN, and the sampler must see it. */
+    if (!isfinite(squares[0] + squares[2])) return NAN;
     peaks *= 1.0f / (127 * 127);
     /* Rounding 16 numbers can lengthen them by 2. */
     RAISE(peaks, squares * (1.0f / ((LONGEST_HALF - 2) * (LONGEST_HALF - 2))));
