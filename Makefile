@@ -12,7 +12,7 @@ export FOLDER QUESTION EPISODES
 # Without cached bytecode, each process that a test starts would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-clients test-gpu test-installs fuzz soak docs programs lint install clean
+.PHONY: demo test test-clients test-gpu test-installs test-slow fuzz soak docs programs lint install clean
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py $${FOLDER:+--folder "$$FOLDER"} $${QUESTION:+--question "$$QUESTION"}
@@ -20,6 +20,9 @@ demo: $(INSTALLED)
 # Four workers keep two cores busy while tests wait. Each loads models of its own, so more would need much memory.
 test: $(INSTALLED) programs
 	$(BIN)/pytest -q --numprocesses 4 --dist loadfile --no-loadscope-reorder
+
+test-slow: $(INSTALLED) programs
+	$(BIN)/pytest -q --numprocesses 2 -m slow
 
 # Real agents against a scripted upstream. Needs npm.
 test-clients: $(INSTALLED)

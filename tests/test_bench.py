@@ -93,14 +93,16 @@ def test_a_replay_with_run_ahead_counts_the_call_that_is_dropped(tmp_path):
     assert (calls, differing, early_writes) == ("1.20x (6, against 5)", "0", "0")
 
 
+@pytest.mark.slow
 def test_the_fork_benchmark_runs_both_sides(tmp_path):
     cases = saved(tmp_path, {"tools": TOOLS, "messages": [{"role": "user", "content": "Say hello."}]})
     result = bench("fork", cases, "--model", SMALL_MODEL, "--tool-ms", "1", "--no-reasoning")
     assert (rows(result)[-1][0], "Its replies differed in 0." in result.stdout) == ("all", True)
 
 
-def test_the_engine_benchmark_measures_beside_a_peer(tmp_path):
-    """On a tiny model. No time is asserted."""
+@pytest.fixture
+def engine_bench(tmp_path):
+    """Run `bench engine` on a tiny model, and give its rows by their first words. No time is asserted."""
     model = tmp_path / "model"
     save_tiny_model(model, shape=SHAPE | {"vocab_size": 49_152, "max_position_embeddings": 2048})
     for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -111,20 +113,30 @@ def test_the_engine_benchmark_measures_beside_a_peer(tmp_path):
     messages += [{"role": "tool", "tool_call_id": "1", "content": said["content"]}, said]
     episodes = saved(tmp_path, {"tools": TOOLS, "messages": messages}, {"messages": [messages[0], said]})
 
+    def run(*options):
+        printed = bench("engine", episodes, "--model", model, "--quick", *options)
+        return {row[0].split(",")[0]: row[1:] for row in rows(printed)}
+
+    return run
+
+
+@pytest.mark.slow
+def test_the_engine_benchmark_takes_every_measure_beside_a_peer(tmp_path, engine_bench):
+    model = tmp_path / "model"
     with serving(tmp_path, "", str(model)) as peer:
-        options = ["--model", model, "--draft-model", model, "--peer", f"twin={peer.url}/v1", "--quick"]
-        table = {row[0].split(",")[0]: row[1:] for row in rows(bench("engine", episodes, *options))}
+        table = engine_bench("--draft-model", model, "--peer", f"twin={peer.url}/v1")
     assert len(table) >= 12
     ours, name, theirs, _ = table["Episodes"]
     assert (name, ours.split(", ")[1]) == ("twin", theirs.split(", ")[1])
-    assert float(table["Tokens a step"][0]) > 1
 
+
+def test_the_engine_benchmark_measures_episodes_drafts_and_precisions(tmp_path, engine_bench):
     cases = tmp_path / "cases.jsonl"
-    cases.write_text(json.dumps({"tools": TOOLS[:1], "messages": messages[:1], "accepted": [{"absent": {}}]}))
-    measured = rows(
-        bench("engine", episodes, "--model", model, "--quick", "--only", "perplexity", "int4-step", "--calls", cases)
-    )
-    table = {row[0].split(",")[0]: row[1:] for row in measured}
+    asked = [{"role": "user", "content": "Look."}]
+    cases.write_text(json.dumps({"tools": TOOLS[:1], "messages": asked, "accepted": [{"absent": {}}]}))
+    table = engine_bench("--only", "episodes", "follow", "perplexity", "int4-step", "--calls", cases)
+    assert table["Episodes"][0].endswith("tokens")
+    assert float(table["Tokens a step"][0]) > 1
     assert table["Perplexity in int4"][0] != table["Perplexity in int8"][0]
     assert table["Perplexity in int4"][2] == table["Perplexity in int8"][2]
     assert table["One-token step in int4"][1] == "int8"
@@ -165,6 +177,7 @@ def test_a_bad_line_is_named(tmp_path):
     assert "line 2: weak_correct is required" in bench("router", saved(tmp_path, PAIRS[0], {"prompt": "x"})).stderr
 
 
+@pytest.mark.slow
 def test_the_live_benchmark_marks_both_models_and_both_judges(tmp_path):
     """With one tool and a plain request, even this model calls it. Only the first case accepts that call."""
     case = {"tools": TOOLS[:1], "messages": [{"role": "user", "content": "Call the look tool now."}]}

@@ -96,7 +96,7 @@ def test_the_fused_kernels_match_torch(seed):
         compare(got, wanted)
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 90])
+@pytest.mark.parametrize("architecture", [80, *(pytest.param(one, marks=pytest.mark.slow) for one in (75, 90))])
 def test_every_launch_of_an_8b_model_compiles_ahead_of_time(architecture, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.gpu.compile", str(architecture)]

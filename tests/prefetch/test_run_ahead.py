@@ -5,6 +5,7 @@ import json
 import re
 import time
 from functools import partial
+from unittest.mock import patch
 
 import agents
 import pydantic_ai
@@ -25,6 +26,7 @@ from agentspec.adapters.frameworks.openai_agents import PrefetchRunner
 from agentspec.adapters.wire import chat, messages, responses
 from agentspec.adapters.wire.provider_effects import provider_effect
 from agentspec.config import load_config
+from agentspec.policies.lookahead.history import AgentHistory
 from agentspec.telemetry.overview import overview
 from agentspec.telemetry.report import report
 from tests.prefetch.conftest import PATIENCE
@@ -99,9 +101,11 @@ def reported(config, capsys, *, as_json=True):
 
 
 def assert_runs_two_ahead(shop, run):
-    run("Find A-1.")
-    shop.expect(READS, awaited_turn=2)
-    assert run("Find A-2.") == ANSWER
+    # Otherwise the machine's load would decide whether a call seems worth starting.
+    with patch.object(AgentHistory, "note_turn"):
+        run("Find A-1.")
+        shop.expect(READS, awaited_turn=2)
+        assert run("Find A-2.") == ANSWER
     assert shop.came_early
     assert sorted(shop.turns) == [0, 1, 2], "a call that ran ahead was not used"
     for call in shop.server.calls[-2:]:

@@ -52,7 +52,7 @@ def test_every_package_is_listed():
     ("source", "local", "compiler", "lowest"),
     [
         ("wheel", False, False, True),
-        ("git", False, False, False),
+        pytest.param("git", False, False, False, marks=pytest.mark.slow),
         ("sdist", False, False, False),
         pytest.param("wheel", True, True, True, marks=pytest.mark.installs_torch),
         pytest.param("sdist", True, False, False, marks=pytest.mark.installs_torch),
