@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from agentspec.engine.kernels.packing import GROUP, pack, unpack_rows
+from agentspec.engine.kernels.packing import pack, unpack_rows
+from agentspec.engine.weights.int4 import GROUP
 
 if TYPE_CHECKING:
     from agentspec.engine.kernels.cpu import CpuKernels

@@ -80,7 +80,7 @@ def stored_parameter(
     stack = torch.empty(wanted.shape, dtype=wanted.dtype)
     for number, expert in enumerate(stack):
         try:
-            matrix = expert_matrices(stored, module, number)[which].joined().weight
+            matrix = expert_matrices(stored, module, number)[which].joined()
         except KeyError as error:
             raise missing_tensor(checkpoint, error.args[0]) from None
         except (IndexError, RuntimeError):  # experts that are too few, or unequal

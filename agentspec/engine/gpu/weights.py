@@ -135,7 +135,7 @@ def _joined_on_device(
             return GpuInt4Matrix.of(
                 Int4Matrix.joined([_in_4_bits(part, device, stored.input_sizes) for part in parts]), device
             )
-    return stored.joined().weight.to(dtype).to(device)
+    return stored.joined().to(dtype).to(device)
 
 
 def _in_4_bits(weight: torch.Tensor | Int4Matrix, device: torch.device, input_sizes: torch.Tensor | None) -> Int4Matrix:

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from torch.nn.functional import pad
 
 from agentspec.engine.arrays import Floats, Ints
-from agentspec.engine.weights.int4 import ZERO_POINT, Int4Matrix
+from agentspec.engine.weights.int4 import GROUP, ZERO_POINT, Int4Matrix
 
 # As in csrc/kernels.h; the extension refuses arrays of any other shape.
 TILE = 32
-GROUP = 32
 PAGE = 32
 _QUAD = 4
 _LONGEST_HALF = 181

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 GROUP = 32
-"""The inputs that share a scale, as in GGUF's 4-bit types."""
+"""The inputs that share a scale, as in GGUF's 4-bit types and in csrc/kernels.h."""
 ZERO_POINT = 8
 
 _PEAK_CODES = (7.0, 7.5, 8.0, 8.5, 9.0)

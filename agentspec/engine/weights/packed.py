@@ -11,7 +11,6 @@ from agentspec.engine.arrays import Floats, Ints
 from agentspec.engine.checkpoint import Checkpoint, StoredTensor, as_floats
 from agentspec.engine.gguf.tensor import GgufTensor
 from agentspec.engine.kernels.packing import (
-    GROUP,
     TILE,
     GateActivation,
     Matrix,
@@ -24,7 +23,7 @@ from agentspec.engine.kernels.packing import (
 )
 from agentspec.engine.models.rotation import RopeSpec
 from agentspec.engine.models.spec import LayerSpec, MlpSpec, ModelSpec, TensorNames
-from agentspec.engine.weights.int4 import Int4Matrix, quantise_int4
+from agentspec.engine.weights.int4 import GROUP, Int4Matrix, quantise_int4
 from agentspec.engine.weights.source import CheckpointTensors, InputSizes, StoredLinear, as_stored, row_slices
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -157,7 +156,7 @@ def _gated(linear: StoredLinear, mlp: MlpSpec, precision: str) -> PackedLinear:
 def _to_pack(linear: StoredLinear, precision: str) -> Matrix:
     """Join a linear layer's matrices, in 4 bits if the precision allows."""
     if precision in ("float32", "int8"):
-        return linear.joined().weight
+        return linear.joined()
     parts = [as_stored(part) for part in linear.parts]
     if precision == "int4":
         parts = [part if isinstance(part, Int4Matrix) else quantise_int4(part, linear.input_sizes) for part in parts]

@@ -17,20 +17,15 @@ InputSizes = Mapping[str, torch.Tensor]
 """For each matrix's module, the root mean square of each of its inputs. Rounding to int4 goes by them."""
 
 
-class LinearTensors(NamedTuple):
-    weight: torch.Tensor
-    """[outputs, inputs]"""
-    bias: torch.Tensor | None = None
-
-
 class StoredLinear(NamedTuple):
     parts: list[StoredTensor]
     """The matrices of modules that share an input, as the checkpoint has them."""
     bias: torch.Tensor | None = None
     input_sizes: torch.Tensor | None = None
 
-    def joined(self) -> LinearTensors:
-        return LinearTensors(torch.cat([as_floats(part) for part in self.parts]), self.bias)
+    def joined(self) -> torch.Tensor:
+        """Return the parts as one matrix of floats, [outputs, inputs]."""
+        return torch.cat([as_floats(part) for part in self.parts])
 
 
 class CheckpointTensors:
@@ -52,10 +47,6 @@ class CheckpointTensors:
 
     def norm(self, name: str) -> torch.Tensor:
         return as_floats(self._tensors[f"{name}.weight"]).float() + self._spec.norm_offset
-
-    def matrix(self, *names: str) -> LinearTensors:
-        """Join the outputs of these modules, which share an input, as floats."""
-        return self.stored(*names).joined()
 
     def stored(self, *names: str) -> StoredLinear:
         """Find the matrices of these modules, which share an input, without reading them."""
