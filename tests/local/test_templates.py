@@ -10,9 +10,12 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from agentspec.adapters.backends.local.clock import TemplateDateProvider
 from agentspec.adapters.backends.local.constraints import GrammarCompiler
+from agentspec.adapters.backends.local.tokenizer import read_tokenizer
 from agentspec.core.errors import SetupError
 from agentspec.core.messages import Message, Reasoning, Text, ToolCall, ToolResult
 from agentspec.core.request import OutputFormat, Request, Tool
+from agentspec.engine.hub import find_checkpoint
+from tests.support.models import SMALL_MODEL
 from tests.support.templates import (
     ASK,
     CONTROL_TOKEN,
@@ -320,3 +323,10 @@ def test_a_tokenizer_that_loses_text_is_refused(tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     with pytest.raises(SetupError, match=r"tiny has a tokenizer that does not give text back: .*Hellothere"):
         prompter_in(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["Options:\n\n1. Stay", "a   12", "It's 2026,\r\n\t7 cafés"])
+def test_text_is_split_as_the_models_own_file_says(text):
+    checkpoint = find_checkpoint(SMALL_MODEL)
+    published = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+    assert read_tokenizer(checkpoint)(text).input_ids == published.encode(text).ids

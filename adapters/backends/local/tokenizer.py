@@ -1,5 +1,6 @@
 """Reads a checkpoint's tokenizer and chat templates, and checks that they can be trusted."""
 
+import itertools
 import json
 from contextlib import suppress
 from typing import Any
@@ -13,13 +14,16 @@ from agentspec.engine.checkpoint import Checkpoint
 from agentspec.engine.gguf.checkpoint import GgufCheckpoint
 
 _SAMPLE = 'Hello there, it is 12:45.\n\n    {"path": "a_b.txt"}'
+_PIECES = ("word", "Word", "7", "2345", " ", "   ", "\n", "\n\n", "\r\n", "\t", ".", '"}', "'s", "é", "e\u0301", "猫")
+"""One of each kind of text that a pre-tokenizer tells apart. Two tokenizers are compared on every pair of them."""
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Any:
     """Return transformers' tokenizer for the model if it agrees with tokenizer.json, and otherwise the file's own.
 
     `AutoTokenizer` builds the class that the config names around the file's vocabulary. Where that class is
-    wrong, as in DeepSeek-R1-Distill-Llama, the result may lose every space and give no error.
+    wrong, as in DeepSeek-R1-Distill-Llama, the result may lose every space and give no error. SmolLM2's class
+    leaves out the rule for digits, and so splits the white space before a number differently.
     """
     if isinstance(checkpoint, GgufCheckpoint):
         return _from_gguf(checkpoint)
@@ -27,10 +31,10 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     if not path.is_file():
         raise SetupError(f"{checkpoint.name} has no tokenizer.json. Save its tokenizer with transformers.")
     try:
-        wanted = _round_trip(Tokenizer.from_file(str(path)))
+        wanted = _round_trips(Tokenizer.from_file(str(path)))
         with suppress(Exception):  # a wrong class may also fail outright
             tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            if _round_trip(tokenizer.backend_tokenizer) == wanted:
+            if _round_trips(tokenizer.backend_tokenizer) == wanted:
                 return tokenizer
         return PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
     except Exception as error:  # tokenizers raises a bare Exception
@@ -45,9 +49,11 @@ def _from_gguf(checkpoint: GgufCheckpoint) -> Any:
     return read_gguf_tokenizer(checkpoint)
 
 
-def _round_trip(tokenizer: Tokenizer) -> tuple[list[int], str]:
-    tokens = tokenizer.encode(f"{_SAMPLE} Café, 猫.", add_special_tokens=False).ids
-    return tokens, tokenizer.decode(tokens)
+def _round_trips(tokenizer: Tokenizer) -> tuple[list[list[int]], list[str]]:
+    """Return the tokens of the texts that tokenizers are compared on, and what those tokens decode to."""
+    pairs = [f"x{first}{second}x" for first, second in itertools.product(_PIECES, repeat=2)]
+    tokens = [tokenizer.encode(text, add_special_tokens=False).ids for text in (_SAMPLE, *pairs)]
+    return tokens, [tokenizer.decode(one) for one in tokens]
 
 
 def check_round_trip(name: str, vocabulary: Vocabulary) -> None:
