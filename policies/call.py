@@ -90,6 +90,7 @@ class ModelCall:
         except ApiError as error:
             self.outcome = CallOutcome.FAILED
             self._error = error.code or str(error.status)
+            self._span.note_failure(error)
             was_refused = not self._written
             raise
         finally:

@@ -50,7 +50,7 @@ class BackgroundLoop:
         self.predictors: dict[Hashable, NextRequestPredictor] = {}
         self.observed_agents: set[str] = set()
         """The names of the agents of which a model request has been seen."""
-        self.observer = TelemetryObserver(store)
+        self.observer = TelemetryObserver(store, loop=self.loop)
         self.app: ASGIApp = assembly.build_embedded_app(store, self.catalog, self.observer)
         self._process = os.getpid()
         threading.Thread(target=self.loop.run_forever, name="agentspec", daemon=True).start()

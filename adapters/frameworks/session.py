@@ -49,6 +49,7 @@ class AgentPrefetchSession:
             self.lookahead = LookaheadRun(background.ahead_planner, background.prefetcher, self.run, background.loop)
         self.ahead_tasks: set[asyncio.Task[None]] = set()
         self.span = Span("agent", name, background.observer)
+        self.span.details["run"] = secrets.token_hex(8)
         self.langchain_handler: object = None
         pauses = _graph_pauses()
         self.outer_graphs: int = len(pauses.nodes) if pauses else 0
@@ -120,6 +121,7 @@ class AgentPrefetchSession:
         agent_tools = self._agent_tools(request, pauses)
         call_context = _call_context(pauses)
         span = self.span.child("step", timeline=secrets.token_hex(8))
+        span.details["model"] = request.model
         request = replace(request, messages=self._whole_history(request), caller=self._caller, span=span)
         turn = self.background.prefetcher.begin(self.run, request, agent_tools, call_context, _current_requester())
         turn.outcome.add_done_callback(lambda _: span.end())

@@ -48,6 +48,7 @@ _OVERFLOW = re.compile(
 _NO_ROOM = re.compile(r"max_tokens must be at least 1, got (0|-[2-9]|-\d\d)")
 # A model that does not fit in memory is often blamed on its context size. Compacting would not help.
 _CANNOT_LOAD = re.compile(r"(failed|unable) to (load|allocate)|error loading|out of memory", re.IGNORECASE)
+_QUOTATION = re.compile(r"""(?<![a-zA-Z])'|["`{\[<\n]""")
 
 
 def is_error(body: Json) -> bool:
@@ -90,7 +91,14 @@ def read_error(
         param=param if isinstance(param, str) else None,
         headers=headers,
         native=OriginalJson(protocol, body) if well_formed else None,
+        cause=f"The upstream said: {_before_quotation(message)}",
     )
+
+
+def _before_quotation(message: str) -> str:
+    """Cut a message off where it begins to quote something, which may be the prompt or the reply."""
+    quotation = _QUOTATION.search(message)
+    return f"{message[: quotation.start()]}…" if quotation else message
 
 
 def _is_overflow(text: str) -> bool:

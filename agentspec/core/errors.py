@@ -11,6 +11,7 @@ from agentspec.core.wire import OriginalJson
 CONTEXT_OVERFLOW = "context_length_exceeded"
 NO_SUCH_ROUTE = (404, 405, 501)
 """The statuses that mean a route is missing. Many compatible servers have only the main route."""
+_ABOUT_CONTENT = (400, 413, 422)
 
 
 class SetupError(Exception):
@@ -33,7 +34,9 @@ class ApiError(Exception):
         param: str | None = None,
         headers: Mapping[str, str] | None = None,
         native: OriginalJson | None = None,
+        cause: str | None = None,
     ) -> None:
+        """Give a `cause` if the message may quote a prompt or a reply."""
         super().__init__(message)
         self.message = message
         self.status = status
@@ -41,6 +44,15 @@ class ApiError(Exception):
         self.param = param
         self.headers = headers or {}
         self.native = native
+        self._cause = cause
+
+    @property
+    def cause(self) -> str:
+        """Say why the request failed, in words that may be stored because they quote no prompt and no reply."""
+        if self.status in _ABOUT_CONTENT:
+            names = ", ".join(filter(None, (self.code, self.param)))
+            return f"The request was not accepted ({names})." if names else "The request was not accepted."
+        return self._cause or self.message
 
 
 class InvalidRequestError(ApiError):
@@ -58,8 +70,8 @@ class ContextOverflowError(ApiError):
 class UpstreamError(ApiError):
     """An upstream broke off, or answered with something that is not its protocol."""
 
-    def __init__(self, message: str, status: int = 502) -> None:
-        super().__init__(message, status, code="upstream_error")
+    def __init__(self, message: str, status: int = 502, *, cause: str | None = None) -> None:
+        super().__init__(message, status, code="upstream_error", cause=cause)
 
 
 class OversizedReplyError(UpstreamError):

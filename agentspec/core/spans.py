@@ -1,15 +1,19 @@
 """Records what was done for a request, and when. Traces, metrics and the dashboard are all made from these spans."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import StrEnum
 from typing import Any, Literal, Protocol
 
+from agentspec.core.errors import ApiError
 from agentspec.core.events import Role
 
 Fact = str | int | float | bool
-_ModelKind = Literal[Role, "probe", "refresh", "chat", "prefill", "decode"]
+_WaitKind = Literal["queue", "backoff"]
+_ModelKind = Literal[Role, "probe", "refresh", "chat", "attempt", "prefill", "decode", _WaitKind]
 Kind = Literal["agent", "step", "guess", "ahead", "request", "turn", "audit", "timing", _ModelKind]
+
+_SHORTEST_WAIT_SECONDS = 0.05
 
 
 class SpanObserver(Protocol):
@@ -50,6 +54,8 @@ class Span:
         self.headers = headers or {}
         """At first, the headers that the request came with. Once open, the headers that continue its trace."""
         self.facts: dict[str, Fact] = {}
+        self.details: dict[str, Any] = {}
+        """What only the dashboard is told. Unlike the facts, it reaches no trace, metric or log."""
         self.later: Callable[[Span], None] | None = None
         """A function that notes the facts which take time to work out."""
         self.traced: Any = None
@@ -75,6 +81,12 @@ class Span:
             return float(self.facts.get("cost", 0))
         return 0
 
+    def lineage(self) -> Iterator["Span"]:
+        """Yield this span, and then each one above it."""
+        yield self
+        if self.parent:
+            yield from self.parent.lineage()
+
     def inherited(self, name: str) -> Fact | None:
         """Return a fact of this span, or else of the nearest one above it."""
         if name in self.facts or self.parent is None:
@@ -90,6 +102,16 @@ class Span:
             if fact is not None:
                 # Exporters take only the plain types.
                 self.facts[name] = fact.value if isinstance(fact, StrEnum) else fact
+
+    def note_failure(self, error: ApiError) -> None:
+        self.details["status"] = error.status
+        self.details["cause"] = error.cause
+
+    def add_wait(self, kind: _WaitKind, label: str, began: float, ended: float | None = None) -> None:
+        """Record a wait that is over as a child span, unless it was too short to notice."""
+        ended = ended or time.time()
+        if ended - began >= _SHORTEST_WAIT_SECONDS:
+            self.child(kind, label, began=began).end(ended)
 
     def defer(self, work: Callable[["Span"], None]) -> None:
         """Add to the work that is put off in `later`."""

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -135,6 +136,9 @@ class Engine:
         return results
 
     def _run(self, batch: list[ScheduledSequence]) -> list[StepOutput | StepFailure]:
+        for scheduled in batch:
+            if scheduled.sequence.started_at is None:
+                scheduled.sequence.started_at = time.time()
         drafts = self._drafts(batch)
         try:
             chunks = [_chunk_of(scheduled, drafts.get(scheduled.sequence, [])) for scheduled in batch]

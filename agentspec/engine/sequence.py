@@ -51,6 +51,8 @@ class Sequence:
         """It has outgrown the model's short window, and its KV is of no use to a sequence that has not."""
         self.reused: int | None = None
         """How many prompt tokens were cached when it first ran."""
+        self.started_at: float | None = None
+        """When its first pass began, by the wall clock."""
         self.offered = 0
         """The KV of this many tokens has been offered to the blob stores."""
         self.parent: Sequence | None = None

@@ -66,11 +66,13 @@ class AccessControl:
         key = next((key for key in keys if _digest(key) in self.digests), None)
         if key is None:
             problem = "This is not a key of this proxy" if any(keys) else "This proxy needs a key"
+            # Basic makes a browser ask for a password. The dashboard, which sends our own header, asks by itself.
+            asks_for_password = read_only and OWN_HEADER not in headers
             raise ApiError(
                 f"{problem}. Send one from its {KEYS_VARIABLE}, as a Bearer token or in x-api-key.",
                 401,
                 code="invalid_api_key",
-                headers={"www-authenticate": 'Basic realm="agentspec"' if read_only else "Bearer"},
+                headers={"www-authenticate": 'Basic realm="agentspec"' if asks_for_password else "Bearer"},
             )
         return CallerIdentity.holding(key, upstream_credential)
 

@@ -24,6 +24,7 @@ from agentspec.server.handlers import RouteHandlers
 from agentspec.server.middleware import AdmissionMiddleware, error_response
 from agentspec.server.monitoring import MonitoringRoutes
 from agentspec.server.recorder import EpisodeRecorder
+from agentspec.server.refusals import RefusalRecorder
 from agentspec.server.reloading import CatalogReloader
 from agentspec.server.responses_socket import ResponsesSocketEndpoint
 from agentspec.server.streaming import KeepAliveTimings
@@ -49,8 +50,9 @@ def create_app(
     access = access or AccessControl()
     monitoring = None
     if observer is None:
-        monitoring = MonitoringRoutes(store, worker)
+        monitoring = MonitoringRoutes(store, worker, access)
         observer = monitoring.observer
+    refusals = RefusalRecorder(observer)
     budgets = ClientBudgets(access.clients, observer.spending)
     handlers = RouteHandlers(catalog, store, timings or KeepAliveTimings(), tools, recorder, budgets)
 
@@ -110,16 +112,16 @@ def create_app(
     async def handle_error(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
-            error = ApiError(
-                f"There is no {request.method} {request.scope['path'][:200]}. Routes: {known}.", error.status_code
-            )
+            cause = f"There is no {request.method} {request.scope['path'][:200]}."
+            error = ApiError(f"{cause} Routes: {known}.", error.status_code, cause=cause)
+            await refusals.record(request.scope, request.receive, error)
         assert isinstance(error, ApiError)
         return error_response(request.scope, error)
 
     sockets = ResponsesSocketEndpoint()
     app = Starlette(
         routes=[*routes, *azure_routes(posts, observer), *azure_listings, WebSocketRoute("/v1/responses", sockets)],
-        middleware=[Middleware(AdmissionMiddleware, access)],
+        middleware=[Middleware(AdmissionMiddleware, access, refusals, monitoring and monitoring.dashboard)],
         lifespan=lifespan,
         exception_handlers={HTTPException: handle_error, ApiError: handle_error},
     )

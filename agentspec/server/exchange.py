@@ -110,6 +110,8 @@ class ApiEndpoint:
         failure = None
         try:
             body, exchange.body_bytes = await read_json(http)
+            if isinstance(body, dict) and isinstance(body.get("model"), str):
+                span.details["model"] = body["model"]  # for a request that fails before it is decoded
             await self._handle(exchange, body)
         except ClientDisconnect:
             pass
@@ -126,6 +128,7 @@ class ApiEndpoint:
         finally:
             if failure:
                 status = failure.status
+                span.note_failure(failure)
             elif exchange.answered:
                 status = 200
             else:

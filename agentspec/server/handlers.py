@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from agentspec.adapters.wire import guesses
@@ -15,7 +16,7 @@ from agentspec.core.errors import InvalidRequestError
 from agentspec.core.estimate import estimate_tokens
 from agentspec.core.events import PATH_HEADER, REASON_HEADER, Event, Finish, GuessedCall, PartEnd, ReplyMetadata, Usage
 from agentspec.core.jsontext import dumps
-from agentspec.core.messages import ReplyPart
+from agentspec.core.messages import ReplyPart, ToolCall
 from agentspec.core.outcomes import ReplyPath
 from agentspec.core.reply import fold
 from agentspec.core.request import EmbeddingRequest, Request
@@ -28,6 +29,7 @@ from agentspec.server.stored_responses import StoredResponses
 from agentspec.server.streaming import KeepAliveStream, KeepAliveTimings
 from agentspec.server.tool_gateway import McpGatewayInterface
 from agentspec.state.store import Store
+from agentspec.telemetry.timelines.pieces import note_opening
 
 BeforeEnd = Callable[[], Awaitable[None]] | None
 Answer = tuple[Finish, Sequence[ReplyPart]]
@@ -114,11 +116,13 @@ class RouteHandlers:
         self, exchange: HttpExchange, request: Request, writer: ReplyWriter, before_end: BeforeEnd = None
     ) -> None:
         exchange.span.note(model=request.model[:200], entry=self._catalog.entry_for(request.model))
+        exchange.span.defer(partial(note_opening, request))
         await self._budgets.admit(request.caller, exchange.span)
         send_reply = self._stream_reply if request.stream else self._send_whole_reply
         finish, parts = await send_reply(exchange, request, writer, before_end)
         token_counts = {name: getattr(finish.usage, name) for name in _TOKEN_COUNTS}
         exchange.span.note(finish=finish.reason, **_path_and_reason(exchange), **token_counts)
+        exchange.span.details["tools"] = ", ".join(part.name for part in parts if isinstance(part, ToolCall))
         if self._recorder and finish.reason in ("stop", "tool_calls") and not request.completion:
             self._recorder.record(request, parts)
 

@@ -10,6 +10,8 @@ from agentspec.core import limits
 from agentspec.core.errors import ApiError
 from agentspec.core.jsontext import dumps
 from agentspec.server.access import AccessControl
+from agentspec.server.dashboard import PAGE_PATH, Dashboard
+from agentspec.server.refusals import RefusalRecorder
 from agentspec.server.request_limits import check_size
 from agentspec.server.request_log import log_refusal
 
@@ -17,9 +19,13 @@ from agentspec.server.request_log import log_refusal
 class AdmissionMiddleware:
     """Normalizes the path, authenticates the caller, and limits the size and number of requests."""
 
-    def __init__(self, app: ASGIApp, access: AccessControl) -> None:
+    def __init__(
+        self, app: ASGIApp, access: AccessControl, refusals: RefusalRecorder, dashboard: Dashboard | None
+    ) -> None:
         self._app = app
         self._access = access
+        self._refusals = refusals
+        self._dashboard = dashboard
         self._open_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -30,13 +36,21 @@ class AdmissionMiddleware:
         try:
             self._admit(scope)
         except ApiError as error:
-            log_refusal(scope["path"], error)
-            return await error_response(scope, error)(scope, receive, send)
+            response = await self._refuse(scope, receive, error)
+            return await response(scope, receive, send)
         self._open_requests += 1
         try:
             return await self._app(scope, receive, send)
         finally:
             self._open_requests -= 1
+
+    async def _refuse(self, scope: Scope, receive: Receive, error: ApiError) -> Response:
+        opens_dashboard = scope.get("method") == "GET" and scope["path"] == PAGE_PATH
+        if self._dashboard and opens_dashboard and error.status == 401:
+            return self._dashboard.page_without_key()
+        log_refusal(scope["path"], error)
+        await self._refusals.record(scope, receive, error)
+        return error_response(scope, error)
 
     def _admit(self, scope: Scope) -> None:
         headers = Headers(scope=scope)

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from agentspec.server.access import AccessControl
 from agentspec.server.dashboard import Dashboard
 from agentspec.state.store import Store
 from agentspec.telemetry.exports import TelemetryExporters, WorkerIdentity
@@ -15,18 +16,18 @@ from agentspec.telemetry.observer import TelemetryObserver
 
 
 class MonitoringRoutes:
-    def __init__(self, store: Store, worker: WorkerIdentity | None) -> None:
+    def __init__(self, store: Store, worker: WorkerIdentity | None, access: AccessControl) -> None:
         self._exporters = TelemetryExporters(worker)
-        dashboard = Dashboard(store)
+        self.dashboard = Dashboard(store, access)
         self.observer = TelemetryObserver(store, self._exporters.tracers, self._exporters.meters)
-        pages = {"/v1/metrics": self._metrics, "/v1/dashboard": dashboard.page, "/v1/dashboard/data": dashboard.data}
-        self.routes = [Route(path, page) for path, page in pages.items()]
+        self.routes = [Route("/v1/metrics", self._metrics), *self.dashboard.routes]
 
     def start(self) -> None:
         # Otherwise this slow import would block the event loop after the first reply.
         threading.Thread(target=import_module, args=["agentspec.telemetry.prices"], daemon=True).start()
 
     async def aclose(self) -> None:
+        await self.dashboard.aclose()
         await self.observer.aclose()
         await asyncio.to_thread(self._exporters.close)
 

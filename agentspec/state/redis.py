@@ -123,7 +123,7 @@ if (redis.call('GET', KEYS[first_entry]) or read_layout_1(KEYS[first_entry]) or 
 class RedisStore(Store):
     def __init__(self, url: str, retention: RetentionPolicy) -> None:
         self._lifetime = max(1, int(retention.seconds * 1000))
-        self._max_bytes = retention.max_bytes
+        self.max_bytes = retention.max_bytes
         self._url = url
         self._redis: Any = None
         self._scripts: dict[str, Any] = {}
@@ -139,10 +139,10 @@ class RedisStore(Store):
         return [value or None for value in await self._run(_READ, names)]
 
     async def _write(self, entries: dict[str, bytes]) -> None:
-        await self._run(_WRITE, list(entries), self._max_bytes, *entries.values())
+        await self._run(_WRITE, list(entries), self.max_bytes, *entries.values())
 
     async def _swap(self, name: str, expected: bytes | None, value: bytes) -> bool:
-        return bool(await self._run(_UNLESS_CHANGED + _WRITE, [name], self._max_bytes, value, expected or b""))
+        return bool(await self._run(_UNLESS_CHANGED + _WRITE, [name], self.max_bytes, value, expected or b""))
 
     async def _script(self, body: str) -> Any:
         """Return a script that is ready to run. The first call connects."""

@@ -31,6 +31,7 @@ class SqliteStore(Store):
     def __init__(self, path: Path, retention: RetentionPolicy) -> None:
         self._path = path
         self._retention = retention
+        self.max_bytes = retention.max_bytes
         self._connections: SqliteConnections | None = None
         self._damaged_inode: int | None = None
         self._reader_lock = threading.Lock()

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +29,8 @@ class RetentionPolicy:
 
 class Store(ABC):
     """Stores JSON objects by caller, kind and key."""
+
+    max_bytes: float = math.inf
 
     async def get(self, caller: str, kind: str, keys: Sequence[str]) -> list[Json | None]:
         if not keys:

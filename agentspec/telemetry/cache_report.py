@@ -1,23 +1,16 @@
-"""The part of `agentspec report` about prompt caches: what misses cost, and what refreshes saved."""
+"""The figures about prompt caches: what misses cost, and what refreshes saved."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from agentspec.core.jsontext import Json
-from agentspec.telemetry.dollars import dollars
+from agentspec.telemetry.display import FigureTable, money
 from agentspec.telemetry.ledger import MISS, NOT_REFRESHED, REFRESH, Counts, LedgerKey, summed
+from agentspec.telemetry.period import Rows
 
 CACHE = "(cache)"
 """Stands in place of a policy's name in the report's JSON."""
 
-Rows = Mapping[LedgerKey, Counts]
-
-_PLACES_PRINTED = 3
+_PLACES_SHOWN = 3
 
 
 def cache_figures(rows: Rows) -> Json:
@@ -41,18 +34,9 @@ def cache_summaries(rows: Rows, no_turns: Json) -> list[Json]:
     return [like_a_policy | cache_figures(rows)]
 
 
-def print_cache_report(rows: Rows) -> None:
-    console = Console(highlight=False)
+def cache_tables(rows: Rows) -> list[FigureTable]:
     figures = cache_figures(rows)
-    if figures["misses"]:
-        console.print("", _miss_table(figures["misses"]))
-        console.print("A miss's cost is what its tokens cost beyond the price of reading them from the cache.")
-    if figures["refreshes"]:
-        console.print("", _refresh_table(figures["refreshes"]))
-        console.print("Resumed counts the conversations that came back to a cache which would have expired.")
-        console.print("The net saving is an estimate, after the cost of every refresh.")
-    for row in figures["not_refreshed"]:
-        console.print(Text(f"{row['entry']}: {row['count']:,} not refreshed, because {row['reason']}."))
+    return [_miss_table(figures["misses"]), _refresh_table(figures["refreshes"], figures["not_refreshed"])]
 
 
 def _misses(rows: Rows) -> list[Json]:
@@ -89,29 +73,26 @@ def _priced(counts: Counts, amount: float) -> float | None:
     return None if counts["unpriced"] else amount
 
 
-def _miss_table(misses: list[Json]) -> Table:
-    table = _table("Prompt cache misses", "Entry", "Cause", "Misses", "Tokens", "Cost", "First difference")
+def _miss_table(misses: list[Json]) -> FigureTable:
+    rows = []
     for miss in misses:
-        places = "\n".join(f"{place['place']} ({place['count']:,})" for place in miss["places"][:_PLACES_PRINTED])
-        cells = [f"{miss['count']:,}", f"{miss['tokens']:,}", _money(miss["cost"]), places]
-        table.add_row(Text(miss["entry"]), miss["cause"], *cells)
-    return table
+        places = ", ".join(f"{place['place']} ({place['count']:,})" for place in miss["places"][:_PLACES_SHOWN])
+        counts = [f"{miss[name]:,}" for name in ("count", "tokens")]
+        rows.append((miss["entry"], miss["cause"], *counts, money(miss["cost"]), places))
+    notes = ["A miss's cost is what its tokens cost beyond the price of reading them from the cache."] if rows else []
+    headings = ("Entry", "Cause", "Misses", "Tokens", "Cost", "First difference")
+    return FigureTable("misses", "Prompt cache misses", headings, rows, notes=notes)
 
 
-def _refresh_table(refreshes: list[Json]) -> Table:
-    table = _table("Caches kept warm", "Entry", "Waiting for", "Refreshes", "Missed", "Resumed", "Cost", "Net saving")
+def _refresh_table(refreshes: list[Json], not_refreshed: list[Json]) -> FigureTable:
+    rows = []
     for row in refreshes:
         counts = [f"{row[name]:,}" for name in ("count", "missed", "resumed")]
-        table.add_row(Text(row["entry"]), row["waiting_for"], *counts, _money(row["cost"]), _money(row["net_saved"]))
-    return table
-
-
-def _table(title: str, *headings: str) -> Table:
-    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    return table
-
-
-def _money(amount: float | None) -> str:
-    return "-" if amount is None else dollars(amount)
+        rows.append((row["entry"], row["waiting_for"], *counts, money(row["cost"]), money(row["net_saved"])))
+    notes = []
+    if rows:
+        notes.append("Resumed counts the conversations that came back to a cache which would have expired.")
+        notes.append("The net saving is an estimate, after the cost of every refresh.")
+    notes += [f"{row['entry']}: {row['count']:,} not refreshed, because {row['reason']}." for row in not_refreshed]
+    headings = ("Entry", "Waiting for", "Refreshes", "Missed", "Resumed", "Cost", "Net saving")
+    return FigureTable("refreshes", "Caches kept warm", headings, rows, notes=notes)

@@ -36,10 +36,11 @@ class DisagreementLog:
         if self._sweeper is None:
             self._sweeper = asyncio.create_task(self._sweep())
 
-    def add(self, request_id: str, draft: Sequence[ReplyPart], strong: Sequence[ReplyPart]) -> None:
+    def add(self, request_id: str, draft: Sequence[ReplyPart], strong: Sequence[ReplyPart], caller: str = "") -> None:
         if not self.is_on:
             return
         added = {"at": time.time(), "id": request_id, "draft": _described(draft), "strong": _described(strong)}
+        added["caller"] = caller
 
         def edit(by_policy: Json) -> None:
             by_policy[self._policy] = [*by_policy.get(self._policy, ()), added][-self._most :]
@@ -59,13 +60,21 @@ class DisagreementLog:
             await asyncio.sleep(_SWEEP_SECONDS)
 
 
-async def read_disagreements(store: Store) -> list[Json]:
-    """Return them, the latest first. Expired ones are deleted here, since reading an entry renews it in the store."""
+async def read_disagreements(store: Store, caller: str | None = None) -> list[Json]:
+    """Return one caller's disagreements or else everyone's, the latest first.
+
+    Expired ones are deleted here, since reading an entry renews it in the store.
+    """
     (by_policy,) = await store.get(EVERYONE, _ENTRY[0], _ENTRY[1:])
     by_policy = by_policy or {}
     if any(_has_expired(one) for kept in by_policy.values() for one in kept):
         by_policy = await store.update(EVERYONE, *_ENTRY, _delete_expired)
-    found = [{"policy": policy} | one for policy, kept in by_policy.items() for one in kept]
+    found = []
+    for policy, kept in by_policy.items():
+        for one in kept:
+            owner = one.pop("caller", None)
+            if caller is None or owner == caller:
+                found.append({"policy": policy} | one)
     return sorted(found, key=lambda one: -one["at"])
 
 

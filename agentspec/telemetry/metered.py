@@ -88,12 +88,16 @@ class TracedBackend:
     @contextmanager
     def _metered_call(self, request: Request) -> Iterator[_TracedModelCall]:
         span = request.span.child("chat", self._entry.model or request.model)
+        # A failover changes the pool's choice, so it is copied now.
+        choices = (above.details["pool_choice"] for above in span.lineage() if "pool_choice" in above.details)
+        span.details["member"] = next(choices, None)
         call = _TracedModelCall(replace(request, span=span))
         span.later = lambda span: self._describe(span, call)
         try:
             yield call
         except ApiError as error:
             span.note(error=(error.code or str(error.status))[:64])
+            span.note_failure(error)
             raise
         finally:
             span.end()

@@ -1,17 +1,22 @@
 """Hands every span to the traces, the metrics and the dashboard. Nothing that goes wrong here reaches a request."""
 
+import asyncio
 import logging
+from contextlib import suppress
+from contextvars import Context
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import INVALID_SPAN, TracerProvider
 
 from agentspec.core.spans import Span
 from agentspec.state.store import Store
-from agentspec.telemetry.activity import DashboardTrafficRecorder
 from agentspec.telemetry.conversations import ConversationTotals
 from agentspec.telemetry.metrics import MetricsRecorder
 from agentspec.telemetry.spending import ClientSpending
+from agentspec.telemetry.timelines.log import TimelineWriter
+from agentspec.telemetry.timelines.pieces import piece_of
 from agentspec.telemetry.traces import TraceRecorder
+from agentspec.telemetry.traffic import TrafficCounter
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +25,21 @@ _ON_THE_AGENTS_THREAD = ("agent", "step")
 
 class TelemetryObserver:
     def __init__(
-        self, store: Store, tracers: TracerProvider | None = None, meters: MeterProvider | None = None
+        self,
+        store: Store,
+        tracers: TracerProvider | None = None,
+        meters: MeterProvider | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
-        """Record to the given providers, or else to the application's. No provider is installed."""
+        """Record to the given providers, or else to the application's. No provider is installed.
+
+        In an agent's own process, `loop` is the one on which the store is used.
+        """
+        self._loop = loop
         self._traces = TraceRecorder(tracers)
         self._metrics = MetricsRecorder(meters)
-        self._activity = DashboardTrafficRecorder(store)
+        self._traffic = TrafficCounter(store)
+        self._timelines = TimelineWriter(store)
         self._conversations = ConversationTotals(store)
         self.spending = ClientSpending(store)
 
@@ -44,13 +58,18 @@ class TelemetryObserver:
                 self._traces.closed(span)
                 self._metrics.record(span)
             if spans[-1].kind not in _ON_THE_AGENTS_THREAD:
-                self._activity.record(spans)
+                self._traffic.record(spans)
+                self._timelines.add(piece_of(spans))
                 self._conversations.record(spans)
                 self.spending.record(spans)
+            elif spans[-1].kind == "step" and self._loop:
+                with suppress(RuntimeError):  # the loop has closed
+                    self._loop.call_soon_threadsafe(self._timelines.add, piece_of(spans), context=Context())
         except Exception:
             log.exception("A span was not recorded")
 
     async def aclose(self) -> None:
-        await self._activity.aclose()
+        await self._traffic.aclose()
+        await self._timelines.aclose()
         await self._conversations.aclose()
         await self.spending.aclose()

@@ -1,34 +1,36 @@
-"""Computes the dashboard's figures. An unknown one is None, never zero."""
+"""Computes the dashboard's figures as numbers, for programs. An unknown one is None, never zero."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from itertools import accumulate
+from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
 from agentspec.core.jsontext import Json
 from agentspec.state.store import Store
-from agentspec.telemetry.activity import BUCKETS_PER_DOUBLING, MODELS, REQUESTS, TRAFFIC, read_timelines
 from agentspec.telemetry.intervals import proportion
-from agentspec.telemetry.ledger import AHEAD, PREFETCH, PROBE, Counts, LedgerKey, read_ledger, summed
-from agentspec.telemetry.reasons import DIRECT_ADVICE, reasons_in, without_reasons
-from agentspec.telemetry.shadow_verdict import shadow_verdict, verdict_sentence
-from agentspec.telemetry.stops import read_stops
+from agentspec.telemetry.ledger import AHEAD, PREFETCH, Counts, LedgerKey, summed
+from agentspec.telemetry.net_savings import net_in
+from agentspec.telemetry.period import Rows, read_period, start_of_period
+from agentspec.telemetry.reasons import DIRECT_ADVICE, without_reasons
+from agentspec.telemetry.shadow_verdict import verdict_sentence
+from agentspec.telemetry.summaries import summaries_of
+from agentspec.telemetry.timelines.log import read_recent
+from agentspec.telemetry.traffic import MODELS
+from agentspec.telemetry.traffic_figures import latencies
 
 Key = TypeVar("Key", bound=Hashable)
-Rows = Mapping[LedgerKey, Counts]
 
 
 async def overview(store: Store, days: int) -> Json:
-    rows = await read_ledger(store, days)
-    ledger = without_reasons(rows)
-    traffic = await read_ledger(store, days, TRAFFIC)
+    period = await read_period(store, days)
+    summaries = summaries_of(period.ledger)
+    ledger = without_reasons(period.ledger)
     drafting = {row: counts for row, counts in ledger.items() if row.policy != PREFETCH}
     guesses = {row: counts for row, counts in ledger.items() if row.policy == PREFETCH and row.route != AHEAD}
     return {
-        "live": _net(ledger, "live"),
-        "shadow": _net(ledger, "shadow"),
-        "paths": [_latency(row.route, counts) for row, counts in traffic.items() if row.policy == REQUESTS],
-        "models": [_model(row.tool, counts) for row, counts in traffic.items() if row.policy == MODELS],
+        "live": net_in(period, "live"),
+        "shadow": net_in(period, "shadow"),
+        "paths": latencies(period),
+        "models": [_model(row.tool, counts) for row, counts in period.traffic_under(MODELS).items()],
         "drafts": list(_drafts(drafting)),
         "undrafted": [
             {"reason": reason, "turns": counts["turns"]}
@@ -37,18 +39,18 @@ async def overview(store: Store, days: int) -> Json:
         ],
         "guesses": [_guesses(tool, counts) for tool, counts in _grouped(guesses, lambda row: row.tool).items() if tool],
         "not_faster": [
-            {"policy": policy, "mode": mode, "reasons": reasons}
-            for policy, mode in dict.fromkeys(row[:2] for row in rows)
-            if (reasons := reasons_in(rows, policy, mode))
+            {"policy": summary["policy"], "mode": summary["mode"], "reasons": summary["not_faster"]}
+            for summary in summaries
+            if "not_faster" in summary
         ],
         "verdicts": [
-            {"policy": policy, "text": verdict_sentence(policy, shadow_verdict(total))}
-            for (policy, mode), total in _grouped(ledger, lambda row: row[:2]).items()
-            if mode == "shadow"
+            {"policy": summary["policy"], "text": verdict_sentence(summary["policy"], summary["verdict"])}
+            for summary in summaries
+            if "verdict" in summary
         ],
         "direct_advice": DIRECT_ADVICE,
-        "stops": await read_stops(store),
-        "recent": await read_timelines(store),
+        "stops": period.stops,
+        "recent": await read_recent(store, start_of_period(days)),
     }
 
 
@@ -57,50 +59,6 @@ def _grouped(rows: Rows, key: Callable[[LedgerKey], Key]) -> dict[Key, Counts]:
     for row, counts in rows.items():
         groups[key(row)].append(counts)
     return {name: summed(group) for name, group in groups.items()}
-
-
-def _net(ledger: Rows, mode: str) -> Json | None:
-    """Return the net savings in one mode, or None if it has no rows.
-
-    What a probe wins is counted where the guess is used. Shadow mode's checks are the thing being projected, so their
-    cost is not taken off.
-    """
-    rows = {row: counts for row, counts in ledger.items() if row.mode == mode}
-    if not rows:
-        return None
-    total = summed(rows.values())
-    turns = {row: counts for row, counts in rows.items() if row.policy != PREFETCH and row.route != PROBE}
-    drafted = _grouped({row: counts for row, counts in turns.items() if row.route != "strong"}, lambda row: row.policy)
-
-    def saving(name: str, lost: float) -> Json | None:
-        if not (total[f"{name}_n"] or lost):
-            return None
-        # Without its drafted turns, a policy would show only its losses.
-        if not all(counts[f"{name}_n"] for counts in drafted.values()):
-            return None
-        covered = sum(counts[f"{name}_n"] for counts in turns.values())
-        return {"net": total[f"{name}_saved"] - lost, "alone": total[f"{name}_alone"], "turns": covered}
-
-    return {
-        "seconds": saving("seconds", total["delay"]),
-        "cost": saving("cost", total["audit_cost"] if mode == "live" else 0),
-        "turns": sum(counts["turns"] for counts in turns.values()),
-        "checks": None if total["audits_unpriced"] else total["audit_cost"],
-    }
-
-
-def _latency(path: str, counts: Counts) -> Json:
-    """Return the count and the quantiles of the requests on one path, from its histogram."""
-    buckets = sorted(map(int, counts))
-    cumulative = list(accumulate(counts[str(bucket)] for bucket in buckets))
-
-    def quantile(share: float) -> float:
-        bucket = next(
-            bucket for bucket, so_far in zip(buckets, cumulative, strict=True) if so_far >= share * cumulative[-1]
-        )
-        return float(2 ** (bucket / BUCKETS_PER_DOUBLING))
-
-    return {"path": path, "requests": cumulative[-1], "median": quantile(0.5), "p95": quantile(0.95)}
 
 
 def _model(name: str, counts: Counts) -> Json:

@@ -1,6 +1,8 @@
 """Concludes from shadow mode's sample whether to go live."""
 
+import json
 import math
+import re
 
 from agentspec.core.jsontext import Json
 from agentspec.telemetry.intervals import ratio_of
@@ -38,9 +40,15 @@ def shadow_verdict(total: Counts) -> Json:
 def verdict_sentence(policy: str, verdict: Json) -> str:
     saved = "money" if verdict["measure"] == "cost" else "time"
     if verdict["decision"] == "go live":
-        return f'Go live: it surely saves {saved}. Set mode = "live" in [models.{policy}], or leave out --shadow.'
+        return f'Go live: it surely saves {saved}. Set mode = "live" in {config_table(policy)}, or leave out --shadow.'
     if verdict["decision"] == "do not go live":
         return f"Do not go live: it would save under {_LITTLE:.0%} of the {saved}."
     if verdict["more_turns"] is None:
         return f"No verdict yet: no sampled turn has shown the {saved} that it would save."
     return f"No verdict yet: about {verdict['more_turns']:,} more turns are needed."
+
+
+def config_table(entry: str) -> str:
+    """Return the heading of an entry's table as the config has it. TOML quotes a name such as gpt-4.1 or claude-*."""
+    key = entry if re.fullmatch(r"[\w-]+", entry, re.ASCII) else json.dumps(entry, ensure_ascii=False)
+    return f"[models.{key}]"

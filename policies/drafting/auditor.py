@@ -86,7 +86,7 @@ class DraftAuditor:
             with self._logging_failure():
                 replacement = await check.judge(draft, reads_replacement=self._disagreements.is_on)
                 if check.outcome.agreed is False:
-                    self._disagreements.add(span.timeline, draft.parts, replacement)
+                    self._disagreements.add(span.timeline, draft.parts, replacement, turn.request.caller)
         finally:
             self._accounts.add_audit(check.finish(), turn.request, span)
 
@@ -112,7 +112,7 @@ class DraftAuditor:
             with self._logging_failure():
                 draft = await check.rehearse(turn.actions(), governed.forecast)
                 if draft and check.outcome.agreed is False:
-                    self._disagreements.add(span.timeline, draft.parts, turn.reply)
+                    self._disagreements.add(span.timeline, draft.parts, turn.reply, turn.request.caller)
         finally:
             declined = governed.plan.reason_not_to_draft
             self._accounts.add_rehearsal(check.finish(), original, declined, turn.request, span)

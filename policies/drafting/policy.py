@@ -90,7 +90,7 @@ class DraftingPolicy(Policy):
         record = turn.answered_record()
         self._accounts.add(record, request, calls)
         if turn.draft and record.outcome.agreed is False:
-            self._disagreements.add(calls.span.timeline, turn.draft.parts, turn.reply)
+            self._disagreements.add(calls.span.timeline, turn.draft.parts, turn.reply, request.caller)
         self._auditor.consider(turn, record, calls.span)
         yield turn.finish(record)
 

@@ -24,11 +24,13 @@ from agentspec.core.events import Event, GuessedCall, ReplyMetadata
 from agentspec.core.messages import Message
 from agentspec.core.request import Credential, EmbeddingRequest, Request
 from agentspec.core.retry_after import retry_after
+from agentspec.core.spans import Span
 from agentspec.policies.base import Policy
 from agentspec.policies.call import BackendWithPrice
 from agentspec.policies.pool.affinity import conversation_key, digest, ranked
 from agentspec.policies.pool.cooldown import Cooldowns
 from agentspec.policies.pool.failures import Fault, error_for_client, fault_of
+from agentspec.telemetry.traffic import PoolMember
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ class PoolPolicy(Policy):
         self._settings = settings
         self._entries = entries
         self._cooldowns = Cooldowns(settings.cooldown)
+        self._roles = dict.fromkeys(settings.members, "member") | dict.fromkeys(settings.fallbacks, "fallback")
 
     async def stream(self, request: Request) -> AsyncGenerator[Event]:
         untried = self._candidates_for(request)
@@ -68,7 +71,8 @@ class PoolPolicy(Policy):
             candidate = self._take_next(untried)
             if request.probe:
                 untried.clear()  # A fork's probe is cheap only where its reply is being written.
-            request.span.note(pool=self._name, member=candidate.name, failovers=len(failures))
+            self._note_choice(request.span, candidate)
+            request.span.note(failovers=len(failures))
             # A member's own retries would delay the failover, so only the last one in service makes them.
             may_retry = request.retry and self._is_last_in_service(candidate, untried)
             has_begun = False
@@ -102,7 +106,7 @@ class PoolPolicy(Policy):
 
     async def score(self, request: Request, reply: Message) -> ReplyScore | None:
         def score_on(member: _Candidate) -> Awaitable[ReplyScore | None]:
-            request.span.note(pool=self._name, member=member.name)
+            self._note_choice(request.span, member)
             return score(member.backend, request, reply)
 
         return await self._ask(self._candidates_for(request), score_on)
@@ -174,6 +178,10 @@ class PoolPolicy(Policy):
 
     def _is_last_in_service(self, candidate: _Candidate, untried: list[_Candidate]) -> bool:
         return self._is_in_service(candidate) and not any(map(self._is_in_service, untried))
+
+    def _note_choice(self, span: Span, candidate: _Candidate) -> None:
+        span.note(pool=self._name, member=candidate.name)
+        span.details["pool_choice"] = PoolMember(self._name, candidate.name, self._roles)
 
     def _note_answer(self, candidate: _Candidate, began: float, failures: list[_Failure]) -> None:
         if self._cooldowns.note_success(candidate.scope, began):

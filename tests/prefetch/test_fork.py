@@ -214,8 +214,9 @@ def test_a_real_model_is_forked_and_writes_the_same(start):
     assert (len(guesses), said(forked)) == (1, said(stream(proxy, {}, **request)[1]))
 
     data = figures(proxy, lambda data: len(data["recent"]) == 2)
-    plain, probed = ([(bar["kind"], bar.get("outcome")) for bar in one["bars"]] for one in data["recent"])
+    work = [[bar for bar in one["bars"] if bar["kind"] != "queue"] for one in data["recent"]]
+    plain, probed = ([(bar["kind"], bar.get("outcome")) for bar in bars] for bars in work)
     assert plain == [("chat", None), ("prefill", None), ("decode", None)]
     assert probed[:4] == [*plain, ("probe", "missed")]
-    assert data["recent"][0]["bars"][1]["cached_tokens"] > 0
+    assert work[0][1]["cached_tokens"] > 0
     assert data["models"][0]["decoded"] >= data["models"][0]["steps"] == metric(proxy, "agentspec_engine_steps_total")

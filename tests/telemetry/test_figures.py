@@ -6,13 +6,12 @@ import math
 import re
 import subprocess
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from agentspec.assembly import open_store
 from agentspec.bench.processes import started
@@ -22,9 +21,10 @@ from agentspec.server.streaming import KeepAliveTimings
 from agentspec.telemetry.exports import TelemetryExporters
 from agentspec.telemetry.ledger import read_ledger, summed
 from agentspec.telemetry.metrics import MetricsRecorder
+from tests.dashboard.conftest import awaited, browser, figure, look  # noqa: F401
 from tests.gateway.conftest import PATHS, events_of
-from tests.policies.conftest import calling, post, reject
-from tests.policies.test_cascade import CAT, HARD
+from tests.policies.conftest import post
+from tests.policies.test_cascade import HARD
 from tests.support.providers import PROTOCOLS, Say
 from tests.support.proxy import eventually
 from tests.telemetry.conftest import figures, metric, program, requests_in, samples
@@ -34,35 +34,6 @@ WEAK = (100 * 100 + 7 * 500) / 1e6
 STRONG = (20 * 1000 + 80 * 100 + 7 * 5000) / 1e6
 # With no review to show otherwise, the strong model's prompt is taken to have been cached.
 STRONG_SPARED = (100 * 100 + 7 * 5000) / 1e6
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"))
-
-
-@pytest.fixture
-def look(browser):
-    problems, context = [], browser.new_context()
-
-    def at(proxy):
-        page = context.new_page()
-        page.on("pageerror", problems.append)
-        page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
-        page.on("request", lambda request: request.url.startswith(f"{proxy.url}/dashboard") or problems.append(request))
-        page.goto(f"{proxy.url}/dashboard")
-        return page
-
-    yield at
-    context.close()
-    assert problems == []
-
-
-def awaited(work):
-    """Playwright has this thread's event loop."""
-    with ThreadPoolExecutor() as pool:
-        return pool.submit(asyncio.run, work).result()
 
 
 async def ledger_total(folder):
@@ -83,7 +54,7 @@ def _entered(net):
     ],
     ids=["a gain", "a loss", "a gain that its check outweighs"],
 )
-def test_all_three_show_the_net_saving(start, models, tmp_path, look, skipped, flawed, sample, net, shown):
+def test_all_three_show_the_net_saving(start, models, tmp_path, look, skipped, flawed, sample, net, shown):  # noqa: F811
     proxy = start("cascade", skip=True, sample=sample)
     for _ in range(skipped):
         post(proxy)
@@ -94,7 +65,7 @@ def test_all_three_show_the_net_saving(start, models, tmp_path, look, skipped, f
     # The calls and the ledger are saved apart, in either order.
     figures(proxy, lambda data: sum(row["calls"] for row in data["models"]) == skipped + 2 * flawed + sample)
     data = figures(proxy, lambda data: _entered(data["live"]) == (skipped + flawed, bool(sample)))
-    expect(look(proxy).locator("#money .figure")).to_have_text(shown)
+    expect(figure(look(proxy), "money").locator(".figure")).to_have_text(shown)
 
     total = awaited(ledger_total(tmp_path))
     assert total["cost_saved"] - total.get("audit_cost", 0) == pytest.approx(net)
@@ -123,43 +94,6 @@ def test_without_the_weak_models_price_the_saving_is_unknown_and_not_a_loss(star
     post(proxy := start("cascade", skip=True, sample=1, more=unpriced))
     assert figures(proxy, lambda data: data["live"] and data["live"]["checks"])["live"]["cost"] is None
     assert samples(proxy, "agentspec_wasted_dollars_total") == []
-
-
-def test_the_page_goes_from_empty_to_a_timeline_and_keeps_names_as_text(start, models, look):
-    name = '<img src=x onerror="alert(1)">' + "w" * 20
-    proxy = start(top={"default": "agent"}, strong_model=name)
-    page = look(proxy)
-    expect(page.locator("#empty")).to_contain_text(f"OPENAI_BASE_URL={proxy.url}/v1")
-
-    models.weak = lambda call: calling((call.body["tools"][0]["function"]["name"], {}))(call)
-    models.judge = reject("No.")
-    post(proxy, tools=[{"type": "function", "function": {"name": name}}])
-    models.weak = calling(("cat", {"p": "a"}))
-    post(proxy, tools=CAT)
-    expect(page.locator("#recent button")).to_have_count(2, timeout=20_000)
-    expect(page.locator("#empty")).to_be_hidden()
-    page.get_by_role("button").filter(has_text="replaced").click()
-    expect(page.locator("#timeline .rows .wasted")).to_have_count(1)
-    for part in ("#timeline", "#drafts", "#models"):
-        expect(page.locator(part)).to_contain_text(name, timeout=20_000)
-    assert page.locator("img").count() == 0
-
-    page.set_viewport_size({"width": 340, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") == 340
-    colours = []
-    for change in (lambda: None, lambda: page.emulate_media(color_scheme="dark"), page.locator("#theme").click):
-        change()
-        colours.append(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-    assert colours[0] == colours[2] != colours[1]
-
-
-def test_what_the_governor_stops_is_shown_with_its_reason(start, models, look):
-    proxy, models.weak = start(governor=True, optimize="cost"), Say("")
-    for _ in range(12):
-        post(proxy)
-    stops = look(proxy).locator("#stops")
-    expect(stops).to_contain_text("Drafting in 'agent': without tools", timeout=20_000)
-    expect(stops).to_contain_text(f"It lost ${WEAK:.4f} a try")
 
 
 def test_clients_cannot_make_series_without_end(start, models):

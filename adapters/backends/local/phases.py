@@ -1,4 +1,6 @@
-"""Records a sequence's prefill and decoding as spans, with the cost model's estimate of what reuse and drafts saved."""
+"""Records a sequence's wait, prefill and decoding as spans, with an estimate of what reuse and drafts saved."""
+
+import time
 
 from agentspec.core.spans import Span
 from agentspec.engine.costs import ForwardPassCostModel, ForwardPassShape
@@ -13,16 +15,17 @@ class PrefillDecodeTracer:
         self._call = call
         self._sequence = sequence
         self._curve = curve
-        self._span = call.child("prefill", call.label)
+        self._added_at = time.time()
+        self._decode: Span | None = None
         self._steps = 0
         self._written = 0
         self._drafted = 0
         self._saved = 0.0
 
     def record_step(self, step: StepOutput) -> None:
-        if self._span.kind == "prefill":
-            self.end()
-            self._span = self._call.child("decode", self._call.label)
+        if self._decode is None:
+            self._record_prefill()
+            self._decode = self._call.child("decode", self._call.label)
             return
         context = self._sequence.prompt_length + self._written
         rows = 1 + step.drafted
@@ -34,12 +37,20 @@ class PrefillDecodeTracer:
         self._drafted += step.drafted
 
     def end(self) -> None:
+        if self._decode is None:
+            self._record_prefill()
+            return
+        self._decode.note(steps=self._steps, output_tokens=self._written, drafted_tokens=self._drafted)
+        self._decode.end(saved_seconds=self._saved - self._sequence.drafting_seconds, **_ENGINE)
+
+    def _record_prefill(self) -> None:
         sequence = self._sequence
-        if self._span.kind == "prefill":
-            reused = sequence.reused or 0
-            # A prompt's tokens have half of it before them, on average.
-            saved = self._curve.seconds([ForwardPassShape(reused, reused // 2, 0)]) if reused else 0
-            self._span.end(input_tokens=sequence.prompt_length, cached_tokens=reused, saved_seconds=saved, **_ENGINE)
-        else:
-            self._span.note(steps=self._steps, output_tokens=self._written, drafted_tokens=self._drafted)
-            self._span.end(saved_seconds=self._saved - sequence.drafting_seconds, **_ENGINE)
+        started_at = sequence.started_at
+        self._call.add_wait("queue", self._call.label, self._added_at, started_at)
+        if started_at is None:  # it was cancelled while it waited
+            return
+        reused = sequence.reused or 0
+        # A prompt's tokens have half of it before them, on average.
+        saved = self._curve.seconds([ForwardPassShape(reused, reused // 2, 0)]) if reused else 0
+        span = self._call.child("prefill", self._call.label, began=started_at)
+        span.end(input_tokens=sequence.prompt_length, cached_tokens=reused, saved_seconds=saved, **_ENGINE)

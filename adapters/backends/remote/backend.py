@@ -11,6 +11,7 @@ from typing import Any
 
 from agentspec.adapters.backends.local.formats import format_named
 from agentspec.adapters.backends.remote import compaction, probes
+from agentspec.adapters.backends.remote.attempts import AttemptTracer
 from agentspec.adapters.backends.remote.corrections import LearnedRefusals, RejectedRequestFixer
 from agentspec.adapters.backends.remote.keys import UpstreamKey
 from agentspec.adapters.backends.remote.limits import UpstreamRateLimiter
@@ -119,38 +120,44 @@ class RemoteBackend:
         if request.fork_id:
             request_body = probes.streamed(request_body)
         corrections = RejectedRequestFixer(request, request_body, self._refusals)
+        async with aclosing(self._with_retries(request, corrections)) as batches:
+            async for events in batches:
+                for event in events:
+                    if isinstance(event, Finish):
+                        attempt = ModelAttempt(request_body["model"], event.usage, time.perf_counter() - started)
+                        event = replace(event, attempts=(attempt,))
+                    yield event
+
+    async def _with_retries(self, request: Request, corrections: RejectedRequestFixer) -> AsyncGenerator[list[Event]]:
+        """Send a request until its reply begins, and yield that reply's events in batches."""
         retries = RetryBackoff(self._settings.retries if request.retry else 0)
-        while True:
-            # Nothing goes out before the first content, so until then a failure can be retried unseen.
-            held: list[Event] | None = []
-            splitter = self._splitter(request)
-            try:
-                async with aclosing(self._attempt(request, dumps(corrections.body))) as batches:
-                    async for events in batches:
-                        if splitter is not None:
-                            events = splitter.split(events)
-                        if held is not None:
-                            held += events
-                            if not any(map(_is_content, events)):
-                                continue
-                            events = held
-                            held = None
-                            corrections.remember()
-                        for event in events:
-                            if isinstance(event, Finish):
-                                attempt = ModelAttempt(
-                                    request_body["model"], event.usage, time.perf_counter() - started
-                                )
-                                event = replace(event, attempts=(attempt,))
-                            yield event
-                return
-            except ApiError as error:
-                if held is None:
-                    raise
-                if corrections.remove_added_cache_key(error, self._codec.name):
-                    self._adds_cache_keys = False
-                elif not corrections.correct(error):
-                    await retries.wait_or_raise(error)
+        with AttemptTracer(request.span) as attempts:
+            while True:
+                # Nothing goes out before the first content, so until then a failure can be retried unseen.
+                held: list[Event] | None = []
+                splitter = self._splitter(request)
+                try:
+                    async with aclosing(self._attempt(request, dumps(corrections.body))) as batches:
+                        async for events in batches:
+                            if splitter is not None:
+                                events = splitter.split(events)
+                            if held is not None:
+                                held += events
+                                if not any(map(_is_content, events)):
+                                    continue
+                                events = held
+                                held = None
+                                corrections.remember()
+                            yield events
+                    return
+                except ApiError as error:
+                    if held is None:
+                        raise
+                    with attempts.retrying(error):
+                        if corrections.remove_added_cache_key(error, self._codec.name):
+                            self._adds_cache_keys = False
+                        elif not corrections.correct(error):
+                            await retries.wait_or_raise(error)
 
     async def _refresh(self, request: Request, body: bytes) -> AsyncGenerator[Event]:
         async with aclosing(self._attempt(request, body)) as batches:
@@ -365,7 +372,9 @@ class RemoteBackend:
         # A refresh that waited in the queue would delay real requests, and come too late.
         may_wait = request is None or request.refresh_body is None
         # A GET makes the model do no work, so it is not rate limited.
-        admission = nullcontext() if body is None else self._limiter.turn(may_wait=may_wait)
+        admission = (
+            nullcontext() if body is None else self._limiter.turn(may_wait=may_wait, span=request and request.span)
+        )
         send: Sender = self._transport.send
         if request is not None and self._sockets.carries(path, request):
             send = partial(self._sockets.send, request)
@@ -387,7 +396,8 @@ def parsed(read: Callable[[bytes], list[Event]], data: bytes) -> list[Event]:
         return read(data) if data.strip() else []
     except (ValueError, TypeError, InvalidRequestError) as error:
         sample = data[:120].decode(errors="replace")
-        raise UpstreamError(f"The upstream sent what its protocol does not allow ({error}): {sample!r}") from None
+        cause = "The upstream sent what its protocol does not allow"
+        raise UpstreamError(f"{cause} ({error}): {sample!r}", cause=f"{cause}.") from None
 
 
 def _error_body(data: bytes) -> Any:

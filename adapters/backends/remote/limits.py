@@ -1,12 +1,14 @@
 """Limits the rate and the concurrency of requests to one upstream, first come first served."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from asyncio_throttle.throttler import Throttler
 
 from agentspec.core.errors import QueueFullError
+from agentspec.core.spans import Span
 
 
 class UpstreamRateLimiter:
@@ -29,11 +31,12 @@ class UpstreamRateLimiter:
         return self._rate is None and not self._waiting and self._in_progress + 2 <= self._concurrency
 
     @asynccontextmanager
-    async def turn(self, *, may_wait: bool = True) -> AsyncIterator[None]:
+    async def turn(self, *, may_wait: bool = True, span: Span | None = None) -> AsyncIterator[None]:
         """Wait in the queue, and hold a slot for the length of the block. Raise a 429 in place of a forbidden wait."""
         if self._waiting >= self._max_queue:
             raise QueueFullError(self._name, self._waiting)
         self._waiting += 1
+        joined_at = time.time()
         try:
             async with asyncio.timeout(None if may_wait else 0), self._queue_lock:
                 await self._acquire()
@@ -41,6 +44,8 @@ class UpstreamRateLimiter:
             raise QueueFullError(self._name, self._waiting) from None
         finally:
             self._waiting -= 1
+            if span:
+                span.add_wait("queue", self._name, joined_at)
         self._in_progress += 1
         try:
             yield
