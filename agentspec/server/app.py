@@ -49,9 +49,11 @@ def create_app(
     """Build the app. With an `observer`, it is part of another application, and exports no telemetry itself."""
     access = access or AccessControl()
     monitoring = None
+    dashboard = None
     if observer is None:
         monitoring = MonitoringRoutes(store, worker, access)
         observer = monitoring.observer
+        dashboard = monitoring.dashboard
     refusals = RefusalRecorder(observer)
     budgets = ClientBudgets(access.clients, observer.spending)
     handlers = RouteHandlers(catalog, store, timings or KeepAliveTimings(), tools, recorder, budgets)
@@ -121,7 +123,7 @@ def create_app(
     sockets = ResponsesSocketEndpoint()
     app = Starlette(
         routes=[*routes, *azure_routes(posts, observer), *azure_listings, WebSocketRoute("/v1/responses", sockets)],
-        middleware=[Middleware(AdmissionMiddleware, access, refusals, monitoring and monitoring.dashboard)],
+        middleware=[Middleware(AdmissionMiddleware, access, refusals, dashboard)],
         lifespan=lifespan,
         exception_handlers={HTTPException: handle_error, ApiError: handle_error},
     )

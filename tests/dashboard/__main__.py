@@ -5,6 +5,7 @@ The turns are a simulation. A few real ones, of scripted models, are copied over
 
 import asyncio
 import copy
+import logging
 import random
 import statistics
 import sys
@@ -23,7 +24,7 @@ from agentspec.config import Config
 from agentspec.telemetry.ledger import LEDGER, SavingsLedger, read_ledger
 from agentspec.telemetry.timelines.log import TimelineWriter, read_head, read_page
 from agentspec.telemetry.traffic import TRAFFIC
-from tests.dashboard.conftest import days_ago
+from tests.dashboard.conftest import data, days_ago
 from tests.dashboard.test_agreement import DRAFTS, TOOLS, VERDICTS, proxy_on
 from tests.policies.conftest import Models, post
 from tests.support.proxy import serving
@@ -34,7 +35,6 @@ DAYS = 30
 ROUNDS = 5
 VIEWS = {
     "the overview": "overview?",
-    "the first list, which builds the index": "requests?",
     "the latest requests": "requests?page=2",
     "the slowest 5%, slowest first": "requests?show=slow&sort=slowest",
     "a search": "requests?q=replaced+live",
@@ -82,7 +82,7 @@ def seconds_to_show(browser, address):
     page = browser.new_page()
     began = time.perf_counter()
     page.goto(address)
-    page.wait_for_function("document.querySelector('main .card')", polling=5)
+    page.wait_for_function("() => document.querySelector('main .card')", polling=5)
     seconds = time.perf_counter() - began
     page.close()
     return seconds
@@ -105,12 +105,16 @@ def measure(turns):
             time.sleep(2)  # the proxy is still importing its price list
             waits = []
             done = threading.Event()
-            watcher = threading.Thread(target=watch_health, args=(proxy.url, waits, done))
+            watcher = threading.Thread(target=watch_health, args=(proxy.url, waits, done), daemon=True)
             watcher.start()
+            began = time.perf_counter()
+            first = f"{proxy.url}/dashboard#requests?days={DAYS}"
+            figures["the first list after a start, s"] = seconds_to_show(browser, first)
+            data(proxy, "request", id="0" * 16)
+            figures["until the oldest request can be found, s"] = time.perf_counter() - began
             for title, view in VIEWS.items():
                 address = f"{proxy.url}/dashboard#{view}&days={DAYS}"
-                rounds = 1 if "index" in title else ROUNDS
-                figures[f"{title}, s"] = statistics.median(seconds_to_show(browser, address) for _ in range(rounds))
+                figures[f"{title}, s"] = statistics.median(seconds_to_show(browser, address) for _ in range(ROUNDS))
             done.set()
             watcher.join()
             figures["the longest that /health took meanwhile, s"] = max(waits)
@@ -120,6 +124,7 @@ def measure(turns):
 
 
 if __name__ == "__main__":
+    logging.disable()
     many = int(sys.argv[1]) if sys.argv[1:] else 100_000
     small = measure(300)
     large = measure(many)

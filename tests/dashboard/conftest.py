@@ -27,7 +27,7 @@ UNREADABLE = """() => [...document.querySelectorAll("body *")].filter((element) 
   return isCutOff || box.left < 0 || box.right > innerWidth || parseFloat(getComputedStyle(element).fontSize) < 12;
 }).map((element) => element.textContent)"""
 
-expect.set_options(timeout=6_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")

@@ -71,7 +71,7 @@ def test_refreshes_join_their_conversation_and_misses_are_priced_by_cause(start,
         provider = Provider(server)
         provider.cache.seconds = 300
         claude = {"kind": "anthropic", "model": "claude-opus-5-5", "base_url": server.url, "price": PRICE}
-        proxy = start(more={"claude": claude, "warm": claude | {"cache_seconds": 4, "keep_warm": 1}})
+        proxy = start(more={"claude": claude, "warm": claude | {"cache_seconds": 8, "keep_warm": 1}})
         changed = agent_of(proxy)
         step(changed)
         changed.tools = ("cat", "rm")

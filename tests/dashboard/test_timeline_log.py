@@ -12,6 +12,7 @@ from agentspec.state.shared import EVERYONE
 from agentspec.state.store import StoreUnavailableError
 from agentspec.telemetry.timelines.index import RequestQuery, TimelineIndex
 from agentspec.telemetry.timelines.log import TimelineWriter, read_recent
+from agentspec.telemetry.timelines.search import TimelineSearch
 
 
 def piece(name, **facts):
@@ -29,6 +30,7 @@ async def write(store, *pieces):
 
 
 async def found(index, **query):
+    await index.catch_up()
     return await index.requests(RequestQuery(0, **query))
 
 
@@ -114,3 +116,27 @@ async def test_the_first_releases_timelines_are_still_listed():
     await write(store, piece("new"))
     assert [row["id"] for row in (await found(TimelineIndex(store)))["rows"]] == ["new", "old"]
     assert [one["id"] for one in await read_recent(store, 0)] == ["new", "old"]
+
+
+async def test_the_latest_requests_are_listed_while_the_rest_are_being_indexed(monkeypatch):
+    store = MemoryStore()
+    await write(store, *(piece(f"turn {number}", opening="same", length=number) for number in range(2500)))
+    may_read_all = asyncio.Event()
+    index_page = TimelineIndex._index_page
+
+    async def slowly(index, page, **options):
+        if page == 0:
+            await may_read_all.wait()
+        await index_page(index, page, **options)
+
+    monkeypatch.setattr(TimelineIndex, "_index_page", slowly)
+    search = TimelineSearch(store)
+    latest = await search.quick_index()
+    listed = await latest.requests(RequestQuery(0))
+    assert (listed["count"], listed["is_partial"]) == (2000, True)
+    (begun_late,) = (await latest.conversations(0, 1))["rows"]
+
+    may_read_all.set()
+    conversation = await (await search.whole_index()).conversation(begun_late["conversation"], 1)
+    assert (conversation["count"], conversation["is_partial"]) == (2500, False)
+    await search.aclose()

@@ -371,10 +371,9 @@ class RemoteBackend:
         call = HttpCall(path, query, headers | _HEADERS, body)
         # A refresh that waited in the queue would delay real requests, and come too late.
         may_wait = request is None or request.refresh_body is None
+        span = request.span if request else None
         # A GET makes the model do no work, so it is not rate limited.
-        admission = (
-            nullcontext() if body is None else self._limiter.turn(may_wait=may_wait, span=request and request.span)
-        )
+        admission = nullcontext() if body is None else self._limiter.turn(may_wait=may_wait, span=span)
         send: Sender = self._transport.send
         if request is not None and self._sockets.carries(path, request):
             send = partial(self._sockets.send, request)

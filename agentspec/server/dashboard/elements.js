@@ -77,6 +77,8 @@ function link(address, ...children) {
   return element;
 }
 
+const stillReading = ({ is_partial }) => is_partial && make("p.tool", "These are only the latest. Older requests are being read, and will show in a few seconds.");
+
 function pager({ page, pages }) {
   return pages > 1 && make(
     "nav.pager",

@@ -88,6 +88,7 @@ async function refresh() {
   const address = `${location.origin}${location.pathname.replace(/\/+$/, "")}/data?${new URLSearchParams({ ...parameters, view })}`;
   const key = sessionStorage.getItem("key") ?? "";
   const signal = AbortSignal.any([mine.signal, AbortSignal.timeout(TIMEOUT_MS)]);
+  const began = performance.now();
   try {
     const response = await fetch(address, { headers: { "x-agentspec-key": key }, signal });
     const text = await response.text();
@@ -107,7 +108,9 @@ async function refresh() {
     if (!shownText) clearView();
     showProblem(`The proxy is not answering.${shownText && " These are the last figures that it gave."}`, "Offline");
   }
-  refreshTimer = setTimeout(refresh, document.hidden ? 5 * REFRESH_MS : REFRESH_MS);
+  // A view that is costly to work out is asked for less often, since the proxy has agents to answer.
+  const pause = Math.max(REFRESH_MS, Math.min(10 * (performance.now() - began), 5 * REFRESH_MS));
+  refreshTimer = setTimeout(refresh, document.hidden ? 5 * pause : pause);
 }
 
 function openView() {

@@ -41,7 +41,7 @@ function requestTable(requests) {
 
 function requestsView(found) {
   const none = note("No request in this period matches.");
-  return card(plural(found.count, "request"), found.count ? requestTable(found.rows) : none, pager(found));
+  return card(plural(found.count, "request"), stillReading(found), found.count ? requestTable(found.rows) : none, pager(found));
 }
 
 function conversationsView(found) {
@@ -55,5 +55,5 @@ function conversationsView(found) {
   ];
   const headings = ["Began", "Conversation", "Requests", "Lasted", "Saved", "Spent"];
   const none = note("No conversation went on in this period.");
-  return card(plural(found.count, "conversation"), found.count ? table(headings, found.rows.map(row)) : none, pager(found));
+  return card(plural(found.count, "conversation"), stillReading(found), found.count ? table(headings, found.rows.map(row)) : none, pager(found));
 }

@@ -114,6 +114,7 @@ function conversationView(found) {
   return card(
     [`${sums.name} `, make("span.dim", sums.conversation)],
     note(dotted([plural(sums.requests, "request"), `over ${duration(sums.ended - sums.began)}`, savingsOf(sums)])),
+    stillReading(found),
     found.rows.length > 0 && timelineOf(found.rows, headOf),
     pager(found),
   );

@@ -1,7 +1,7 @@
 """Gathers the data for each of the dashboard's views."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import asdict, dataclass
 from typing import Self
 
@@ -19,6 +19,7 @@ from agentspec.telemetry.shadow_verdict import config_table, verdict_sentence
 from agentspec.telemetry.summaries import summaries_of
 from agentspec.telemetry.timelines.index import FILTERS, ORDERS, RequestQuery, TimelineIndex
 from agentspec.telemetry.timelines.log import read_recent
+from agentspec.telemetry.timelines.search import TimelineSearch
 from agentspec.telemetry.traffic_figures import direct_requests, model_table, path_table, pool_tables, rates
 
 _DAYS = ("7", "1", "30")
@@ -49,7 +50,7 @@ class ViewQuery:
 class DashboardViews:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._index = TimelineIndex(store)
+        self._search = TimelineSearch(store)
         self._views = {
             "numbers": self._numbers,
             "overview": self._overview,
@@ -67,13 +68,14 @@ class DashboardViews:
         return await self._views[_choice(query.parameters, "view", self._views)](query)
 
     async def aclose(self) -> None:
-        await self._index.aclose()
+        await self._search.aclose()
 
     async def _numbers(self, query: ViewQuery) -> Json:
         return await overview(self._store, query.days)
 
     async def _overview(self, query: ViewQuery) -> Json:
         period = await read_period(self._store, query.days)
+        self._search.catch_up_soon()  # so that the other views are ready when they are opened
         recent = await read_recent(self._store, query.since)
         return {
             "is_empty": not (recent or period.traffic or period.ledger or period.caching),
@@ -88,20 +90,22 @@ class DashboardViews:
         parameters = query.parameters
         shown = _choice(parameters, "show", FILTERS)
         order = _choice(parameters, "sort", ORDERS)
-        return await self._index.requests(RequestQuery(query.since, parameters.get("q", ""), shown, order, query.page))
+        index = await self._search.quick_index()
+        return await index.requests(RequestQuery(query.since, parameters.get("q", ""), shown, order, query.page))
 
     async def _request(self, query: ViewQuery) -> Json:
-        timeline = await self._index.timeline(query.parameters.get("id", ""))
+        timeline = await self._found(lambda index: index.timeline(query.parameters.get("id", "")))
         if timeline is None:
             raise ApiError(f"This request {_NOT_STORED}", 404)
         kept = await read_disagreements(self._store, query.viewer)
         return {"timeline": timeline, "disagreements": [one for one in kept if one["id"] == timeline["id"]]}
 
     async def _conversations(self, query: ViewQuery) -> Json:
-        return await self._index.conversations(query.since, query.page)
+        index = await self._search.quick_index()
+        return await index.conversations(query.since, query.page)
 
     async def _conversation(self, query: ViewQuery) -> Json:
-        conversation = await self._index.conversation(query.parameters.get("id", ""), query.page)
+        conversation = await self._found(lambda index: index.conversation(query.parameters.get("id", ""), query.page))
         if conversation is None:
             raise ApiError(f"This conversation {_NOT_STORED}", 404)
         return conversation
@@ -123,6 +127,10 @@ class DashboardViews:
     async def _models(self, query: ViewQuery) -> Json:
         period = await read_period(self._store, query.days)
         return {"tables": _shown(model_table(period), *pool_tables(period))}
+
+    async def _found(self, find: Callable[[TimelineIndex], Awaitable[Json | None]]) -> Json | None:
+        """Look among the latest requests, and only if that fails wait for all to be indexed."""
+        return await find(await self._search.quick_index()) or await find(await self._search.whole_index())
 
 
 def _shadow(summary: Json) -> Json:

@@ -1,10 +1,11 @@
 """Searches, filters and sorts the stored timelines, through an index in this process's memory.
 
-The store can only be read by key. The index is built when it is first used, and then reads only the pages that changed.
+The store can only be read by key. The index reads each page once, and after that only the pages that may still grow.
 """
 
 import asyncio
 import sqlite3
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -108,17 +109,25 @@ class RequestQuery:
 
 
 class TimelineIndex:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, most_pages: int = sys.maxsize) -> None:
+        """Index the latest `most_pages` pages of the log. Call `catch_up` before each question."""
         self._store = store
+        self._most_pages = most_pages
+        self._is_closing = False
         self._lock = asyncio.Lock()
         self._database: sqlite3.Connection | None = None
         self._head = LogHead()
         self._open_pages: dict[int, set[int]] = {}
         """For each page that may still grow, the slots that have been indexed."""
-        self._first_page = 0
+        self._first_page = -1
         self._next_page = -1
 
+    @property
+    def is_partial(self) -> bool:
+        return len(pages_of(self._head)) > self._most_pages
+
     async def aclose(self) -> None:
+        self._is_closing = True
         async with self._lock:
             if self._database:
                 self._database.close()
@@ -142,9 +151,13 @@ class TimelineIndex:
         return await self._paged(select, "ended DESC", {"since": since}, page)
 
     async def conversation(self, conversation: str, page: int) -> Json | None:
-        """Return a conversation's sums and one page of its timelines, the oldest first."""
+        """Return a conversation's sums and one page of its timelines, the oldest first.
+
+        The id of any of its requests will do too, since one that its client does not name goes by its first request.
+        """
         values = {"conversation": encodable(conversation)}
-        source = "FROM timelines WHERE conversation = :conversation AND began IS NOT NULL"
+        wanted = "coalesce((SELECT conversation FROM timelines WHERE id = :conversation), :conversation)"
+        source = f"FROM timelines WHERE conversation = {wanted} AND began IS NOT NULL"
         found = await self._paged(f"SELECT id, pages {source}", "began", values, page, TURNS_PER_PAGE)
         if not found["count"]:
             return None
@@ -153,7 +166,6 @@ class TimelineIndex:
         return found | {"sums": sums, "rows": timelines[::-1]}
 
     async def timeline(self, timeline: str) -> Json | None:
-        await self.catch_up()
         rows = await self._rows(
             "SELECT id, pages, conversation FROM timelines WHERE id = :id", {"id": encodable(timeline)}
         )
@@ -167,17 +179,19 @@ class TimelineIndex:
             if self._database is None or head.name != self._head.name:
                 self._start_afresh()
             self._head = head
-            pages = pages_of(head)
+            pages = pages_of(head)[-self._most_pages :]
             for page in range(max(self._next_page, pages.start), pages.stop):
                 self._open_pages[page] = set()
             self._next_page = pages.stop
             for page in list(self._open_pages):
+                if self._is_closing:
+                    return
                 await self._index_page(page, is_final=page < 0 or page < pages.stop - _OPEN_PAGES)
-            if head.first_page > self._first_page:
+            if pages.start > self._first_page:
                 await self._run(
-                    lambda database: database.execute("DELETE FROM timelines WHERE last_page < ?", [head.first_page])
+                    lambda database: database.execute("DELETE FROM timelines WHERE last_page < ?", [pages.start])
                 )
-                self._first_page = head.first_page
+                self._first_page = pages.start
 
     def _start_afresh(self) -> None:
         self._database = sqlite3.connect(":memory:", check_same_thread=False)
@@ -185,7 +199,7 @@ class TimelineIndex:
         self._database.executescript(_SCHEMA)
         self._open_pages = {}
         self._next_page = -1
-        self._first_page = 0
+        self._first_page = -1
 
     async def _index_page(self, page: int, *, is_final: bool) -> None:
         indexed = self._open_pages[page]
@@ -198,12 +212,11 @@ class TimelineIndex:
             await self._run(lambda database: _add(database, new, page))
 
     async def _paged(self, select: str, order: str, values: Json, page: int, size: int = ROWS_PER_PAGE) -> Json:
-        await self.catch_up()
         (counted,) = await self._rows(f"SELECT count(*) AS count FROM ({select})", values)
         pages = max(1, -(-counted["count"] // size))
         page = min(page, pages)
         rows = await self._rows(f"{select} ORDER BY {order} LIMIT {size} OFFSET {(page - 1) * size}", values)
-        return {"count": counted["count"], "page": page, "pages": pages, "rows": rows}
+        return {"count": counted["count"], "page": page, "pages": pages, "rows": rows, "is_partial": self.is_partial}
 
     async def _timelines(self, rows: list[Json]) -> list[Json]:
         """Read the whole timelines of these rows from the store."""
