@@ -144,11 +144,11 @@ def _money_headline(sources: list[SavingSource], models: Counts, shadow_checks: 
     spent = models["cost"]
     amounts = [Amount("With agentspec", dollars(spent), spent)] if spent else []
     notes = [f"{dollars(spent)} was spent in all."] if spent else []
-    if models["unpriced"]:
-        notes.append(f"The sums leave out {counted(models['unpriced'], 'call')} to models with no known price.")
     if shadow_checks:
         notes.append(f"Shadow mode's checks cost {dollars(shadow_checks)} of it, and are not set against the saving.")
-    notes += _left_out(sources, "cost", "both of its models have a price")
+    if models["unpriced"]:
+        notes.append(f"The sums leave out {counted(models['unpriced'], 'call')} to models with no known price.")
+    notes += _left_out(sources, "cost", "it answers with a price for both of its models")
     saving = _sum(sources, "cost")
     if saving is None:
         return Headline("money", title, amounts=amounts, notes=notes or ["No live entry with priced models has run."])
@@ -177,4 +177,4 @@ def _engine_headline(models: Counts) -> Headline:
 def _left_out(sources: list[SavingSource], measure: str, condition: str) -> Iterator[str]:
     for source in sources:
         if source.turns and getattr(source, measure) is None:
-            yield f"{source.name} ({counted(source.turns, 'turn')}) will count once {condition}."
+            yield f"The entry {source.name} ({counted(source.turns, 'turn')}) will count once {condition}."

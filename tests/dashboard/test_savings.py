@@ -46,7 +46,7 @@ def test_a_new_entry_does_not_blank_the_saving_so_far(start, models, screens):
         expect(figure(page, "time").locator(".figure")).to_have_text(re.compile(r"\d m?s"))
         expect(figure(page, "money").locator(".figure")).to_contain_text(dollars(abs(before["cost"]["net"])))
         expect(figure(page, "time")).to_contain_text("second (1 turn) will count once its strong model has been timed")
-        expect(figure(page, "money")).to_contain_text("second (1 turn) will count once both of its models have a price")
+        expect(figure(page, "money")).to_contain_text("second (1 turn) will count once it answers with a price")
 
 
 def test_real_and_projected_savings_stand_apart_and_the_spend_is_the_reports(start, models, screens, printed, tmp_path):

@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+import threading
 import time
 
 import openai
@@ -13,10 +14,12 @@ from agentspec.adapters.frameworks.background_loop import BackgroundLoopHandle
 from agentspec.adapters.frameworks.summary import summary_of
 from agentspec.assembly import open_store
 from agentspec.config import load_config
+from agentspec.policies.governor import Governor
 from agentspec.telemetry.ledger import PREFETCH, LedgerKey, read_ledger
 from agentspec.telemetry.prefetch_reasons import PREFETCH_ADVICE
 from agentspec.telemetry.prefetch_reasons import PrefetchMissReason as Reason
 from tests.prefetch import shop
+from tests.prefetch.conftest import PATIENCE
 from tests.prefetch.loops import chat_loop, client_for
 from tests.support.providers import Say
 
@@ -129,16 +132,20 @@ def test_a_governor_that_has_stopped(config, run):
     assert counted(config)[Reason.GOVERNOR] >= 1
 
 
-def test_run_ahead_that_is_ruled_out(model, configure):
+def test_run_ahead_that_is_ruled_out(model, configure, monkeypatch):
+    was_ruled_out = threading.Event()
+    monkeypatch.setattr(Governor, "note_ruled_out", lambda *arguments: was_ruled_out.set())
     config = configure("[prefetch]\nrun_ahead = 2")
     script = shop.Shop(model.server)
     tool = agentspec.tool(shop.get_order, read_only=True)
     client = client_for("chat", model.url)
     client._client.event_hooks["response"].append(lambda response: None)
     loop = agentspec.accelerate([tool], config=config)(chat_loop)
-    for order, awaited_turn in (("A-1", None), ("A-2", 1)):
-        script.expect(["get_order"], awaited_turn, 0.3)
-        loop(client, {"get_order": tool}, f"Find {order}.")
+    script.expect(["get_order"])
+    loop(client, {"get_order": tool}, "Find A-1.")
+    # The reply is held until the planner has looked at the request, however busy the machine is.
+    script.scripts[0] = lambda call: (was_ruled_out.wait(PATIENCE), script(call))
+    loop(client, {"get_order": tool}, "Find A-2.")
     assert counted(config)[Reason.AHEAD_UNSENDABLE] == 1
 
 

@@ -18,7 +18,7 @@ function headline({ name, title, figure, remark, tone, amounts, notes }) {
     make(`span.figure${tone === "plain" ? "" : `.${tone}`}`, withMinusSign(figure)),
     remark && chip(remark, tone),
     amounts.length > 0 && make(".amounts", amounts.map(bar)),
-    note(notes.join(" ")),
+    notes.map((text) => note(text)),
   );
   element.dataset.name = name;
   return element;
