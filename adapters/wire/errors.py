@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError
+from agentspec.core.errors import CONTEXT_OVERFLOW, ApiError, before_quotation
 from agentspec.core.jsontext import Json
 from agentspec.core.wire import OriginalJson
 
@@ -48,7 +48,6 @@ _OVERFLOW = re.compile(
 _NO_ROOM = re.compile(r"max_tokens must be at least 1, got (0|-[2-9]|-\d\d)")
 # A model that does not fit in memory is often blamed on its context size. Compacting would not help.
 _CANNOT_LOAD = re.compile(r"(failed|unable) to (load|allocate)|error loading|out of memory", re.IGNORECASE)
-_QUOTATION = re.compile(r"""(?<![a-zA-Z])'|["`{\[<\n]""")
 
 
 def is_error(body: Json) -> bool:
@@ -91,14 +90,14 @@ def read_error(
         param=param if isinstance(param, str) else None,
         headers=headers,
         native=OriginalJson(protocol, body) if well_formed else None,
-        cause=f"The upstream said: {_before_quotation(message)}",
+        cause=_cause_in(message, code),
     )
 
 
-def _before_quotation(message: str) -> str:
-    """Cut a message off where it begins to quote something, which may be the prompt or the reply."""
-    quotation = _QUOTATION.search(message)
-    return f"{message[: quotation.start()]}…" if quotation else message
+def _cause_in(message: str, code: object) -> str:
+    said = before_quotation(message)
+    cause = f"The upstream said: {said}" if said else "The upstream answered with an error."
+    return f"{cause} ({code})" if isinstance(code, str) and code.isidentifier() else cause
 
 
 def _is_overflow(text: str) -> bool:

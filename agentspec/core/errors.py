@@ -1,5 +1,6 @@
 """Errors whose message is meant for the user: each names its cause and, where there is one, the remedy."""
 
+import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -12,6 +13,7 @@ CONTEXT_OVERFLOW = "context_length_exceeded"
 NO_SUCH_ROUTE = (404, 405, 501)
 """The statuses that mean a route is missing. Many compatible servers have only the main route."""
 _ABOUT_CONTENT = (400, 413, 422)
+_PLAIN_PROSE = re.compile(r"(?:[\w .,;!?()/%$-]|(?<=\w)['\u2019](?=\w))*")
 
 
 class SetupError(Exception):
@@ -48,11 +50,12 @@ class ApiError(Exception):
 
     @property
     def cause(self) -> str:
-        """Say why the request failed, in words that may be stored because they quote no prompt and no reply."""
+        """Say why the request failed, without what the message quotes, since this is stored."""
+        if self._cause:
+            return self._cause
         if self.status in _ABOUT_CONTENT:
-            names = ", ".join(filter(None, (self.code, self.param)))
-            return f"The request was not accepted ({names})." if names else "The request was not accepted."
-        return self._cause or self.message
+            return before_quotation(self.message) or "The request was not accepted."
+        return self.message
 
 
 class InvalidRequestError(ApiError):
@@ -83,6 +86,13 @@ class QueueFullError(ApiError):
     def __init__(self, name: str, waiting: int) -> None:
         message = f"{waiting} requests are already waiting for {name!r}. Try again, or raise its max_queue."
         super().__init__(message, 429, code="queue_full", headers={"retry-after": "1"})
+
+
+def before_quotation(message: str) -> str:
+    """Cut a message off at its first colon, quotation mark or the like, after which it may repeat a prompt."""
+    start = message[:1000]
+    prose = _PLAIN_PROSE.findall(start)[0].strip()
+    return f"{prose}…" if prose and prose != start.strip() else prose
 
 
 def suggestion(word: Any, choices: list[str]) -> str:

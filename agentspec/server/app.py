@@ -26,6 +26,7 @@ from agentspec.server.monitoring import MonitoringRoutes
 from agentspec.server.recorder import EpisodeRecorder
 from agentspec.server.refusals import RefusalRecorder
 from agentspec.server.reloading import CatalogReloader
+from agentspec.server.request_log import log_refusal
 from agentspec.server.responses_socket import ResponsesSocketEndpoint
 from agentspec.server.streaming import KeepAliveTimings
 from agentspec.server.tool_gateway import McpGatewayInterface
@@ -116,7 +117,9 @@ def create_app(
             known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
             cause = f"There is no {request.method} {request.scope['path'][:200]}."
             error = ApiError(f"{cause} Routes: {known}.", error.status_code, cause=cause)
-            await refusals.record(request.scope, request.receive, error)
+            if request.method == "POST":
+                log_refusal(request.scope["path"], error)
+                await refusals.record(request.scope, request.receive, error)
         assert isinstance(error, ApiError)
         return error_response(request.scope, error)
 

@@ -38,8 +38,8 @@ class FigureTable:
     rows: Sequence[Sequence[str]]
     total: Sequence[str] = ()
     notes: Sequence[str] = ()
-    is_searchable: bool = False
-    """A row's first cell is a name that the dashboard can search the requests for."""
+    searched_as: str = ""
+    """The field under which the dashboard can search the requests for a row's first cell."""
 
 
 def duration(seconds: float) -> str:

@@ -90,7 +90,7 @@ class TracedBackend:
         span = request.span.child("chat", self._entry.model or request.model)
         # A failover changes the pool's choice, so it is copied now.
         choices = (above.details["pool_choice"] for above in span.lineage() if "pool_choice" in above.details)
-        span.details["member"] = next(choices, None)
+        span.details["pool_member"] = next(choices, None)
         call = _TracedModelCall(replace(request, span=span))
         span.later = lambda span: self._describe(span, call)
         try:

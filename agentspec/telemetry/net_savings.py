@@ -145,7 +145,8 @@ def _money_headline(sources: list[SavingSource], models: Counts, shadow_checks: 
     amounts = [Amount("With agentspec", dollars(spent), spent)] if spent else []
     notes = [f"{dollars(spent)} was spent in all."] if spent else []
     if shadow_checks:
-        notes.append(f"Shadow mode's checks cost {dollars(shadow_checks)} of it, and are not set against the saving.")
+        amounts.append(Amount("Of that, shadow checks", dollars(shadow_checks), shadow_checks))
+        notes.append("Shadow mode's checks are not set against the saving, since they end when it does.")
     if models["unpriced"]:
         notes.append(f"The sums leave out {counted(models['unpriced'], 'call')} to models with no known price.")
     notes += _left_out(sources, "cost", "it answers with a price for both of its models")
@@ -159,6 +160,8 @@ def _money_headline(sources: list[SavingSource], models: Counts, shadow_checks: 
     if compared > 0 and alone > 0:
         amounts.insert(0, Amount("Strong alone", dollars(alone), alone))
         remark = f"{abs(saving.net) / alone:.0%} {'cheaper' if saving.net >= 0 else 'dearer'}"
+        if shadow_checks:
+            remark += " without the checks"
         if alone - saving.alone >= _SMALLEST_SUM:
             others = dollars(alone - saving.alone)
             notes.append(f"Both sums include {others} for requests on which nothing is known to have been saved.")

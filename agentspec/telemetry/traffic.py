@@ -39,8 +39,8 @@ class TrafficCounter:
             counts = _model_counts(span)
             if counts or span.paid:
                 self._ledger.add(LedgerKey(MODELS, "", "", encodable(span.label)), counts | {"cost": span.paid})
-            if span.details.get("member"):
-                self._count_pooled_call(span, span.details["member"])
+            if span.details.get("pool_member"):
+                self._count_pooled_call(span, span.details["pool_member"])
 
     async def aclose(self) -> None:
         await self._ledger.aclose()

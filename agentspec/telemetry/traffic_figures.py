@@ -23,7 +23,7 @@ def path_table(period: Period) -> FigureTable:
         (row["path"], f"{row['requests']:,}", duration(row["median"]), duration(row["p95"]))
         for row in sorted(latencies(period), key=lambda row: row["median"])
     ]
-    return FigureTable("paths", "Latency by path", ("Path", "Requests", "Median", "95%"), rows, is_searchable=True)
+    return FigureTable("paths", "Latency by path", ("Path", "Requests", "Median", "95%"), rows, searched_as="path")
 
 
 def direct_requests(period: Period) -> str | None:
@@ -43,7 +43,7 @@ def model_table(period: Period) -> FigureTable:
         headings += ["Tokens a step", "Saved by reuse", "Saved by drafts"]
     rows = [[row.tool, *_model_cells(counts)][: len(headings)] for row, counts in models.items()]
     total_row = ["all", *_model_cells(total)][: len(headings)]
-    return FigureTable("models", "Models", headings, rows, total_row, is_searchable=True)
+    return FigureTable("models", "Models", headings, rows, total_row, searched_as="model")
 
 
 def pool_tables(period: Period) -> list[FigureTable]:
@@ -55,7 +55,7 @@ def pool_tables(period: Period) -> list[FigureTable]:
         rows_by_pool[row.mode].append((row.tool, row.route, *calls, cached, mean))
     headings = ("Entry", "Role", "Calls", "Failed", "Cached", "Mean time")
     return [
-        FigureTable("pool", f"The pool {pool}", headings, rows, is_searchable=True)
+        FigureTable("pool", f"The pool {pool}", headings, rows, searched_as="member")
         for pool, rows in sorted(rows_by_pool.items())
     ]
 

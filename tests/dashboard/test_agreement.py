@@ -128,6 +128,11 @@ def assert_adds_up(page, summaries, requests):
     assert "trial" not in by_entry
     net = sum(number_in(cell) for cell in by_entry.values() if cell != "-")
     assert number_in(figure(page, "money").locator(".figure").inner_text()) == pytest.approx(net, abs=0.0003)
+    texts = figure(page, "money").locator(".amounts > span").all_inner_texts()
+    sums = {label: number_in(text) for label, text in zip(texts[::2], texts[1::2], strict=True)}
+    if "Strong alone" in sums:
+        paid = sums["With agentspec"] - sums.get("Of that, shadow checks", 0)
+        assert sums["Strong alone"] - paid == pytest.approx(net, abs=0.011)
 
 
 def number_in(text):

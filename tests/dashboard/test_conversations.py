@@ -33,8 +33,10 @@ def test_requests_are_grouped_by_their_conversation_whether_it_is_named_or_not(s
     for task in ("Before compaction.", "After it."):
         body = {"model": "agent", "messages": [{"role": "user", "content": task}], "tools": CAT}
         httpx.post(f"{proxy.url}/chat/completions", json=body, headers={"session-id": "a/b?c=#&d"})
-    listed(proxy, 10)
-    assert [row["requests"] for row in data(proxy, "conversations")["rows"]] == [2, 2, 3, 3]
+    first = proxy.openai().responses.create(model="strong", input="A chain.")
+    proxy.openai().responses.create(model="strong", input="Its end.", previous_response_id=first.id)
+    listed(proxy, 12)
+    assert [row["requests"] for row in data(proxy, "conversations")["rows"]] == [2, 2, 2, 3, 3]
     for page in screens(proxy, "conversations"):
         page.get_by_role("row").filter(has_text="a/b?c=#&d").get_by_role("link").click()
         expect(page.locator(".whole")).to_have_count(2)

@@ -1,6 +1,8 @@
 """Why was that slow? Each test looks at desktop width and at a phone's."""
 
+import json
 import re
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,6 +12,8 @@ import pytest
 from playwright.sync_api import expect
 
 from agentspec.adapters.backends.remote.limits import UpstreamRateLimiter
+from agentspec.adapters.backends.remote.retries import RetryBackoff
+from agentspec.adapters.wire.errors import read_error
 from agentspec.engine import engine
 from agentspec.engine.scheduler import Scheduler
 from agentspec.server import refusals
@@ -76,7 +80,48 @@ def test_a_timeline_shows_each_try_each_wait_and_why_it_failed(start, models, sc
         assert starts == sorted(set(starts))
         assert_readable(page)
         page.goto(f"{proxy.url}/dashboard#request?id={id_of(failed)}")
-        expect(page.locator(".cause")).to_have_text("Status 500. The upstream said: Cannot parse …")
+        expect(page.locator(".cause")).to_have_text("Status 500. The upstream said: Cannot parse…")
+
+
+def test_a_client_that_leaves_between_tries_leaves_the_try_and_the_wait(start, models, monkeypatch):
+    proxy = start(more={"retried": {"kind": "openai", "model": "strong", "base_url": models.server.url}})
+    models.strong = lambda call: call.answer({"error": {"message": "Slow down."}}, 429, retry_after=9)
+    waits = calls_of(monkeypatch, RetryBackoff, "wait_or_raise")
+    body = json.dumps({"model": "retried", "messages": HI}).encode()
+    with socket.create_connection(("127.0.0.1", httpx.URL(proxy.url).port)) as client:
+        client.sendall(b"POST /chat/completions HTTP/1.1\r\nhost: localhost\r\n")
+        client.sendall(b"content-length: %d\r\n\r\n%s" % (len(body), body))
+        eventually(lambda: waits)
+        time.sleep(0.1)
+    (row,) = listed(proxy, 1, show="troubled")
+    bars = data(proxy, "request", id=row["id"])["timeline"]["bars"]
+    assert [(bar["kind"], bar.get("status")) for bar in bars] == [("chat", None), ("attempt", 429), ("backoff", None)]
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "cause"),
+    [
+        (403, "Input was flagged: my secret", "The upstream said: Input was flagged…"),
+        (500, "Cannot parse \u201cmy secret\u201d", "The upstream said: Cannot parse…"),
+        (500, "error parsing tool call raw=my secret", "The upstream said: error parsing tool call raw…"),
+        (400, "Your account's balance is too low.", "The upstream said: Your account's balance is too low."),
+        (502, "<html>my secret</html>", "The upstream answered with an error."),
+        (429, {"message": "Wait.", "code": "insufficient_quota"}, "The upstream said: Wait. (insufficient_quota)"),
+    ],
+)
+def test_a_cause_leaves_out_what_the_upstream_quotes(status, body, cause):
+    assert read_error("chat", body, status).cause == cause
+
+
+def test_an_exact_word_finds_only_its_own_requests(start, models):
+    proxy = start()
+    models.weak = calling(("cat", {}))
+    models.strong = calling(("read_file", {}))
+    for model in ("agent", "strong"):
+        post(proxy, model=model, tools=[{"type": "function", "function": {"name": "cat"}}])
+    listed(proxy, 2, q="read")
+    counts = [data(proxy, "requests", q=word)["count"] for word in ("path:read", "model:weak", "model:wea")]
+    assert counts == [1, 1, 0]
 
 
 def test_a_timeline_shows_the_wait_in_the_engines_queue(start, screens, monkeypatch):
@@ -156,7 +201,7 @@ def test_with_client_keys_it_asks_for_one_lists_refusals_and_shows_only_its_own_
             "gpt-nothingfailed 404No model is named",
             "claude-wantedfailed 401This is not a key",
             "on-a-wrong-pathfailed 404There is no POST /v1/v2/chat",
-            r"badly-formedfailed 400The request was not accepted \(messages\)",
+            "badly-formedfailed 400.*messages",
         ]
         expect(rows(page)).to_have_text([re.compile(one) for one in wanted])
         expect(page.locator("#sign-in")).to_be_hidden()

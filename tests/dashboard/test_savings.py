@@ -64,9 +64,8 @@ def test_real_and_projected_savings_stand_apart_and_the_spend_is_the_reports(sta
         money = figure(page, "money")
         expect(money.locator(".figure")).to_have_text(dollars(real))
         expect(money.locator(".amounts")).to_have_text(
-            f"Strong alone{dollars(WEAK + 2 * STRONG + real)}With agentspec{spent}"
+            f"Strong alone{dollars(WEAK + 2 * STRONG + real)}With agentspec{spent}Of that, shadow checks{dollars(WEAK)}"
         )
-        expect(money).to_contain_text(f"Shadow mode's checks cost {dollars(WEAK)} of it")
         expect(money).to_contain_text(f"Both sums include {dollars(2 * STRONG)}")
         projected = page.locator(".shadow").locator('[data-name="projected-money"] .figure')
         expect(projected).to_have_text(f"{summaries['trial']['all']['cost']['value']:.0%}")

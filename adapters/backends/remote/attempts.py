@@ -1,5 +1,6 @@
 """Records each attempt at a request that is sent more than once, and the waits between them."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,23 +17,33 @@ class AttemptTracer:
         self._call = call
         self._number = 1
         self._began = time.time()
+        self._is_retry_open = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._number > 1:
+        if self._is_retry_open:
             self._end_attempt(time.time(), error)
 
     @contextmanager
     def retrying(self, error: ApiError) -> Iterator[None]:
         """Enclose the wait after a failed attempt. If the block raises an ApiError, that attempt was the last."""
         failed_at = time.time()
-        yield
-        self._end_attempt(failed_at, error)
-        self._call.add_wait("backoff", "", failed_at)
+        try:
+            yield
+        except asyncio.CancelledError:  # the client left during the wait
+            self._end_with_wait(failed_at, error)
+            raise
+        self._end_with_wait(failed_at, error)
         self._number += 1
         self._began = time.time()
+        self._is_retry_open = True
+
+    def _end_with_wait(self, failed_at: float, error: ApiError) -> None:
+        self._end_attempt(failed_at, error)
+        self._call.add_wait("backoff", "", failed_at)
+        self._is_retry_open = False
 
     def _end_attempt(self, ended: float, error: BaseException | None) -> None:
         span = self._call.child("attempt", str(self._number), began=self._began)

@@ -9,7 +9,7 @@ function headline({ name, title, figure, remark, tone, amounts, notes }) {
   const most = Math.max(...amounts.map((amount) => amount.value)) || 1;
   const bar = ({ label, text, value }) => [
     make("span.dim", label),
-    make(".track", segment(label === "Strong alone" ? "plain" : tone, 0, value / most)),
+    make(".track", segment(label === "With agentspec" || name === "engine" ? tone : "plain", 0, value / most)),
     make("span.end", text),
   ];
   const element = make(
@@ -24,11 +24,11 @@ function headline({ name, title, figure, remark, tone, amounts, notes }) {
   return element;
 }
 
-function figureTable({ name, title, headings, rows, total, notes, is_searchable }) {
-  const linked = ([first, ...rest]) => [link(addressOf("requests", { q: first }), first), ...rest];
+function figureTable({ name, title, headings, rows, total, notes, searched_as }) {
+  const linked = ([first, ...rest]) => [link(addressOf("requests", { q: `${searched_as}:${first.trim().replace(/\s+/g, "_")}` }), first), ...rest];
   const element = card(
     title,
-    rows.length > 0 && table(headings, is_searchable ? rows.map(linked) : rows, total),
+    rows.length > 0 && table(headings, searched_as ? rows.map(linked) : rows, total),
     notes.map((text) => note(text)),
   );
   element.dataset.name = name;

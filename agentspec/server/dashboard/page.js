@@ -47,11 +47,11 @@ function showProblem(problem, state) {
   byId("state").className = state === "Live" ? "live" : "";
 }
 
+const isSelecting = () => !getSelection().isCollapsed && main.contains(getSelection().anchorNode);
+
 // Redraws the view without taking the keyboard's place in it, or a selection, from its user.
 function draw(view, text) {
-  const selection = getSelection();
-  const isSelecting = !selection.isCollapsed && main.contains(selection.anchorNode);
-  if (text === shownText || (shownText && isSelecting)) return;
+  if (text === shownText || (shownText && isSelecting())) return;
   const focused = main.contains(document.activeElement) && document.activeElement;
   main.replaceChildren(...present([VIEWS.get(view)(JSON.parse(text))]));
   shownText = text;
@@ -93,11 +93,12 @@ async function refresh() {
     const response = await fetch(address, { headers: { "x-agentspec-key": key }, signal });
     const text = await response.text();
     if (response.status === 401) return askForKey(key !== "");
+    if (!signIn.hidden) main.focus({ preventScroll: true });
     signIn.hidden = true;
     markNavigation();
     if (response.ok) {
       draw(view, text);
-      showProblem("", "Live");
+      showProblem("", isSelecting() ? "Paused while text is selected" : "Live");
     } else {
       if (!shownText) clearView();
       showProblem(JSON.parse(text).error.message, response.status < 500 ? "Live" : "Offline");

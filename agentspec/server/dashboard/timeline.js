@@ -88,7 +88,7 @@ function missOf({ cause, place, tokens, cost }) {
 function requestView({ timeline: request, disagreements }) {
   const facts = dotted([
     moment(request.began), request.client && `client ${request.client}`, request.reason, request.tools && `called ${request.tools}`,
-    request.input_tokens && `${plural(request.input_tokens, "token")} in, ${count(request.output_tokens)} out`,
+    request.input_tokens && `${plural(request.input_tokens, "token")} in and ${count(request.output_tokens)} out reported to the client`,
     savingsOf(request), `id ${request.id}`,
   ]);
   return [

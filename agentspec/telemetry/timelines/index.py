@@ -45,6 +45,7 @@ _OPEN_PAGES = 100
 """A page that is further back than this is not waited for: its writer has died, or it was evicted."""
 _MOST_PAGES_READ = 100
 _MOST_WORDS = 8
+_EXACT_FIELDS = ("path:", "model:", "member:")
 _REQUEST_COLUMNS = (
     *("began", "seconds", "entry", "model", "url_path", "client", "path", "reason", "status", "cause", "tools"),
     *("opening", "length"),
@@ -74,7 +75,7 @@ ON CONFLICT (id) DO UPDATE SET
     {_each("{0} = coalesce(:{0}, {0})", *_STEP_COLUMNS)},
     {_each("{0} = {0} + :{0}", *SUMS, "rejected", "missed", "times_sent")},
     troubled = troubled OR :troubled OR (:times_sent AND cause IS NOT NULL),
-    words = words || ' ' || :words,
+    words = words || :words,
     pages = iif(last_page = :page, pages, pages || ' ' || :page),
     last_page = :page
 """
@@ -121,6 +122,7 @@ class TimelineIndex:
         """For each page that may still grow, the slots that have been indexed."""
         self._first_page = -1
         self._next_page = -1
+        self._read_until = -1
 
     @property
     def is_partial(self) -> bool:
@@ -135,7 +137,7 @@ class TimelineIndex:
     async def requests(self, query: RequestQuery) -> Json:
         """Return one page of the requests that match, and how many match in all."""
         words = encodable(query.words).casefold().split()[:_MOST_WORDS]
-        values: Json = {f"word{number}": word for number, word in enumerate(words)}
+        values: Json = {f"word{number}": _sought(word) for number, word in enumerate(words)}
         conditions = [f"instr(words, :{name})" for name in values]
         where = " AND ".join(["began >= :since", FILTERS[query.filter], *conditions])
         values["since"] = query.since
@@ -172,6 +174,14 @@ class TimelineIndex:
         found = await self._timelines(rows)
         return found[0] | {"conversation": rows[0]["conversation"]} if found else None
 
+    async def pages_behind(self) -> int:
+        """Count the pages that have never been read."""
+        head = await read_head(self._store)
+        pages = pages_of(head)
+        if head.name != self._head.name:
+            return len(pages)
+        return pages.stop - max(pages.start, self._read_until)
+
     async def catch_up(self) -> None:
         """Index what has been stored since the last call."""
         async with self._lock:
@@ -199,6 +209,7 @@ class TimelineIndex:
         self._database.executescript(_SCHEMA)
         self._open_pages = {}
         self._next_page = -1
+        self._read_until = -1
         self._first_page = -1
 
     async def _index_page(self, page: int, *, is_final: bool) -> None:
@@ -206,6 +217,7 @@ class TimelineIndex:
         pieces = await read_page(self._store, self._head, page)
         new = [piece for slot, piece in pieces.items() if slot not in indexed]
         indexed.update(pieces)
+        self._read_until = max(self._read_until, page + 1)
         if is_final or len(indexed) == PAGE_SLOTS:
             del self._open_pages[page]
         if new:
@@ -252,6 +264,18 @@ def _row_of(piece: Json, page: int) -> Json:
     row |= {name: piece.get(name, 0) for name in SUMS}
     words = [piece["id"], row["conversation"], row["run"], *(head.get(name) for name in _SEARCHED)]
     for bar in piece.get("bars", ()):
-        words += [bar["label"], bar.get("member"), bar.get("status"), bar.get("cause")]
-    row["words"] = " ".join(map(str, dict.fromkeys(filter(None, words)))).casefold()
+        words += [bar["label"], bar.get("status"), bar.get("cause"), _exact("member", bar.get("member"))]
+        if bar["kind"] != "guess":
+            words.append(_exact("model", bar["label"]))
+    words += [_exact("path", head.get("path")), _exact("member", head.get("member"))]
+    row["words"] = f" {' '.join(map(str, dict.fromkeys(filter(None, words))))} ".casefold()
     return row | marks_of(piece) | {"id": piece["id"], "times_sent": "request" in piece, "page": page}
+
+
+def _exact(field: str, name: str | None) -> str | None:
+    return name and f"{field}:{'_'.join(name.split())}"
+
+
+def _sought(word: str) -> str:
+    """Return the text to look for. A word such as path:read must match whole, and any other may be part of a word."""
+    return f" {word} " if word.startswith(_EXACT_FIELDS) else word

@@ -20,7 +20,7 @@ SUMS = ("saved_seconds", "saved_cost", "spent")
 _BAR_KINDS = ("draft", "review", "answer", "probe", "guess", "ahead", "refresh")
 _PHASE_KINDS = ("attempt", "backoff", "queue", "prefill", "decode")
 _KEPT = (
-    *("entry", "model", "url_path", "client", "conversation", "opening", "length", "tools"),
+    *("entry", "model", "url_path", "client", "conversation", "opening", "length", "tools", "member"),
     *("path", "reason", "status", "cause", "outcome", "source", "cost", "steps", "saved_cost"),
     *("input_tokens", "cached_tokens", "output_tokens"),
 )
@@ -113,7 +113,9 @@ def _is_bar(span: Span) -> bool:
         return True
     if any(above.kind == "refresh" for above in span.lineage()):
         return False
-    return span.kind in _PHASE_KINDS or is_direct_call(span) or bool(span.details.get("member"))
+    # Where a pool took a draft or a review, each member that it tried has a bar.
+    is_members_call = span.kind == "chat" and span.parent is not None and "pool_choice" in span.parent.details
+    return span.kind in _PHASE_KINDS or is_direct_call(span) or is_members_call
 
 
 def _described(span: Span) -> Json:
@@ -125,8 +127,8 @@ def _described(span: Span) -> Json:
         "seconds": round(span.seconds, 4),
     }
     described |= {name: known[name] for name in _KEPT if known.get(name) not in (None, "")}
-    if span.details.get("member"):
-        described["member"] = span.details["member"].name
+    if span.details.get("pool_member"):
+        described["member"] = span.details["pool_member"].name
     if any(above.kind == "audit" for above in span.lineage()):
         described["check"] = True
     return {name: _short(value) for name, value in described.items()}

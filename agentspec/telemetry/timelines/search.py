@@ -5,7 +5,6 @@ import asyncio
 from agentspec.state.store import Store
 from agentspec.telemetry.timelines.index import TimelineIndex
 
-_PATIENCE_SECONDS = 0.1
 _LATEST_PAGES = 20
 
 
@@ -17,11 +16,9 @@ class TimelineSearch:
 
     async def quick_index(self) -> TimelineIndex:
         """Return the whole index if it is up to date or nearly so, and otherwise one of the latest requests."""
-        catching_up = self.catch_up_soon()
-        await asyncio.wait([catching_up], timeout=_PATIENCE_SECONDS)
-        if catching_up.done():
-            catching_up.result()
-            return self._whole
+        if await self._whole.pages_behind() <= _LATEST_PAGES:
+            return await self.whole_index()
+        self.catch_up_soon()
         await self._latest.catch_up()
         return self._latest
 
