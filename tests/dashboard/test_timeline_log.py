@@ -1,6 +1,7 @@
 """The stored timelines: many writers, a bounded size, an outage, a clearing, and what the first release stored."""
 
 import asyncio
+import random
 import time
 
 import pytest
@@ -120,7 +121,9 @@ async def test_the_first_releases_timelines_are_still_listed():
 
 async def test_the_latest_requests_are_listed_while_the_rest_are_being_indexed(monkeypatch):
     store = MemoryStore()
-    await write(store, *(piece(f"turn {number}", opening="same", length=number) for number in range(2500)))
+    await write(
+        store, *(piece(f"turn {number}", opening="same", length=number, began=number) for number in range(2500))
+    )
     may_read_all = asyncio.Event()
     index_page = TimelineIndex._index_page
 
@@ -140,3 +143,19 @@ async def test_the_latest_requests_are_listed_while_the_rest_are_being_indexed(m
     conversation = await (await search.whole_index()).conversation(begun_late["conversation"], 1)
     assert (conversation["count"], conversation["is_partial"]) == (2500, False)
     await search.aclose()
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_conversations_are_the_same_in_whatever_order_workers_store_their_turns(seed):
+    turns = [
+        piece(f"turn {began}", opening="same", length=length, began=began)
+        for began, length in enumerate([1, 3, 5, 1, 3])
+    ]
+    random.Random(seed).shuffle(turns)
+    store = MemoryStore()
+    index = TimelineIndex(store)
+    for turn in turns:
+        await write(store, turn)
+        await index.catch_up()
+    rows = (await index.conversations(0, 1))["rows"]
+    assert [(row["conversation"], row["requests"]) for row in rows] == [("turn 3", 2), ("turn 0", 3)]

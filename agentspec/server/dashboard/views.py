@@ -17,9 +17,10 @@ from agentspec.telemetry.period import read_period, start_of_period
 from agentspec.telemetry.policy_figures import LEGEND, projections, reason_table, route_table, stop_table
 from agentspec.telemetry.shadow_verdict import config_table, verdict_sentence
 from agentspec.telemetry.summaries import summaries_of
-from agentspec.telemetry.timelines.index import FILTERS, ORDERS, RequestQuery, TimelineIndex
+from agentspec.telemetry.timelines.index import RequestQuery, TimelineIndex
 from agentspec.telemetry.timelines.log import read_recent
 from agentspec.telemetry.timelines.search import TimelineSearch
+from agentspec.telemetry.timelines.table import FILTERS, ORDERS
 from agentspec.telemetry.traffic_figures import direct_requests, model_table, path_table, pool_tables, rates
 
 _DAYS = ("7", "1", "30")
