@@ -19,7 +19,7 @@ from agentspec.telemetry.shadow_verdict import verdict_sentence
 from agentspec.telemetry.summaries import figures_of, summaries_of
 from agentspec.telemetry.terminal import printable, read_and_close
 from agentspec.telemetry.traffic import REQUESTS
-from agentspec.telemetry.traffic_figures import direct_requests, model_table, path_table, pool_tables, rates
+from agentspec.telemetry.traffic_figures import direct_requests, model_tables, path_table, pool_tables, rates
 
 _MAX_DAYS = 3650
 
@@ -61,7 +61,7 @@ def _print_policy(console: Console, summary: Json) -> None:
 
 
 def _print_traffic(console: Console, period: Period) -> None:
-    for table in (path_table(period), model_table(period), *pool_tables(period)):
+    for table in (path_table(period), *model_tables(period), *pool_tables(period)):
         _print_table(console, table)
     direct = direct_requests(period)
     if direct:

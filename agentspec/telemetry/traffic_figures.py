@@ -35,15 +35,22 @@ def direct_requests(period: Period) -> str | None:
     return f"{direct:,} of {sum(requests.values()):,} requests went straight to a model. {DIRECT_ADVICE}"
 
 
-def model_table(period: Period) -> FigureTable:
-    models = period.traffic_under(MODELS)
-    total = summed(models.values())
-    headings = ["Model", "Calls", "Tokens in", "Cached", "Tokens out", "Spent"]
-    if total["steps"]:
-        headings += ["Tokens a step", "Saved by reuse", "Saved by drafts"]
-    rows = [[row.tool, *_model_cells(counts)][: len(headings)] for row, counts in models.items()]
-    total_row = ["all", *_model_cells(total)][: len(headings)]
-    return FigureTable("models", "Models", headings, rows, total_row, searched_as="model")
+def model_tables(period: Period) -> list[FigureTable]:
+    """Return what each model was asked and cost, and what the local engine saved on those that it runs."""
+    models = {row.tool: counts for row, counts in period.traffic_under(MODELS).items()}
+    headings = ("Model", "Calls", "Tokens in", "Cached", "Tokens out", "Spent")
+    rows = [(name, *_model_cells(counts)) for name, counts in models.items()]
+    total = ("all", *_model_cells(summed(models.values())))
+    engine_headings = ("Model", "Tokens a step", "Saved by reuse", "Saved by drafts")
+    engine_rows = [
+        (name, _tokens_a_step(counts), duration(counts["prefill_saved"]), duration(counts["decode_saved"]))
+        for name, counts in models.items()
+        if counts["steps"]
+    ]
+    return [
+        FigureTable("models", "Models", headings, rows, total, searched_as="model"),
+        FigureTable("engine", "The local engine", engine_headings, engine_rows, searched_as="model"),
+    ]
 
 
 def pool_tables(period: Period) -> list[FigureTable]:
@@ -98,16 +105,12 @@ def _latency(path: str, histogram: Counts) -> Json:
 
 
 def _model_cells(counts: Counts) -> list[str]:
-    engine = [UNKNOWN] * 3
-    if counts["steps"]:
-        engine = [_tokens_a_step(counts), duration(counts["prefill_saved"]), duration(counts["decode_saved"])]
     return [
         f"{counts['calls']:,.0f}",
         f"{counts['input_tokens']:,.0f}",
         percent(counts["cached_tokens"], counts["input_tokens"]),
         f"{counts['output_tokens']:,.0f}",
         _spent(counts),
-        *engine,
     ]
 
 

@@ -17,7 +17,7 @@ from agentspec.adapters.wire.errors import read_error
 from agentspec.engine import engine
 from agentspec.engine.scheduler import Scheduler
 from agentspec.server import refusals
-from tests.dashboard.conftest import assert_readable, data, days_ago, id_of, listed, open_tab
+from tests.dashboard.conftest import assert_readable, data, days_ago, figure, id_of, listed, open_tab
 from tests.policies.conftest import PRICES, accept, calling, failing, post, reject
 from tests.support.models import SMALL_MODEL
 from tests.support.providers import Say
@@ -144,6 +144,7 @@ def test_a_timeline_shows_the_wait_in_the_engines_queue(start, screens, monkeypa
         )
         open_tab(page, "Overview")
         expect(page.locator(".requests")).to_contain_text("abandoned")
+        expect(figure(page, "engine")).to_contain_text("By reuse")
 
 
 def test_a_timeline_shows_the_wait_for_an_upstreams_limit(start, models, monkeypatch):

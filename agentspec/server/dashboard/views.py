@@ -21,7 +21,7 @@ from agentspec.telemetry.timelines.index import RequestQuery, TimelineIndex
 from agentspec.telemetry.timelines.log import read_recent
 from agentspec.telemetry.timelines.search import TimelineSearch
 from agentspec.telemetry.timelines.table import FILTERS, ORDERS
-from agentspec.telemetry.traffic_figures import direct_requests, model_table, path_table, pool_tables, rates
+from agentspec.telemetry.traffic_figures import direct_requests, model_tables, path_table, pool_tables, rates
 
 _DAYS = ("7", "1", "30")
 _LATEST_SHOWN = 6
@@ -127,7 +127,7 @@ class DashboardViews:
 
     async def _models(self, query: ViewQuery) -> Json:
         period = await read_period(self._store, query.days)
-        return {"tables": _shown(model_table(period), *pool_tables(period))}
+        return {"tables": _shown(*model_tables(period), *pool_tables(period))}
 
     async def _found(self, find: Callable[[TimelineIndex], Awaitable[Json | None]]) -> Json | None:
         """Look among the latest requests, and only if that fails wait for all to be indexed."""
