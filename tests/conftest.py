@@ -24,13 +24,18 @@ os.environ["OMP_NUM_THREADS"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
-LONGEST_FILES = ("test_bench", "test_local_model", "test_kernels", "test_tasks", "test_growth", "test_warm_restart")
+LONGEST_FILES = ("test_bench", "test_local_model", "test_kernels", "test_requests", "test_runner", "test_keep_warm")
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
 def pytest_collection_modifyitems(items):
     """Start the longest files first, so that no worker is left with one at the end."""
     items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
+
+
+def pytest_collection_finish():
+    """Otherwise a full collection walks all that the tests import, and stalls the servers on this process's threads."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="module", autouse=True)

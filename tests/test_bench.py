@@ -130,6 +130,7 @@ def test_the_engine_benchmark_takes_every_measure_beside_a_peer(tmp_path, engine
     assert (name, ours.split(", ")[1]) == ("twin", theirs.split(", ")[1])
 
 
+@pytest.mark.slow
 def test_the_engine_benchmark_measures_episodes_drafts_and_precisions(tmp_path, engine_bench):
     cases = tmp_path / "cases.jsonl"
     asked = [{"role": "user", "content": "Look."}]

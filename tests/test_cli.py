@@ -91,6 +91,7 @@ def test_a_remote_only_proxy_never_imports_torch(tmp_path):
     assert not imported & {"torch", "transformers", "numpy"}
 
 
+@pytest.mark.slow
 def test_the_demo_runs_on_a_folder_of_ones_own(tmp_path):
     (tmp_path / "notes.txt").write_text("The spare key is under the blue pot.")
     demo = [

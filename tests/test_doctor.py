@@ -97,6 +97,7 @@ def test_every_fault_is_named_in_one_run(doctor, provider):
     assert status == 1
 
 
+@pytest.mark.slow
 def test_a_local_model_shows_its_device_and_paths(doctor, monkeypatch):
     config = f'[models.m]\nkind = "local"\nmodel = "{SMALL_MODEL}"\ndevice = "cpu"\nfast_paths = ["sampling"]\n'
     status, lines = doctor(config)

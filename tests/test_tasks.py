@@ -135,6 +135,7 @@ def test_a_row_runs_on_a_real_model_and_is_kept(tmp_path, pairs, monkeypatch, ca
         main([*command, "--seed", "1"])
 
 
+@pytest.mark.slow
 def test_a_resumed_lossless_row_writes_what_the_plain_one_does(tmp_path, pairs, capsys):
     command = ["run", str(pairs), "--results", str(tmp_path), "--model", SMALL_MODEL, "--tasks", "2"]
     main([*command, "--rows", "fork", "--first", "1"])

@@ -6,6 +6,7 @@ from agentspec.core.jsontext import Json
 from agentspec.telemetry.display import UNKNOWN, FigureTable, Headline, counted, duration
 from agentspec.telemetry.dollars import dollars
 from agentspec.telemetry.ledger import PREFETCH, PROBE
+from agentspec.telemetry.terminal import printable
 
 LEGEND = (
     "Agreement is the share of judged drafts that the strong model accepted. For (prefetch) a turn is a tool call "
@@ -19,7 +20,7 @@ LEGEND = (
 
 def route_table(summary: Json) -> FigureTable:
     saved = "would save" if summary["mode"] == "shadow" else "saved"
-    rows = [[": ".join(filter(None, (route["route"], route["tool"]))), *_cells(route)] for route in summary["routes"]]
+    rows = [[_name_of(route), *_cells(route)] for route in summary["routes"]]
     return FigureTable(
         "routes",
         f"{summary['policy']} ({summary['mode']})",
@@ -67,6 +68,10 @@ def _projection(name: str, title: str, saving: Json | None) -> Headline:
         interval = f"The 95% interval is {saving['low']:.0%} to {saving['high']:.0%}."
     sample = f"From {counted(saving['n'], 'sampled turn')}."
     return Headline(name, title, f"{saving['value']:.0%}", notes=[f"{sample} {interval}"])
+
+
+def _name_of(route: Json) -> str:
+    return f"{route['route']}: {printable(route['tool'])}" if route["tool"] else str(route["route"])
 
 
 def _cells(figures: Json) -> list[str]:

@@ -16,7 +16,8 @@ from tests.support.providers import PROTOCOLS, Say, _request_type, check_request
 from tests.support.proxy import serving_here
 from tests.support.upstream import Upstream
 
-LIFETIME = 2
+LIFETIME = 8
+"""A refresh has a quarter of this to arrive in, which must be enough on a busy machine."""
 PRICE = {"input": 10, "output": 50, "cache_read": 1, "cache_write": 12.5}
 RULES = "Follow the house rules. " * 200
 
@@ -75,7 +76,7 @@ class Provider:
 @pytest.fixture
 def provider():
     for protocol in PROTOCOLS:
-        _request_type(protocol)  # slow the first time, which a cache of two seconds cannot wait for
+        _request_type(protocol)  # slow the first time, which a cache of seconds cannot wait for
     with Upstream() as server:
         yield Provider(server)
 

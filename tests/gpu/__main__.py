@@ -10,6 +10,9 @@ import torch
 if not torch.cuda.is_available():
     sys.exit(f"torch {torch.__version__} finds no NVIDIA card. Without one, `make test` runs these tests on the CPU.")
 offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-commands = [["pytest", "-q", Path(__file__).parent], ["agentspec", "bench", "gpu", *sys.argv[1:]]]
+commands = [
+    ["pytest", "-q", "-m", "slow or not slow", Path(__file__).parent],
+    ["agentspec", "bench", "gpu", *sys.argv[1:]],
+]
 statuses = [subprocess.run([sys.executable, "-m", *command], env=offline).returncode for command in commands]
 sys.exit(any(statuses))

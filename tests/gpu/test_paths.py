@@ -51,6 +51,7 @@ def test_all_paths_pass_at_the_sizes_of_an_8b_model(tmp_path, precision, int4):
     )
 
 
+@pytest.mark.slow
 def test_a_path_that_differs_crashes_or_raises_is_turned_off_and_the_rest_are_still_tried(
     tmp_path, monkeypatch, caplog
 ):

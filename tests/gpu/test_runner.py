@@ -54,6 +54,7 @@ def test_on_every_fast_path_the_engine_writes_what_generate_does(tiny, dtype):
 
 
 @pytest.mark.usefixtures("few_buckets")
+@pytest.mark.slow
 def test_padding_changes_no_logit_and_no_slot(tiny):
     plain, padded = gpu_runner(tiny[1], 300), gpu_runner(tiny[1], 300, "attention", "graphs")
     everything, chance = np.arange(300, dtype=np.int32), np.random.default_rng(0)
@@ -101,6 +102,7 @@ def stale(work):
 
 @pytest.mark.usefixtures("few_buckets")
 @pytest.mark.parametrize(("capture", "why"), [(failing, "operation not permitted"), (stale, "differs")])
+@pytest.mark.slow
 def test_graphs_that_fail_or_differ_are_turned_off_and_the_engine_goes_on(tiny, caplog, capture, why):
     runners = gpu_runner(tiny[1], 256, "attention", "graphs", capture=lambda: capture), gpu_runner(tiny[1], 256)
     sequences = [Sequence(prompt(0, 5), TokenSampler(), 3) for _ in runners]

@@ -12,6 +12,7 @@ MOST_GROWTH = 15
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="valgrind runs only on Linux")
+@pytest.mark.slow
 def test_every_parser_and_learner_grows_in_proportion(tmp_path):
     counter = ["valgrind", "--quiet", "--tool=cachegrind", "--cache-sim=no", f"--cachegrind-out-file={tmp_path}/%p"]
     jobs = subprocess.run([*counter, sys.executable, "-m", "tests.growth.jobs", "1", "10"], capture_output=True)

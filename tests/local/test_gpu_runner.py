@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from agentspec.adapters.backends.local.loading import LocalModelLoader
 from agentspec.adapters.backends.local.planning import plan_models
 from agentspec.assembly import open_store
@@ -21,6 +23,7 @@ REQUEST = Request(
 )
 
 
+@pytest.mark.slow
 async def test_it_makes_the_tuned_runners_call_and_is_warm_after_a_restart(tmp_path, monkeypatch):
     monkeypatch.setattr(GpuRunner, "prefill_chunk", 256)  # spares a CPU the long probes of the cost curve
     config = Config(state_dir=str(tmp_path), kv_disk_size="1GB")

@@ -15,10 +15,11 @@ from tests.support.providers import Say
 from tests.support.proxy import COMMAND, eventually, serving
 
 EXAMPLES = Path(__file__).parents[2] / "examples/prefetch"
+SLOW_TO_START = ("with_langchain", "with_agents_sdk", "with_pydantic_ai", "with_mcp")
 
 
 @pytest.mark.parametrize(
-    "name", ["own_loop", "with_langchain", "with_langgraph", "with_agents_sdk", "with_pydantic_ai", "with_mcp"]
+    "name", ["own_loop", "with_langgraph", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_TO_START)]
 )
 def test_example(tmp_path, model, name):
     def script(call):

@@ -53,7 +53,7 @@ def test_every_package_is_listed():
     [
         ("wheel", False, False, True),
         pytest.param("git", False, False, False, marks=pytest.mark.slow),
-        ("sdist", False, False, False),
+        pytest.param("sdist", False, False, False, marks=pytest.mark.slow),
         pytest.param("wheel", True, True, True, marks=pytest.mark.installs_torch),
         pytest.param("sdist", True, False, False, marks=pytest.mark.installs_torch),
         pytest.param("git", True, True, False, marks=pytest.mark.installs_torch),

@@ -35,8 +35,15 @@ def clients(proxy):
     return SimpleNamespace(openai=lambda _key: openai, anthropic=lambda _key: anthropic)
 
 
-@pytest.mark.parametrize("client", PROTOCOLS)
-@pytest.mark.parametrize("strong", PROVIDERS)
+def strong_providers_and_clients():
+    """Each strong provider meets one of the protocols in every run, and the other two among the slow tests."""
+    for number, strong in enumerate(PROVIDERS):
+        for client in PROTOCOLS:
+            is_always_run = client == PROTOCOLS[number % len(PROTOCOLS)]
+            yield pytest.param(strong, client, marks=() if is_always_run else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("strong", "client"), list(strong_providers_and_clients()))
 def test_three_turns_complete_with_every_weak_provider(clients, upstream, client, strong):
     for weak in PROVIDERS:
         upstream.calls.clear()

@@ -16,7 +16,7 @@ def ask(proxy, key="mine"):
     )
 
 
-@pytest.mark.parametrize("shared", ["disk", "redis"])
+@pytest.mark.parametrize("shared", ["disk", pytest.param("redis", marks=pytest.mark.slow)])
 def test_the_next_process_resumes_warm_and_writes_the_same(tmp_path, shared, redis_server):
     config, other = MODEL, tmp_path
     if shared == "redis":
