@@ -143,3 +143,15 @@ def test_the_theme_follows_the_system_until_it_is_switched(start, look):
         change()
         colours.append(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert colours[0] == colours[2] != colours[1]
+
+
+def test_selected_text_is_left_alone_and_the_page_says_so(start, look):
+    proxy = start()
+    page = look(proxy)
+    page.locator(".command").select_text()
+    post(proxy)
+    listed(proxy, 1)
+    expect(page.locator("#state")).to_have_text("Paused while text is selected")
+    assert page.evaluate("getSelection().toString()").startswith("agentspec init")
+    page.locator("h1").click()
+    expect(page.locator(".requests")).to_contain_text("accepted")
