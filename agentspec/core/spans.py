@@ -89,9 +89,7 @@ class Span:
 
     def inherited(self, name: str) -> Fact | None:
         """Return a fact of this span, or else of the nearest one above it."""
-        if name in self.facts or self.parent is None:
-            return self.facts.get(name)
-        return self.parent.inherited(name)
+        return next((span.facts[name] for span in self.lineage() if name in span.facts), None)
 
     def child(self, kind: Kind, label: str = "", *, began: float | None = None, timeline: str = "") -> "Span":
         return Span(kind, label, self._observer, parent=self, began=began, timeline=timeline)
@@ -106,6 +104,11 @@ class Span:
     def note_failure(self, error: ApiError) -> None:
         self.details["status"] = error.status
         self.details["cause"] = error.cause
+
+    def note_failed_call(self, error: ApiError) -> None:
+        """Note the failure of a call to a model, which traces and metrics count as an error whatever its status."""
+        self.note_failure(error)
+        self.note(error=(error.code or str(error.status))[:64])
 
     def add_wait(self, kind: _WaitKind, label: str, began: float, ended: float | None = None) -> None:
         """Record a wait that is over as a child span, unless it was too short to notice."""

@@ -26,7 +26,7 @@ class Headline:
     remark: str = ""
     tone: Literal["good", "bad", "plain"] = "plain"
     amounts: Sequence[Amount] = ()
-    """What the figure is the difference of."""
+    """The sums behind the figure."""
     notes: Sequence[str] = ()
 
 

@@ -96,8 +96,7 @@ class TracedBackend:
         try:
             yield call
         except ApiError as error:
-            span.note(error=(error.code or str(error.status))[:64])
-            span.note_failure(error)
+            span.note_failed_call(error)
             raise
         finally:
             span.end()

@@ -59,12 +59,12 @@ class TelemetryObserver:
                 self._metrics.record(span)
             if spans[-1].kind not in _ON_THE_AGENTS_THREAD:
                 self._traffic.record(spans)
-                self._timelines.add(piece_of(spans))
+                self._add_to_timeline(spans)
                 self._conversations.record(spans)
                 self.spending.record(spans)
             elif spans[-1].kind == "step" and self._loop:
                 with suppress(RuntimeError):  # the loop has closed
-                    self._loop.call_soon_threadsafe(self._timelines.add, piece_of(spans), context=Context())
+                    self._loop.call_soon_threadsafe(self._add_to_timeline, spans, context=Context())
         except Exception:
             log.exception("A span was not recorded")
 
@@ -73,3 +73,8 @@ class TelemetryObserver:
         await self._timelines.aclose()
         await self._conversations.aclose()
         await self.spending.aclose()
+
+    def _add_to_timeline(self, spans: list[Span]) -> None:
+        piece = piece_of(spans)
+        if piece:
+            self._timelines.add(piece)

@@ -11,7 +11,7 @@ import numpy as np
 
 from agentspec.adapters.backends.local.formats import FORMATS
 from agentspec.adapters.backends.local.parser import ReplyParser
-from agentspec.adapters.backends.remote.backend import parsed
+from agentspec.adapters.backends.remote.reading import parsed
 from agentspec.adapters.fitting.backend import TranslatingBackend
 from agentspec.adapters.fitting.destination import UpstreamModelProfile
 from agentspec.adapters.wire import chat, messages, responses, sse

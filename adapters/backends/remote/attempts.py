@@ -48,6 +48,5 @@ class AttemptTracer:
     def _end_attempt(self, ended: float, error: BaseException | None) -> None:
         span = self._call.child("attempt", str(self._number), began=self._began)
         if isinstance(error, ApiError):
-            span.note_failure(error)
-            span.note(error=(error.code or str(error.status))[:64])
+            span.note_failed_call(error)
         span.end(ended)

@@ -3,11 +3,10 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from agentspec.adapters.backends.local.formats import format_named
 from agentspec.adapters.backends.remote import compaction, probes
@@ -16,6 +15,7 @@ from agentspec.adapters.backends.remote.corrections import LearnedRefusals, Reje
 from agentspec.adapters.backends.remote.keys import UpstreamKey
 from agentspec.adapters.backends.remote.limits import UpstreamRateLimiter
 from agentspec.adapters.backends.remote.provider_calls import Sender, send_signed, with_extra_body
+from agentspec.adapters.backends.remote.reading import error_body, read_reply
 from agentspec.adapters.backends.remote.retries import RetryBackoff
 from agentspec.adapters.backends.remote.sign_in import key_of_entry
 from agentspec.adapters.backends.remote.socket_transport import SocketTransport
@@ -25,17 +25,17 @@ from agentspec.adapters.backends.remote.windows import window_in
 from agentspec.adapters.fitting.body import fitted_body, target_of
 from agentspec.adapters.fitting.families import check_family
 from agentspec.adapters.providers.base import HttpCall
-from agentspec.adapters.wire import completions, sse
+from agentspec.adapters.wire import completions
 from agentspec.adapters.wire.cache_hints import takes_cache_key, with_cache_key
 from agentspec.adapters.wire.callers import sign_in_headers
 from agentspec.adapters.wire.errors import read_error
 from agentspec.adapters.wire.fields import others
-from agentspec.adapters.wire.protocol import Codec, ReplyReader
+from agentspec.adapters.wire.protocol import Codec
 from agentspec.adapters.wire.refresh import refresh_body
 from agentspec.adapters.wire.servers import Server
 from agentspec.config import RemoteModelSettings
 from agentspec.core.backend import CompactedHistory
-from agentspec.core.errors import NO_SUCH_ROUTE, ApiError, InvalidRequestError, UpstreamError
+from agentspec.core.errors import NO_SUCH_ROUTE, ApiError, UpstreamError
 from agentspec.core.events import (
     Event,
     Finish,
@@ -46,7 +46,7 @@ from agentspec.core.events import (
     ReplyMetadata,
     Usage,
 )
-from agentspec.core.jsontext import Json, dumps, loads, object_or_none
+from agentspec.core.jsontext import Json, dumps, object_or_none
 from agentspec.core.request import EmbeddingRequest, ForkProbePrefix, Request
 from agentspec.core.wire import OriginalJson
 
@@ -60,12 +60,6 @@ def _is_content(event: Event) -> bool:
     return isinstance(event, PartDelta | PartEnd | Finish) or (
         isinstance(event, PassthroughEvent) and event.content is not None
     )
-
-
-def _has_several_choices(request: Request) -> bool:
-    if request.completion:
-        return len(request.completion.prompts) * request.completion.copies > 1
-    return "n" in request.untranslatable
 
 
 class RemoteBackend:
@@ -282,7 +276,7 @@ class RemoteBackend:
             async with self._send(codec.path, body, key, request) as response:
                 same_protocol = request.raw(codec.name) is not None
                 yield [ReplyMetadata(response.headers if same_protocol else {})]
-                async with aclosing(self._read(response, reader, key, request)) as batches:
+                async with aclosing(read_reply(response, reader, key, request)) as batches:
                     async for events in batches:
                         if events and isinstance(events[-1], Finish):
                             last = events
@@ -296,40 +290,6 @@ class RemoteBackend:
             except UpstreamError:
                 raise error from None
         yield last or reader.close()
-
-    async def _read(
-        self, response: UpstreamResponse, reader: ReplyReader, key: UpstreamKey, request: Request
-    ) -> AsyncGenerator[list[Event]]:
-        """Parse a response as whole JSON or as an SSE stream.
-
-        Its first byte decides which, because servers mislabel streams, and some ignore `stream`.
-        """
-        chunk = b""
-        while not chunk.strip():
-            chunk = await response.next_bytes()
-            if not chunk:
-                break
-        if chunk.lstrip().startswith((b"{", b"[", b"<")):
-            yield parsed(lambda data: reader.whole(loads(data)), key.removed_from(await response.rest(chunk)))
-            return
-        sse_parser = sse.SseParser()
-        # Some upstreams never close the stream. With several choices, though, one may be yet to begin.
-        may_stop_early = not _has_several_choices(request)
-        last_content_at = time.monotonic()
-        while chunk:
-            for data in sse_parser.feed(chunk):
-                was_complete = reader.closing_seconds is not None
-                events = parsed(reader.feed, key.removed_from(data))
-                yield events
-                if not was_complete or any(isinstance(event, PartDelta) for event in events):
-                    last_content_at = time.monotonic()
-            closing_seconds = reader.closing_seconds
-            if closing_seconds is None or not may_stop_early:
-                chunk = await response.next_bytes()
-            else:
-                chunk = await response.next_bytes_within(last_content_at + closing_seconds - time.monotonic())
-        for data in sse_parser.close():
-            yield parsed(reader.feed, key.removed_from(data))
 
     def _key_for(self, request: Request | EmbeddingRequest) -> UpstreamKey:
         if not self._settings.api_key_from_caller:
@@ -349,7 +309,7 @@ class RemoteBackend:
                     answer = key.removed_from(await response.rest())
                 decoded = object_or_none(answer)
                 if decoded is None or decoded.get("error"):
-                    raise read_error(self._codec.name, _error_body(answer))
+                    raise read_error(self._codec.name, error_body(answer))
                 return answer
             except ApiError as error:
                 await retries.wait_or_raise(error)
@@ -382,25 +342,8 @@ class RemoteBackend:
                 name: key.removed_from(text.encode()).decode() for name, text in response.headers.items()
             }
             if response.status >= 400:
-                problem = _error_body(key.removed_from(await response.rest(), is_reply=False))
+                problem = error_body(key.removed_from(await response.rest(), is_reply=False))
                 raise read_error(codec.name, problem, response.status, response.headers)
             if response.status >= 300:
                 raise UpstreamError("The upstream redirected the request. Set base_url to its final address.")
             yield response
-
-
-def parsed(read: Callable[[bytes], list[Event]], data: bytes) -> list[Event]:
-    """Call `read` on data from the upstream, and report malformed data as an `UpstreamError`."""
-    try:
-        return read(data) if data.strip() else []
-    except (ValueError, TypeError, InvalidRequestError) as error:
-        sample = data[:120].decode(errors="replace")
-        cause = "The upstream sent what its protocol does not allow"
-        raise UpstreamError(f"{cause} ({error}): {sample!r}", cause=f"{cause}.") from None
-
-
-def _error_body(data: bytes) -> Any:
-    try:
-        return loads(data)
-    except ValueError:
-        return data[:500].decode(errors="replace").strip()

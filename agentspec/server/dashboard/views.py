@@ -131,7 +131,11 @@ class DashboardViews:
 
     async def _found(self, find: Callable[[TimelineIndex], Awaitable[Json | None]]) -> Json | None:
         """Look among the latest requests, and only if that fails wait for all to be indexed."""
-        return await find(await self._search.quick_index()) or await find(await self._search.whole_index())
+        index = await self._search.quick_index()
+        found = await find(index)
+        if found is None and index.is_partial:
+            return await find(await self._search.whole_index())
+        return found
 
 
 def _shadow(summary: Json) -> Json:

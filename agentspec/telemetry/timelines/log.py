@@ -55,9 +55,7 @@ class TimelineWriter:
         self._lock = asyncio.Lock()
         self._task: asyncio.Task[None] | None = None
 
-    def add(self, piece: Json | None) -> None:
-        if piece is None:
-            return
+    def add(self, piece: Json) -> None:
         self._unsaved.append(piece)
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._save_until_done())
